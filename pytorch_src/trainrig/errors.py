@@ -1,0 +1,25 @@
+"""Failures that a user can mend. The command line shows each as one message, with status 2."""
+
+
+class TrainrigError(Exception):
+    """The base of every error that trainrig raises on purpose."""
+
+
+class ConfigError(TrainrigError, ValueError):
+    """A setting is wrong. `key` is its dotted name, where one setting is to blame."""
+
+    def __init__(self, message: str, key: str | None = None) -> None:
+        super().__init__(f"{key}: {message}" if key else message)
+        self.key = key
+
+
+class DataError(TrainrigError, ValueError):
+    """The data cannot be used as it is."""
+
+
+class DamagedRecordError(DataError):
+    """One record is present but unusable. `on_error=skip` leaves such records out."""
+
+
+class RunError(TrainrigError):
+    """A run or a saved model cannot be opened, written or continued."""

@@ -1,0 +1,87 @@
+"""Reading text, and writing files that are either whole or absent."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import platformdirs
+
+from trainrig.errors import RunError, TrainrigError
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def cache_root() -> Path:
+    return absolute(os.environ.get("TRAINRIG_CACHE") or platformdirs.user_cache_dir("trainrig"))
+
+
+def read_text(path: Path, error: type[TrainrigError]) -> str:
+    """The text of a UTF-8 file. Whatever goes wrong is raised as `error`."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        text = None
+    except OSError as cause:
+        raise error(f"Cannot read {path}: {cause.strerror}.") from cause
+    if text is None or "\0" in text:
+        raise error(f"{path} is not UTF-8 text. Save this file as UTF-8.")
+    return text
+
+
+def read_json(path: Path, error: type[TrainrigError]) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path, error))
+    except json.JSONDecodeError as cause:
+        raise error(
+            f"{path}, line {cause.lineno}: the JSON is broken or cut short ({cause.msg})."
+        ) from cause
+    except RecursionError:
+        raise error(f"{path} is nested too deeply.") from None
+    if not isinstance(content, dict):
+        raise error(f"{path} should hold a JSON object.")
+    return content
+
+
+def check_version(version: object, newest: int, path: Path) -> None:
+    """Refuse a stored file whose format this release cannot know."""
+    if not isinstance(version, int):
+        raise RunError(f"{path} has no format_version, so trainrig did not write it.")
+    if version > newest:
+        raise RunError(
+            f"{path} has format version {version}, and this trainrig reads up to {newest}. "
+            "Upgrade trainrig."
+        )
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file that takes the place of `path` once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as cause:
+        raise RunError(f"Cannot write {path}: {cause.strerror}.") from cause
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes | memoryview) -> None:
+    with atomic_file(path) as file:
+        file.write(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_json(path: Path, content: object) -> None:
+    write_text(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")

@@ -1,0 +1,16 @@
+"""Module attributes that import on first use, so that nobody waits for torch in vain."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+
+def lazy_names(package: str, **homes: str) -> Callable[[str], Any]:
+    """Make a module `__getattr__`. `homes` maps each name to the relative module that has it."""
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(import_module(homes[name], package), name)
+
+    return find

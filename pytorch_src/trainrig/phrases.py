@@ -1,0 +1,29 @@
+"""Pieces of wording that messages share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+def counted(number: int, noun: str) -> str:
+    """`1 record`, `8,982 records`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(items: Iterable[object], most: int = 20) -> str:
+    """`a, b, c and 12 more`."""
+    words = [str(item) for item in items]
+    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest if words else "none"
+
+
+def suggestion(name: object, valid: Iterable[object]) -> str:
+    """A sentence that offers the nearest valid name, or else all of them."""
+    by_folded = {str(choice).casefold(): str(choice) for choice in valid}
+    if close := get_close_matches(str(name).casefold(), by_folded, n=1, cutoff=0.7):
+        return f"Did you mean '{by_folded[close[0]]}'?"
+    return f"The choices are: {listed(by_folded.values(), 30)}."
+
+
+def measured(value: float, unit: str = "") -> str:
+    """A score to four significant digits, with its unit."""
+    return f"{value:.4g} {unit}".strip()
