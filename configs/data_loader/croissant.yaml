@@ -1,0 +1,9 @@
+# @package _global_
+# Any Croissant-described HDF5 data; set data_dir, view, inputs and target
+name: croissant
+data_loader:
+  module: datasets.croissant
+  type: CroissantDataLoader
+  args:
+    data_dir: null
+    batch_size: 32

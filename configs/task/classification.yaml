@@ -1,0 +1,4 @@
+# Predict a class
+module: trainrig.tasks
+type: Classification
+args: {}

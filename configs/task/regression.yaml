@@ -1,0 +1,4 @@
+# Predict numbers
+module: trainrig.tasks
+type: Regression
+args: {}

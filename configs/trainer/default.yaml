@@ -1,0 +1,2 @@
+# 100 epochs on one device
+epochs: 100

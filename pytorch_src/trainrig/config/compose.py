@@ -1,0 +1,156 @@
+"""One config from the presets, the `-c` file and the command line, in that order."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.types import Override
+from hydra.core.utils import setup_globals
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainrig.config import presets
+from trainrig.config.formats import FORMATS
+from trainrig.config.layers import flatten, lay_over
+from trainrig.config.overrides import as_layers
+from trainrig.config.reading import read_settings
+from trainrig.config.schema import CONFIG_VERSION
+from trainrig.errors import ConfigError
+from trainrig.files import check_version
+from trainrig.phrases import suggestion
+
+Choices = dict[str, str | None]
+
+
+@dataclass(frozen=True)
+class Composition:
+    layers: Sequence[tuple[Path | None, dict[str, Any]]]
+    """Each set of settings with its file, lowest first. The command line has no file."""
+    interpolate: bool = True
+
+    def settings(self) -> dict[str, Any]:
+        merged: dict[str, Any] = reduce(lay_over, (layer for _, layer in self.layers), {})
+        return _resolved(merged) if self.interpolate else merged
+
+    @contextmanager
+    def naming_files(self) -> Iterator[None]:
+        """Add to a `ConfigError` the user's file in which its key was last set."""
+        try:
+            yield
+        except ConfigError as error:
+            for path, layer in reversed(self.layers):
+                if any(_overlaps(key, error.key) for key in flatten(layer)):
+                    if path is not None and not path.is_relative_to(presets.folders()[-1]):
+                        raise ConfigError(f"{path}: {error}") from error
+                    break
+            raise
+
+
+def compose_training(file: Path | None, overrides: Sequence[Override]) -> Composition:
+    typed, values = _split_choices(overrides)
+    settings = read_settings(file) if file else {}
+    command_line = [(None, layer) for layer in as_layers(values)]
+    if file and "format_version" in settings:
+        return Composition([*_frozen_layers(file, settings, typed), *command_line], False)
+
+    choices = _take_choices(settings, file) | typed
+    if not choices.keys() & {"data_loader", "experiment"}:
+        named = flatten(reduce(lay_over, [settings, *as_layers(values)])).get("data_loader.type")
+        if named:
+            by_type = {format.loader: format.preset for format in FORMATS.values()}
+            choices["data_loader"] = by_type.get(named)
+    below = presets.preset_layers(choices)
+    chosen = Composition(below, False).settings()
+    for group in typed.keys() & settings.keys():
+        # `model=fcn` on the command line must not be undone by the file's other model.
+        if _type_of(settings[group]) not in (None, _type_of(chosen.get(group))):
+            del settings[group]
+    return Composition([*below, (file, settings), *command_line])
+
+
+def compose_inference(file: Path | None, overrides: Sequence[Override]) -> Composition:
+    defaults = next(p for folder in presets.folders() if (p := folder / "infer.yaml").is_file())
+    files = [(path, read_settings(path)) for path in (defaults, file) if path]
+    return Composition([*files, *((None, layer) for layer in as_layers(overrides))])
+
+
+def chooses_preset(override: Override) -> bool:
+    is_block = not override.is_sweep_override() and isinstance(override.value(), dict)
+    return override.key_or_group in presets.groups() and not is_block
+
+
+def _split_choices(overrides: Sequence[Override]) -> tuple[Choices, list[Override]]:
+    choices: Choices = {}
+    values = []
+    for override in overrides:
+        if chooses_preset(override):
+            name = None if override.is_delete() else override.value()
+            choices[override.key_or_group] = None if name is None else str(name)
+        elif not override.is_hydra_override():
+            values.append(override)
+    return choices, values
+
+
+def _take_choices(settings: dict[str, Any], file: Path | None) -> Choices:
+    """Remove and return a file's presets: `model: fcn`, or entries of a `defaults` list."""
+    groups = presets.groups()
+    choices: Choices = {}
+    entries = settings.pop("defaults", None) or []
+    for entry in entries if isinstance(entries, list) else [entries]:
+        if entry in ("_self_", "train", "/train"):
+            continue
+        if not isinstance(entry, dict):
+            raise ConfigError(
+                f"{file}: write each of `defaults` as 'group: preset', not {entry!r}."
+            )
+        for written, name in entry.items():
+            group = str(written).removeprefix("override ").strip(" /").split("@")[0]
+            if group not in groups:
+                raise ConfigError(f"{file}: no group '{group}'. {suggestion(group, groups)}")
+            choices[group] = name
+    for group in groups:
+        if isinstance(settings.get(group), str):
+            choices[group] = settings.pop(group)
+    for group, name in choices.items():
+        if name and name not in groups[group]:
+            advice = suggestion(name, groups[group])
+            raise ConfigError(f"{file}: {group}: there is no preset '{name}'. {advice}")
+    return choices
+
+
+def _frozen_layers(
+    file: Path, settings: dict[str, Any], choices: Choices
+) -> list[tuple[Path | None, dict[str, Any]]]:
+    """A run's own config, with the blocks of any presets chosen on the command line."""
+    check_version(settings["format_version"], CONFIG_VERSION, file)
+    if "experiment" in choices:
+        raise ConfigError(f"{file} is a run's complete config, so no experiment lies under it.")
+    chosen = Composition(presets.preset_layers(choices)).settings() if choices else {}
+    kept = {key: value for key, value in settings.items() if key not in {*choices, "run_dir"}}
+    return [(file, kept), (None, {group: chosen.get(group) for group in choices})]
+
+
+def _resolved(settings: dict[str, Any]) -> dict[str, Any]:
+    if "${" not in repr(settings):
+        return settings
+    setup_globals()  # Hydra's `${now:...}`.
+    try:
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(settings), resolve=True)
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{str(error).splitlines()[0]}.", error.full_key or None) from None
+    except RecursionError:
+        raise ConfigError("Settings refer to each other in a circle, through ${...}.") from None
+    return resolved
+
+
+def _overlaps(written: str, blamed: str | None) -> bool:
+    return blamed is not None and (
+        f"{written}.".startswith(f"{blamed}.") or blamed.startswith(f"{written}.")
+    )
+
+
+def _type_of(block: object) -> object:
+    return block.get("type") if isinstance(block, dict) else None

@@ -1,0 +1,182 @@
+"""The one factory for `{module, type, args}`."""
+
+import inspect
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+import pydantic
+
+from trainrig.config.formats import MODULE_ALIASES
+from trainrig.config.schema import Spec, explain
+from trainrig.errors import ConfigError, TrainrigError
+from trainrig.phrases import listed, suggestion
+
+T = TypeVar("T")
+S = TypeVar("S", bound=Spec)
+
+TRUSTED_PACKAGES = {"trainrig", "torch", "lightning_fabric"}
+
+
+def build(
+    spec: Spec, base: type[T], key: str, *positional: Any, offered: Mapping[str, Any] | None = None
+) -> T:
+    """Construct the subclass of `base` that `spec`, found at `key`, names.
+
+    Each of `offered` is passed on if the constructor names it and `spec.args` does not.
+    """
+    cls = find_class(spec, base, key)
+    known = parameters(cls)
+    args = {name: value for name, value in (offered or {}).items() if name in known}
+    args |= _checked_args(cls, spec, key, supplied=[*args, *list(known)[: len(positional)]])
+    try:
+        return cls(*positional, **args)
+    except TrainrigError:
+        raise
+    except (TypeError, ValueError, ModuleNotFoundError) as cause:
+        raise ConfigError(f"{spec.type} cannot be built: {cause}", f"{key}.args") from cause
+
+
+def complete(spec: S, base: type, key: str, *, supplied: Collection[str] = ()) -> S:
+    """Check `spec` without building it, and spell out the defaults of trainrig's own classes.
+
+    A stored config then means the same even if a later release changes a default.
+    """
+    cls: type = find_class(spec, base, key)
+    _checked_args(cls, spec, key, supplied)
+    defaults = {
+        name: list(parameter.default) if type(parameter.default) is tuple else parameter.default
+        for name, parameter in parameters(cls).items()
+        if _is_ours(cls)
+        and name not in supplied
+        and isinstance(parameter.default, bool | int | float | str | tuple | list | None)
+    }
+    return spec.model_copy(update={"args": defaults | spec.args})
+
+
+def find_class(spec: Spec, base: type[T], key: str) -> type[T]:
+    module = _import(MODULE_ALIASES.get(spec.module, spec.module), key)
+    found = getattr(module, spec.type, None)
+    if found is None:
+        classes = [name for name, value in vars(module).items() if _is_subclass(value, base)]
+        advice = suggestion(spec.type, getattr(module, "__all__", classes))
+        raise ConfigError(f"{spec.module} has no '{spec.type}'. {advice}", f"{key}.type")
+    if not _is_subclass(found, base):
+        raise ConfigError(
+            f"{spec.module}.{spec.type} is not a subclass of {base.__name__}.", f"{key}.type"
+        )
+    return found
+
+
+def require_trust(settings: object, origin: Path) -> None:
+    """Refuse stored settings that name a module whose import would run a stranger's code."""
+    strangers = sorted(
+        module
+        for module in set(_modules_named(settings))
+        if MODULE_ALIASES.get(module, module).split(".")[0] not in TRUSTED_PACKAGES
+        or "__main__" in module
+    )
+    if strangers:
+        raise ConfigError(
+            f"{origin} names code outside trainrig ({listed(strangers)}), and importing it runs "
+            "it. If you trust it, add trust=true (in Python: trust=True)."
+        )
+
+
+def parameters(cls: type) -> dict[str, inspect.Parameter]:
+    """The named arguments of `cls`, with those that its `**kwargs` hands on to its bases."""
+    return _signature(cls)[0]
+
+
+def _signature(cls: type) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The named arguments, and whether any other name is taken too."""
+    found: dict[str, inspect.Parameter] = {}
+    open_ended = False
+    for owner in cls.__mro__[:-1]:
+        if "__init__" not in vars(owner):
+            continue
+        own = list(inspect.signature(vars(owner)["__init__"]).parameters.values())[1:]
+        for parameter in own:
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                # A base's required argument is for the subclass to supply, not for the config.
+                inherited = open_ended and parameter.default is parameter.empty
+                if not inherited:
+                    found.setdefault(parameter.name, parameter)
+        open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own)
+        if not open_ended:
+            break
+        if "Options" in vars(owner):  # A `Settings` class that checks the rest itself.
+            options = {
+                name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+                for name, field in cls.Options.model_fields.items()  # type: ignore[attr-defined]
+            }
+            return found | {name: options[name] for name in options if name not in found}, False
+    return found, open_ended
+
+
+def _checked_args(cls: type, spec: Spec, key: str, supplied: Collection[str]) -> dict[str, Any]:
+    known, open_ended = _signature(cls)
+    for name in spec.args:
+        if name not in known and not open_ended:
+            raise ConfigError(
+                f"{spec.type} has no such argument. {suggestion(name, known)}", f"{key}.args.{name}"
+            )
+    for name, parameter in known.items():
+        if parameter.default is parameter.empty and name not in {*spec.args, *supplied}:
+            raise ConfigError(f"{spec.type} needs this argument.", f"{key}.args.{name}")
+    return {
+        name: _converted(value, _expected_type(cls, known.get(name)), f"{key}.args.{name}")
+        for name, value in spec.args.items()
+    }
+
+
+def _expected_type(cls: type, parameter: inspect.Parameter | None) -> Any:
+    """Other people's annotations are often loose, so only their switches are checked."""
+    if parameter is None:
+        return Any
+    is_annotated = parameter.annotation is not parameter.empty
+    if _is_ours(cls) and is_annotated and not isinstance(parameter.annotation, str):
+        return parameter.annotation
+    return bool if isinstance(parameter.default, bool) else Any
+
+
+def _converted(value: Any, expected: Any, key: str) -> Any:
+    if expected is Any:
+        return value
+    config = pydantic.ConfigDict(arbitrary_types_allowed=True)
+    try:
+        converted = pydantic.TypeAdapter(expected, config=config).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise explain(error, key) from None
+    if isinstance(value, bool) and not isinstance(converted, bool):
+        raise ConfigError(f"got {value}, but this is not a switch.", key)
+    return converted
+
+
+def _import(name: str, key: str) -> ModuleType:
+    if name.split(".")[0] not in TRUSTED_PACKAGES and str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    try:
+        return import_module(name)
+    except (ImportError, TypeError, ValueError) as cause:
+        raise ConfigError(f"cannot import '{name}': {cause}.", f"{key}.module") from cause
+
+
+def _modules_named(settings: object) -> Iterable[str]:
+    if isinstance(settings, dict):
+        if "module" in settings and "type" in settings:
+            yield str(settings["module"])
+        settings = list(settings.values())
+    for item in settings if isinstance(settings, list) else ():
+        yield from _modules_named(item)
+
+
+def _is_subclass(value: object, base: type) -> bool:
+    return inspect.isclass(value) and issubclass(value, base)
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("trainrig.")

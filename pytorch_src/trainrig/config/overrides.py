@@ -1,0 +1,57 @@
+"""`key=value` arguments, in Hydra's grammar but without its need for quotes and `+`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from trainrig.errors import ConfigError
+
+PATH_KEYS = {"data_dir", "run_dir", "run", "data", "out", "resume", "init_from"}
+
+
+def parse_overrides(arguments: Iterable[str], *, sweep: bool = False) -> list[Override]:
+    overrides = [_parse(argument, sweep) for argument in arguments]
+    for override in overrides:
+        if override.is_sweep_override() and not sweep:
+            raise ConfigError(
+                f"'{override.input_line}' gives several values. Add -m to train with each, or "
+                "write a list as [a,b]."
+            )
+    return overrides
+
+
+def as_layers(overrides: Iterable[Override]) -> list[dict[str, Any]]:
+    """Each override as nested settings. `~key` sets its key to `DELETE`.
+
+    A new `type` drops its block's args, so types come first, whatever the order typed.
+    """
+    layers = []
+    for override in sorted(overrides, key=lambda o: not o.key_or_group.endswith(".type")):
+        layer: Any = DELETE if override.is_delete() else override.value()
+        for part in reversed(override.key_or_group.split(".")):
+            layer = {part: layer}
+        layers.append(layer)
+    return layers
+
+
+DELETE = object()
+
+
+def _parse(argument: str, sweep: bool) -> Override:
+    parser = OverridesParser.create()
+    key, _, value = argument.partition("=")
+    as_text = f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    is_plain = not value.startswith(("'", '"', "[", "{")) and value != "null"
+    is_path = key.split(".")[-1].lstrip("+") in PATH_KEYS and not (sweep and "," in value)
+    if "=" not in argument and not argument.startswith("~"):
+        raise ConfigError(f"'{argument}' is not of the form key=value. A file needs -c before it.")
+    try:
+        return parser.parse_overrides([as_text if is_path and is_plain else argument])[0]
+    except HydraException as error:
+        if is_plain and value and argument != as_text:
+            return _parse(as_text, sweep)
+        reason = str(error).splitlines()[0]
+        raise ConfigError(f"Cannot understand '{argument}': {reason}.") from None

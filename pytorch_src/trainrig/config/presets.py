@@ -1,0 +1,80 @@
+"""The preset folders, and Hydra's choice among their files."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf.errors import OmegaConfBaseException
+
+from trainrig.config.reading import read_settings
+from trainrig.errors import ConfigError
+from trainrig.files import read_text
+from trainrig.phrases import suggestion
+
+
+def folders() -> list[Path]:
+    """The user's `configs/`, if there is one, then ours: in the wheel, or in the checkout."""
+    package = Path(__file__).parents[1]
+    ours = package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
+    return [folder for folder in dict.fromkeys([Path.cwd() / "configs", ours]) if folder.is_dir()]
+
+
+def groups() -> dict[str, dict[str, Path]]:
+    """The file of each preset, by group and name."""
+    found: dict[str, dict[str, Path]] = {}
+    for folder in folders():
+        for path in sorted(folder.glob("*/*.yaml")):
+            found.setdefault(path.parent.name, {}).setdefault(path.stem, path)
+    return found
+
+
+def summary(preset: Path) -> str:
+    """A preset's first comment."""
+    lines = read_text(preset, ConfigError).splitlines()
+    return next((line[2:] for line in lines if line[:2] == "# " and "@package" not in line), "")
+
+
+def hydra_loader() -> ConfigLoaderImpl:
+    search_path = create_config_search_path(None)
+    for folder in reversed(folders()):
+        search_path.prepend("main", f"file://{folder}")
+    return ConfigLoaderImpl(search_path)
+
+
+def as_overrides(choices: Mapping[str, str | None]) -> list[str]:
+    return [f"{group}={name}" if name else f"~{group}" for group, name in choices.items()]
+
+
+def preset_layers(choices: Mapping[str, str | None]) -> Sequence[tuple[Path, dict[str, Any]]]:
+    """The settings of `train.yaml` and the chosen presets, lowest first.
+
+    Hydra works out which files apply, and in which order. They are merged by `lay_over`, since
+    Hydra's own merge would hand one class's args to another.
+    """
+    available = groups()
+    for group, name in choices.items():
+        if name and name not in available[group]:
+            advice = suggestion(name, available[group])
+            raise ConfigError(f"there is no preset '{name}'. {advice}", group)
+        if name:
+            read_settings(available[group][name])  # Our messages and limits come before Hydra's.
+    try:
+        chosen = hydra_loader().compute_defaults_list("train", as_overrides(choices), RunMode.RUN)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise ConfigError(str(error).split("\n\n")[0].replace("\n", " ")) from error
+    layers = []
+    for entry in chosen.defaults:
+        package, name = entry.package or "", str(entry.config_path).removesuffix(".yaml")
+        if package.split(".")[0] == "hydra" or name.startswith("hydra/"):
+            continue
+        path = next(p for folder in folders() if (p := folder / f"{name}.yaml").is_file())
+        settings = read_settings(path)
+        layer: Any = {k: v for k, v in settings.items() if k not in ("defaults", "hydra")}
+        for part in reversed(package.split(".") if package else []):
+            layer = {part: layer}
+        layers.append((path, layer))
+    return layers

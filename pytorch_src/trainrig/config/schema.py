@@ -1,0 +1,143 @@
+"""The typed schema of a training and of an inference."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from trainrig.errors import ConfigError
+from trainrig.phrases import suggestion
+
+CONFIG_VERSION = 1
+
+Seed = Annotated[int, pydantic.Field(ge=0, lt=2**32)]
+Accelerator = Literal["auto", "cpu", "cuda", "gpu"]
+Args = Annotated[dict[str, Any], BeforeValidator(lambda args: {} if args is None else args)]
+Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+
+
+class Settings(pydantic.BaseModel):
+    """A block of settings that refuses unknown keys."""
+
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, defer_build=True, protected_namespaces=()
+    )
+
+    @classmethod
+    def parse(cls, settings: object, key: str = "") -> Self:
+        """Check `settings`, which stand at the dotted `key`; raise `ConfigError` if wrong."""
+        try:
+            return cls.model_validate(settings)
+        except pydantic.ValidationError as error:
+            raise explain(error, key) from None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, settings: Any) -> Any:
+        for name in settings if isinstance(settings, Mapping) else ():
+            if name not in cls.model_fields:
+                raise UnknownKey(name, f"unknown key. {suggestion(name, cls.model_fields)}")
+        return settings
+
+
+class UnknownKey(ValueError):
+    """Carries a key and the advice on it through pydantic."""
+
+
+def explain(error: pydantic.ValidationError, key: str) -> ConfigError:
+    """Turn pydantic's findings into one message that names the key."""
+    findings = error.errors()
+    first = findings[0]
+    cause = first.get("ctx", {}).get("error")
+    if isinstance(cause, UnknownKey):
+        return ConfigError(cause.args[1], _dotted(key, *first["loc"], cause.args[0]))
+    if first["type"] == "missing":
+        return ConfigError("this key needs a value.", _dotted(key, *first["loc"]))
+    # A union fails once for each of its members, and each adds its own name to the location.
+    members = [
+        finding
+        for finding in findings
+        if finding["loc"][:-1] == first["loc"][:-1] and finding["input"] is first["input"]
+    ]
+    location = first["loc"][:-1] if len(members) > 1 else first["loc"]
+    wishes = " or ".join(
+        dict.fromkeys(member["msg"].removeprefix("Input should be ") for member in members)
+    )
+    return ConfigError(f"got {first['input']!r}, but expected {wishes}.", _dotted(key, *location))
+
+
+def _dotted(*parts: object) -> str:
+    return ".".join(str(part) for part in parts if part != "")
+
+
+class Spec(Settings):
+    """A plug-in: the class `type` in `module`, and its constructor's `args`."""
+
+    module: str
+    type: str
+    args: Args = {}
+
+    def with_args(self, **args: Any) -> Self:
+        return self.model_copy(update={"args": self.args | args})
+
+
+class SchedulerSpec(Spec):
+    interval: Literal["epoch", "step"] = "epoch"
+
+
+class TrainerConfig(Settings):
+    epochs: PositiveInt = 100
+    accelerator: Accelerator = "auto"
+    devices: PositiveInt = 1
+    threads: PositiveInt | None = None
+    precision: Literal["32-true", "bf16-mixed", "16-mixed", 32, "32"] = "32-true"
+    deterministic: bool = True
+    compile: bool = False
+    monitor: str = "loss"
+    early_stopping: PositiveInt | None = None
+    min_delta: NonNegativeFloat = 0.0
+    gradient_clip: PositiveFloat | None = None
+    accumulate: PositiveInt = 1
+    checkpoint_every_steps: PositiveInt | None = None
+    checkpoint_every_seconds: PositiveFloat = 60.0
+    keep_checkpoints: PositiveInt = 2
+
+
+class TrainConfig(Settings):
+    format_version: int = CONFIG_VERSION
+    name: Text = "run"
+    run_dir: Text | None = None
+    seed: Seed = 0
+    report: bool = True
+    init_from: Text | None = None
+    trust: bool = False
+    data_loader: Spec
+    model: Spec
+    task: Spec
+    scaling: dict[str, Any] = {}
+    optimizer: Spec
+    lr_scheduler: SchedulerSpec | None = None
+    logger: Spec | None = None
+    trainer: TrainerConfig = pydantic.Field(default_factory=TrainerConfig)
+
+
+class LoaderOverrides(Settings):
+    args: Args = {}
+
+
+class InferHardware(Settings):
+    accelerator: Accelerator = "auto"
+    devices: PositiveInt = 1
+    threads: PositiveInt | None = None
+
+
+class InferConfig(Settings):
+    run: Text
+    data: Text | None = None
+    split: Literal["train", "val", "test", "all"] | None = None
+    out: Text | None = None
+    report: bool = True
+    trust: bool = False
+    data_loader: LoaderOverrides = pydantic.Field(default_factory=LoaderOverrides)
+    trainer: InferHardware = pydantic.Field(default_factory=InferHardware)
