@@ -1,0 +1,107 @@
+"""Records joined into a batch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from trainrig.data.field import Fields, Record
+from trainrig.errors import DataError
+
+
+class Batch(Protocol):
+    """What the engine needs of a batch. A PyG batch with `ids` meets it."""
+
+    @property
+    def ids(self) -> Sequence[int | str]: ...
+
+    def __getitem__(self, name: str) -> Any: ...
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def to(self, device: Any, non_blocking: bool = False) -> Self: ...
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Unequal records, joined on axis 0: record i is `values[offsets[i]:offsets[i+1]]`."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+
+
+Gathered = dict[str, np.ndarray | Ragged]
+"""A batch before collation. Node and edge fields are `Ragged`; the rest are (records, ...)."""
+
+
+class FieldBatch:
+    """Tensors by field name, with the records' `ids`. Text stays a NumPy array."""
+
+    def __init__(self, ids: Sequence[int | str], values: Mapping[str, Any]) -> None:
+        self.ids = ids
+        self._values = values
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def keys(self) -> list[str]:
+        return list(self._values)
+
+    def items(self) -> list[tuple[str, Any]]:
+        return list(self._values.items())
+
+    def to(self, device: Any, non_blocking: bool = False) -> Self:
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        return self._map(lambda tensor: tensor.pin_memory())
+
+    def _map(self, move: Any) -> Self:
+        moved = {k: v if isinstance(v, np.ndarray) else move(v) for k, v in self._values.items()}
+        return type(self)(self.ids, moved)
+
+
+def collate_fields(ids: Sequence[int | str], gathered: Gathered) -> FieldBatch:
+    """The default collation. A ragged field gains a `<name>_offsets` field."""
+    import torch
+
+    arrays: dict[str, np.ndarray] = {}
+    for name, values in gathered.items():
+        if isinstance(values, Ragged):
+            arrays |= {name: values.values, f"{name}_offsets": values.offsets}
+        else:
+            arrays[name] = values
+    return FieldBatch(
+        ids, {k: v if v.dtype.kind in "UO" else torch.from_numpy(v) for k, v in arrays.items()}
+    )
+
+
+def stack(records: Sequence[Record], ids: Sequence[object], fields: Fields) -> Gathered:
+    """Join records one by one, where there is no cache to gather them from."""
+    gathered: Gathered = {}
+    for name, field in fields.items():
+        values = [np.asarray(record[name]) for record in records]
+        if field.level in ("node", "edge"):
+            offsets = np.cumsum([0, *map(len, values)])
+            gathered[name] = Ragged(np.concatenate(values), offsets)
+        else:
+            require_one_shape(name, np.array([value.shape for value in values]), ids)
+            gathered[name] = np.stack(values)
+    return gathered
+
+
+def require_one_shape(name: str, shapes: np.ndarray, ids: Sequence[object]) -> None:
+    """`shapes` is (records, axes)."""
+    for other in np.flatnonzero((shapes != shapes[:1]).any(axis=1))[:1]:
+        raise DataError(
+            f"'{name}' has shape {tuple(shapes[0].tolist())} in record {ids[0]}, but "
+            f"{tuple(shapes[other].tolist())} in record {ids[other]}. Rows can be evened out with "
+            "data_loader.args.variable_length=resample or pad; other axes must agree."
+        )

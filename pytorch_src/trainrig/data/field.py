@@ -1,0 +1,101 @@
+"""What a named value of a record is: its type, shape, channels and units."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from trainrig.errors import DataError
+from trainrig.phrases import listed
+
+Record = dict[str, Any]
+"""One record's NumPy arrays and scalars, by field name."""
+
+TEXT = "text"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """What a field's evenly spaced rows stand for, such as punch depth from 0 to 30 mm."""
+
+    name: str
+    unit: str
+    start: float
+    stop: float
+
+
+@dataclass(frozen=True)
+class Field:
+    """One named value of a record.
+
+    `shape` leaves out the batch axis, and has None where records may differ. `level` says what
+    axis 0 counts: nothing in particular (`record`), a series' or an image's rows, or a graph's
+    nodes or edges. Channels lie on the last axis; a scalar or a plain series has one. `units`
+    holds one unit for all channels, or one each. `mask` names a boolean field that is False
+    where this one holds no measurement; its shape is the start of this field's.
+    """
+
+    name: str
+    dtype: str = "float32"
+    shape: tuple[int | None, ...] = ()
+    level: Literal["record", "row", "node", "edge"] = "record"
+    channels: tuple[str, ...] = ()
+    units: tuple[str, ...] = ()
+    axis: Axis | None = None
+    mask: str | None = None
+
+    @classmethod
+    def of_column(cls, name: str, values: np.ndarray, unit: str = "") -> Self:
+        dtype = TEXT if values.dtype.kind in "UO" else values.dtype.name
+        return cls(name, dtype, units=(unit,) if unit else ())
+
+    @property
+    def has_channel_axis(self) -> bool:
+        return len(self.shape) > (0 if self.level == "record" else 1)
+
+    @property
+    def channel_count(self) -> int:
+        return (self.shape[-1] or 1) if self.has_channel_axis else 1
+
+    @property
+    def channel_names(self) -> tuple[str, ...]:
+        """The channels' own names, or made-up ones for display."""
+        if self.channels or self.channel_count == 1:
+            return self.channels or (self.name,)
+        return tuple(f"{self.name}[{position}]" for position in range(self.channel_count))
+
+    @property
+    def unit(self) -> str:
+        """The unit that all channels share, if they do."""
+        return self.units[0] if len(set(self.units)) == 1 else ""
+
+    def unit_of(self, channel: int) -> str:
+        return self.units[channel] if len(self.units) > 1 else self.unit
+
+    def find_channels(self, names: Iterable[str]) -> list[int]:
+        """The position of each named channel on the last axis."""
+        names = list(names)
+        if missing := [name for name in names if name not in self.channels]:
+            raise DataError(
+                f"'{self.name}' has no channel {listed(missing)}. "
+                f"Its named channels are: {listed(self.channels)}."
+            )
+        return [self.channels.index(name) for name in names]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        tuples = {key: tuple(stored[key]) for key in ("shape", "channels", "units")}
+        axis = Axis(**stored["axis"]) if stored["axis"] else None
+        return cls(**{**stored, **tuples, "axis": axis})
+
+
+Fields = Mapping[str, Field]
+
+
+def is_missing(values: np.ndarray) -> np.ndarray:
+    """Where `values` holds NaN, an infinity or empty text."""
+    return values == "" if values.dtype.kind in "UO" else ~np.isfinite(values)

@@ -1,0 +1,60 @@
+"""Bringing tables of unequal length to one number of rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from trainrig.data.field import Field, Fields, Record
+from trainrig.data.transform import Transform
+from trainrig.errors import DamagedRecordError
+
+
+def resample(values: np.ndarray, length: int) -> np.ndarray:
+    """`length` evenly spaced rows from first to last: linear for floats, else the nearest row."""
+    if len(values) == length:
+        return values
+    at = np.linspace(0, len(values) - 1, length)
+    if values.dtype.kind != "f":
+        return values[np.rint(at).astype(int)]
+    below, above = np.floor(at).astype(int), np.ceil(at).astype(int)
+    share = (at - below).reshape(-1, *[1] * (values.ndim - 1))
+    return (values[below] * (1 - share) + values[above] * share).astype(values.dtype)
+
+
+def pad(values: np.ndarray, length: int) -> np.ndarray:
+    """The first `length` rows, with zeros after the last."""
+    padded = np.zeros((length, *values.shape[1:]), values.dtype)
+    padded[: len(values)] = values[:length]
+    return padded
+
+
+class FitLength(Transform):
+    """Resamples or pads one field, and keeps its mask in step. Padding adds a mask."""
+
+    def __init__(self, field: Field, length: int, padded: bool) -> None:
+        self.name, self.length, self.padded = field.name, length, padded
+        self.old_mask = field.mask
+        self.mask = field.mask or (f"{field.name}_mask" if padded else None)
+        self.reads = [name for name in (self.name, self.old_mask) if name]
+        self.writes = [name for name in (self.name, self.mask) if name]
+
+    def describe(self, fields: Fields) -> Sequence[Field]:
+        field = replace(fields[self.name], mask=self.mask)
+        written = [replace(field, axis=None) if self.padded else field]
+        if self.mask:
+            written.append(fields.get(self.mask) or Field(self.mask, "bool", (None,), "row"))
+        return [replace(field, shape=(self.length, *field.shape[1:])) for field in written]
+
+    def __call__(self, record: Record, fields: Fields) -> Record:
+        values = record[self.name]
+        if not len(values):
+            raise DamagedRecordError(f"'{self.name}' has no rows.")
+        fitted = {self.name: (pad if self.padded else resample)(values, self.length)}
+        if self.mask:
+            mask = record[self.old_mask] if self.old_mask else np.ones(len(values), bool)
+            if self.padded:
+                fitted[self.mask] = pad(mask, self.length)
+            else:  # A new row counts only if both rows that it lies between do.
+                fitted[self.mask] = resample((~mask).astype(float), self.length) == 0
+        return fitted

@@ -1,0 +1,248 @@
+"""The loader: a source, a split and a batch plan."""
+
+import copy
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from trainrig.config.factory import build
+from trainrig.config.schema import Spec
+from trainrig.data.batch import Batch, Gathered, collate_fields, stack
+from trainrig.data.field import Fields
+from trainrig.data.options import LoaderOptions
+from trainrig.data.plan import epoch_order, in_batches
+from trainrig.data.recipe import Recipe
+from trainrig.data.records import Records
+from trainrig.data.selection import Selection, select
+from trainrig.data.source import Source
+from trainrig.data.splits import split_records
+from trainrig.data.transform import Augmentation
+from trainrig.data.workers import Workers
+from trainrig.errors import ConfigError, DataError
+from trainrig.phrases import counted, suggestion
+
+
+class Loader:
+    """Iterates over the training batches of a source. `options` are those of `LoaderOptions`.
+
+    A format's loader builds its `Source` and hands it on; it may also override `collate`.
+    No record is read until the first batch, length or split is asked for.
+    """
+
+    Options: ClassVar[type[LoaderOptions]] = LoaderOptions
+
+    def __init__(self, source: Source, **options: Any) -> None:
+        self.source = source
+        self.options = self.Options.parse(options, "data_loader.args")
+        self.split = "train"
+        self.epoch = 0
+        self._workers: Workers | None = None
+        if both := set(self.options.input_names) & set(self.options.target_names):
+            raise ConfigError(f"'{both.pop()}' is an input too.", "data_loader.args.target")
+
+    # What a format may override.
+
+    @staticmethod
+    def collate(ids: Sequence[int | str], gathered: Gathered) -> Batch:
+        """Turn gathered NumPy arrays into a batch of tensors."""
+        return collate_fields(ids, gathered)
+
+    def default_names(self) -> list[str]:
+        """What batches hold when neither `inputs` nor `target` is given."""
+        return list(self.source.fields)
+
+    def args_for_other_data(self) -> dict[str, Any]:
+        """Arguments to store with a model, so that other data is read as this data was."""
+        return {}
+
+    def warn_of_traps(self) -> None:
+        """Log whatever someone who trains on this data should know."""
+
+    # What users call.
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.batches(self.plan())
+
+    def __len__(self) -> int:
+        return -(-len(self.indices) // self.options.batch_size)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order and the augmentation of the next pass."""
+        self.epoch = epoch
+
+    def split_validation(self) -> Self | None:
+        return self.subset("val")
+
+    def split_test(self) -> Self | None:
+        return self.subset("test")
+
+    def subset(self, split: str) -> Self | None:
+        """A loader over one split, in order and without augmentation. None if it is empty."""
+        if not len(self.splits[split]):
+            return None
+        loader = copy.copy(self)
+        loader.split = split
+        loader.options = self.options.model_copy(update={"shuffle": False, "augment": []})
+        return loader
+
+    @property
+    def ids(self) -> list[int | str]:
+        return self.source.ids[self.indices].tolist()
+
+    @property
+    def fields(self) -> Fields:
+        """What a batch holds."""
+        return self.records.fields
+
+    # What the engine calls.
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.splits  # noqa: B018 (once `where` has done its work, a lambda there need not travel)
+        options = self.options.model_copy(update={"where": None})
+        return vars(self) | {"options": options, "_workers": None}
+
+    @property
+    def indices(self) -> np.ndarray:
+        return self.splits[self.split]
+
+    @cached_property
+    def splits(self) -> dict[str, np.ndarray]:
+        """The source's indices in each split, without the damaged records."""
+        return {name: self.records.sound(indices) for name, indices in self.assigned.items()}
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [*self.options.input_names, *self.options.target_names] or self.default_names()
+
+    @cached_property
+    def draft_recipe(self) -> Recipe:
+        """The recipe as far as the options settle it."""
+        options = self.options
+        padded = options.variable_length == "pad"
+        return Recipe(options.input_names, options.target_names, options.transforms, padded=padded)
+
+    @cached_property
+    def selection(self) -> Selection:
+        needed = self.draft_recipe.needs(self.names)
+        return select(self.source, self.options.where, needed, self.options)
+
+    @cached_property
+    def assigned(self) -> dict[str, np.ndarray]:
+        """The source's indices in each split, known without reading a record."""
+        return split_records(self.source, self.selection.usable, self.options)
+
+    @cached_property
+    def records(self) -> Records:
+        used = np.sort(np.concatenate(list(self.assigned.values())))
+        records = Records(self.source, self.draft_recipe, self.names, used, self.options)
+        training = records.sound(self.assigned["train"])
+        if not len(training):
+            raise DataError(
+                f"No record is left to train on: of {counted(len(used), 'record')} on disk, "
+                f"{len(records.damage)} are damaged and the rest are for validation or test."
+            )
+        records.fit_lengths(self._lengths(records, training), records.sound(used))
+        records.settle_shapes(records.sound(used))
+        return records
+
+    @property
+    def recipe(self) -> Recipe:
+        return replace(self.records.recipe, raw=self.records.raw, fields=dict(self.fields))
+
+    def follow(
+        self, recipe: Recipe, targets: Sequence[str], selection: Selection, indices: np.ndarray
+    ) -> None:
+        """Serve `indices` in order, prepared by a trained model's `recipe`. Nothing is fitted."""
+        self.options = self.options.model_copy(update={"shuffle": False, "augment": []})
+        self.split, self.selection, self.assigned = "all", selection, {"all": indices}
+        self.names = [*recipe.inputs, *targets]
+        self.records = Records(self.source, recipe, self.names, indices, self.options, targets)
+        if len(self.indices):
+            self.records.settle_shapes(self.indices)
+
+    def carry_columns(self, names: Sequence[str]) -> None:
+        """Add to each batch those of the columns `names` that the data has."""
+        for name in names:
+            if name in self.source.columns and name not in self.fields:
+                self.records.columns[name] = self.source.columns[name]
+                self.records.fields[name] = self.source.column_fields()[name]
+
+    def plan(self) -> list[np.ndarray]:
+        """The source's indices for each batch of this epoch."""
+        options = self.options
+        order = epoch_order(
+            len(self.indices),
+            shuffle=options.shuffle,
+            seed=options.seed,
+            epoch=self.epoch,
+            block=options.shuffle_block,
+        )
+        return in_batches(self.indices[order], options.batch_size)
+
+    def batches(self, plan: Sequence[np.ndarray]) -> Iterator[Batch]:
+        """The batch for each entry of `plan`."""
+        if not self.options.num_workers:
+            fetch = self._fetcher()
+            return (fetch(indices, self.epoch) for indices in plan)
+        if self._workers is None:
+            options = self.options
+            self._workers = Workers(self._fetcher(), options.num_workers, options.start_method)
+        return self._workers.run(plan, self.epoch)
+
+    def _fetcher(self) -> "_Fetcher":
+        augmentations = [
+            build(spec, Augmentation, f"data_loader.args.augment.{position}")  # type: ignore[type-abstract]
+            for position, spec in enumerate(self.options.augment)
+        ]
+        return _Fetcher(self.records, augmentations, self.options.seed, self.collate)
+
+    def _lengths(self, records: Records, training: np.ndarray) -> dict[str, int]:
+        """The rows of each table: as given, or else as in the longest training record."""
+        masks = {field.mask for field in records.fields.values()}
+        tables = [n for n, f in records.fields.items() if f.level == "row" and n not in masks]
+        given = self.options.length
+        if isinstance(given, Mapping):
+            for name in given.keys() - set(tables):
+                advice = suggestion(name, tables)
+                raise ConfigError(f"no such table. {advice}", f"data_loader.args.length.{name}")
+        else:
+            given = dict.fromkeys(tables, given) if given else {}
+        if self.options.variable_length == "error":
+            if given:
+                raise ConfigError(
+                    "needs variable_length=resample or pad.", "data_loader.args.length"
+                )
+            return {}
+        return {n: given.get(n) or int(records.shapes(n, training)[:, 0].max()) for n in tables}
+
+
+@dataclass(frozen=True)
+class _Fetcher:
+    """All that a worker needs to make a batch."""
+
+    records: Records
+    augmentations: Sequence[Augmentation]
+    seed: int
+    collate: Any
+
+    def __call__(self, indices: np.ndarray, epoch: int) -> Batch:
+        ids = self.records.source.ids[indices].tolist()
+        if not self.augmentations:
+            return self.collate(ids, self.records.gather(indices))
+        fields, records = self.records.fields, self.records.read(indices)
+        for record, id in zip(records, ids, strict=True):
+            random = np.random.default_rng([self.seed, epoch, zlib.crc32(str(id).encode())])
+            for augmentation in self.augmentations:
+                record |= augmentation(record, fields, random)
+        return self.collate(ids, stack(records, ids, fields))
+
+
+def build_loader(spec: Mapping[str, Any] | Spec) -> Loader:
+    """The loader that `{"module": ..., "type": ..., "args": {...}}` names."""
+    loader = build(Spec.parse(spec, "data_loader"), Loader, "data_loader")
+    loader.assigned  # noqa: B018 (a wrong filter or split is refused here, not at the first batch)
+    return loader

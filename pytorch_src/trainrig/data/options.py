@@ -1,0 +1,53 @@
+"""The arguments that every loader takes."""
+
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from trainrig.config.schema import Seed, Settings, Spec
+from trainrig.data.where import Where
+
+Share = NonNegativeInt | Annotated[float, pydantic.Field(ge=0, le=1)]
+"""A whole number of records, or a fraction of them."""
+
+
+class LoaderOptions(Settings):
+    """See "Loader arguments" in docs/config.md."""
+
+    inputs: str | list[str] | None = None
+    target: str | list[str] | None = None
+    where: Where | None = None
+    transforms: list[Spec] = []  # noqa: RUF012 (pydantic copies defaults)
+    augment: list[Spec] = []  # noqa: RUF012
+    length: PositiveInt | dict[str, PositiveInt] | None = None
+    variable_length: Literal["resample", "pad", "error"] = "resample"
+    on_error: Literal["raise", "skip"] = "raise"
+
+    validation_split: Literal["official"] | Share | None = None
+    test_split: Share = 0
+    split_seed: Seed = 0
+    split_by: str | None = None
+    folds: Annotated[int, pydantic.Field(ge=2)] | None = None
+    fold: NonNegativeInt | None = None
+
+    batch_size: PositiveInt = 32
+    shuffle: bool = True
+    shuffle_block: PositiveInt | None = None
+    seed: Seed = 0
+    num_workers: NonNegativeInt = 0
+    start_method: Literal["fork", "forkserver", "spawn"] | None = None
+    cache: bool = True
+    cache_gb: NonNegativeFloat = 20.0
+
+    @property
+    def input_names(self) -> list[str]:
+        return _as_list(self.inputs)
+
+    @property
+    def target_names(self) -> list[str]:
+        return _as_list(self.target)
+
+
+def _as_list(names: Any) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or [])

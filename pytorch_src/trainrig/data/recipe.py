@@ -1,0 +1,174 @@
+"""From a raw record to a prepared one: the steps, and their stored form."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from trainrig.config.factory import build
+from trainrig.config.schema import Spec
+from trainrig.data.field import TEXT, Field, Fields, Record, is_missing
+from trainrig.data.lengths import FitLength
+from trainrig.data.transform import FieldTransform, Transform
+from trainrig.errors import DamagedRecordError, DataError
+from trainrig.phrases import suggestion
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How records are prepared. Training settles it, and the model keeps it."""
+
+    inputs: Sequence[str]
+    targets: Sequence[str]
+    transforms: Sequence[Spec] = ()
+    lengths: Mapping[str, int] = field(default_factory=dict)
+    padded: bool = False
+    raw: Fields = field(default_factory=dict)
+    """The fields as training read them."""
+    fields: Fields = field(default_factory=dict)
+    """The fields as training prepared them. Other data is matched to these by name."""
+
+    def build_transforms(self) -> list[Transform]:
+        return [
+            build(spec, Transform, f"data_loader.args.transforms.{position}")  # type: ignore[type-abstract]
+            for position, spec in enumerate(self.transforms)
+        ]
+
+    def needs(self, names: Iterable[str]) -> set[str]:
+        """The raw values that `names` are made from."""
+        return _work_back(self.build_transforms(), names)[1]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "inputs": list(self.inputs),
+            "targets": list(self.targets),
+            "transforms": [spec.model_dump() for spec in self.transforms],
+            "lengths": dict(self.lengths),
+            "padded": self.padded,
+            "raw": [field.to_json() for field in self.raw.values()],
+            "fields": [field.to_json() for field in self.fields.values()],
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        described: dict[str, Any] = {
+            key: {entry["name"]: Field.from_json(entry) for entry in stored[key]}
+            for key in ("raw", "fields")
+        }
+        described["transforms"] = [Spec.parse(spec) for spec in stored["transforms"]]
+        return cls(**{**stored, **described})
+
+
+class Pipeline:
+    """A recipe, set up to make `names` from the `available` raw fields of some data."""
+
+    def __init__(self, recipe: Recipe, available: Fields, names: Collection[str]) -> None:
+        transforms = recipe.build_transforms()
+        active, needed = _work_back(transforms, names)
+        for name in sorted(needed - available.keys()):
+            known = [*available, *(name for t in transforms for name in t.writes)]
+            raise DataError(f"The data has no field or column '{name}'. {suggestion(name, known)}")
+        self.raw = _with_masks(available, [name for name in available if name in needed])
+        self.steps: list[tuple[Transform, Fields]] = []
+        self._current = dict(self.raw)
+        for transform in active:
+            self._add(transform)
+        for name in names:
+            if name in recipe.fields:
+                self._match(recipe.fields[name])
+            if name in recipe.lengths:
+                self._add(FitLength(self._current[name], recipe.lengths[name], recipe.padded))
+        self.fields = _with_masks(self._current, names)
+        self._finite = [name for name in (*recipe.inputs, *recipe.targets) if name in names]
+        self.signature = repr([recipe.transforms, recipe.lengths, recipe.padded, self._finite])
+
+    def __call__(self, record: Record) -> Record:
+        for transform, fields in self.steps:
+            record = record | transform(record, fields)
+        prepared = {name: _as_declared(record[name], field) for name, field in self.fields.items()}
+        for name in self._finite:
+            missing, mask = is_missing(prepared[name]), self.fields[name].mask
+            if (missing[prepared[mask]] if mask else missing).any():
+                raise DamagedRecordError(describe_missing(name))
+        return prepared
+
+    def _add(self, transform: Transform) -> None:
+        self.steps.append((transform, self._current))
+        self._current = self._current | {f.name: f for f in transform.describe(self._current)}
+
+    def _match(self, trained: Field) -> None:
+        """Give a field the channels that it had in training, or say why that cannot be."""
+        found = self._current[trained.name]
+        if trained.channels and found.channels and found.channels != trained.channels:
+            self._add(PickChannels(trained.name, trained.channels))
+            found = self._current[trained.name]
+        if (found.dtype == TEXT) != (trained.dtype == TEXT):
+            raise DataError(
+                f"'{found.name}' holds {found.dtype} here, but held {trained.dtype} in training."
+            )
+        if len(found.shape) != len(trained.shape) or any(
+            None not in sizes and sizes[0] != sizes[1]
+            for sizes in zip(found.shape[1:], trained.shape[1:], strict=True)
+        ):
+            raise DataError(
+                f"'{found.name}' has shape {found.shape} here, but had {trained.shape} in training."
+            )
+        for channel, name in enumerate(trained.channel_names):
+            units = found.unit_of(channel), trained.unit_of(channel)
+            if all(units) and units[0] != units[1]:
+                raise DataError(
+                    f"'{name}' is in {units[0]} here, but was in {units[1]} in training."
+                )
+
+
+class PickChannels(FieldTransform):
+    """Keeps the named `channels` of a field, in that order."""
+
+    def __init__(self, field: str, channels: Sequence[str], output: str | None = None) -> None:
+        super().__init__(field, output)
+        self.channels = tuple(channels)
+
+    def describe_output(self, field: Field) -> Field:
+        positions = field.find_channels(self.channels)
+        units = tuple(field.unit_of(position) for position in positions)
+        shape = (*field.shape[:-1], len(positions))
+        return replace(field, shape=shape, channels=self.channels, units=units)
+
+    def apply(self, values: np.ndarray, field: Field) -> np.ndarray:
+        return values[..., field.find_channels(self.channels)]
+
+
+def describe_missing(name: str) -> str:
+    return f"'{name}' is empty, NaN or infinite. The FillMissing transform can set a value for it."
+
+
+def _work_back(
+    transforms: Sequence[Transform], names: Iterable[str]
+) -> tuple[list[Transform], set[str]]:
+    """The transforms that lead to `names`, and the raw values that those start from."""
+    active: list[Transform] = []
+    needed = set(names)
+    for transform in reversed(transforms):
+        if needed & set(transform.writes):
+            active.insert(0, transform)
+            needed = needed - set(transform.writes) | set(transform.reads)
+    return active, needed
+
+
+def _with_masks(fields: Fields, names: Iterable[str]) -> dict[str, Field]:
+    chosen = {name: fields[name] for name in names}
+    return chosen | {f.mask: fields[f.mask] for f in chosen.values() if f.mask}
+
+
+def _as_declared(values: Any, field: Field) -> np.ndarray:
+    array = np.asarray(values)
+    if array.ndim != len(field.shape):
+        raise DamagedRecordError(f"'{field.name}' has shape {array.shape}, not {field.shape}.")
+    if field.dtype == TEXT:
+        return array.astype(str)
+    with np.errstate(invalid="ignore", over="ignore"):
+        declared = array.astype(field.dtype, copy=False)
+    if declared.dtype.kind != "f" and declared is not array and (declared != array).any():
+        raise DamagedRecordError(f"'{field.name}' holds values that are not {field.dtype}.")
+    return declared

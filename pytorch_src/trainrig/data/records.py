@@ -1,0 +1,180 @@
+"""Prepared records: gathered from the cache, or read directly, with the same result."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trainrig.data.batch import Gathered, require_one_shape, stack
+from trainrig.data.cache import Filling, open_store, refuse_damage
+from trainrig.data.field import Field, Fields, Record, is_missing
+from trainrig.data.lengths import FitLength
+from trainrig.data.options import LoaderOptions
+from trainrig.data.reader import Prepared, Reader, digest_of
+from trainrig.data.recipe import Pipeline, Recipe, describe_missing
+from trainrig.data.source import Source
+from trainrig.errors import DamagedRecordError, DataError
+
+
+class Records:
+    """The values `names` of a source's records `indices`, prepared by `recipe`.
+
+    Each record is read once up front, or found in the cache, so that damage is known before an
+    epoch is planned. Table columns need no preparing and stay out of the cache, so choosing
+    other columns reads no file again. A target column in `optional` may have empty cells.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        recipe: Recipe,
+        names: Sequence[str],
+        indices: np.ndarray,
+        options: LoaderOptions,
+        optional: Collection[str] = (),
+    ) -> None:
+        self.source, self.recipe, self.options = source, recipe, options
+        self._available = available_fields(source, recipe.needs(names))
+        whole = Pipeline(recipe, self._available, names)
+        self.raw, self.fields = whole.raw, whole.fields
+        written = {name for transform, _ in whole.steps for name in transform.writes}
+        self.columns = {n: source.column(n) for n in names if n in source.columns.keys() - written}
+        self._stored = [name for name in names if name not in self.columns]
+        self._reader = Reader(source, Pipeline(recipe, self._available, self._stored))
+
+        self.damage: dict[int, str] = {}
+        self._check_columns(indices, optional)
+        self._key = self._reader.cache_key(indices.tolist()) if self._stored else None
+        self._open(Filling(self._reader, indices.tolist(), self._reader.pipeline.fields, options))
+        self._digests = np.append(self._store.digests, b"")[self._row]
+
+    def sound(self, indices: np.ndarray) -> np.ndarray:
+        """Those of `indices` that are not damaged."""
+        return indices[~np.isin(indices, list(self.damage))]
+
+    def shapes(self, name: str, indices: np.ndarray) -> np.ndarray:
+        """(records, axes) of a stored field, before `fit_lengths`."""
+        return self._store.columns[name].shapes[self._row[indices]]
+
+    def digests(self, indices: np.ndarray) -> list[str]:
+        """For each record, `<digest of its fields>-<digest of its columns>`, as they were read."""
+        columns = [self.source.columns[n] for n in sorted(self.raw) if n in self.source.columns]
+        return [
+            f"{self._digests[index].decode()}-" + digest_of(column[index] for column in columns)
+            for index in indices.tolist()
+        ]
+
+    def fit_lengths(self, lengths: dict[str, int], indices: np.ndarray) -> None:
+        """Add `lengths` to the recipe, now that the records have shown how long they are."""
+        before = self._reader.pipeline.fields
+        changing = [
+            FitLength(before[name], length, self.recipe.padded)
+            for name, length in lengths.items()
+            if self.recipe.padded or (self.shapes(name, indices)[:, 0] != length).any()
+        ]
+        self.recipe = replace(self.recipe, lengths={**self.recipe.lengths, **lengths})
+        pipeline = Pipeline(self.recipe, self._available, self._stored)
+        self._reader = Reader(self.source, pipeline)
+        self.fields = self.fields | pipeline.fields
+        if changing and self._store.has_values:
+            self._key = self._reader.cache_key(indices.tolist())
+            refit = _Refit(self, changing)
+            self._open(Filling(refit, indices.tolist(), pipeline.fields, self.options))
+
+    def settle_shapes(self, indices: np.ndarray) -> None:
+        """Insist that records can be stacked, and write their common shape into the fields."""
+        ids = self.source.ids[indices].tolist()
+        for name, field in self.fields.items():
+            if field.shape and name in self._store.columns and field.level in ("record", "row"):
+                shapes = self.shapes(name, indices).copy()
+                if not self._store.has_values and field.shape[0] is not None:
+                    shapes[:, 0] = field.shape[0]
+                require_one_shape(name, shapes, ids)
+                self.fields[name] = replace(field, shape=tuple(shapes[0].tolist()))
+
+    def read(self, indices: np.ndarray) -> list[Record]:
+        """One record each. From the cache these are read-only views."""
+        if self._store.has_values:
+            stored = self._store.columns.items()
+            records = [{n: c.record(row) for n, c in stored} for row in self._row[indices]]
+        else:
+            records = [_sound_values(prepared) for prepared in self._reader(indices.tolist())]
+        return [
+            record | {name: column[index] for name, column in self.columns.items()}
+            for index, record in zip(indices, records, strict=True)
+        ]
+
+    def gather(self, indices: np.ndarray) -> Gathered:
+        gathered: Gathered = {name: column[indices] for name, column in self.columns.items()}
+        if self._store.has_values:
+            rows = self._row[indices]
+            return gathered | {n: column.gather(rows) for n, column in self._store.columns.items()}
+        if not self._stored:
+            return gathered
+        ids = self.source.ids[indices].tolist()
+        return gathered | stack(self.read(indices), ids, self._reader.pipeline.fields)
+
+    def _open(self, filling: Filling) -> None:
+        store = open_store(filling, self._key)
+        for place, cause in store.damage.items():
+            self._note_damage(filling.indices[place], cause)
+        kept = np.delete(np.array(filling.indices, int), list(store.damage))
+        self._store, self._row = store, np.full(len(self.source), -1)
+        self._row[kept] = np.arange(len(kept))
+
+    def _check_columns(self, indices: np.ndarray, optional: Collection[str]) -> None:
+        for name in (*self.recipe.inputs, *self.recipe.targets):
+            if name not in self.columns:
+                continue
+            missing = is_missing(self.columns[name])
+            if name in optional and missing[indices].any():
+                mask = f"{name}_mask"
+                self.columns[mask] = ~missing
+                self.fields |= {
+                    name: replace(self.fields[name], mask=mask),
+                    mask: Field(mask, "bool"),
+                }
+                continue
+            for index in indices[missing[indices]].tolist():
+                self._note_damage(
+                    index, f"{self.source.locate(index, name)}: {describe_missing(name)}"
+                )
+
+    def _note_damage(self, index: int, cause: str) -> None:
+        if self.options.on_error == "raise":
+            raise refuse_damage(cause)
+        self.damage.setdefault(index, cause)
+
+
+def available_fields(source: Source, needed: Collection[str]) -> Fields:
+    """A source's fields and columns. Files are not looked at if columns are all that is needed."""
+    columns = source.column_fields()
+    if set(needed) <= columns.keys():
+        return columns
+    available = {**source.fields, **columns}
+    for name in sorted(set(needed) - available.keys()):
+        if explanation := source.explain_missing(name):
+            raise DataError(explanation)
+    return available
+
+
+@dataclass(frozen=True)
+class _Refit:
+    """Fits the lengths of cached records, so that their files are not read a second time."""
+
+    records: Records
+    steps: Sequence[FitLength]
+
+    def __call__(self, indices: Sequence[int]) -> list[Prepared]:
+        refitted = []
+        for record in self.records.read(np.array(indices)):
+            for step in self.steps:
+                record = record | step(record, {})
+            refitted.append(Prepared({name: np.asarray(value) for name, value in record.items()}))
+        return refitted
+
+
+def _sound_values(prepared: Prepared) -> Record:
+    if prepared.damage:
+        raise DamagedRecordError(f"{prepared.damage} It was sound when the run began.")
+    return prepared.values

@@ -1,0 +1,56 @@
+"""Which of a source's records are used, and an account of all the others."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trainrig.data.cache import refuse_damage
+from trainrig.data.options import LoaderOptions
+from trainrig.data.source import SPLITS, Source
+from trainrig.data.where import Where, matching_rows
+from trainrig.errors import DataError
+from trainrig.phrases import counted
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Boolean masks over a source's records."""
+
+    wanted: np.ndarray
+    """Passes `where`."""
+    usable: np.ndarray
+    """Passes `where` and is on disk."""
+
+    @property
+    def absent(self) -> np.ndarray:
+        return self.wanted & ~self.usable
+
+
+def select(
+    source: Source, where: Where | None, needed: Collection[str], options: LoaderOptions
+) -> Selection:
+    """Filter the records. One without a file is absent only if a `needed` value is in files."""
+    if source.unreadable and options.on_error == "raise":
+        raise refuse_damage(source.unreadable[0])
+    wanted = matching_rows(where, source.columns, len(source))
+    needs_files = not set(needed) <= source.columns.keys()
+    usable = wanted & source.present() if needs_files else wanted
+    if not usable.any():
+        place = source.location or "the data"
+        if len(source) and not wanted.any():
+            raise DataError(
+                f"None of the {counted(len(source), 'record')} in {place} passes `where`."
+            )
+        raise DataError(
+            f"None of the {counted(int(wanted.sum()), 'record')} of {place} is on disk."
+        )
+    return Selection(wanted, usable)
+
+
+def count_by_split(source: Source, mask: np.ndarray) -> dict[str, Any]:
+    """How many of `mask` the data's own column puts into each split, and their `total`."""
+    marks = source.own_split()
+    counts = {} if marks is None else {s: int((marks[mask] == s).sum()) for s in SPLITS}
+    return counts | {"total": int(mask.sum())}

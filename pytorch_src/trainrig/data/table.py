@@ -1,0 +1,196 @@
+"""CSV files as spreadsheets and people save them."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from trainrig.errors import DataError
+from trainrig.files import read_text
+from trainrig.phrases import listed
+
+Kind = Literal["integer", "number", "boolean", "text"]
+
+SEPARATORS = ",;\t|"
+MOST_TITLE_LINES = 50
+_BOOLEANS = dict.fromkeys(["true", "1", "1.0", "yes", "wahr"], 1.0)
+_BOOLEANS |= dict.fromkeys(["false", "0", "0.0", "no", "falsch"], 0.0)
+_NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
+_NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf)", re.IGNORECASE | re.ASCII)
+_WHOLE = re.compile(r"([-+]?\d+)([.,]0*)?", re.ASCII)
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    ids: list[int | str]
+    columns: dict[str, np.ndarray]
+    """Numbers are int64 or float64, with NaN for an empty cell."""
+    lines: np.ndarray
+    """The line of the file on which each row starts."""
+    doubts: dict[str, str]
+    """Why a column that was not declared may have been taken for the wrong kind."""
+
+    def locate(self, row: int) -> str:
+        return f"{self.path}, line {self.lines[row]}"
+
+
+def canonical_id(written: str) -> int | str:
+    """`0042`, `42.0` and `42` are one id."""
+    whole = _WHOLE.fullmatch(written)
+    return int(whole[1]) if whole and len(whole[1]) <= 18 else written
+
+
+def read_table(path: Path, id_names: Sequence[str], kinds: Mapping[str, Kind]) -> Table:
+    """Read the table whose header has one of `id_names`, the first of which it goes by.
+
+    Columns in `kinds` are matched whatever their letter case, and must hold that kind. The
+    kinds of the others are inferred.
+    """
+    text = unicodedata.normalize("NFC", read_text(path, DataError))
+    separator, header_line, id_name = _find_header(path, text, id_names)
+    rows = list(_rows(path, text, separator, header_line))
+    spelled = {_folded(name): name for name in kinds} | {_folded(id_name): id_names[0]}
+    spelled.setdefault("split", "split")
+    header = [spelled.get(_folded(name), name) for name in rows[0][1]]
+    lines = np.array([line for line, _ in rows[1:]], int)
+    cells = _by_column(path, header, header_line, rows[1:])
+
+    ids = _ids(path, cells.pop(id_names[0]), lines, kinds.get(id_names[0]) == "integer")
+    commas = separator == ";" and any(
+        "," in cell and _NUMBER.fullmatch(cell) for column in cells.values() for cell in column
+    )
+    parser = _Parser(path, lines, separator, commas)
+    columns = {id_names[0]: np.array(ids)}
+    doubts = {}
+    for name, column in cells.items():
+        try:
+            columns[name] = parser.parse(name, column, kinds.get(name) or _likely_kind(column))
+        except DataError as error:
+            if name in kinds:
+                raise
+            columns[name], doubts[name] = np.array(column, str), str(error)
+    return Table(path, ids, columns, lines, doubts)
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def _find_header(path: Path, text: str, id_names: Sequence[str]) -> tuple[str, int, str]:
+    """The separator, the header's line and the id column's name. Title lines come before it."""
+    top = text.split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES]
+    for id_name in id_names:
+        for number, line in enumerate(top, start=1):
+            for separator in sorted(SEPARATORS, key=line.count, reverse=True):
+                names = next(
+                    csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), []
+                )
+                if _folded(id_name) in map(_folded, names):
+                    return separator, number, id_name
+    first = next((line for line in top if line.strip()), "")
+    raise DataError(
+        f"{path} has no header with the id column '{id_names[0]}', separated by commas, "
+        f"semicolons or tabs. The file starts: {first[:80]!r}."
+    )
+
+
+def _rows(path: Path, text: str, separator: str, first: int) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, from line `first` on, with its line number."""
+    body = io.StringIO(text.split("\n", first - 1)[-1])
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=True)
+    line = first
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                yield line, cells
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise DataError(f"{path}, line {line}: {error}.") from None
+
+
+def _by_column(
+    path: Path, header: list[str], header_line: int, rows: list[tuple[int, list[str]]]
+) -> dict[str, list[str]]:
+    named = [name for name in header if name]
+    if repeated := sorted({name for name in named if named.count(name) > 1}):
+        raise DataError(f"{path}, line {header_line}: the header has {listed(repeated)} twice.")
+    width = max(place for place, name in enumerate(header) if name) + 1
+    for line, cells in rows:
+        if len(cells) < width or any(cells[width:]):
+            raise DataError(
+                f"{path}, line {line}: the row has {len(cells)} cells, but the header has {width}."
+            )
+    return {name: [cells[n] for _, cells in rows] for n, name in enumerate(header) if name}
+
+
+def _ids(path: Path, cells: list[str], lines: np.ndarray, whole: bool) -> list[int | str]:
+    first_line: dict[int | str, int] = {}
+    for cell, line in zip(cells, lines, strict=True):
+        id = canonical_id(cell)
+        if id == "" or (whole and isinstance(id, str)):
+            raise DataError(f"{path}, line {line}: '{cell}' is not a usable id.")
+        if first_line.setdefault(id, line) != line:
+            raise DataError(
+                f"{path}, line {line}: duplicate id {cell}; it is also on line {first_line[id]}."
+            )
+    return list(first_line)
+
+
+def _likely_kind(cells: list[str]) -> Kind:
+    given = [cell for cell in cells if cell.casefold() not in _NO_VALUE]
+    if given and all(cell.casefold() in ("true", "false") for cell in given):
+        return "boolean"
+    if 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in given) > len(given):
+        return "integer"
+    return "text"
+
+
+@dataclass(frozen=True)
+class _Parser:
+    path: Path
+    lines: np.ndarray
+    separator: str
+    decimal_commas: bool
+
+    def parse(self, name: str, cells: list[str], kind: Kind) -> np.ndarray:
+        if kind == "text":
+            return np.array(cells, str)
+        by_cell = {cell: self._value(name, cells, cell, kind) for cell in dict.fromkeys(cells)}
+        self._refuse_thousands(name, cells, list(by_cell))
+        values = np.array([by_cell[cell] for cell in cells], float)
+        if kind == "number" or not (np.isfinite(values) & (values == values.round())).all():
+            return values
+        return values.astype(bool if kind == "boolean" else np.int64)
+
+    def _value(self, name: str, cells: list[str], cell: str, kind: Kind) -> float:
+        folded = cell.casefold().replace("\N{MINUS SIGN}", "-")
+        if folded in _NO_VALUE:
+            return np.nan
+        if kind == "boolean" and folded in _BOOLEANS:
+            return _BOOLEANS[folded]
+        if kind != "boolean" and _NUMBER.fullmatch(folded):
+            return float(folded.replace(",", "."))
+        expected = "true or false" if kind == "boolean" else "a plain number"
+        raise self._error(name, cells, cell, f"is not {expected}")
+
+    def _refuse_thousands(self, name: str, cells: list[str], distinct: list[str]) -> None:
+        """`1,234` or `1.234` is refused unless the file shows the mark to be a decimal one."""
+        if self.separator == ";" and not self.decimal_commas:
+            return
+        mark = "." if self.decimal_commas else ","
+        marked = [cell for cell in distinct if mark in cell]
+        if marked and all(_MAYBE_THOUSANDS.fullmatch(cell) for cell in marked):
+            cause = "could be thousands or a decimal. Save numbers without a thousands separator"
+            raise self._error(name, cells, marked[0], cause)
+
+    def _error(self, name: str, cells: list[str], cell: str, cause: str) -> DataError:
+        line = self.lines[cells.index(cell)]
+        return DataError(f"{self.path}, line {line}: '{cell}' in column '{name}' {cause}.")

@@ -1,0 +1,57 @@
+"""The base classes of transforms."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from trainrig.data.field import Field, Fields, Record
+
+
+class Transform(ABC):
+    """A pure function of a record. Its output is cached, and it is saved with the model.
+
+    It runs only if something that it `writes` is needed, and sees at least what it `reads`.
+    """
+
+    reads: Sequence[str]
+    writes: Sequence[str]
+
+    @abstractmethod
+    def describe(self, fields: Fields) -> Sequence[Field]:
+        """The fields that it writes, given the `fields` that reach it."""
+
+    @abstractmethod
+    def __call__(self, record: Record, fields: Fields) -> Record:
+        """The values that it writes. Raises `DamagedRecordError` if the record is unfit."""
+
+
+class FieldTransform(Transform):
+    """A transform of one `field`, which it replaces unless `output` names a new one."""
+
+    def __init__(self, field: str, output: str | None = None) -> None:
+        self.field, self.output = field, output or field
+        self.reads, self.writes = (self.field,), (self.output,)
+
+    @abstractmethod
+    def apply(self, values: np.ndarray, field: Field) -> np.ndarray:
+        """The new values. `values` must not be changed."""
+
+    def describe_output(self, field: Field) -> Field:
+        """Override this if `apply` changes the shape, dtype, channels or units."""
+        return field
+
+    def describe(self, fields: Fields) -> Sequence[Field]:
+        return [replace(self.describe_output(fields[self.field]), name=self.output)]
+
+    def __call__(self, record: Record, fields: Fields) -> Record:
+        return {self.output: self.apply(np.asarray(record[self.field]), fields[self.field])}
+
+
+class Augmentation(ABC):
+    """A random change to a training record, made anew each epoch and never cached."""
+
+    @abstractmethod
+    def __call__(self, record: Record, fields: Fields, random: np.random.Generator) -> Record:
+        """The values that it changes. `record` holds read-only views of the cache."""

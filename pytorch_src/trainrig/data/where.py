@@ -1,0 +1,56 @@
+"""Row filters. In a config a filter is data; in Python it may be a function of the row."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from trainrig.errors import ConfigError
+from trainrig.phrases import suggestion
+
+Where = Mapping[str, Any] | Callable[[Any], Any]
+
+_BOUNDS = {"min": np.greater_equal, "max": np.less_equal}
+_SWITCH_WORDS = {"yes": True, "true": True, "no": False, "false": False}
+
+
+def matching_rows(where: Where | None, columns: Mapping[str, np.ndarray], rows: int) -> np.ndarray:
+    """Which rows pass. A condition is a value, a list of values, or `{min, max}`, inclusive."""
+    if callable(where):
+        import pandas as pd
+
+        table = pd.DataFrame(dict(columns)).astype(object)
+        return np.array([bool(where(row)) for _, row in table.iterrows()], bool)
+    passing = np.ones(rows, bool)
+    for name, condition in (where or {}).items():
+        key = f"data_loader.args.where.{name}"
+        if name not in columns:
+            raise ConfigError(f"there is no such column. {suggestion(name, columns)}", key)
+        passing &= _meets(columns[name], condition, key)
+    return passing
+
+
+def _meets(values: np.ndarray, condition: Any, key: str) -> np.ndarray:
+    if isinstance(condition, Mapping):
+        passing = np.ones(len(values), bool)
+        for bound, limit in condition.items():
+            if bound not in _BOUNDS:
+                raise ConfigError(f"unknown bound '{bound}'. {suggestion(bound, _BOUNDS)}", key)
+            passing &= _BOUNDS[bound](values, _like(values, limit, key))
+        return passing
+    listed = condition if isinstance(condition, list | tuple | set) else [condition]
+    wanted = [_like(values, value, key) for value in listed]
+    if values.dtype.kind == "U":
+        for value in np.setdiff1d(np.array(wanted, str), values):
+            raise ConfigError(f"no row has '{value}'. {suggestion(value, np.unique(values))}", key)
+    return np.isin(values, wanted)
+
+
+def _like(values: np.ndarray, value: Any, key: str) -> Any:
+    """`value` in the type of the column, so that a comparison means what it says."""
+    if values.dtype.kind == "U":
+        return str(value)
+    try:
+        return float(_SWITCH_WORDS.get(str(value).casefold(), value))
+    except (TypeError, ValueError):
+        raise ConfigError(f"the column does not hold text such as {value!r}.", key) from None
