@@ -1,0 +1,1 @@
+"""One package per data format. Each builds a `Source` and hands it to the shared engine."""

@@ -1,0 +1,143 @@
+"""Reading parts of HDF5 datasets, without following a file's pointers to other files."""
+
+import math
+import posixpath
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import h5py
+import numpy as np
+
+from trainrig.data.field import TEXT, Field
+from trainrig.datasets.croissant.members import Member
+from trainrig.datasets.croissant.streams import open_member
+from trainrig.datasets.croissant.view import Grid, ViewField
+from trainrig.errors import DamagedRecordError, TrainrigError
+
+MAX_ARRAY_BYTES = 2 * 2**30
+MOST_LINKS = 16
+
+
+class MissingDatasetError(DamagedRecordError, KeyError):
+    """A file lacks a dataset of the view."""
+
+    __str__ = BaseException.__str__
+
+
+class ViewIndexError(DamagedRecordError, IndexError):
+    """A view's index or window lies outside a dataset."""
+
+
+@contextmanager
+def open_hdf5(member: Member, *, whole: bool = False) -> Iterator[h5py.File]:
+    """Whatever goes wrong while the file is open is raised as `DamagedRecordError`."""
+    try:
+        with open_member(member, whole=whole) as stream, h5py.File(stream, "r") as file:
+            yield file
+    except TrainrigError:
+        raise
+    except (
+        *(OSError, zlib.error, zipfile.BadZipFile),
+        # What h5py makes of the errors of the HDF5 library.
+        *(KeyError, ValueError, TypeError, RuntimeError, OverflowError),
+    ) as error:
+        raise DamagedRecordError(f"it is damaged or not HDF5 ({error}).") from error
+
+
+def find_dataset(file: h5py.File, path: str) -> h5py.Dataset:
+    parts, reached, links = [part for part in path.split("/") if part], "/", 0
+    while parts:
+        step = posixpath.join(reached, parts.pop(0))
+        if not file.id.links.exists(step.encode()):
+            raise MissingDatasetError(f"it has no dataset '{path}'.")
+        kind = file.id.links.get_info(step.encode()).type
+        if kind == h5py.h5l.TYPE_HARD:
+            reached = step
+        elif kind == h5py.h5l.TYPE_SOFT and (links := links + 1) <= MOST_LINKS:
+            target = posixpath.join(reached, file.id.links.get_val(step.encode()).decode())
+            parts, reached = [part for part in target.split("/") if part] + parts, "/"
+        else:
+            raise DamagedRecordError(f"'{path}' is an external link, which is not followed.")
+    found = h5py.h5o.open(file.id, reached.encode())
+    if not isinstance(found, h5py.h5d.DatasetID):
+        raise MissingDatasetError(f"'{path}' is a group, not a dataset.")
+    layout = found.get_create_plist()
+    if layout.get_external_count() or layout.get_layout() == h5py.h5d.VIRTUAL:
+        raise DamagedRecordError(f"'{path}' has external or virtual storage, which is not read.")
+    return h5py.Dataset(found, readonly=True)
+
+
+def read_values(dataset: h5py.Dataset, part: ViewField) -> np.ndarray:
+    """The chosen part, in native byte order."""
+    nbytes = math.prod(dataset.shape) * dataset.dtype.itemsize
+    if nbytes > MAX_ARRAY_BYTES:
+        raise DamagedRecordError(
+            f"'{part.path}' declares {nbytes:,} bytes; the limit is {MAX_ARRAY_BYTES:,}."
+        )
+    if part.grid:
+        values = _read_grid(dataset, part.grid)
+    elif part.index is None:
+        values = dataset[()]
+    elif isinstance(part.index, slice):
+        values = dataset[part.index]
+    else:
+        rows, wanted = len(dataset), np.array(part.index)
+        if ((wanted < -rows) | (wanted >= rows)).any():
+            raise ViewIndexError(f"'{part.path}' has {rows} rows, so it has no index {part.index}.")
+        distinct, places = np.unique(wanted % rows, return_inverse=True)
+        values = dataset[distinct.tolist()][places.reshape(wanted.shape)]
+    array = np.asarray(values)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def read_labels(dataset: h5py.Dataset, attribute: str) -> tuple[str, ...]:
+    """A table's `columns` or `units`, from its group or itself. Empty unless there is one each."""
+    if len(dataset.shape) < 2:
+        return ()
+    for owner in (dataset.parent, dataset):
+        if attribute in owner.attrs:
+            labels = np.atleast_1d(owner.attrs[attribute]).tolist()
+            if len(labels) == dataset.shape[-1]:
+                return tuple(
+                    (x.decode() if isinstance(x, bytes) else str(x)).strip() for x in labels
+                )
+    return ()
+
+
+def describe(name: str, dataset: h5py.Dataset, part: ViewField) -> Field:
+    """Axis 0 counts as rows, whose number may vary, unless the view has picked from it."""
+    dtype = TEXT if dataset.dtype.kind in "SO" else dataset.dtype.newbyteorder("=").name
+    if part.grid:
+        return Field(name, dtype, (None, None, 1), "row")
+    shape: tuple[Any, ...] = dataset.shape[isinstance(part.index, int) :]
+    channels, units = read_labels(dataset, "columns"), read_labels(dataset, "units")
+    if len(set(channels)) < len(channels):
+        channels = ()
+    if not shape or (len(shape) == 1 and isinstance(part.index, int)):
+        return Field(name, dtype, shape, "record", channels, units)
+    return Field(name, dtype, (None, *shape[1:]), "row", channels, units)
+
+
+def _read_grid(dataset: h5py.Dataset, grid: Grid) -> np.ndarray:
+    """(rows, columns, 1). Only the chunks that those rows touch are inflated."""
+    attributes = dataset.parent.attrs
+    if len(dataset.shape) == 1 and "x_shape" in attributes and "y_shape" in attributes:
+        height, width = int(attributes["y_shape"]), int(attributes["x_shape"])
+    else:
+        height, width = (*dataset.shape, 0, 0)[:2]
+    if height * width != dataset.size or (len(dataset.shape) == 2 and width <= 3):
+        raise DamagedRecordError(
+            f"'{dataset.name}' of shape {dataset.shape} is not an image, nor y_shape by x_shape."
+        )
+    (top, bottom), (left, right) = grid.window or ((0, height), (0, width))
+    if not (0 <= top < bottom <= height and 0 <= left < right <= width):
+        raise ViewIndexError(f"the window {grid.window} lies outside {height} x {width}.")
+    stride = max(1, (right - left) // grid.width) if grid.width else grid.stride
+    if len(dataset.shape) == 2:
+        return dataset[top:bottom:stride, left:right][:, ::stride, None]
+    rows = len(range(top, bottom, stride))
+    blocks = h5py.MultiBlockSlice(top * width + left, width * stride, rows, right - left)
+    return dataset[blocks].reshape(rows, -1)[:, ::stride, None]

@@ -1,0 +1,90 @@
+"""The loader for any data in this layout."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainrig.data import Loader
+from trainrig.data.field import TEXT
+from trainrig.data.table import Kind
+from trainrig.datasets.croissant.manifest import MANIFEST_NAME, Manifest, load_dataset
+from trainrig.datasets.croissant.source import CroissantSource, home_of
+from trainrig.datasets.croissant.view import View, needs_manifest, view_from_config
+from trainrig.errors import ConfigError
+from trainrig.files import absolute
+
+
+class CroissantDataLoader(Loader):
+    """Batches from HDF5 files, loose or zipped, and the table that lists them.
+
+    `view` is a view of the manifest, or a mapping that defines one; unset, it holds every
+    dataset that the manifest declares. `table`, `id_column` and `columns` (name to kind) stand
+    in for what a manifest would say. The other arguments are those of `Loader`.
+    """
+
+    source: CroissantSource
+    source_class = CroissantSource
+
+    def __init__(
+        self,
+        data_dir: str | Path | None = None,
+        view: str | dict[str, Any] | None = None,
+        *,
+        table: str | None = None,
+        id_column: str | None = None,
+        columns: dict[str, Kind] | None = None,
+        **options: Any,
+    ) -> None:
+        root = self.find_data(data_dir)
+        manifest = self._read_manifest(root, view, columns)
+        source = self.source_class(
+            root, self.find_view(view, manifest), manifest, table=table, id_column=id_column,
+            kinds=columns,
+        )  # fmt: skip
+        super().__init__(source, **options)
+
+    def find_data(self, data_dir: str | Path | None) -> Path:
+        root = absolute("data" if data_dir is None else data_dir)
+        if not root.is_dir():
+            unset = "it is unset, and " if data_dir is None else ""
+            raise ConfigError(f"{unset}there is no folder {root}.", "data_loader.args.data_dir")
+        return root
+
+    def find_view(self, view: str | Mapping[str, Any] | None, manifest: Manifest | None) -> View:
+        if isinstance(view, Mapping):
+            if manifest or not needs_manifest(view):
+                return view_from_config(view, manifest.declared if manifest else {})
+        elif manifest:
+            everything = {n: f for n, f in manifest.declared.items() if f.path and "/" not in n}
+            return everything if view is None else manifest.view(view)
+        raise ConfigError(
+            f"the data folder has no {MANIFEST_NAME} to look the view up in. Without one, define "
+            "the view in the config, such as {signal: {path: signal/data}}.",
+            "data_loader.args.view",
+        )
+
+    def default_names(self) -> list[str]:
+        return list(self.source.view)
+
+    def args_for_other_data(self) -> dict[str, Any]:
+        raw, view = self.records.raw, self.source.view
+        kinds = {
+            (view[name].column if name in view else name): (
+                {TEXT: "text", "bool": "boolean", "int64": "integer"}.get(field.dtype, "number")
+            )
+            for name, field in raw.items()
+            if name in self.source.columns
+        }
+        return {
+            "view": {name: part.to_config() for name, part in view.items() if name in raw},
+            "id_column": self.source.id_column,
+            "columns": kinds,
+        }
+
+    @staticmethod
+    def _read_manifest(root: Path, view: object, columns: object) -> Manifest | None:
+        """A saved model says all that a manifest would, so inference does not wait for one."""
+        path = home_of(root) / MANIFEST_NAME
+        if not path.is_file() or (columns is not None and not needs_manifest(view)):
+            return None
+        return Manifest.of(load_dataset(path))

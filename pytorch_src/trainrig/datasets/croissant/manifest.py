@@ -1,0 +1,124 @@
+"""What a Croissant manifest says about the table, the HDF5 fields and the views."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
+
+from trainrig.data.table import Kind
+from trainrig.datasets.croissant.view import View, ViewField, from_json_path
+from trainrig.errors import ConfigError, DataError
+from trainrig.files import read_json
+from trainrig.phrases import suggestion
+
+MANIFEST_NAME = "metadata.json"
+_KINDS: dict[object, Kind] = {int: "integer", float: "number", bool: "boolean"}
+
+
+def load_dataset(path: Path) -> Any:
+    """The manifest as an `mlcroissant.Dataset`, validated and without going online."""
+    import mlcroissant
+
+    content = read_json(path, DataError)
+    if _has_remote_context(content):
+        raise DataError(f"{path} takes its @context from the network. Write it into the file.")
+    # mlcroissant warns of every recommended property that is missing.
+    chatter = logging.getLogger("absl")
+    level = chatter.level
+    chatter.setLevel(logging.ERROR)
+    try:
+        return mlcroissant.Dataset(content)
+    except Exception as error:  # It has no one error type for a malformed manifest.
+        findings = [line.strip(" -") for line in str(error).splitlines() if line.startswith("  -")]
+        cause = " ".join(findings[:3]) or f"{type(error).__name__}: {error}"
+        raise DataError(f"{path} is not a valid Croissant manifest. {cause}") from error
+    finally:
+        chatter.setLevel(level)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    version: str
+    table: str | None
+    """The CSV's path below the data folder."""
+    id_column: str | None
+    kinds: dict[str, Kind]
+    archives: list[str]
+    """Paths below the data folder. Archives with only a web address are not among them."""
+    declared: dict[str, ViewField]
+    """Columns and HDF5 datasets, each by its bare name and by its full @id."""
+    views: dict[str, View]
+
+    @classmethod
+    def of(cls, dataset: Any) -> Self:
+        """Digest an `mlcroissant.Dataset`. Record sets are told apart by their fields' sources."""
+        metadata = dataset.metadata
+        files = {file.uuid: file for file in metadata.file_objects}
+        fields = [field for record_set in metadata.record_sets for field in record_set.fields]
+        sourced = [field for field in fields if field.source]
+        columns = [f for f in sourced if f.source.extract.column and f.source.file_object in files]
+        columns = [f for f in columns if f.source.file_object == columns[0].source.file_object]
+        by_id = {f.uuid: ViewField(column=f.source.extract.column) for f in columns}
+        by_id |= {
+            f.uuid: ViewField(path=f.source.transforms[0].regex)
+            for f in sourced
+            if f.source.file_set and f.source.transforms and f.source.transforms[0].regex
+        }
+        keys = [key for record_set in metadata.record_sets for key in record_set.key or ()]
+        return cls(
+            version=str(metadata.version or ""),
+            table=_local_path(files[columns[0].source.file_object], True) if columns else None,
+            id_column=next((f.source.extract.column for f in columns if f.uuid in keys), None),
+            kinds={f.source.extract.column: _KINDS.get(f.data_type, "text") for f in columns},
+            archives=[
+                path
+                for file in files.values()
+                if (path := _local_path(file, False)) and path.lower().endswith(".zip")
+            ],
+            declared={f.name: by_id[f.uuid] for f in sourced if f.uuid in by_id} | by_id,
+            views={
+                record_set.uuid: {f.name: _view_field(f, by_id) for f in record_set.fields}
+                for record_set in metadata.record_sets
+                if record_set.fields
+                and all(f.source and f.source.field in by_id for f in record_set.fields)
+            },
+        )
+
+    def view(self, name: str) -> View:
+        if name not in self.views:
+            advice = suggestion(name, self.views)
+            raise ConfigError(f"view '{name}' not found. {advice}", "data_loader.args.view")
+        return self.views[name]
+
+
+def require_inside(path: str, owner: str) -> None:
+    parts = PurePosixPath(path.replace("\\", "/"))
+    if parts.is_absolute() or ".." in parts.parts or path[1:2] == ":":
+        raise DataError(f"{owner} names '{path}', which lies outside the data folder.")
+
+
+def _view_field(field: Any, by_id: dict[str, ViewField]) -> ViewField:
+    base = by_id[field.source.field]
+    json_path = field.source.transforms[0].json_path if field.source.transforms else None
+    if json_path and base.column:
+        raise DataError(f"The manifest's field '{field.uuid}' slices a column.")
+    return ViewField(base.path, base.column, from_json_path(json_path, f"Field '{field.uuid}'"))
+
+
+def _local_path(file: Any, or_name: bool) -> str | None:
+    url = file.content_url or ""
+    path = url if url and "://" not in url else file.name if or_name else None
+    if path:
+        require_inside(path, f"The manifest's entry '{file.uuid}'")
+    return path
+
+
+def _has_remote_context(node: Any) -> bool:
+    if isinstance(node, list):
+        return any(map(_has_remote_context, node))
+    if not isinstance(node, dict):
+        return False
+    context = node.get("@context")
+    contexts = context if isinstance(context, list) else [context]
+    is_remote = "@import" in node or any(isinstance(entry, str) for entry in contexts)
+    return is_remote or _has_remote_context(list(node.values()))

@@ -1,0 +1,213 @@
+"""A folder of HDF5 files and its table, as a `Source`."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from trainrig.data import Field, Record, Source
+from trainrig.data.field import TEXT
+from trainrig.data.table import Kind, Table, read_table
+from trainrig.datasets.croissant import hdf5
+from trainrig.datasets.croissant.manifest import Manifest
+from trainrig.datasets.croissant.members import Members, find_members, visible_files
+from trainrig.datasets.croissant.view import View
+from trainrig.errors import DamagedRecordError, DataError
+from trainrig.phrases import listed, suggestion
+
+DEFAULT_TABLE = "process_parameters.csv"
+PROCESSED_MARKER = ".rddac-processed"
+FILES_TO_DESCRIBE = 5
+
+
+class CroissantSource(Source):
+    """The table's rows in order or, where there is no table, the files in order of id."""
+
+    def __init__(
+        self,
+        root: Path,
+        view: View,
+        manifest: Manifest | None = None,
+        *,
+        table: str | None = None,
+        id_column: str | None = None,
+        kinds: Mapping[str, Kind] | None = None,
+    ) -> None:
+        self.location, self.view, self.manifest = root, view, manifest
+        self.id_column = id_column or (manifest and manifest.id_column) or "index"
+        found, self.unreadable = find_members(root, manifest.archives if manifest else ())
+        self.table = self._read_table(root, table, kinds or {})
+        ids = self.table.ids if self.table else sorted(found, key=lambda id: (type(id) is str, id))
+        self.ids = np.array(ids)
+        self.members = Members([found.pop(id, None) for id in ids])
+        self.unlisted = [str(member) for member in found.values()]
+        if self.table and self.unlisted and not self.members.present.any():
+            raise DataError(
+                f"No id in {self.table.path} ({listed(ids, 3)}) matches a file's name "
+                f"({listed((member.name for member in found.values()), 3)})."
+            )
+        columns = self.table.columns if self.table else {}
+        self.columns = columns | {
+            name: columns[part.column] for name, part in view.items() if part.column in columns
+        }
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:  # type: ignore[override]
+        """As most of a few files, spread over the data, describe them. Absent ones are left out."""
+        present = np.flatnonzero(self.members.present)
+        stride = max(1, len(present) // FILES_TO_DESCRIBE)
+        votes: dict[str, Counter[Field]] = {n: Counter() for n, p in self.view.items() if p.path}
+        opened, failure = 0, None
+        for index in present[np.argsort(np.arange(len(present)) % stride, kind="stable")]:
+            if opened >= FILES_TO_DESCRIBE and all(votes.values()):
+                break
+            try:
+                with hdf5.open_hdf5(self.members[index]) as file:
+                    for name in votes:
+                        votes[name].update(self._descriptions(file, name))
+                opened += 1
+            except DamagedRecordError as error:
+                failure = failure or f"{self.locate(index)}: {error}"
+        if failure and not opened:
+            raise DamagedRecordError(failure)
+        return {
+            name: max(counts, key=lambda field: (counts[field], len(field.channels)))
+            for name, counts in votes.items()
+            if counts
+        }
+
+    @cached_property
+    def synthetic(self) -> bool:  # type: ignore[override]
+        """The mark is in the files themselves, so that it goes wherever they are copied."""
+        for index in np.flatnonzero(self.members.present)[:FILES_TO_DESCRIBE]:
+            try:
+                with hdf5.open_hdf5(self.members[index]) as file:
+                    return bool(file.attrs.get("synthetic", False))
+            except DamagedRecordError:
+                continue
+        return False
+
+    def read(self, index: int, names: Collection[str]) -> Record:
+        with hdf5.open_hdf5(self.members[index]) as file:
+            return {name: self._read_field(file, name) for name in names}
+
+    def read_as_stored(self, index: int) -> Record:
+        """The whole view of one record, with channels in the file's own order."""
+        record: Record = {}
+        try:
+            with hdf5.open_hdf5(self.members[index]) as file:
+                for name, part in self.view.items():
+                    if part.path:
+                        record[name] = hdf5.read_values(hdf5.find_dataset(file, part.path), part)
+                    else:
+                        record[name] = self.columns[name][index].item()
+        except DamagedRecordError as error:
+            raise type(error)(f"{self.locate(index)}: {error}") from error
+        return record
+
+    def check_deeply(self, index: int) -> None:
+        with hdf5.open_hdf5(self.members[index], whole=True):
+            pass
+
+    def present(self) -> np.ndarray:
+        return self.members.present
+
+    def stamps(self, indices: Sequence[int]) -> list[object]:
+        # A CRC alone would not notice that a damaged zip has been fetched again.
+        @cache
+        def stamp(path: Path) -> object:
+            status = path.stat()
+            return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+        members = [self.members[index] for index in indices if self.members.present[index]]
+        return [(member.name, member.crc, stamp(member.path)) for member in members]
+
+    def identity(self) -> Any:
+        return self.view
+
+    def split_order(self) -> np.ndarray:
+        """By id, so that sorting the table another way does not change a split."""
+        return np.argsort(self.ids, kind="stable")
+
+    def locate(self, index: int, name: str | None = None) -> str:
+        in_table = name in self.columns or not self.members.present[index]
+        place = self.table.locate(index) if self.table and in_table else self.members[index]
+        return f"Record {self.ids[index]} ({place})"
+
+    def column(self, name: str) -> np.ndarray:
+        if self.table and name in self.table.doubts:
+            raise DataError(
+                f"{self.table.doubts[name]} If the column holds labels, say so with "
+                f"data_loader.args.columns.{name}=text."
+            )
+        return self.columns[name]
+
+    def explain_missing(self, name: str) -> str | None:
+        if name in self.view and self.view[name].path:
+            return f"No HDF5 file in {self.location} has '{self.view[name].path}', for '{name}'."
+        return None if self.table else f"{self.location} has no CSV table to take '{name}' from."
+
+    def describe(self, name: str, dataset: h5py.Dataset) -> Field:
+        return hdf5.describe(name, dataset, self.view[name])
+
+    def _descriptions(self, file: h5py.File, name: str) -> list[Field]:
+        try:
+            return [self.describe(name, hdf5.find_dataset(file, self.view[name].path or ""))]
+        except hdf5.MissingDatasetError:
+            return []
+
+    def _read_field(self, file: h5py.File, name: str) -> np.ndarray:
+        part, field = self.view[name], self.fields[name]
+        dataset = hdf5.find_dataset(file, part.path or "")
+        values = hdf5.read_values(dataset, part)
+        if (values.dtype.kind in "SO") != (field.dtype == TEXT):
+            raise DamagedRecordError(f"'{part.path}' holds {values.dtype}, not {field.dtype}.")
+        if field.dtype == TEXT:
+            return np.char.decode(values.astype(bytes), "utf-8")
+        if not field.channels:
+            return values
+        found = self.describe(name, dataset)
+        if missing := [channel for channel in field.channels if channel not in found.channels]:
+            raise DamagedRecordError(f"'{part.path}' has no channel {listed(missing)}.")
+        order = found.find_channels(field.channels)
+        for place, channel in enumerate(field.channels):
+            units = found.unit_of(order[place]), field.unit_of(place)
+            if all(units) and units[0] != units[1]:
+                raise DamagedRecordError(f"'{channel}' is in {units[0]}, elsewhere in {units[1]}.")
+        return values if found.channels == field.channels else values[..., order]
+
+    def _read_table(self, root: Path, name: str | None, kinds: Mapping[str, Kind]) -> Table | None:
+        declared = self.manifest.kinds if self.manifest else {}
+        path = root / name if name else _find_table(home_of(root), self.manifest)
+        if path is None:
+            return None
+        table = read_table(path, [self.id_column, "id"], {**declared, **kinds})
+        for column in sorted(declared.keys() - table.columns.keys() - {"split"}):
+            raise DataError(
+                f"The manifest names the column '{column}', which {path} lacks. "
+                f"{suggestion(column, table.columns)}"
+            )
+        return table
+
+
+def home_of(root: Path) -> Path:
+    """Where the manifest and the table are. A folder of processed files uses its parent's."""
+    has_own = any(path.suffix.lower() in (".csv", ".json") for path in visible_files(root))
+    return root.parent if (root / PROCESSED_MARKER).exists() and not has_own else root
+
+
+def _find_table(folder: Path, manifest: Manifest | None) -> Path | None:
+    named = folder / ((manifest and manifest.table) or DEFAULT_TABLE)
+    if named.is_file():
+        return named
+    tables = [path for path in visible_files(folder) if path.suffix.lower() in (".csv", ".tsv")]
+    if len(tables) > 1:
+        raise DataError(
+            f"{folder} holds several tables ({listed(path.name for path in tables)}). "
+            "Choose one with data_loader.args.table=NAME."
+        )
+    return next(iter(tables), None)

@@ -1,0 +1,118 @@
+"""A zip member as a seekable file that reads no more of the archive than it must."""
+
+import io
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from trainrig.datasets.croissant.members import LOOSE, Member
+from trainrig.errors import DamagedRecordError
+
+MAX_UNPACKED_BYTES = 4 * 2**30
+SMALL_BYTES = 2**18
+"""A member up to this size is read whole, which is as quick and lets its CRC be checked."""
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+
+
+@contextmanager
+def open_member(member: Member, *, whole: bool = False) -> Iterator[Path | IO[bytes]]:
+    """What `h5py.File` needs to open it. With `whole`, all of it is read and its CRC checked."""
+    if member.method == LOOSE:
+        yield member.path
+        return
+    whole = whole or member.size <= SMALL_BYTES
+    if member.size > MAX_UNPACKED_BYTES and (whole or member.method != zipfile.ZIP_STORED):
+        raise DamagedRecordError(
+            f"it unpacks to {member.size:,} bytes; the limit is {MAX_UNPACKED_BYTES:,}."
+        )
+    if member.method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        with zipfile.ZipFile(member.container) as archive:
+            yield io.BytesIO(archive.read(member.name))
+        return
+    with member.path.open("rb", buffering=0) as file:
+        kind = _Stored if member.method == zipfile.ZIP_STORED else _Deflated
+        stream: Any = kind(file, member)
+        if whole:
+            content = stream.read(member.size)
+            _check_crc(content, member)
+            stream = io.BytesIO(content)
+        yield stream
+
+
+class _MemberFile(io.RawIOBase):
+    def __init__(self, file: io.FileIO, member: Member) -> None:
+        file.seek(member.header_offset)
+        header = file.read(_LOCAL_HEADER.size)
+        if len(header) < _LOCAL_HEADER.size or not header.startswith(b"PK\3\4"):
+            raise DamagedRecordError("its zip header is damaged.")
+        _, name_size, extra_size = _LOCAL_HEADER.unpack(header)
+        self.start = file.seek(name_size + extra_size, io.SEEK_CUR)
+        self.file, self.member, self.position = file, member, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = offset + (0, self.position, self.member.size)[whence]
+        return self.position
+
+    def tell(self) -> int:
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")[: max(0, self.member.size - self.position)]
+        self._fill(target)
+        self.position += len(target)
+        return len(target)
+
+    def _fill(self, target: memoryview) -> None:
+        raise NotImplementedError
+
+
+class _Stored(_MemberFile):
+    """Read in place."""
+
+    def _fill(self, target: memoryview) -> None:
+        self.file.seek(self.start + self.position)
+        while target:
+            count = self.file.readinto(target)
+            if not count:
+                raise DamagedRecordError("it is cut short.")
+            target = target[count:]
+
+
+class _Deflated(_MemberFile):
+    """Inflated only as far as reads have gone. What is behind is kept, since HDF5 seeks back."""
+
+    def __init__(self, file: io.FileIO, member: Member) -> None:
+        super().__init__(file, member)
+        self.inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        self.inflated = bytearray()
+        self.unread = member.packed_size
+
+    def _fill(self, target: memoryview) -> None:
+        end = self.position + len(target)
+        while target and (missing := end - len(self.inflated)) > 0:
+            packed = self.inflater.unconsumed_tail
+            if not packed:
+                packed = self.file.read(min(self.unread, max(2**13, min(missing, 2**18))))
+                self.unread -= len(packed)
+            more = self.inflater.decompress(packed, missing)
+            if not (packed or more) or (self.inflater.eof and len(more) < missing):
+                raise DamagedRecordError("it is cut short.")
+            self.inflated += more
+            if len(self.inflated) == self.member.size:
+                _check_crc(self.inflated, self.member)
+        target[:] = memoryview(self.inflated)[self.position : end]
+
+
+def _check_crc(content: bytes | bytearray, member: Member) -> None:
+    if zlib.crc32(content) != member.crc:
+        raise DamagedRecordError("its bytes do not match the zip's CRC.")

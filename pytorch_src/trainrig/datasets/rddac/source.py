@@ -1,0 +1,71 @@
+"""What RDDAC adds to the Croissant layout."""
+
+from dataclasses import replace
+from typing import Any
+
+import h5py
+import numpy as np
+
+from trainrig.data import Field
+from trainrig.datasets.croissant import hdf5
+from trainrig.datasets.croissant.source import CroissantSource
+from trainrig.datasets.rddac import layout
+from trainrig.errors import DamagedRecordError
+
+ROWS_OF_FIRST_CONVEX_IN_RELEASE_1 = 720
+
+
+class RDDACSource(CroissantSource):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # DDACS, which shares the layout, has no punch temperature and gives its force in N.
+        self.is_simulated = "curvature_radius" in self.columns
+        self.column_units = {} if self.is_simulated else layout.COLUMN_UNITS
+        self.columns = {
+            name: np.char.lower(values)
+            if name in layout.LOWER_CASE_COLUMNS and values.dtype.kind == "U"
+            else values
+            for name, values in self.columns.items()
+        }
+
+    def describe(self, name: str, dataset: h5py.Dataset) -> Field:
+        """A table that does not name its channels is taken to have the published ones."""
+        field = super().describe(name, dataset)
+        published = layout.TABLES.get(self.view[name].path or "", {})
+        if field.channels or field.shape[-1:] != (len(published),):
+            return field
+        return replace(field, channels=tuple(published), units=tuple(published.values()))
+
+    def required_flags(self, names: set[str]) -> list[str]:
+        """The columns, such as `has_oil`, that must be true for a record to have `names`."""
+        groups = {(part.path or "").split("/")[0] for n, part in self.view.items() if n in names}
+        return [f for g, f in layout.FLAG_OF_GROUP.items() if g in groups and f in self.columns]
+
+    def release_warning(self, indices: np.ndarray) -> str | None:
+        """Why the convex parts among `indices` may be those of release 1.0, if they may."""
+        if self.is_simulated or self.ids.dtype.kind != "i":
+            return None
+        if not (self.ids[indices] >= layout.FIRST_CONVEX_ID).any():
+            return None
+        rows = self._force_rows(layout.FIRST_CONVEX_ID)
+        if rows == ROWS_OF_FIRST_CONVEX_IN_RELEASE_1:
+            evidence = f"Experiment {layout.FIRST_CONVEX_ID} has {rows} force rows, as in"
+        elif rows is None and self.manifest and self.manifest.version in ("1.0", "1.0.0"):
+            evidence = "The manifest is that of"
+        else:
+            return None
+        return (
+            f"{evidence} RDDAC release 1.0, in which convex parts have the wrong forces and punch "
+            "temperatures. Fetch release 2.0 with `rddac download`."
+        )
+
+    def _force_rows(self, id: int) -> int | None:
+        for index in np.flatnonzero((self.ids == id) & self.members.present).tolist():
+            try:
+                with hdf5.open_hdf5(self.members[index]) as file:
+                    # Processed files are cut to one length, and so tell nothing.
+                    is_raw = len(table := hdf5.find_dataset(file, "force/data")) != 600
+                    return len(table) if is_raw else None
+            except DamagedRecordError:
+                break
+        return None
