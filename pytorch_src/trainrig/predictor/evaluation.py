@@ -1,0 +1,111 @@
+"""Applying a predictor to a loader's records. Validation and inference both come through here."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainrig.data import Batch, Loader
+from trainrig.predictor.predictor import Predictor, join_outputs
+from trainrig.predictor.ranges import RangeWatch
+from trainrig.tasks.base import Outputs, Tally, Task
+
+
+@dataclass
+class BatchResult:
+    ids: Sequence[int | str]
+    loss: Tally = field(default_factory=dict)
+    tally: Tally = field(default_factory=dict)
+    baselines: dict[str, Tally] = field(default_factory=dict)
+    outputs: Outputs = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    ids: list[int | str]
+    metrics: dict[str, float]
+    """With `loss`. Empty if the data has no targets."""
+    baselines: dict[str, dict[str, float]]
+    outputs: Outputs
+
+    def scores(self) -> dict[str, Any]:
+        """The content of `metrics.json`."""
+        return {"records": len(self.ids), "metrics": self.metrics, "baselines": self.baselines}
+
+
+def decoded(predictor: Predictor, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Any, Outputs]]:
+    """Each batch on the predictor's device, the model's output for it, and that decoded."""
+    if predictor.training:
+        predictor.eval()
+    device = predictor.device
+    for batch in batches:
+        batch = batch if device.type == "cpu" else batch.to(device)
+        with torch.no_grad():
+            output = predictor(batch)
+            outputs = predictor.task.decode(output, batch)
+        yield batch, output, outputs
+
+
+def apply(
+    predictor: Predictor, batches: Iterable[Batch], *, full: bool, watch: RangeWatch | None = None
+) -> list[BatchResult]:
+    """The sums of each batch. `full` adds the baselines' sums and keeps the outputs."""
+    task, results = predictor.task, []
+    for batch, output, outputs in decoded(predictor, batches):
+        result = BatchResult(batch.ids, outputs=outputs if full else {})
+        if all(name in batch for name in predictor.recipe.targets):
+            total, count = task.loss(output, batch)
+            result.loss, result.tally = {"loss": (float(total), count)}, task.tally(outputs, batch)
+            for name, predicted in task.baselines(batch).items() if full else ():
+                result.baselines[name] = task.tally(predicted, batch)
+        if watch:
+            watch.observe(batch)
+        results.append(result)
+    return results
+
+
+def combine(task: Task, results: Sequence[BatchResult]) -> Evaluation:
+    """Add up the batches in order, so that it makes no difference which process ran which."""
+    tally = _added(result.tally for result in results)
+    total, count = _added(result.loss for result in results).get("loss", (0, 0))
+    return Evaluation(
+        ids=[id for result in results for id in result.ids],
+        metrics=(task.summarise(tally) if tally else {})
+        | ({"loss": total / count} if count else {}),
+        baselines={
+            name: task.summarise(_added(result.baselines[name] for result in results))
+            for name in results[0].baselines
+        },
+        outputs=join_outputs([result.outputs for result in results]),
+    )
+
+
+def evaluate(predictor: Predictor, loader: Loader) -> Evaluation:
+    return combine(predictor.task, apply(predictor, loader, full=True))
+
+
+def interleave(by_rank: Sequence[Sequence[BatchResult]]) -> list[BatchResult]:
+    """Put back in order the batches that ranks took in turn."""
+    count = sum(map(len, by_rank))
+    return [by_rank[n % len(by_rank)][n // len(by_rank)] for n in range(count)]
+
+
+def refuse_unseen_inputs(predictor: Predictor, loader: Loader, indices: np.ndarray) -> None:
+    """Find an unknown category in the table now, and not after the work is done."""
+    ids = loader.source.ids[indices]
+    for name in predictor.recipe.inputs:
+        if name in loader.records.columns:
+            predictor.scaling.refuse_unseen(
+                name, loader.records.columns[name][indices], ids.tolist()
+            )
+
+
+def _added(tallies: Iterable[Tally]) -> Tally:
+    added: Tally = {}
+    for tally in tallies:
+        for name, (total, count) in tally.items():
+            so_far = added.get(name, (0, 0))
+            added[name] = (so_far[0] + total, so_far[1] + count)
+    return added

@@ -1,0 +1,184 @@
+"""The Predictor: recipe, scalers, model and task."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainrig.config import factory
+from trainrig.config.schema import Spec
+from trainrig.data import Batch, Field, Loader, Record
+from trainrig.data.batch import stack
+from trainrig.data.field import TEXT
+from trainrig.data.plan import in_batches
+from trainrig.data.recipe import Pipeline, Recipe
+from trainrig.errors import ConfigError, DamagedRecordError, DataError
+from trainrig.phrases import listed
+from trainrig.predictor.ranges import Ranges, widen
+from trainrig.predictor.scalers import CategoryScaler
+from trainrig.predictor.scaling import Scaling, choose_scalers
+from trainrig.tasks.base import Outputs, Problem, Task
+
+FILLED_IN = ("in_features", "in_channels", "dims", "out_features")
+"""The arguments that a model gets without the config naming them."""
+FITTING_BYTES = 2**23
+
+
+class Predictor(nn.Module):
+    """Turns raw records into predictions. Make one with `trainrig.load_model`."""
+
+    model: nn.Module
+
+    def __init__(
+        self, recipe: Recipe, loader: Spec, scalers: Mapping[str, Spec], task: Spec
+    ) -> None:
+        super().__init__()
+        self.recipe = recipe
+        self.specs = {"data_loader": loader, "task": task}
+        self.scaling = Scaling(recipe, scalers)
+        self.task = factory.build(task, Task, "task")  # type: ignore[type-abstract]
+        self.ranges: Ranges = {}
+        self._pipelines: dict[frozenset[str], Pipeline] = {}
+        self.about: dict[str, Any] = {}
+        """How it was trained: `synthetic` and `threads`."""
+
+    @classmethod
+    def fit(
+        cls, loader: Loader, loader_spec: Spec, scaling: Mapping[str, Any], task: Spec, model: Spec
+    ) -> Self:
+        """An untrained predictor, with scalers and baselines fitted to the training records."""
+        for key in ("inputs", "target"):
+            if not getattr(loader.options, key):
+                choices = listed([*loader.source.fields, *loader.source.columns], 30)
+                raise ConfigError(f"name one or more of: {choices}.", f"data_loader.args.{key}")
+        recipe = loader.recipe
+        has_classes = factory.find_class(task, Task, "task").has_class_targets  # type: ignore[type-abstract]
+        loader_spec = loader_spec.with_args(**loader.args_for_other_data())
+        predictor = cls(recipe, loader_spec, choose_scalers(scaling, recipe, has_classes), task)
+        loader.carry_columns(predictor.task.columns)
+
+        scalers = predictor.scaling.by_name.values()
+        numeric = [scaler.field for scaler in scalers if not isinstance(scaler, CategoryScaler)]
+        for batch in _fitting_batches(loader):
+            widen(predictor.ranges, numeric, batch)
+            for scaler in scalers:
+                scaler.observe(batch)
+        for scaler in scalers:
+            scaler.finish()
+        predictor.assemble(model)
+        predictor.task.fit(_fitting_batches(loader))
+        return predictor
+
+    def assemble(self, model: Spec) -> None:
+        """Set up the task and build the model, once the scalers know their categories."""
+        targets = [self.recipe.fields[name] for name in self.recipe.targets]
+        self.task.setup(Problem(targets, self.scaling))
+        named = factory.parameters(factory.find_class(model, nn.Module, "model"))
+        sizes = self.scaling.input_sizes(series_apart="in_channels" in named)
+        sizes["out_features"] = self.task.out_features
+        self.specs["model"] = model
+        self.model = factory.build(model, nn.Module, "model", offered=sizes)
+        self._takes_mask = "mask" in inspect.signature(self.model.forward).parameters
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.buffers()).device
+
+    def prepare(self, record: Mapping[str, Any]) -> Record:
+        """Apply the training transforms to one raw record. Its targets may be missing.
+
+        A table is an array with the channels in training's order, or anything that gives a
+        column by name, such as a DataFrame.
+        """
+        given = frozenset(name for name in self.recipe.raw if name in record)
+        if given not in self._pipelines:
+            self._pipelines[given] = self._pipeline_for(given)
+        pipeline = self._pipelines[given]
+        return pipeline({name: _as_array(record[name], f) for name, f in pipeline.raw.items()})
+
+    def collate(self, records: Sequence[Record], ids: Sequence[int | str] | None = None) -> Batch:
+        """Join prepared records as the training loader did."""
+        ids = list(range(len(records)) if ids is None else ids)
+        fields = {n: f for n, f in self.recipe.fields.items() if all(n in r for r in records)}
+        loader = factory.find_class(self.specs["data_loader"], Loader, "data_loader")
+        return loader.collate(ids, stack(records, ids, fields))
+
+    def forward(self, batch: Batch) -> Any:
+        """The model's output for a batch of prepared records, still scaled."""
+        model: Any = self.model
+        if self._takes_mask:
+            model = partial(model, mask=self.scaling.series_mask(batch))
+        return self.task.call(model, self.scaling.model_inputs(batch), batch)
+
+    def predict(self, records: Iterable[Mapping[str, Any]], batch_size: int = 64) -> Outputs:
+        """Raw records in; arrays in the data's units out, named as `infer.py` names them."""
+        if isinstance(records, Mapping):
+            records = [records]
+        prepared = []
+        for position, record in enumerate(records):
+            try:
+                prepared.append(self.prepare(record))
+            except DataError as error:
+                raise type(error)(f"Record {position}: {error}") from error
+        if not prepared:
+            raise DataError("There is no record to predict for.")
+        names = set.intersection(*map(set, prepared))
+        if any(record.keys() - names for record in prepared):
+            raise DataError("Some records have targets and some do not. Predict for them apart.")
+        self.eval()
+        parts = []
+        for start in range(0, len(prepared), batch_size):
+            chunk = prepared[start : start + batch_size]
+            batch = self.collate(chunk, range(start, start + len(chunk))).to(self.device)
+            with torch.no_grad():
+                parts.append(self.task.decode(self(batch), batch))
+        return join_outputs(parts)
+
+    def _pipeline_for(self, given: frozenset[str]) -> Pipeline:
+        recipe = self.recipe
+        if missing := sorted(recipe.needs(recipe.inputs) - given):
+            raise DataError(f"it lacks {listed(missing)}.")
+        targets = recipe.targets if recipe.needs(recipe.targets) <= given else []
+        # A setting that was always whole in training need not be whole now.
+        raw = {
+            name: replace(field, dtype="float64")
+            if field.dtype == "int64" and not field.shape and name not in recipe.targets
+            else field
+            for name, field in recipe.raw.items()
+        }
+        return Pipeline(recipe, raw, [*recipe.inputs, *targets])
+
+
+def join_outputs(parts: Sequence[Outputs]) -> Outputs:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _as_array(values: Any, field: Field) -> np.ndarray:
+    if field.channels and hasattr(values, "keys"):
+        if missing := [channel for channel in field.channels if channel not in values]:
+            raise DamagedRecordError(f"'{field.name}' has no channel {listed(missing)}.")
+        values = np.stack([np.asarray(values[channel]) for channel in field.channels], axis=-1)
+    try:
+        array = np.asarray(values, str if field.dtype == TEXT else field.dtype)
+    except (TypeError, ValueError):
+        raise DamagedRecordError(f"'{field.name}' does not hold {field.dtype} values.") from None
+    if array.ndim != len(field.shape) or any(
+        expected not in (None, size)
+        for size, expected in zip(array.shape, field.shape, strict=True)
+    ):
+        raise DamagedRecordError(f"'{field.name}' has shape {array.shape}, not {field.shape}.")
+    return array
+
+
+def _fitting_batches(loader: Loader) -> Iterator[Batch]:
+    """The training records in order and unaugmented, in batches that no setting can change."""
+    plain = loader.subset("train")
+    assert plain is not None
+    values = sum(np.prod([size or 100 for size in f.shape]) for f in loader.fields.values())
+    plan = in_batches(plain.indices, int(np.clip(FITTING_BYTES // (8 * values), 1, 1024)))
+    return plain.batches(plan)

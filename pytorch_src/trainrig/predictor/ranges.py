@@ -1,0 +1,77 @@
+"""The range of each channel in training, and warnings about data far outside it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trainrig.data import Batch, Field
+from trainrig.phrases import counted, listed, measured
+from trainrig.predictor.scalers import samples_of
+
+Ranges = dict[str, dict[str, list[float]]]
+"""By field and channel: the lowest value, the highest, and the least of the records' peaks."""
+
+TOO_SMALL = 100
+"""A peak this many times below every training record's is likely in a larger unit."""
+
+
+def widen(ranges: Ranges, fields: Iterable[Field], batch: Batch) -> None:
+    """Take one batch of training records into `ranges`."""
+    for described in fields:
+        low, high, peak = _extremes(described, batch)
+        old = ranges.get(described.name, dict.fromkeys(("low", "high", "peak"), np.nan))
+        ranges[described.name] = {
+            "low": np.fmin(old["low"], np.fmin.reduce(low)).tolist(),
+            "high": np.fmax(old["high"], np.fmax.reduce(high)).tolist(),
+            "peak": np.fmin(old["peak"], np.fmin.reduce(peak)).tolist(),
+        }
+
+
+@dataclass
+class RangeWatch:
+    """Collects records that lie more than the training range's own width outside it."""
+
+    ranges: Ranges
+    fields: Mapping[str, Field]
+    outliers: dict[tuple[str, int], list[tuple[Any, float]]] = field(default_factory=dict)
+
+    def observe(self, batch: Batch) -> None:
+        for name, trained in self.ranges.items():
+            if name not in batch:
+                continue
+            low, high, peak = _extremes(self.fields[name], batch)
+            least, most = np.array(trained["low"]), np.array(trained["high"])
+            margin = np.maximum(most - least, 0.5 * np.abs(most) * (most == least))
+            is_far = (low < least - margin) | (high > most + margin)
+            is_far |= peak * TOO_SMALL < np.array(trained["peak"])
+            extreme = np.where(low < least - margin, low, high)
+            for record, channel in np.argwhere(is_far).tolist():
+                found = batch.ids[record], float(extreme[record, channel])
+                self.outliers.setdefault((name, channel), []).append(found)
+
+    def merge(self, other: "RangeWatch") -> None:
+        for key, found in other.outliers.items():
+            self.outliers.setdefault(key, []).extend(found)
+
+    def warnings(self) -> Sequence[str]:
+        return [self._warning(*key, found) for key, found in sorted(self.outliers.items())]
+
+    def _warning(self, name: str, channel: int, found: list[tuple[Any, float]]) -> str:
+        described, trained = self.fields[name], self.ranges[name]
+        unit, channel_name = described.unit_of(channel), described.channel_names[channel]
+        what = f"'{name}'" if channel_name == name else f"'{name}', channel '{channel_name}',"
+        return (
+            f"{what} lies far outside the training range in {counted(len(found), 'record')} "
+            f"({listed((id for id, _ in found), 5)}): it reaches {found[0][1]:g}, against "
+            f"{trained['low'][channel]:.4g} to {measured(trained['high'][channel], unit)} in "
+            "training. Check its unit."
+        )
+
+
+def _extremes(described: Field, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each record's lowest and highest value and its peak, as (records, channels)."""
+    values = samples_of(described, batch).reshape(len(batch.ids), -1, described.channel_count)
+    low, high = np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1)
+    return low, high, np.fmax(np.abs(low), np.abs(high))

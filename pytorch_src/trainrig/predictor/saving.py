@@ -1,0 +1,116 @@
+"""A Predictor's saved form: `model.json` and `weights.safetensors`."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from trainrig.config.factory import require_trust
+from trainrig.config.schema import Spec
+from trainrig.data.recipe import Recipe
+from trainrig.errors import RunError, TrainrigError
+from trainrig.files import absolute, check_version, read_json, write_bytes, write_json
+from trainrig.predictor.predictor import Predictor
+
+MODEL_VERSION = 1
+DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
+
+
+def describe(predictor: Predictor) -> dict[str, Any]:
+    """All of a predictor but its tensors, as JSON values."""
+    scalers = predictor.scaling.by_name
+    return {
+        "format_version": MODEL_VERSION,
+        "about": predictor.about,
+        **{name: spec.model_dump() for name, spec in predictor.specs.items()},
+        "task_fitted": predictor.task.fitted,
+        "scaling": {
+            name: {"scaler": spec.model_dump(), "fitted": scalers[name].fitted}
+            for name, spec in predictor.scaling.specs.items()
+        },
+        "recipe": predictor.recipe.to_json(),
+        "ranges": predictor.ranges,
+    }
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """A copy on the CPU, in which no two tensors share memory."""
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in module.state_dict().items()
+    }
+
+
+def restore(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Predictor:
+    """The inverse of `describe` and `tensors_of`."""
+    scaling = description["scaling"]
+    predictor = Predictor(
+        Recipe.from_json(description["recipe"]),
+        Spec.parse(description["data_loader"]),
+        {name: Spec.parse(entry["scaler"]) for name, entry in scaling.items()},
+        Spec.parse(description["task"]),
+    )
+    for name in (*predictor.recipe.inputs, *predictor.recipe.targets):
+        predictor.scaling.by_name[name].fitted = dict(scaling[name]["fitted"])
+    predictor.task.fitted = dict(description["task_fitted"])
+    predictor.ranges, predictor.about = description["ranges"], dict(description["about"])
+    with torch.random.fork_rng(devices=[]):
+        predictor.assemble(Spec.parse(description["model"]))
+    load_tensors(predictor, tensors)
+    return predictor
+
+
+def load_tensors(predictor: Predictor, tensors: Mapping[str, Tensor]) -> None:
+    """Like `load_state_dict`, but the fitted buffers of scalers and task take the stored shape."""
+    for name, buffer in predictor.named_buffers():
+        if name in tensors and not name.startswith("model."):
+            buffer.data = buffer.new_empty(tensors[name].shape)
+    predictor.load_state_dict(tensors)
+
+
+def save_model(predictor: Predictor, folder: Path) -> None:
+    weights = safetensors.torch.save(tensors_of(predictor))
+    folder.mkdir(exist_ok=True)
+    write_bytes(folder / WEIGHTS, weights)
+    checksum = {"weights_sha256": hashlib.sha256(weights).hexdigest()}
+    write_json(folder / DESCRIPTION, describe(predictor) | checksum)
+
+
+def find_model(path: str | Path) -> Path:
+    """The `model/` folder of a run, or the folder itself if it is one."""
+    given = absolute(path)
+    for folder in (given / "model", given):
+        if (folder / DESCRIPTION).exists() or (folder / WEIGHTS).exists():
+            return folder
+    if (given / "checkpoints").is_dir():
+        raise RunError(f"The run {given} has no model yet. Finish it with resume={given}.")
+    raise RunError(f"{given} is neither a run nor a model folder: it has no {DESCRIPTION}.")
+
+
+def load_model(path: str | Path, *, trust: bool = False) -> Predictor:
+    """The trained Predictor of a run or of its `model/` folder, on the CPU.
+
+    `trust=True` lets it import modules outside trainrig, which runs their code.
+    """
+    folder = find_model(path)
+    description = read_json(folder / DESCRIPTION, RunError)
+    check_version(description.get("format_version"), MODEL_VERSION, folder / DESCRIPTION)
+    if not trust:
+        require_trust(description, folder / DESCRIPTION)
+    try:
+        weights = (folder / WEIGHTS).read_bytes()
+        predictor = restore(description, safetensors.torch.load(weights))
+        if hashlib.sha256(weights).hexdigest() != description["weights_sha256"]:
+            raise RunError(f"{folder / WEIGHTS} is damaged, or belongs to another {DESCRIPTION}.")
+    except TrainrigError:
+        raise
+    except KeyError as error:
+        raise RunError(f"{folder / DESCRIPTION} is incomplete: it lacks {error}.") from error
+    except (OSError, RuntimeError, TypeError, safetensors.SafetensorError) as error:
+        cause = " ".join(str(error).split())
+        raise RunError(f"Cannot load the weights and scaling in {folder}: {cause}") from error
+    return predictor.eval()

@@ -1,0 +1,145 @@
+"""The scalers of all inputs and targets, and the tensors that a model is called with."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainrig.config.factory import build
+from trainrig.config.schema import Spec
+from trainrig.data import Batch, Field
+from trainrig.data.field import TEXT
+from trainrig.data.recipe import Recipe
+from trainrig.errors import ConfigError, DataError
+from trainrig.phrases import listed, suggestion
+from trainrig.predictor.scalers import CategoryScaler, Scaler
+from trainrig.tasks.base import to_numpy, valid_of
+
+SHORT_NAMES = {
+    "standard": "StandardScaler",
+    "minmax": "MinMaxScaler",
+    "robust": "RobustScaler",
+    "none": "NoScaler",
+    "category": "CategoryScaler",
+}
+
+
+def choose_scalers(
+    config: Mapping[str, Any], recipe: Recipe, has_class_targets: bool
+) -> dict[str, Spec]:
+    """Each field's own entry, else `target` for a target, else `default`."""
+    names = [*recipe.inputs, *recipe.targets]
+    for name in config.keys() - {"default", "target", *names}:
+        advice = suggestion(name, ["default", "target", *names])
+        raise ConfigError(f"this is neither an input nor a target. {advice}", f"scaling.{name}")
+    specs = {}
+    for name in names:
+        is_target = name in recipe.targets
+        key = (
+            name if name in config else "target" if is_target and "target" in config else "default"
+        )
+        specs[name] = _spec(config.get(key, "standard"), f"scaling.{key}")
+        if recipe.fields[name].dtype == TEXT or (is_target and has_class_targets):
+            if key == name and specs[name].type != "CategoryScaler":
+                raise ConfigError("it holds categories, not numbers.", f"scaling.{name}")
+            specs[name] = _spec("category", "")
+    return specs
+
+
+def _spec(written: Any, key: str) -> Spec:
+    if isinstance(written, Mapping):
+        return Spec.parse({"module": "trainrig.predictor", **written}, key)
+    short = str(written).casefold()
+    if short not in SHORT_NAMES:
+        raise ConfigError(f"there is no scaler '{written}'. {suggestion(short, SHORT_NAMES)}", key)
+    return Spec(module="trainrig.predictor", type=SHORT_NAMES[short])
+
+
+class Scaling(nn.Module):
+    def __init__(self, recipe: Recipe, specs: Mapping[str, Spec]) -> None:
+        super().__init__()
+        self.specs = specs
+        self.inputs = [recipe.fields[name] for name in recipe.inputs]
+        self.by_name: dict[str, Scaler] = {}
+        for position, (name, spec) in enumerate(specs.items()):
+            scaler = build(spec, Scaler, f"scaling.{name}")  # type: ignore[type-abstract]
+            scaler.field = recipe.fields[name]
+            self.by_name[name] = scaler
+            self.add_module(str(position), scaler)  # A field's name need not be a module's.
+
+    def scale(self, name: str, batch: Batch) -> Tensor:
+        """The scaled field, with 0 where it is masked."""
+        scaler = self.by_name[name]
+        scaled, valid = scaler.forward(batch), valid_of(scaler.field, batch)
+        if valid is None or isinstance(scaler, CategoryScaler):
+            return scaled
+        return scaled.where(valid, 0)
+
+    def unscale(self, name: str, values: Tensor) -> Tensor:
+        return self.by_name[name].inverse(values)
+
+    def categories(self, name: str) -> Sequence[Any] | None:
+        scaler = self.by_name[name]
+        return scaler.categories if isinstance(scaler, CategoryScaler) else None
+
+    def unseen(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Which of a field's values are categories that training did not see."""
+        scaler = self.by_name[name]
+        return scaler.codes(values) < 0 if isinstance(scaler, CategoryScaler) else np.zeros(0, bool)
+
+    def refuse_unseen(self, name: str, values: np.ndarray, ids: Sequence[Any]) -> None:
+        for place in np.flatnonzero(self.unseen(name, values))[:1]:
+            raise DataError(
+                f"Record {ids[place]} has {name} '{values[place]}', which no training record "
+                f"had. The model knows: {listed(self.categories(name) or ())}."
+            )
+
+    def model_inputs(self, batch: Batch) -> list[Tensor]:
+        """The scaled inputs in order: series channels first, and scalars joined as one table."""
+        inputs: list[Any] = []
+        table: list[Tensor] = []
+        for field in self.inputs:
+            scaled = self.scale(field.name, batch)
+            if field.level == "row":
+                inputs.append(scaled.movedim(-1, 1) if field.has_channel_axis else scaled[:, None])
+            elif field.shape:
+                inputs.append(scaled)
+            else:
+                inputs += [] if table else [table]
+                table.append(self._as_columns(field, scaled, batch))
+        return [torch.cat(table, dim=1) if part is table else part for part in inputs]
+
+    def series_mask(self, batch: Batch) -> Tensor | None:
+        """Where any series input has a measurement: (batch, *positions). None if everywhere."""
+        masks = [batch[f.mask] if f.mask else None for f in self.inputs if f.level == "row"]
+        if not masks or any(mask is None or mask.shape != masks[0].shape for mask in masks):  # type: ignore[union-attr]
+            return None
+        return torch.stack(masks).any(dim=0)  # type: ignore[arg-type]
+
+    def input_sizes(self, series_apart: bool) -> dict[str, int]:
+        """`in_features` counts the values of all inputs, less the series if those are apart."""
+        series = [field for field in self.inputs if field.level == "row"]
+        return {
+            "in_channels": sum(field.channel_count for field in series),
+            "in_features": sum(
+                len(self.categories(field.name) or ()) or math.prod(n or 1 for n in field.shape)
+                for field in self.inputs
+                if not (series_apart and field in series)
+            ),
+            "dims": max((len(f.shape) - f.has_channel_axis for f in series), default=1),
+        }
+
+    def _as_columns(self, field: Field, scaled: Tensor, batch: Batch) -> Tensor:
+        categories = self.categories(field.name)
+        if categories is None:
+            return scaled[:, None]
+        try:
+            return nn.functional.one_hot(scaled.cpu(), len(categories)).to(
+                scaled.device, torch.float32
+            )
+        except RuntimeError:
+            self.refuse_unseen(field.name, to_numpy(batch[field.name]), batch.ids)
+            raise

@@ -1,0 +1,8 @@
+"""Tasks that suit any format, and the base class for new ones."""
+
+from trainrig.tasks.base import Chart, Outputs, Task
+from trainrig.tasks.classification import Classification
+from trainrig.tasks.curves import Curves
+from trainrig.tasks.regression import Regression
+
+__all__ = ["Chart", "Classification", "Curves", "Outputs", "Regression", "Task"]

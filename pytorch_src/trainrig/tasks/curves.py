@@ -1,0 +1,162 @@
+"""Predicting the curve that a record should show, and scoring its departure from it."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import pydantic
+import torch
+from torch import Tensor
+
+from trainrig.data import Batch
+from trainrig.errors import ConfigError
+from trainrig.phrases import counted
+from trainrig.tasks.base import Chart, Outputs, Problem, to_numpy
+from trainrig.tasks.regression import Regression
+
+EXPECTED_ALARMS_FOR_A_GOOD_FIT = 5
+SPREAD_FLOOR = 0.05
+"""As a share of the channel's median spread: a row that never varied must not decide the score."""
+
+
+class Curves(Regression):
+    """Regression of a (rows, channels) curve, with an anomaly score for each measured one.
+
+    Each residual is divided by the spread of the training residuals at its row and channel. The
+    score is the root mean square of that over the rows of the worst channel: near 1 for an
+    ordinary record. `is_anomaly` is true above the score that `false_alarm_rate` of ordinary
+    records exceed. `group_by` names the columns whose combinations have a mean curve each, as a
+    baseline.
+    """
+
+    def __init__(
+        self,
+        false_alarm_rate: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.01,
+        group_by: Sequence[str] = (),
+    ) -> None:
+        super().__init__()
+        self.false_alarm_rate = false_alarm_rate
+        self.columns = list(group_by)
+        self.spread: Tensor
+        self.group_means: Tensor
+        self.register_buffer("spread", torch.zeros(0))
+        self.register_buffer("group_means", torch.zeros(0))
+
+    def setup(self, problem: Problem) -> None:
+        super().setup(problem)
+        self.target = self.only_target()
+        if self.target.level != "row" or len(self.target.shape) > 2:
+            raise ConfigError(
+                f"'{self.target.name}' is not a curve. Try task=regression.",
+                "data_loader.args.target",
+            )
+
+    def fit(self, batches: Iterable[Batch]) -> None:
+        sums: dict[tuple[Any, ...], np.ndarray] = {}
+
+        def summed_by_group() -> Iterator[Batch]:
+            for batch in batches:
+                curves = self.measured(self.target, batch).astype(float)
+                for group, curve in zip(self._groups(batch), curves, strict=False):
+                    sums[group] = sums.get(group, 0) + np.stack(
+                        [np.nan_to_num(curve), curve == curve]
+                    )
+                yield batch
+
+        super().fit(summed_by_group())
+        overall = self.mean.numpy().reshape(self.shapes[0])
+        means = [np.where(n > 0, total / np.maximum(n, 1), overall) for total, n in sums.values()]
+        self.fitted["groups"] = [list(group) for group in sums]
+        self.group_means = torch.from_numpy(np.array([*means, overall], np.float32))
+
+    def baselines(self, batch: Batch) -> dict[str, Outputs]:
+        baselines = {"mean_curve": super().baselines(batch)["mean"]}
+        if self.fitted["groups"] and (groups := self._groups(batch)):
+            places = {tuple(group): place for place, group in enumerate(self.fitted["groups"])}
+            means = to_numpy(self.group_means)[[places.get(group, -1) for group in groups]]
+            baselines["mean_curve_per_setting"] = {"prediction": means}
+        return baselines
+
+    def calibrate(
+        self, passes: Mapping[str, Callable[[], Iterable[Outputs]]], sizes: Mapping[str, int]
+    ) -> None:
+        self.fitted.pop("threshold", None)
+        totals, counts = np.zeros((2, *self.shapes[0]))
+        for outputs in passes["train"]():
+            residuals = np.abs(outputs["target"] - outputs["prediction"])
+            totals += np.nansum(residuals, axis=0, dtype=float)
+            counts += (~np.isnan(residuals)).sum(axis=0)
+        # The mean absolute residual, as a standard deviation: a few bad parts move it little.
+        spread = math.sqrt(math.pi / 2) * totals / np.maximum(counts, 1)
+        spread = np.maximum(spread, SPREAD_FLOOR * np.median(spread, axis=0) + 1e-12)
+        self.spread = torch.from_numpy(spread).float().to(self.mean.device)
+
+        # Unseen records give an honest threshold. Training records only fill in for too few.
+        wanted = math.ceil(EXPECTED_ALARMS_FOR_A_GOOD_FIT / self.false_alarm_rate)
+        splits = ["val"] if sizes.get("val", 0) >= wanted else list(passes)
+        scores = np.sort(np.concatenate([self._scores(o) for s in splits for o in passes[s]()]))
+        rank = math.ceil((len(scores) + 1) * (1 - self.false_alarm_rate))
+        self.fitted |= {
+            "threshold": float(scores[min(rank, len(scores)) - 1]),
+            "threshold_records": len(scores),
+            "threshold_splits": splits,
+        }
+
+    def decode(self, output: Tensor, batch: Batch) -> Outputs:
+        outputs = super().decode(output, batch)
+        if "target" in outputs and "threshold" in self.fitted:
+            scores = self._scores(outputs)
+            outputs |= {"anomaly_score": scores, "is_anomaly": scores > self.fitted["threshold"]}
+            if self.target.channels:
+                worst = self._channel_scores(outputs).argmax(axis=1)
+                outputs["worst_channel"] = np.array(self.target.channels)[worst]
+        return outputs
+
+    def cautions(self) -> list[str]:
+        wanted = math.ceil(EXPECTED_ALARMS_FOR_A_GOOD_FIT / self.false_alarm_rate)
+        records = self.fitted.get("threshold_records", wanted)
+        if records >= wanted:
+            return []
+        return [
+            f"The threshold for is_anomaly rests on {counted(records, 'record')}, too few to fit "
+            f"it well: a false-alarm rate of {self.false_alarm_rate:g} needs about {wanted:,}."
+        ]
+
+    def findings(self, outputs: Outputs) -> list[str]:
+        if "is_anomaly" not in outputs:
+            return []
+        flags, fitted = outputs["is_anomaly"], self.fitted
+        return [
+            f"Anomalies: {flags.sum():,} of {counted(len(flags), 'record')} score above "
+            f"{fitted['threshold']:.3g}, the threshold for a false-alarm rate of "
+            f"{self.false_alarm_rate:g} on {fitted['threshold_records']:,} "
+            f"{' and '.join(fitted['threshold_splits'])} records."
+        ]
+
+    def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
+        from trainrig.tasks import curve_figures
+
+        spread = to_numpy(self.spread)
+        if "anomaly_score" not in outputs:
+            return [curve_figures.expected_curves(ids, outputs["prediction"], spread, self.target)]
+        worst = self._channel_scores(outputs).argmax(axis=1)
+        return [
+            curve_figures.most_anomalous(ids, outputs, worst, spread, self.target),
+            curve_figures.anomaly_scores(ids, outputs["anomaly_score"], self.fitted["threshold"]),
+            *super().charts(ids, outputs),
+        ]
+
+    def _channel_scores(self, outputs: Outputs) -> np.ndarray:
+        """(records, channels)"""
+        standard = (outputs["target"] - outputs["prediction"]) / to_numpy(self.spread)
+        return np.sqrt(np.nanmean(np.square(np.atleast_3d(standard)), axis=1))
+
+    def _scores(self, outputs: Outputs) -> np.ndarray:
+        return self._channel_scores(outputs).max(axis=1)
+
+    def _groups(self, batch: Batch) -> list[tuple[Any, ...]]:
+        """Each record's values of `group_by`. Empty if the batch lacks one of those columns."""
+        if not all(name in batch for name in self.columns):
+            return []
+        return list(zip(*(to_numpy(batch[name]).tolist() for name in self.columns), strict=True))

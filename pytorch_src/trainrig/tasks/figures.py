@@ -1,0 +1,82 @@
+"""Figures for classes and numbers. Importing this module imports matplotlib."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from trainrig.data import Field
+from trainrig.data.field import is_missing
+from trainrig.tasks.base import Chart
+
+BLUE, RED, GREY = "#2a6fb0", "#c8402f", "#6b7280"
+MOST_POINTS = 5000
+MOST_CLASSES = 25
+
+
+def new_axes(width: float = 4.8, height: float = 3.8) -> tuple[Figure, Axes]:
+    figure = Figure((width, height), layout="constrained")
+    return figure, figure.add_subplot()
+
+
+def with_unit(name: str, unit: str) -> str:
+    return f"{name} ({unit})" if unit else name
+
+
+def parity(measured: np.ndarray, predicted: np.ndarray, field: Field) -> Chart:
+    known = np.flatnonzero(~np.isnan(measured))
+    shown = np.random.RandomState(0).permutation(known)[:MOST_POINTS]
+    figure, axes = new_axes()
+    axes.scatter(measured.flat[shown], predicted.flat[shown], s=9, alpha=0.5, color=BLUE, lw=0)
+    if len(shown):
+        axes.axline((measured.flat[shown[0]],) * 2, slope=1, color=GREY, lw=1)
+    axes.set_xlabel(with_unit(f"measured {field.name}", field.unit))
+    axes.set_ylabel(with_unit(f"predicted {field.name}", field.unit))
+    sample = (
+        f" {len(shown):,} of {len(known):,} values are drawn." if len(shown) < len(known) else ""
+    )
+    return Chart("Predicted against measured", f"A perfect model lies on the line.{sample}", figure)
+
+
+def histogram(predicted: np.ndarray, field: Field) -> Chart:
+    figure, axes = new_axes()
+    axes.hist(predicted[np.isfinite(predicted)], bins=30, color=BLUE)
+    axes.set(xlabel=with_unit(f"predicted {field.name}", field.unit), ylabel="values")
+    return Chart("Predictions", "The data has no targets to compare them with.", figure)
+
+
+def class_counts(predicted: np.ndarray, field: Field) -> Chart:
+    labels, counts = np.unique(predicted, return_counts=True)
+    shown = np.sort(np.argsort(-counts, kind="stable")[:MOST_CLASSES])
+    figure, axes = new_axes()
+    axes.barh(_ticks(labels[shown]), counts[shown], color=BLUE)
+    axes.set(xlabel="records", ylabel=with_unit(f"predicted {field.name}", field.unit))
+    return Chart("Predicted classes", "The data has no targets to compare them with.", figure)
+
+
+def confusion_matrix(true: np.ndarray, predicted: np.ndarray, field: Field) -> Chart:
+    pairs = np.stack([true, predicted])[:, ~is_missing(true)]
+    labels, codes, totals = np.unique(pairs, return_inverse=True, return_counts=True)
+    matrix = np.zeros((len(labels), len(labels)), int)
+    np.add.at(matrix, tuple(codes.reshape(2, -1)), 1)
+    shown = np.sort(np.argsort(-totals, kind="stable")[:MOST_CLASSES])
+    matrix = matrix[np.ix_(shown, shown)]
+
+    side = 3.4 + 0.16 * len(shown)
+    figure, axes = new_axes(side + 0.6, side)
+    axes.imshow(matrix, cmap="Blues", vmin=0)
+    for (row, column), count in np.ndenumerate(matrix):
+        colour = "white" if count > matrix.max() / 2 else "black"
+        axes.text(column, row, str(count or ""), ha="center", va="center", color=colour)
+    axes.set_xticks(range(len(shown)), _ticks(labels[shown]), rotation=45, ha="right")
+    axes.set_yticks(range(len(shown)), _ticks(labels[shown]))
+    axes.set_xlabel(with_unit(f"predicted {field.name}", field.unit))
+    axes.set_ylabel(with_unit(f"true {field.name}", field.unit))
+    axes.grid(False)
+    part = (
+        f" Only the {len(shown)} commonest classes are shown." if len(shown) < len(labels) else ""
+    )
+    return Chart("Confusion matrix", f"Records off the diagonal are misclassified.{part}", figure)
+
+
+def _ticks(labels: np.ndarray) -> list[str]:
+    return [str(label)[:30] for label in labels]

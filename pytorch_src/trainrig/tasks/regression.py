@@ -1,0 +1,121 @@
+"""Predicting numbers: scalars or arrays, one target or several."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainrig.data import Batch, Field
+from trainrig.errors import ConfigError
+from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, to_numpy, valid_of
+
+
+class Regression(Task):
+    """Squared error on the scaled targets. Metrics are in the data's units.
+
+    With several targets, outputs and metrics carry each one's name, as in `mae_width`; plain
+    `mae` is that of the first.
+    """
+
+    score = "mae"
+
+    def setup(self, problem: Problem) -> None:
+        super().setup(problem)
+        self.targets = problem.targets
+        for target in self.targets:
+            if problem.scales.categories(target.name) is not None:
+                raise ConfigError(
+                    f"'{target.name}' holds categories. Try task=classification.",
+                    "data_loader.args.target",
+                )
+        self.shapes = [tuple(size or 0 for size in target.shape) for target in self.targets]
+        self.sizes = [math.prod(shape) for shape in self.shapes]
+        self.mean: Tensor
+        self.register_buffer("mean", torch.zeros(sum(self.sizes), dtype=torch.float64))
+
+    @property
+    def out_features(self) -> int:
+        return sum(self.sizes)
+
+    def fit(self, batches: Iterable[Batch]) -> None:
+        totals, counts = np.zeros((2, self.out_features))
+        for batch in batches:
+            measured = np.hstack(
+                [self.measured(t, batch).reshape(len(batch.ids), -1) for t in self.targets]
+            )
+            totals += np.nansum(measured, axis=0, dtype=float)
+            counts += (~np.isnan(measured)).sum(axis=0)
+        self.mean = torch.from_numpy(totals / np.maximum(counts, 1))
+
+    def loss(self, output: Tensor, batch: Batch) -> tuple[Tensor, float]:
+        totals, count = [], 0.0
+        for target, predicted in zip(self.targets, self._split(output), strict=True):
+            scaled = self.problem.scales.scale(target.name, batch)
+            valid, size = valid_of(target, batch), scaled[0].numel()
+            if valid is not None:
+                predicted = predicted * valid  # The scaled target is 0 there too.
+            totals.append(torch.nn.functional.mse_loss(predicted, scaled, reduction="sum") / size)
+            count += len(scaled) if valid is None else float(valid.sum()) / valid[0].numel()
+        return sum(totals[1:], totals[0]), count
+
+    def decode(self, output: Tensor, batch: Batch) -> Outputs:
+        outputs = {}
+        for target, scaled in zip(self.targets, self._split(output), strict=True):
+            predicted = self.problem.scales.unscale(target.name, scaled)
+            outputs[self._key("prediction", target)] = to_numpy(predicted)
+            if target.name in batch:
+                outputs[self._key("target", target)] = self.measured(target, batch)
+        return outputs
+
+    def tally(self, outputs: Outputs, batch: Batch) -> Tally:
+        tally: Tally = {}
+        for target in self.targets:
+            errors = outputs[self._key("prediction", target)] - self.measured(target, batch)
+            if (valid := valid_of(target, batch)) is not None:
+                errors = errors[np.broadcast_to(to_numpy(valid), errors.shape)]
+            tally[self._key("mae", target)] = (np.abs(errors).sum(dtype=float), errors.size)
+            tally[self._key("rmse", target)] = (np.square(errors).sum(dtype=float), errors.size)
+        return {name: tally[self._key(name, self.targets[0])] for name in ("mae", "rmse")} | tally
+
+    def summarise(self, tally: Tally) -> dict[str, float]:
+        means = super().summarise(tally)
+        return {k: math.sqrt(v) if k.startswith("rmse") else v for k, v in means.items()}
+
+    def baselines(self, batch: Batch) -> dict[str, Outputs]:
+        means = self._split(self.mean.expand(len(batch.ids), -1))
+        keys = (self._key("prediction", target) for target in self.targets)
+        return {"mean": dict(zip(keys, map(to_numpy, means), strict=True))}
+
+    def unit_of(self, metric: str) -> str:
+        named = [target for target in self.targets if metric.partition("_")[2] == target.name]
+        return (named or self.targets)[0].unit if metric.startswith(("mae", "rmse")) else ""
+
+    def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
+        from trainrig.tasks import figures
+
+        return [
+            figures.parity(outputs[key], outputs[self._key("prediction", target)], target)
+            if (key := self._key("target", target)) in outputs
+            else figures.histogram(outputs[self._key("prediction", target)], target)
+            for target in self.targets
+        ]
+
+    @staticmethod
+    def measured(target: Field, batch: Batch) -> np.ndarray:
+        """The target's values, with NaN where they are masked."""
+        values, valid = to_numpy(batch[target.name]), valid_of(target, batch)
+        return values if valid is None else np.where(to_numpy(valid), values, np.nan)
+
+    def _key(self, stem: str, target: Field) -> str:
+        return stem if len(self.targets) == 1 else f"{stem}_{target.name}"
+
+    def _split(self, output: Tensor) -> list[Tensor]:
+        """The model's output in each target's shape. A series may come channels first."""
+        self.require_width(output)
+        if output.ndim > 2:
+            output = output.movedim(1, -1).flatten(1)
+        parts = [output] if len(self.sizes) == 1 else output.split(self.sizes, dim=1)
+        return [part.reshape(-1, *shape) for part, shape in zip(parts, self.shapes, strict=True)]

@@ -1,0 +1,146 @@
+"""What the tests share: running commands as real processes, and writing small data sets."""
+
+import csv
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SHARED_DATA = ROOT.parent / "shared" / "data"
+
+# A command's process is forked from a server that has imported these, which saves seconds each.
+PRELOADED = ["torch", "torch._dynamo", "lightning_fabric", "mlcroissant", "matplotlib.figure"]
+_SERVER = multiprocessing.get_context("forkserver")
+_SERVER.set_forkserver_preload([*PRELOADED, "support"])
+
+
+def shared_data(name):
+    """A folder of the outside data. Without it a test is skipped, except in CI, where it fails."""
+    if not (SHARED_DATA / name).exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"../shared/data/{name} is absent")
+    return SHARED_DATA / name
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.status == 0, self.out + self.err
+        return self
+
+    def refused(self, *words):
+        """A mistake gets status 2 and one message, which holds each of `words`."""
+        assert self.status == 2, self.out + self.err
+        assert "Traceback" not in self.err
+        assert self.err.count("error: ") == 1, self.err
+        message = self.err.partition("error: ")[2]
+        for word in words:
+            assert str(word) in message
+        return self
+
+
+class Command:
+    """`trainrig ARGUMENTS`, started in the background."""
+
+    def __init__(self, *arguments, cwd=None, env=None, before=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._streams = [Path(self._folder.name, name) for name in ("out", "err")]
+        settings = (cwd or Path.cwd(), os.environ | (env or {}), self._streams, before)
+        self.process = _SERVER.Process(target=_main, args=([*map(str, arguments)], *settings))
+        self.process.start()
+
+    def wait_for(self, condition, seconds=120):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert self.process.is_alive() or condition(), self.finish()
+            assert time.monotonic() < deadline, "the command did not get there in time"
+            time.sleep(0.005)
+
+    def finish(self, seconds=200):
+        self.process.join(seconds)
+        hung = self.process.is_alive()
+        self.process.kill()
+        out, err = (path.read_text(encoding="utf-8") for path in self._streams)
+        self._folder.cleanup()
+        assert not hung, out + err
+        return Result(self.process.exitcode, out, err)
+
+
+def _main(arguments, cwd, env, streams, before):
+    os.setpgid(0, 0)
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    for number, path in enumerate(streams, start=1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), number)
+    if before:
+        before()
+    from trainrig.cli import main
+
+    sys.exit(main(arguments))
+
+
+def run(*arguments, **settings):
+    """Run `trainrig ARGUMENTS` to its end."""
+    return Command(*arguments, **settings).finish()
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def read_rows(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def write_rows(path, rows):
+    with Path(path).open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def write_signal(path, values, channels=("a", "b"), units=("kN", "mm")):
+    with h5py.File(path, "w") as file:
+        file["signal/data"] = values
+        file["signal"].attrs.update(columns=list(channels), units=list(units))
+
+
+def write_series(folder, count=40, rows=16, seed=0):
+    """Loose files of a two-channel `signal`, whose level gives `height` and `label` away."""
+    folder.mkdir(parents=True, exist_ok=True)
+    random, table = np.random.RandomState(seed), []
+    for id in range(count):
+        height = round(10 + 5 * (id % 2) + random.rand(), 3)
+        write_signal(folder / f"{id}.h5", (height + 0.1 * random.randn(rows, 2)).astype("f4"))
+        table.append(
+            {
+                "index": id,
+                "height": height,
+                "label": ("low", "high")[id % 2],
+                "colour": ("red", "green", "blue")[id % 3],
+                "subject": id // 4,
+                "split": {8: "val", 9: "test"}.get(id // 2 % 10, "train"),
+            }
+        )
+    write_rows(folder / "table.csv", table)
+    return folder
+
+
+def series_args(folder, **args):
+    """The loader's arguments for `write_series`."""
+    view = {"signal": {"path": "signal/data"}}
+    return {"data_dir": str(folder), "view": view, "inputs": ["signal"], "target": "height"} | args
