@@ -22,3 +22,5 @@ lint: $(INSTALLED)
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadscope
+
+include $(wildcard make/*.mk)

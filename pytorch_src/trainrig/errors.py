@@ -4,6 +4,9 @@
 class TrainrigError(Exception):
     """The base of every error that trainrig raises on purpose."""
 
+    status = 2
+    """The command line's exit status."""
+
 
 class ConfigError(TrainrigError, ValueError):
     """A setting is wrong. `key` is its dotted name, where one setting is to blame."""
@@ -23,3 +26,14 @@ class DamagedRecordError(DataError):
 
 class RunError(TrainrigError):
     """A run or a saved model cannot be opened, written or continued."""
+
+
+class Stopped(TrainrigError):
+    """A signal ended the work early. The message says how to go on."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message, signal)
+        self.status = 128 + signal
+
+    def __str__(self) -> str:
+        return self.args[0]

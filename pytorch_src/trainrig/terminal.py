@@ -1,11 +1,53 @@
 """What trainrig says while it works: log lines, progress bars and tables."""
 
 import logging
+import shlex
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 log = logging.getLogger("trainrig")
+
+
+class _Printer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # The streams are looked up each time, since a progress bar swaps them for its own.
+        if record.levelno >= logging.WARNING:
+            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
+        else:
+            print(record.getMessage(), flush=True)
+
+
+_printer = _Printer()
+
+
+def show_log(shown: bool = True) -> None:
+    """Print news to stdout and warnings to stderr, or nothing at all."""
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    _printer.setLevel(logging.INFO if shown else logging.CRITICAL)
+    log.addHandler(_printer)
+
+
+def is_log_shown() -> bool:
+    return _printer.level == logging.INFO
+
+
+def short(path: Path) -> Path:
+    """`path` from the working directory, if it lies below that."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def command_to_type(command: str, *arguments: str) -> str:
+    """The shell command that runs `train` or `infer` from here, in this environment."""
+    python, on_path = Path(sys.executable), shutil.which("python")
+    if on_path and Path(on_path).parent == python.parent:
+        python = Path("python")
+    if Path(f"{command}.py").is_file() and Path("pytorch_src", "trainrig").is_dir():
+        return shlex.join([str(short(python)), f"{command}.py", *arguments])
+    return shlex.join([str(short(python)), "-m", "trainrig", command, *arguments])
 
 
 @contextmanager
@@ -27,7 +69,7 @@ def collected_warnings() -> Iterator[list[str]]:
 
 
 def is_interactive() -> bool:
-    return sys.stdout.isatty() and log.isEnabledFor(logging.INFO)
+    return sys.stdout.isatty() and is_log_shown()
 
 
 @contextmanager

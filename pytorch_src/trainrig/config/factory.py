@@ -71,15 +71,19 @@ def find_class(spec: Spec, base: type[T], key: str) -> type[T]:
     return found
 
 
-def require_trust(settings: object, origin: Path) -> None:
-    """Refuse stored settings that name a module whose import would run a stranger's code."""
-    strangers = sorted(
+def strangers_in(settings: object) -> list[str]:
+    """The modules that `settings` name outside trainrig and its dependencies."""
+    return sorted(
         module
         for module in set(_modules_named(settings))
         if MODULE_ALIASES.get(module, module).split(".")[0] not in TRUSTED_PACKAGES
         or "__main__" in module
     )
-    if strangers:
+
+
+def require_trust(settings: object, origin: Path) -> None:
+    """Refuse stored settings that name a module whose import would run a stranger's code."""
+    if strangers := strangers_in(settings):
         raise ConfigError(
             f"{origin} names code outside trainrig ({listed(strangers)}), and importing it runs "
             "it. If you trust it, add trust=true (in Python: trust=True)."

@@ -94,6 +94,7 @@ class TrainerConfig(Settings):
     precision: Literal["32-true", "bf16-mixed", "16-mixed", 32, "32"] = "32-true"
     deterministic: bool = True
     compile: bool = False
+    resident_gb: NonNegativeFloat = 1.0
     monitor: str = "loss"
     early_stopping: PositiveInt | None = None
     min_delta: NonNegativeFloat = 0.0

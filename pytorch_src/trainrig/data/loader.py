@@ -145,13 +145,18 @@ class Loader:
                 f"No record is left to train on: of {counted(len(used), 'record')} on disk, "
                 f"{len(records.damage)} are damaged and the rest are for validation or test."
             )
-        records.fit_lengths(self._lengths(records, training), records.sound(used))
+        if not self.draft_recipe.fields:
+            records.fit_lengths(self._lengths(records, training), records.sound(used))
         records.settle_shapes(records.sound(used))
         return records
 
     @property
     def recipe(self) -> Recipe:
         return replace(self.records.recipe, raw=self.records.raw, fields=dict(self.fields))
+
+    def adopt(self, recipe: Recipe) -> None:
+        """Prepare records as a trained model's `recipe` does, but split them by the options."""
+        self.draft_recipe = recipe
 
     def follow(
         self, recipe: Recipe, targets: Sequence[str], selection: Selection, indices: np.ndarray

@@ -1,9 +1,9 @@
 """Worker processes. They only execute the batch plan that the parent hands them."""
 
+import multiprocessing
 import os
 import signal
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -58,11 +58,11 @@ class Workers:
 
 def die_with_parent() -> None:
     """End this process when its parent is gone, so that a kill leaves nothing running."""
-    parent = os.getppid()
+    parent = multiprocessing.parent_process()
+    assert parent is not None
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
+        parent.join()
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -63,16 +63,22 @@ class Predictor(nn.Module):
         loader.carry_columns(predictor.task.columns)
 
         scalers = predictor.scaling.by_name.values()
-        numeric = [scaler.field for scaler in scalers if not isinstance(scaler, CategoryScaler)]
         for batch in _fitting_batches(loader):
-            widen(predictor.ranges, numeric, batch)
             for scaler in scalers:
                 scaler.observe(batch)
         for scaler in scalers:
             scaler.finish()
         predictor.assemble(model)
-        predictor.task.fit(_fitting_batches(loader))
+        predictor.survey(loader)
         return predictor
+
+    def survey(self, loader: Loader) -> None:
+        """Fit the task's baselines to the training records, and take those into the ranges."""
+        scalers = self.scaling.by_name.values()
+        numeric = [scaler.field for scaler in scalers if not isinstance(scaler, CategoryScaler)]
+        for batch in _fitting_batches(loader):
+            widen(self.ranges, numeric, batch)
+        self.task.fit(_fitting_batches(loader))
 
     def assemble(self, model: Spec) -> None:
         """Set up the task and build the model, once the scalers know their categories."""

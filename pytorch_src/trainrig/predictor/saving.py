@@ -91,6 +91,13 @@ def find_model(path: str | Path) -> Path:
     raise RunError(f"{given} is neither a run nor a model folder: it has no {DESCRIPTION}.")
 
 
+def identify(path: str | Path) -> dict[str, str]:
+    """Where a model is, and a digest of all that it holds."""
+    folder = find_model(path)
+    description = (folder / DESCRIPTION).read_bytes()  # It holds the weights' own checksum.
+    return {"location": str(folder), "digest": hashlib.sha256(description).hexdigest()[:16]}
+
+
 def load_model(path: str | Path, *, trust: bool = False) -> Predictor:
     """The trained Predictor of a run or of its `model/` folder, on the CPU.
 

@@ -18,6 +18,7 @@ from trainrig.phrases import listed, suggestion
 from trainrig.predictor.scalers import CategoryScaler, Scaler
 from trainrig.tasks.base import to_numpy, valid_of
 
+SCALED, MODEL_INPUT = "scaled:", "model input:"
 SHORT_NAMES = {
     "standard": "StandardScaler",
     "minmax": "MinMaxScaler",
@@ -72,6 +73,8 @@ class Scaling(nn.Module):
 
     def scale(self, name: str, batch: Batch) -> Tensor:
         """The scaled field, with 0 where it is masked."""
+        if (key := f"{SCALED}{name}") in batch:
+            return batch[key]
         scaler = self.by_name[name]
         scaled, valid = scaler.forward(batch), valid_of(scaler.field, batch)
         if valid is None or isinstance(scaler, CategoryScaler):
@@ -100,17 +103,28 @@ class Scaling(nn.Module):
     def model_inputs(self, batch: Batch) -> list[Tensor]:
         """The scaled inputs in order: series channels first, and scalars joined as one table."""
         inputs: list[Any] = []
+        while (key := f"{MODEL_INPUT}{len(inputs)}") in batch:
+            inputs.append(batch[key])
+        if inputs:
+            return inputs
         table: list[Tensor] = []
         for field in self.inputs:
             scaled = self.scale(field.name, batch)
             if field.level == "row":
-                inputs.append(scaled.movedim(-1, 1) if field.has_channel_axis else scaled[:, None])
+                series = scaled.movedim(-1, 1) if field.has_channel_axis else scaled[:, None]
+                inputs.append(series.clone(memory_format=torch.contiguous_format))
             elif field.shape:
                 inputs.append(scaled)
             else:
                 inputs += [] if table else [table]
                 table.append(self._as_columns(field, scaled, batch))
         return [torch.cat(table, dim=1) if part is table else part for part in inputs]
+
+    def in_advance(self, batch: Batch) -> dict[str, Tensor]:
+        """What `model_inputs` and `scale` give, under keys by which they find it in a batch."""
+        inputs = {field.name for field in self.inputs}
+        scaled = {f"{SCALED}{n}": self.scale(n, batch) for n in self.by_name if n not in inputs}
+        return scaled | {f"{MODEL_INPUT}{n}": v for n, v in enumerate(self.model_inputs(batch))}
 
     def series_mask(self, batch: Batch) -> Tensor | None:
         """Where any series input has a measurement: (batch, *positions). None if everywhere."""

@@ -1,0 +1,53 @@
+"""The commands, and the one place where errors become messages."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import trainrig
+from trainrig.errors import ConfigError, Stopped, TrainrigError
+from trainrig.phrases import suggestion
+from trainrig.terminal import show_log
+
+__all__ = ["main"]
+
+COMMANDS = {
+    "train": "train a model from a config, sweep over several, or resume a run",
+    "infer": "apply a trained model to records",
+    "check": "show what a config would read, without training",
+    "demo": "write synthetic data in a format's own layout",
+    "verify": "repeat a run or an inference, and say what has changed",
+    "compare": "set runs side by side",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run `trainrig ARGUMENTS`, and return its exit status."""
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(f"trainrig {trainrig.__version__}" if command == "--version" else _usage())
+        return 0
+    show_log()
+    try:
+        if command not in COMMANDS:
+            raise ConfigError(f"There is no command '{command}'. {suggestion(command, COMMANDS)}")
+        return import_module(f"trainrig.cli.{command}").main(rest)
+    except TrainrigError as error:
+        if os.environ.get("TRAINRIG_TRACEBACK"):
+            raise
+        return explain(error)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+
+
+def explain(error: TrainrigError) -> int:
+    print(error if isinstance(error, Stopped) else f"error: {error}", file=sys.stderr, flush=True)
+    return error.status
+
+
+def _usage() -> str:
+    lines = [f"  {name:<9}{purpose}" for name, purpose in COMMANDS.items()]
+    return "\n".join(["usage: trainrig COMMAND [--help] ...", "", *lines])

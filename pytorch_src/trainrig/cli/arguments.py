@@ -1,0 +1,69 @@
+"""What the commands' parsers have in common."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from hydra.core.override_parser.types import Override
+
+from trainrig.config import presets
+from trainrig.errors import ConfigError
+from trainrig.files import absolute
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(
+            f"trainrig {command}",
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    def take_settings(self) -> None:
+        self.add_argument("overrides", nargs="*", metavar="key=value", help="settings, as in Hydra")
+        self.add_argument(
+            "-c", "--config", type=absolute, metavar="FILE", help="a YAML or JSON file of settings"
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See {self.prog} --help.")
+
+
+class PresetParser(Parser):
+    """Its help ends with the presets."""
+
+    def format_help(self) -> str:
+        lines = ["presets, chosen as group=name:"]
+        for group, files in presets.groups().items():
+            lines.append(f"  {group}")
+            lines += [f"    {name:<18}{presets.summary(path)}" for name, path in files.items()]
+        return "\n".join([super().format_help(), *lines, ""])
+
+
+def take(overrides: list[Override], key: str) -> Any:
+    """Remove `key` from `overrides`, and return its last value, or None."""
+    value = peek(overrides, key)
+    overrides[:] = [override for override in overrides if override.key_or_group != key]
+    return value
+
+
+def peek(overrides: Sequence[Override], key: str) -> Any:
+    values = [override.value() for override in overrides if override.key_or_group == key]
+    return values[-1] if values else None
+
+
+def as_switch(value: object, key: str) -> bool:
+    if not isinstance(value, bool | None):
+        raise ConfigError(f"got {value!r}, but expected true or false.", key)
+    return bool(value)
+
+
+def names_for(paths: Sequence[Path]) -> list[str]:
+    """The shortest endings of `paths` that tell them apart."""
+    for length in range(1, max(len(path.parts) for path in paths) + 1):
+        names = [str(Path(*path.parts[-length:])) for path in paths]
+        if len(set(names)) == len(set(paths)):
+            break
+    return names

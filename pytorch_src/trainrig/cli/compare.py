@@ -1,0 +1,47 @@
+"""Set runs side by side: the settings that differ, the scores, and the learning curves.
+
+A folder of runs, such as a sweep's, stands for all of them. out=DIR says where the report goes,
+and report=false skips it.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainrig.cli.arguments import Parser, as_switch, names_for, take
+from trainrig.config.overrides import parse_overrides
+from trainrig.files import absolute
+from trainrig.runs import ranking
+from trainrig.runs.folder import RECORD, REPORT, Folder
+from trainrig.terminal import log, print_table, short
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("compare", __doc__)
+    parser.add_argument("runs", nargs="+", metavar="RUN")
+    given = parser.parse_args(arguments).runs
+    settings = [word for word in given if word.startswith(("out=", "report="))]
+    overrides = parse_overrides(settings)
+    out, report = take(overrides, "out"), take(overrides, "report")
+    paths = [path for word in given if word not in settings for path in _runs_in(absolute(word))]
+    if not paths:
+        parser.error("name the runs to compare")
+    runs = [Folder.open(path, "training") for path in dict.fromkeys(paths)]
+    wanted = report is None or as_switch(report, "report")
+    show(runs, Folder.create(out, Path("runs", "comparisons")).path if wanted else None)
+    return 0
+
+
+def show(runs: Sequence[Folder], report_folder: Path | None) -> None:
+    names = names_for([run.path for run in runs])
+    table = ranking.ranked(runs, names)
+    print_table(table.header, table.rows)
+    if report_folder:
+        from trainrig.report.reports import report_on_comparison
+
+        report_on_comparison(runs, names, report_folder / REPORT)
+        log.info(f"Report: {short(report_folder / REPORT)}")
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    inside = sorted(path.parent for path in folder.glob(f"*/{RECORD}"))
+    return [folder] if (folder / RECORD).exists() or not inside else inside

@@ -1,0 +1,29 @@
+"""Apply a trained model.
+
+  infer.py run=RUN                       to the run's test records
+  infer.py run=RUN data=PATH             to all records of other data
+  infer.py run=RUN split=val out=DIR     split is train, val, test or all
+
+RUN is a run's folder, or its model/. Also: report=false, trust=true, trainer.devices=N,
+trainer.accelerator=cpu, and any data_loader.args.KEY=VALUE that training has not settled.
+"""
+
+from collections.abc import Sequence
+
+from trainrig.cli.arguments import Parser
+from trainrig.config.compose import compose_inference
+from trainrig.config.overrides import parse_overrides
+from trainrig.config.schema import InferConfig
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("infer", __doc__)
+    parser.take_settings()
+    given = parser.parse_intermixed_args(arguments)
+    composition = compose_inference(given.config, parse_overrides(given.overrides))
+    with composition.naming_files():
+        config = InferConfig.parse(composition.settings())
+        from trainrig.inference.job import infer
+
+        infer(config)
+    return 0

@@ -1,0 +1,77 @@
+"""Train a model.
+
+train.py data_loader=rddac_force data_loader.args.data_dir=PATH
+train.py -c experiment.yaml optimizer.args.lr=3e-4
+train.py -m optimizer.args.lr=1e-3,1e-2 seed=0,1,2
+train.py resume=RUN [trainer.epochs=N]
+train.py init_from=RUN data_loader.args.data_dir=PATH
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from hydra.core.override_parser.types import Override
+
+from trainrig.cli.arguments import PresetParser, as_switch, peek, take
+from trainrig.config.compose import chooses_preset, compose_training
+from trainrig.config.factory import require_trust
+from trainrig.config.overrides import parse_overrides
+from trainrig.config.reading import read_settings
+from trainrig.config.schema import TrainConfig
+from trainrig.errors import ConfigError
+from trainrig.files import absolute
+from trainrig.runs.folder import CONFIG, Folder
+from trainrig.terminal import command_to_type, is_log_shown, log
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = PresetParser("train", __doc__)
+    parser.take_settings()
+    parser.add_argument(
+        "-m",
+        "--multirun",
+        action="store_true",
+        help="train with each combination of a,b,... values",
+    )
+    given = parser.parse_intermixed_args(arguments)
+    overrides = parse_overrides(given.overrides, sweep=given.multirun)
+    if given.multirun:
+        from trainrig.cli.sweep import sweep
+
+        return sweep(given.config, overrides)
+    run = train_once(given.config, overrides)
+    if is_log_shown():
+        log.info(f"Next: {command_to_type('infer', *run.as_argument('run'))}")
+    return 0
+
+
+def train_once(file: Path | None, overrides: list[Override]) -> Folder:
+    resume = take(overrides, "resume")
+    run = None if resume is None else Folder.open(str(resume), "training")
+    if run and file:
+        raise ConfigError("a run goes on with its own config.yaml, so leave out -c.", "resume")
+    stored = run.path / CONFIG if run else None if file else _config_to_inherit(overrides)
+    trusted = as_switch(peek(overrides, "trust"), "trust")
+    if stored and not trusted:
+        require_trust(read_settings(stored), stored)
+
+    composition = compose_training(stored or file, overrides)
+    with composition.naming_files():
+        settings = composition.settings() | ({"trust": trusted} if stored else {})
+        if run and settings.get("run_dir") and absolute(settings["run_dir"]) != run.path:
+            raise ConfigError("a resumed run stays in its own folder.", "run_dir")
+        config = TrainConfig.parse(settings)
+        from trainrig.training.job import train
+
+        return train(config, run)
+
+
+def _config_to_inherit(overrides: Sequence[Override]) -> Path | None:
+    """With `init_from=RUN` and no other choice of data, that run's settings are the defaults."""
+    origin = peek(overrides, "init_from")
+    groups = {override.key_or_group for override in overrides if chooses_preset(override)}
+    if origin is None or groups & {"data_loader", "experiment"}:
+        return None
+    folder = absolute(str(origin))
+    path = (folder.parent if folder.name == "model" else folder) / CONFIG
+    return path if path.is_file() else None

@@ -1,0 +1,101 @@
+"""Getting a loader's batches onto the device."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainrig.data import Batch, FieldBatch, Loader
+from trainrig.predictor import Predictor
+
+
+class Feed:
+    """Batches of one split on the predictor's device.
+
+    Records that fit in `resident_gb` are scaled once and stay on the device, so that a batch is
+    one lookup per tensor. Scaling treats each record by itself, so the values are the same.
+    """
+
+    def __init__(self, loader: Loader, predictor: Predictor, resident_gb: float = 0) -> None:
+        self.loader, self.device = loader, predictor.device
+        self._resident: dict[str, Any] | None = None
+        if _resident_bytes(loader) <= resident_gb * 1e9:
+            whole = next(loader.batches([loader.indices])).to(self.device)
+            if type(whole) is FieldBatch:
+                self._resident = dict(whole.items()) | predictor.scaling.in_advance(whole)
+                self._row = np.full(len(loader.source), -1)
+                self._row[loader.indices] = np.arange(len(loader.indices))
+
+    def batches(self, plan: Sequence[np.ndarray]) -> Iterator[Batch]:
+        if self._resident is not None:
+            ids = self.loader.source.ids
+            return (_Rows(self._resident, ids, at, self._row[at], self.device) for at in plan)
+        batches = self.loader.batches(plan)
+        return _copied_ahead(batches, self.device) if self.device.type == "cuda" else batches
+
+
+class _Rows:
+    """A batch that looks each value up when it is first asked for: training needs few of them."""
+
+    def __init__(
+        self,
+        whole: dict[str, Any],
+        all_ids: np.ndarray,
+        indices: np.ndarray,
+        rows: np.ndarray,
+        device: torch.device,
+    ) -> None:
+        self._whole, self._all_ids, self._indices, self._rows = whole, all_ids, indices, rows
+        self._rows_on_device = torch.from_numpy(rows).to(device)
+        self._found: dict[str, Any] = {}
+
+    @property
+    def ids(self) -> Sequence[int | str]:
+        return self._all_ids[self._indices].tolist()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._whole
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._found:
+            values = self._whole[name]
+            self._found[name] = (
+                values[self._rows]
+                if isinstance(values, np.ndarray)
+                else values.index_select(0, self._rows_on_device)
+            )
+        return self._found[name]
+
+    def to(self, device: Any, non_blocking: bool = False) -> "_Rows":
+        return self
+
+
+def _resident_bytes(loader: Loader) -> float:
+    """Infinite if the records change each epoch, are ragged, or were asked to come from workers."""
+    fields = loader.fields.values()
+    if loader.options.augment or loader.options.num_workers:
+        return math.inf
+    if any(field.level in ("node", "edge") or None in field.shape for field in fields):
+        return math.inf
+    raw_and_scaled = 8 + 4
+    return raw_and_scaled * len(loader.indices) * sum(math.prod(f.shape) for f in fields)  # type: ignore[arg-type]
+
+
+def _copied_ahead(batches: Iterable[Any], device: torch.device) -> Iterator[Batch]:
+    """Copy each batch from pinned memory on a second stream, while the one before is in use."""
+    compute, copy = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+    ready = None
+    for batch in batches:
+        pinned = batch.pin_memory() if hasattr(batch, "pin_memory") else batch
+        compute.wait_stream(copy)
+        copy.wait_stream(compute)  # The memory of a batch that is done with may now be reused.
+        with torch.cuda.stream(copy):
+            coming = pinned.to(device, non_blocking=True)
+        if ready is not None:
+            yield ready
+        ready = coming
+    compute.wait_stream(copy)
+    if ready is not None:
+        yield ready

@@ -1,0 +1,1 @@
+"""Applying a trained model to records on disk, and writing what it predicts."""

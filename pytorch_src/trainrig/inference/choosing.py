@@ -1,0 +1,139 @@
+"""Which records an inference covers, and what it should say of them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from trainrig.config.factory import build
+from trainrig.config.schema import InferConfig
+from trainrig.data import Loader, Source
+from trainrig.data.selection import Selection, select
+from trainrig.errors import ConfigError, DataError
+from trainrig.files import absolute
+from trainrig.phrases import counted, listed
+from trainrig.predictor import Predictor
+from trainrig.runs.census import Census
+from trainrig.terminal import log
+
+SET_BY_THE_MODEL = ("inputs", "target", "transforms", "length", "variable_length")
+SET_BY_THE_RUN = ("validation_split", "test_split", "split_seed", "split_by", "folds", "fold")
+
+
+def open_loader(config: InferConfig, predictor: Predictor) -> Loader:
+    """The training's loader, with the inference's data and overrides."""
+    spec, overrides = predictor.specs["data_loader"], config.data_loader.args
+    for key in (*SET_BY_THE_MODEL, *SET_BY_THE_RUN):
+        if overrides.get(key, spec.args.get(key)) != spec.args.get(key):
+            advice = "Choose records with split= or where." if key in SET_BY_THE_RUN else ""
+            message = f"training settled this, so inference cannot change it. {advice}"
+            raise ConfigError(message.strip(), f"data_loader.args.{key}")
+    if config.data is not None:
+        spec = spec.with_args(data_dir=config.data)
+        if "table" in spec.args:
+            spec = spec.with_args(table=None)
+    try:
+        return build(spec.with_args(**overrides), Loader, "data_loader")
+    except ConfigError as error:
+        if error.key != "data_loader.args.data_dir" or "data_dir" in overrides:
+            raise
+        if config.data is not None:
+            raise ConfigError(f"there is no folder {absolute(config.data)}.", "data") from error
+        raise DataError(
+            f"The training data is no longer at {spec.args['data_dir']}. Give data=PATH."
+        ) from error
+
+
+def choose_records(
+    config: InferConfig, predictor: Predictor, loader: Loader, run: Census | None
+) -> str:
+    """Set `loader` to serve the chosen records, and return the name of their split."""
+    source, recipe, where = loader.source, predictor.recipe, loader.options.where
+    is_new = config.data is not None
+    if is_new and isinstance(where, Mapping) and "where" not in config.data_loader.args:
+        where = _as_far_as_it_applies(where, source)
+    has_targets = not is_new or _has_all(source, recipe.needs(recipe.targets))
+    targets = list(recipe.targets) if has_targets else []
+    selection = select(source, where, recipe.needs([*recipe.inputs, *targets]), loader.options)
+
+    split = config.split or "all"
+    if config.split is None and run and not is_new:
+        split = next((name for name in ("test", "val") if run.splits[name]), "train")
+    chosen = np.ones(len(source), bool) if split == "all" else _in_split(source, split, run, is_new)
+    if run and not is_new:
+        _warn_of_drift(source, selection, run, split)
+    if not (chosen & selection.usable).any():
+        raise DataError(f"There is no {split} record in {source.location} to predict for.")
+
+    selection = Selection(selection.wanted | ~chosen, selection.usable | ~chosen)
+    loader.follow(recipe, targets, selection, np.flatnonzero(chosen & selection.usable))
+    loader.carry_columns(predictor.task.columns)
+    if not len(loader.indices):
+        raise DataError(f"Every record is damaged. {next(iter(loader.records.damage.values()))}")
+    if is_new and selection.absent.any():
+        rows = source.ids[selection.absent].tolist()
+        log.warning(f"The table has {counted(len(rows), 'row')} without a file: {listed(rows)}.")
+    if is_new and (filtered := int((~selection.wanted).sum())):
+        log.warning(f"Left out by where={where}: {counted(filtered, 'record')}.")
+    return split
+
+
+def warn_of_overlap(here: Census, run: Census, *, scored: bool, is_new: bool) -> None:
+    """Records are compared by content, since new parts may well reuse old ids."""
+
+    def content(digest: str) -> str:
+        # Where there are files, they identify a record. Settings alone recur among parts.
+        return digest.partition("-")[0] or (digest if scored else "")
+
+    trained = {content(run.digests[str(id)]) for id in run.splits["train"]} - {""}
+    if seen := [id for id, digest in here.digests.items() if content(digest) in trained]:
+        log.warning(
+            f"{len(seen):,} of {counted(len(here.digests), 'record')} were used in training "
+            f"({listed(seen, 5)}), so the model looks better on them than it is."
+        )
+    changed = [id for id, digest in here.digests.items() if run.digests.get(id, digest) != digest]
+    if changed and not is_new:
+        log.warning(
+            f"Changed since the run: {counted(len(changed), 'record')} ({listed(changed)})."
+        )
+
+
+def _has_all(source: Source, names: set[str]) -> bool:
+    in_files = names - source.columns.keys()
+    return not in_files or (source.present().any() and in_files <= source.fields.keys())
+
+
+def _as_far_as_it_applies(where: Mapping[str, Any], source: Source) -> dict[str, Any]:
+    """Training's filter, less the columns and the listed values that this data lacks."""
+    kept = {name: condition for name, condition in where.items() if name in source.columns}
+    for name, condition in kept.items():
+        if isinstance(condition, list) and source.columns[name].dtype.kind == "U":
+            kept[name] = [value for value in condition if str(value) in source.columns[name]]
+    return kept
+
+
+def _in_split(source: Source, split: str, run: Census | None, is_new: bool) -> np.ndarray:
+    """A record that the run knows keeps its split. In other data the rest go by their column."""
+    marks = source.own_split() if is_new or run is None else None
+    if marks is None and run is None:
+        raise ConfigError(
+            "a model alone does not know its run's splits, and the data marks none. Give the run.",
+            "split",
+        )
+    split_of = run.split_of if run else {}
+    own = [""] * len(source) if marks is None else marks.tolist()
+    ids = source.ids.tolist()
+    return np.array(
+        [split_of.get(str(id), mark) == split for id, mark in zip(ids, own, strict=True)]
+    )
+
+
+def _warn_of_drift(source: Source, selection: Selection, run: Census, split: str) -> None:
+    split_of = run.split_of
+    on_disk = set(map(str, source.ids[~selection.absent].tolist()))
+    if gone := [id for id, s in split_of.items() if split in (s, "all") and id not in on_disk]:
+        log.warning(f"Vanished since the run: {counted(len(gone), 'record')} ({listed(gone)}).")
+    usable = map(str, source.ids[selection.usable].tolist())
+    if new := [id for id in usable if id not in split_of and id not in run.passed_over]:
+        fate = "" if split == "all" else " They are in none of its splits; split=all includes them."
+        log.warning(f"Appeared since the run: {counted(len(new), 'record')} ({listed(new)}).{fate}")

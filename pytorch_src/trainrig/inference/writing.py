@@ -1,0 +1,50 @@
+"""`predictions.csv`, and `predictions.npz` for what is not a scalar."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainrig.files import atomic_file, write_text
+from trainrig.tasks import Outputs
+
+TABLE, ARRAYS = "predictions.csv", "predictions.npz"
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+def write_predictions(folder: Path, ids: Sequence[int | str], outputs: Outputs) -> None:
+    scalars = {name: v for name, v in outputs.items() if v.ndim == 1 and v.dtype != object}
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(inert, ["id", *scalars]))
+    writer.writerows(zip(*(map(_cell, values) for values in (ids, *scalars.values())), strict=True))
+    write_text(folder / TABLE, text.getvalue())
+
+    arrays: dict[str, Any] = {}
+    for name, values in outputs.items():
+        if values.dtype == object:
+            arrays[name] = np.concatenate(values.tolist())
+            arrays[f"{name}_offsets"] = np.cumsum([0, *map(len, values)])
+        elif name not in scalars:
+            arrays[name] = values
+    if arrays:
+        with atomic_file(folder / ARRAYS) as file:
+            np.savez(file, id=np.array(ids), **arrays)
+
+
+def inert(text: str) -> str:
+    """An apostrophe keeps a spreadsheet from taking text for a formula."""
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, str):
+        return inert(value)
+    # NumPy prints the fewest digits that read back as the same number.
+    return "" if math.isnan(value) else str(value)

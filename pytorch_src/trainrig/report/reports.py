@@ -1,0 +1,90 @@
+"""What goes into the report of a training, of an inference and of a comparison."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainrig.config.reading import to_yaml
+from trainrig.phrases import counted
+from trainrig.predictor.evaluation import Evaluation
+from trainrig.report import learning
+from trainrig.report.page import Page
+from trainrig.report.scores import score_table, verdict
+from trainrig.runs import ranking
+from trainrig.runs.census import SYNTHETIC, in_words
+from trainrig.runs.folder import REPORT, Folder
+from trainrig.tasks import Chart, Task
+
+
+def report_on(
+    folder: Folder, task: Task, evaluations: Mapping[str, Evaluation], warnings: Sequence[str]
+) -> None:
+    """Write a run's or an inference's report. The first of `evaluations` is drawn."""
+    record = folder.record
+    scores = {split: evaluation.scores() for split, evaluation in evaluations.items()}
+    split, shown = next(iter(evaluations.items()))
+    is_training, synthetic = record["kind"] == "training", record["data"]["synthetic"]
+
+    def charts() -> list[Chart]:
+        curves = _learning_curves(folder, task, evaluations.get("val")) if is_training else []
+        return [*task.charts(shown.ids, shown.outputs), *curves]
+
+    Page(
+        title=f"Training: {record['config']['name']}" if is_training else "Inference",
+        lead=verdict(task, split, scores[split], synthetic),
+        synthetic=synthetic,
+        findings=task.findings(shown.outputs),
+        warnings=warnings,
+        tables={"Scores": score_table(task, scores)},
+        charts=charts,
+        facts=_facts(record),
+        settings=to_yaml(record["config"]),
+    ).write(folder.path / REPORT)
+
+
+def report_on_comparison(runs: Sequence[Folder], names: Sequence[str], path: Path) -> None:
+    records = [run.record for run in runs]
+    histories = {name: run.history for name, run in zip(names, runs, strict=True)}
+    units = dict.fromkeys(("train/loss", "val/loss"), "scaled units")
+    units |= {f"val/{r['score']['name']}": r["score"]["unit"] for r in records}
+    logged = {key for history in histories.values() for line in history[:1] for key in line}
+    synthetic = any(record["data"]["synthetic"] for record in records)
+    Page(
+        title="Comparison",
+        lead=f"{counted(len(runs), 'run')}, best first. Those that differ only in seed or fold "
+        "share a row, as mean ± standard deviation.",
+        synthetic=synthetic,
+        warnings=[SYNTHETIC] * synthetic,
+        tables={
+            "Scores": ranking.ranked(runs, names),
+            "Settings that differ": ranking.differences(runs, names),
+        },
+        charts=lambda: [learning.overlaid(histories, k, units[k]) for k in units if k in logged],
+    ).write(path)
+
+
+def _learning_curves(run: Folder, task: Task, validation: Evaluation | None) -> list[Chart]:
+    history, metric = run.history, task.score
+    charts = [learning.loss_curves(history, run.record["best"]["epoch"])]
+    if validation:
+        baselines = {name: m[metric] for name, m in validation.baselines.items() if metric in m}
+        charts.append(learning.score_curve(history, metric, task.unit_of(metric), baselines))
+    return charts
+
+
+def _facts(record: Mapping[str, Any]) -> dict[str, object]:
+    data, hardware, packages = record["data"], record["hardware"], record["packages"]
+    facts = {
+        "Command": shlex.join(record["command"]),
+        "Started": record["started"],
+        "Data": data["location"],
+        "Records": in_words(data["records"]),
+        "Left out": f"{data['absent']['total']:,} absent, {data['skipped']:,} damaged, "
+        f"{data['filtered']:,} filtered",
+        "Data fingerprint": data["fingerprint"],
+        "Model": record.get("model", {}).get("location"),
+        "Hardware": ", ".join(f"{name} {value}" for name, value in hardware.items()),
+        "Software": ", ".join(f"{n} {packages[n]}" for n in ("trainrig", "torch", "python")),
+    }
+    return {name: value for name, value in facts.items() if value}

@@ -1,0 +1,54 @@
+"""Scores in words and as a table, for the terminal and for reports."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trainrig.phrases import counted, measured
+from trainrig.runs.ranking import Table
+from trainrig.tasks import Task
+
+Scores = Mapping[str, Any]
+"""The content of `metrics.json`."""
+
+
+def verdict(task: Task, split: str, scores: Scores, synthetic: bool) -> str:
+    """The main score beside that of the strongest baseline."""
+    kinds = ["synthetic"] * synthetic + [split] * (split != "all")
+    records = counted(scores["records"], " ".join([*kinds, "record"]))
+    name, unit = task.score, task.unit_of(task.score)
+    if name not in scores["metrics"]:
+        return f"Predicted for {records}. The data has no targets to score against."
+    sentence = f"{name} {measured(scores['metrics'][name], unit)} on {records}"
+    rivals = {rival: found[name] for rival, found in scores["baselines"].items() if name in found}
+    if not rivals:
+        return f"{sentence}."
+    best = (max if name in task.maximised else min)(rivals, key=rivals.__getitem__)
+    return f"{sentence}, against {measured(rivals[best], unit)} for the baseline ({_words(best)})."
+
+
+def score_table(task: Task, by_split: Mapping[str, Scores]) -> Table:
+    """A row for the model and for each baseline, and a column for each split's metrics."""
+    columns = [(s, m) for s, scores in by_split.items() for m in scores["metrics"] if m != "loss"]
+    header = [
+        ("" if split == "all" else f"{split} ") + metric + (f" ({unit})" if unit else "")
+        for split, metric in columns
+        for unit in [task.unit_of(metric)]
+    ]
+    found = {
+        split: {"model": scores["metrics"]}
+        | {f"baseline: {_words(name)}": metrics for name, metrics in scores["baselines"].items()}
+        for split, scores in by_split.items()
+    }
+    rows = [
+        [method, *(_cell(found[split].get(method, {}), metric) for split, metric in columns)]
+        for method in dict.fromkeys(method for methods in found.values() for method in methods)
+    ]
+    return Table(["method", *header], rows if columns else [])
+
+
+def _cell(metrics: Mapping[str, float], name: str) -> str:
+    return measured(metrics[name]) if name in metrics else "-"
+
+
+def _words(name: str) -> str:
+    return name.replace("_", " ")

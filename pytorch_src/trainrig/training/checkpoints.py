@@ -1,0 +1,50 @@
+"""Checkpoint files: written atomically, read without running code, and pruned."""
+
+import io
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainrig.errors import RunError
+from trainrig.files import check_version, write_bytes
+
+CHECKPOINT_VERSION = 1
+
+
+def save_checkpoint(run: Path, step: int, state: dict[str, Any], keep: int) -> None:
+    content = io.BytesIO()
+    torch.save({"format_version": CHECKPOINT_VERSION, **state}, content)
+    folder = run / "checkpoints"
+    folder.mkdir(exist_ok=True)
+    write_bytes(folder / f"step-{step:09d}.pt", content.getbuffer())
+    for old in [*_checkpoints(run)[:-keep], *folder.glob(".*.partial")]:
+        old.unlink()
+
+
+def load_checkpoint(run: Path) -> dict[str, Any]:
+    """The newest one. If it is damaged, it is for the user to fall back on an older one."""
+    if not (paths := _checkpoints(run)):
+        raise RunError(f"{run / 'checkpoints'} holds no checkpoint, so the run cannot be resumed.")
+    try:
+        with zipfile.ZipFile(paths[-1]) as archive:
+            if archive.testzip():
+                raise zipfile.BadZipFile
+        state = torch.load(paths[-1], map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise RunError(
+            f"The checkpoint {paths[-1]} holds pickled objects, which could run code. "
+            "It was not loaded."
+        ) from None
+    except (OSError, RuntimeError, EOFError, zipfile.BadZipFile) as error:
+        advice = f" Delete it to go on from {paths[-2].name}." if len(paths) > 1 else ""
+        raise RunError(f"The checkpoint {paths[-1]} is damaged or cut short.{advice}") from error
+    version = state.get("format_version") if isinstance(state, dict) else None
+    check_version(version, CHECKPOINT_VERSION, paths[-1])
+    return state
+
+
+def _checkpoints(run: Path) -> list[Path]:
+    return sorted((run / "checkpoints").glob("step-*.pt"))

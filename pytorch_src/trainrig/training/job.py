@@ -1,0 +1,207 @@
+"""A training from beginning to end: prepare, open the run, loop, finish."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning_fabric.loggers import Logger
+
+from trainrig.compute import hardware
+from trainrig.compute.launch import on_ranks
+from trainrig.compute.ranks import Ranks
+from trainrig.compute.stopping import on_stop_signal
+from trainrig.config.factory import build, require_trust
+from trainrig.config.schema import TrainConfig
+from trainrig.data import Loader
+from trainrig.errors import DataError, Stopped, TrainrigError
+from trainrig.predictor import Predictor, saving
+from trainrig.runs import provenance
+from trainrig.runs.census import Census, account, in_words, warn_of_gaps
+from trainrig.runs.folder import Folder, now
+from trainrig.terminal import collected_warnings, command_to_type, log, short
+from trainrig.training import preparing, resuming
+from trainrig.training.checkpoints import load_checkpoint, save_checkpoint
+from trainrig.training.finishing import finish, keep_best_model
+from trainrig.training.journal import journal
+from trainrig.training.loop import DivergedError, Loop
+
+
+def train(config: TrainConfig, resume: Folder | None = None) -> Folder:
+    """Train into a new run, or go on with `resume`, on as many processes as the config asks."""
+    return on_ranks(config.trainer.devices, partial(_train, config, resume, sys.argv))
+
+
+def _train(config: TrainConfig, resume: Folder | None, command: list[str], ranks: Ranks) -> Folder:
+    with ExitStack() as outer, ExitStack() as stack:
+        warnings = stack.enter_context(collected_warnings())
+        device = hardware.choose_device(config.trainer.accelerator, ranks)
+        hardware.use_deterministic_kernels(config.trainer.deterministic)
+        threads = hardware.use_threads(config.trainer.threads, ranks)
+        trainer = config.trainer.model_copy(update={"devices": ranks.count, "threads": threads})
+        config = config.model_copy(update={"trainer": trainer})
+
+        state = None
+        if resume:
+            if ranks.is_first:
+                stack.enter_context(resume.locked())
+            state = ranks.from_first(load_checkpoint(resume.path) if ranks.is_first else None)
+            config, loader, predictor = _prepare_again(config, resume, state)
+        else:
+            if ranks.is_first:
+                Folder.refuse_used(config.run_dir)
+            config, loader, predictor = _prepare(config)
+        census = _take_census(loader, ranks)
+        if resume:
+            resuming.require_same_data(resume, census)
+        preparing.check_categories(predictor, loader)
+        loop = Loop(config, predictor.to(device), loader, ranks, state)
+
+        stack.enter_context(
+            on_stop_signal(partial(setattr, loop, "signal"), impatient=ranks.count == 1)
+        )
+        run = None
+        if ranks.is_first:
+            run = resume or Folder.create(config.run_dir, Path("runs", config.name))
+            entry = {"command": command, "hardware": hardware.describe(device, ranks)}
+            if resume:
+                _note_resume(run, config, loop, entry)
+            else:
+                stack.enter_context(run.locked())
+                _note_start(run, config, loop, census, entry)
+            stack.enter_context(run.running(warnings))
+        run = ranks.from_first(run)
+        ending = _run_loop(loop, run, config, warnings)
+        if ending:
+            outer.callback(ranks.wait_for_all)  # Not before the first rank has noted the ending.
+            raise ending
+        return run
+
+
+def _prepare(config: TrainConfig) -> tuple[TrainConfig, Loader, Predictor]:
+    config, predictor = preparing.inheriting(config) if config.init_from else (config, None)
+    config, loader = preparing.open_loader(preparing.completed(config))
+    if predictor:
+        preparing.carry_on(predictor, config.data_loader, loader)
+        predictor.survey(loader)
+    else:
+        predictor = preparing.new_predictor(config, loader)
+    synthetic = loader.source.synthetic or predictor.about.get("synthetic", False)
+    predictor.about = {"synthetic": synthetic, "threads": config.trainer.threads}
+    return config, loader, predictor
+
+
+def _prepare_again(
+    config: TrainConfig, run: Folder, state: dict[str, Any]
+) -> tuple[TrainConfig, Loader, Predictor]:
+    resuming.changed_settings(run, config)
+    if not config.trust:
+        require_trust(state["predictor"], run.path)
+    config, loader = preparing.open_loader(config)
+    predictor = saving.restore(state["predictor"], state["tensors"])
+    if config.init_from:
+        loader.adopt(predictor.recipe)
+    loader.carry_columns(predictor.task.columns)
+    predictor.specs["data_loader"] = config.data_loader.with_args(**loader.args_for_other_data())
+    return config, loader, predictor
+
+
+def _take_census(loader: Loader, ranks: Ranks) -> Census:
+    census, data = Census.of(loader), account(loader)
+    if len(set(ranks.gather(census.fingerprint))) > 1:
+        raise DataError(f"The ranks do not all find the same records in {data['location']}.")
+    place = f" in {short(loader.source.location)}" if loader.source.location else ""
+    log.info(f"Records{place}: {in_words(data['records'])}")
+    warn_of_gaps(data)
+    loader.warn_of_traps()
+    return census
+
+
+def _note_start(
+    run: Folder, config: TrainConfig, loop: Loop, census: Census, entry: dict[str, Any]
+) -> None:
+    Folder.refuse_used(run.path)  # Another process may have been quicker to the lock.
+    task = loop.predictor.task
+    run.note(
+        kind="training",
+        status="running",
+        started=now(),
+        seed=config.seed,
+        **entry,
+        **provenance.software(),
+        data=account(loop.training.loader) | {"fingerprint": census.fingerprint},
+        score={
+            "name": task.score,
+            "unit": task.unit_of(task.score),
+            "maximised": task.score in task.maximised,
+        },
+        resumes=[],
+        **({"model": saving.identify(config.init_from)} if config.init_from else {}),
+    )
+    run.write_config(_as_stored(config, run))
+    census.write(run.path)
+    run.write_history([])
+    _save(loop, run)
+    log.info(f"Run: {short(run.path)}")
+
+
+def _note_resume(run: Folder, config: TrainConfig, loop: Loop, entry: dict[str, Any]) -> None:
+    progress = loop.progress
+    resume = {
+        "started": now(),
+        "step": progress.step,
+        "ranks": loop.ranks.count,
+        "changed": resuming.changed_settings(run, config),
+        **entry,
+    }
+    run.note(resumes=[*run.record["resumes"], resume])
+    run.write_config(_as_stored(config, run))
+    log.info(f"Resuming {short(run.path)} at step {progress.step}, after epoch {progress.epoch}.")
+
+
+def _run_loop(
+    loop: Loop, run: Folder, config: TrainConfig, warnings: Sequence[str]
+) -> TrainrigError | None:
+    """Returns what cut the run short, if all ranks know of it."""
+    ranks = loop.ranks
+    ending: TrainrigError | None
+    try:
+        if ranks.is_first:
+            with journal(loop, run, _logger(config, run)) as on_step:
+                stop = loop.run(on_step, partial(_save, loop, run))
+        else:
+            stop = loop.run(lambda finished_epoch: None, lambda: None)
+        ending = _stopped(stop, loop, run) if stop else None
+    except DivergedError as error:
+        ending = error
+    if ranks.is_first and not ending:
+        finish(loop, run, warnings, report=config.report)
+    elif ranks.is_first and loop.best_tensors:
+        keep_best_model(loop, run)
+    return ending
+
+
+def _stopped(number: int, loop: Loop, run: Folder) -> Stopped:
+    arguments = loop.ranks.from_first(run.as_argument("resume") if loop.ranks.is_first else None)
+    command = command_to_type("train", *arguments)
+    return Stopped(
+        f"{signal.strsignal(number)}: saved at step {loop.progress.step}. Go on with\n  {command}",
+        number,
+    )
+
+
+def _save(loop: Loop, run: Folder) -> None:
+    save_checkpoint(run.path, loop.progress.step, loop.state(), loop.settings.keep_checkpoints)
+
+
+def _logger(config: TrainConfig, run: Folder) -> Logger | None:
+    offered = {"root_dir": str(run.path), "name": "logs", "version": ""}
+    return config.logger and build(config.logger, Logger, "logger", offered=offered)  # type: ignore[type-abstract]
+
+
+def _as_stored(config: TrainConfig, run: Folder) -> dict[str, Any]:
+    """Trust is given by whoever opens a run, never by the run."""
+    return config.model_dump(mode="json", exclude={"trust"}) | {"run_dir": str(run.path)}

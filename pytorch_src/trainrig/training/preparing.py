@@ -1,0 +1,113 @@
+"""From a config to a loader and an untrained predictor, with every mistake found on the way."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_fabric.loggers import Logger
+from torch.optim.lr_scheduler import LRScheduler
+
+from trainrig.config import factory
+from trainrig.config.schema import Spec, TrainConfig
+from trainrig.data import Loader
+from trainrig.errors import ConfigError
+from trainrig.files import absolute
+from trainrig.phrases import listed
+from trainrig.predictor import Predictor, load_model, saving
+from trainrig.predictor.evaluation import refuse_unseen_inputs
+from trainrig.predictor.predictor import FILLED_IN
+from trainrig.tasks import Task
+from trainrig.terminal import log
+from trainrig.training import schedule
+
+_PLUG_INS: dict[str, tuple[type, tuple[str, ...]]] = {
+    "data_loader": (Loader, ("seed",)),
+    "model": (torch.nn.Module, FILLED_IN),
+    "task": (Task, ()),
+    "optimizer": (torch.optim.Optimizer, ("params",)),
+    "lr_scheduler": (LRScheduler, schedule.FILLED_IN),
+    "logger": (Logger, ("root_dir",)),
+}
+"""Each block's base class, and the arguments that the harness supplies."""
+
+
+def completed(config: TrainConfig) -> TrainConfig:
+    """`config` with each plug-in checked and its defaults spelled out. No data is read."""
+    specs = {key: getattr(config, key) for key in _PLUG_INS}
+    return config.model_copy(
+        update={
+            key: factory.complete(specs[key], base, key, supplied=supplied)
+            for key, (base, supplied) in _PLUG_INS.items()
+            if specs[key] is not None
+        }
+    )
+
+
+def open_loader(config: TrainConfig) -> tuple[TrainConfig, Loader]:
+    """The loader, and `config` with the place where it found its data."""
+    loader = factory.build(config.data_loader, Loader, "data_loader", offered={"seed": config.seed})
+    if "data_dir" in config.data_loader.args and loader.source.location:
+        spec = config.data_loader.with_args(data_dir=str(loader.source.location))
+        config = config.model_copy(update={"data_loader": spec})
+    return config, loader
+
+
+def new_predictor(config: TrainConfig, loader: Loader) -> Predictor:
+    torch.manual_seed(config.seed)
+    return Predictor.fit(loader, config.data_loader, config.scaling, config.task, config.model)
+
+
+def inheriting(config: TrainConfig) -> tuple[TrainConfig, Predictor]:
+    """The model that `init_from` names, and `config` with that model's own parts and scaling."""
+    assert config.init_from is not None
+    trained = load_model(config.init_from, trust=config.trust)
+    parts: dict[str, Any] = {}
+    for key in ("model", "task"):
+        given, stored = getattr(config, key), trained.specs[key]
+        parts[key] = stored.with_args(**given.args) if given.type == stored.type else stored
+        if given.type != stored.type:
+            log.info(f"The {key} is {stored.type}, as in init_from.")
+    description = saving.describe(trained) | {key: s.model_dump() for key, s in parts.items()}
+    try:
+        predictor = saving.restore(description, saving.tensors_of(trained))
+    except RuntimeError as error:
+        raise ConfigError(
+            "with these, the weights of init_from do not fit.", "model.args"
+        ) from error
+    parts["scaling"] = {name: spec.model_dump() for name, spec in trained.scaling.specs.items()}
+    return config.model_copy(
+        update=parts | {"init_from": str(absolute(config.init_from))}
+    ), predictor
+
+
+def carry_on(predictor: Predictor, spec: Spec, loader: Loader) -> None:
+    """Set up `loader` to feed a predictor that is already trained, and that to learn from it."""
+    recipe, options = predictor.recipe, loader.options
+    kept: Mapping[str, tuple[Any, Any]] = {
+        "inputs": (options.input_names, recipe.inputs),
+        "target": (options.target_names, recipe.targets),
+        "transforms": (options.transforms, recipe.transforms),
+    }
+    for key, (given, trained) in kept.items():
+        if list(given) != list(trained):
+            raise ConfigError(
+                f"the model of init_from was trained with {listed(trained)}.",
+                f"data_loader.args.{key}",
+            )
+    loader.adopt(recipe)
+    loader.carry_columns(predictor.task.columns)
+    predictor.specs["data_loader"] = spec.with_args(**loader.args_for_other_data())
+
+
+def check_categories(predictor: Predictor, loader: Loader) -> None:
+    """Before training: refuse categories that the model cannot take, and name unknown classes."""
+    refuse_unseen_inputs(predictor, loader, np.concatenate(list(loader.splits.values())))
+    for name in loader.records.columns.keys() & set(predictor.recipe.targets):
+        for split, indices in loader.splits.items():
+            labels = loader.records.columns[name][indices]
+            if (unseen := predictor.scaling.unseen(name, labels)).any():
+                log.warning(
+                    f"The {split} split has classes of '{name}' that the model does not know: "
+                    f"{listed(np.unique(labels[unseen]))}. Their records count as misclassified."
+                )
