@@ -5,9 +5,15 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from trainrig.data.field import Fields, Record
 from trainrig.errors import DataError
+
+_EVEN_OUT = (
+    "Rows can be evened out with data_loader.args.variable_length=resample or pad; "
+    "other axes must agree."
+)
 
 
 class Batch(Protocol):
@@ -97,11 +103,13 @@ def stack(records: Sequence[Record], ids: Sequence[object], fields: Fields) -> G
     return gathered
 
 
-def require_one_shape(name: str, shapes: np.ndarray, ids: Sequence[object]) -> None:
+def require_one_shape(
+    name: str, shapes: ArrayLike, ids: Sequence[object], advice: str = _EVEN_OUT
+) -> None:
     """`shapes` is (records, axes)."""
-    for other in np.flatnonzero((shapes != shapes[:1]).any(axis=1))[:1]:
+    sizes = np.asarray(shapes)
+    for other in np.flatnonzero((sizes != sizes[:1]).any(axis=1))[:1]:
         raise DataError(
-            f"'{name}' has shape {tuple(shapes[0].tolist())} in record {ids[0]}, but "
-            f"{tuple(shapes[other].tolist())} in record {ids[other]}. Rows can be evened out with "
-            "data_loader.args.variable_length=resample or pad; other axes must agree."
+            f"'{name}' has shape {tuple(sizes[0].tolist())} in record {ids[0]}, but "
+            f"{tuple(sizes[other].tolist())} in record {ids[other]}. {advice}"
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -12,6 +12,17 @@ from trainrig.data.source import SPLITS, Source
 from trainrig.data.where import Where, matching_rows
 from trainrig.errors import DataError
 from trainrig.phrases import counted
+from trainrig.terminal import log
+
+
+@runtime_checkable
+class PartlyMeasured(Protocol):
+    """A source that knows, without reading them, which records lack some of its fields."""
+
+    def leave_out_unmeasured(
+        self, indices: np.ndarray, names: Collection[str]
+    ) -> tuple[np.ndarray, list[str]]:
+        """Those of `indices` that have `names`, and sentences that count the others."""
 
 
 @dataclass(frozen=True)
@@ -19,9 +30,9 @@ class Selection:
     """Boolean masks over a source's records."""
 
     wanted: np.ndarray
-    """Passes `where`."""
+    """Passes `where`, and is not known to lack a measurement that is needed."""
     usable: np.ndarray
-    """Passes `where` and is on disk."""
+    """Is wanted and on disk."""
 
     @property
     def absent(self) -> np.ndarray:
@@ -46,7 +57,15 @@ def select(
         raise DataError(
             f"None of the {counted(int(wanted.sum()), 'record')} of {place} is on disk."
         )
-    return Selection(wanted, usable)
+    if not isinstance(source, PartlyMeasured):
+        return Selection(wanted, usable)
+    kept, omissions = source.leave_out_unmeasured(np.flatnonzero(usable), needed)
+    if not len(kept):
+        raise DataError(f"No record is left. {' '.join(omissions)}")
+    for omission in omissions:
+        log.warning(omission)
+    unmeasured = usable & ~np.isin(np.arange(len(source)), kept)
+    return Selection(wanted & ~unmeasured, usable & ~unmeasured)
 
 
 def count_by_split(source: Source, mask: np.ndarray) -> dict[str, Any]:

@@ -2,9 +2,10 @@
 
 import csv
 import io
+import itertools
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,7 +14,7 @@ import numpy as np
 
 from trainrig.errors import DataError
 from trainrig.files import read_text
-from trainrig.phrases import listed
+from trainrig.phrases import listed, suggestion
 
 Kind = Literal["integer", "number", "boolean", "text"]
 
@@ -40,6 +41,13 @@ class Table:
 
     def locate(self, row: int) -> str:
         return f"{self.path}, line {self.lines[row]}"
+
+    def require(self, names: Iterable[str], owner: str) -> None:
+        for name in sorted(set(names) - self.columns.keys()):
+            raise DataError(
+                f"{owner} names the column '{name}', which {self.path} lacks. "
+                f"{suggestion(name, self.columns)}"
+            )
 
 
 def canonical_id(written: str) -> int | str:
@@ -87,13 +95,17 @@ def _folded(name: str) -> str:
 def _find_header(path: Path, text: str, id_names: Sequence[str]) -> tuple[str, int, str]:
     """The separator, the header's line and the id column's name. Title lines come before it."""
     top = text.split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES]
-    for id_name in id_names:
+    # A title may be the id column's name, so a line with no other name is the last resort.
+    for fewest_names, id_name in itertools.product((2, 1), id_names):
         for number, line in enumerate(top, start=1):
             for separator in sorted(SEPARATORS, key=line.count, reverse=True):
                 names = next(
                     csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), []
                 )
-                if _folded(id_name) in map(_folded, names):
+                if (
+                    _folded(id_name) in map(_folded, names)
+                    and sum(map(bool, names)) >= fewest_names
+                ):
                     return separator, number, id_name
     first = next((line for line in top if line.strip()), "")
     raise DataError(
@@ -105,7 +117,8 @@ def _find_header(path: Path, text: str, id_names: Sequence[str]) -> tuple[str, i
 def _rows(path: Path, text: str, separator: str, first: int) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, from line `first` on, with its line number."""
     body = io.StringIO(text.split("\n", first - 1)[-1])
-    reader = csv.reader(body, delimiter=separator, skipinitialspace=True)
+    # Unless it is strict, a quote that is never closed swallows all the rows after it.
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
     line = first
     try:
         for row in reader:
@@ -113,7 +126,7 @@ def _rows(path: Path, text: str, separator: str, first: int) -> Iterator[tuple[i
                 yield line, cells
             line = first + reader.line_num
     except csv.Error as error:
-        raise DataError(f"{path}, line {line}: {error}.") from None
+        raise DataError(f"{path}, line {line}: {error}. Check the row's quotes.") from None
 
 
 def _by_column(
@@ -168,7 +181,12 @@ class _Parser:
         values = np.array([by_cell[cell] for cell in cells], float)
         if kind == "number" or not (np.isfinite(values) & (values == values.round())).all():
             return values
-        return values.astype(bool if kind == "boolean" else np.int64)
+        if kind == "boolean":
+            return values.astype(bool)
+        if np.abs(values).max(initial=0) < 2**53:
+            return values.astype(np.int64)
+        exact = [canonical_id(cell) for cell in cells]  # A float would merge long serial numbers.
+        return np.array(exact) if all(isinstance(number, int) for number in exact) else values
 
     def _value(self, name: str, cells: list[str], cell: str, kind: Kind) -> float:
         folded = cell.casefold().replace("\N{MINUS SIGN}", "-")

@@ -14,14 +14,24 @@ _BOUNDS = {"min": np.greater_equal, "max": np.less_equal}
 _SWITCH_WORDS = {"yes": True, "true": True, "no": False, "false": False}
 
 
-def matching_rows(where: Where | None, columns: Mapping[str, np.ndarray], rows: int) -> np.ndarray:
-    """Which rows pass. A condition is a value, a list of values, or `{min, max}`, inclusive."""
+def matching_rows(
+    where: Where | None,
+    columns: Mapping[str, np.ndarray],
+    rows: int,
+    among: np.ndarray | None = None,
+) -> np.ndarray:
+    """Which rows pass. A condition is a value, a list of values, or `{min, max}`, inclusive.
+
+    With `among`, only those rows can pass, and a function sees no others.
+    """
+    passing = np.ones(rows, bool) if among is None else np.isin(np.arange(rows), among)
     if callable(where):
         import pandas as pd
 
-        table = pd.DataFrame(dict(columns)).astype(object)
-        return np.array([bool(where(row)) for _, row in table.iterrows()], bool)
-    passing = np.ones(rows, bool)
+        if passing.any():
+            table = pd.DataFrame(dict(columns), index=range(rows))[passing].astype(object)
+            passing[table.index] = table.apply(lambda row: bool(where(row)), axis=1)
+        return passing
     for name, condition in (where or {}).items():
         key = f"data_loader.args.where.{name}"
         if name not in columns:

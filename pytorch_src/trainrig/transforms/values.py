@@ -1,10 +1,14 @@
-"""Transforms that change values and leave shapes alone."""
+"""Transforms of a field's values."""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from pydantic import NonNegativeFloat
 
-from trainrig.data import Augmentation, Field, Fields, FieldTransform, Record
-from trainrig.data.field import is_missing
+from trainrig.data import Augmentation, Field, Fields, FieldTransform, Record, Transform
+from trainrig.data.field import TEXT, is_missing
+from trainrig.errors import DamagedRecordError, DataError
 
 
 class FillMissing(FieldTransform):
@@ -17,6 +21,59 @@ class FillMissing(FieldTransform):
     def apply(self, values: np.ndarray, field: Field) -> np.ndarray:
         filler = str(self.value) if values.dtype.kind == "U" else float(self.value)
         return np.where(is_missing(values), filler, values)
+
+
+class MaskMissing(Transform):
+    """Masks the rows or pixels of `field` where a channel is NaN, infinite or equal to `value`.
+
+    They are set to 0 and count in no statistic, loss or metric. The mask is `<output>_mask`.
+    """
+
+    def __init__(self, field: str, value: float | None = None, output: str | None = None) -> None:
+        self.field, self.value, self.output = field, value, output or field
+        self.mask = f"{self.output}_mask"
+        self.reads, self.writes = (field,), (self.output, self.mask)
+
+    def describe(self, fields: Fields) -> Sequence[Field]:
+        field = fields[self.field]
+        if field.dtype == TEXT:
+            raise DataError(f"'{field.name}' holds text, which cannot be masked. Try FillMissing.")
+        shape = field.shape[:-1] if field.has_channel_axis else field.shape
+        mask = Field(self.mask, "bool", shape, field.level)
+        return [replace(field, name=self.output, mask=self.mask), mask]
+
+    def __call__(self, record: Record, fields: Fields) -> Record:
+        values, field = np.array(record[self.field]), fields[self.field]
+        missing = is_missing(values) | (values == self.value if self.value is not None else False)
+        valid = ~missing.any(axis=-1) if field.has_channel_axis else ~missing
+        if field.mask:
+            earlier = np.asarray(record[field.mask])
+            valid = valid & earlier.reshape(earlier.shape + (1,) * (valid.ndim - earlier.ndim))
+        values[~valid] = 0
+        return {self.output: values, self.mask: valid}
+
+
+class Peak(Transform):
+    """The largest value of one `channel` of `field`, as the scalar `output`."""
+
+    def __init__(self, field: str, output: str, channel: str | None = None) -> None:
+        self.field, self.output, self.channel = field, output, channel
+        self.reads, self.writes = (field,), (output,)
+
+    def describe(self, fields: Fields) -> Sequence[Field]:
+        field = fields[self.field]
+        unit = field.unit_of(*field.find_channels([self.channel])) if self.channel else field.unit
+        return [Field(self.output, field.dtype, units=(unit,) if unit else ())]
+
+    def __call__(self, record: Record, fields: Fields) -> Record:
+        values, field = np.asarray(record[self.field]), fields[self.field]
+        if field.mask:
+            values = values[record[field.mask]]
+        if self.channel:
+            values = values[..., field.find_channels([self.channel])]
+        if not values.size:
+            raise DamagedRecordError(f"'{field.name}' has no measurement to take the peak of.")
+        return {self.output: values.max()}
 
 
 class AddNoise(Augmentation):

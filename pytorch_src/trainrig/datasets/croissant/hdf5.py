@@ -1,5 +1,6 @@
 """Reading parts of HDF5 datasets, without following a file's pointers to other files."""
 
+import lzma
 import math
 import posixpath
 import zipfile
@@ -14,7 +15,7 @@ import numpy as np
 from trainrig.data.field import TEXT, Field
 from trainrig.datasets.croissant.members import Member
 from trainrig.datasets.croissant.streams import open_member
-from trainrig.datasets.croissant.view import Grid, ViewField
+from trainrig.datasets.croissant.view import Grid, ViewField, to_json_path
 from trainrig.errors import DamagedRecordError, TrainrigError
 
 MAX_ARRAY_BYTES = 2 * 2**30
@@ -34,13 +35,18 @@ class ViewIndexError(DamagedRecordError, IndexError):
 @contextmanager
 def open_hdf5(member: Member, *, whole: bool = False) -> Iterator[h5py.File]:
     """Whatever goes wrong while the file is open is raised as `DamagedRecordError`."""
+    with as_damage(), open_member(member, whole=whole) as stream, h5py.File(stream, "r") as file:
+        yield file
+
+
+@contextmanager
+def as_damage() -> Iterator[None]:
     try:
-        with open_member(member, whole=whole) as stream, h5py.File(stream, "r") as file:
-            yield file
+        yield
     except TrainrigError:
         raise
     except (
-        *(OSError, zlib.error, zipfile.BadZipFile),
+        *(OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile),
         # What h5py makes of the errors of the HDF5 library.
         *(KeyError, ValueError, TypeError, RuntimeError, OverflowError),
     ) as error:
@@ -72,7 +78,8 @@ def find_dataset(file: h5py.File, path: str) -> h5py.Dataset:
 
 def read_values(dataset: h5py.Dataset, part: ViewField) -> np.ndarray:
     """The chosen part, in native byte order."""
-    nbytes = math.prod(dataset.shape) * dataset.dtype.itemsize
+    # A chunk is inflated whole, and may be declared larger than its dataset.
+    nbytes = max(math.prod(dataset.shape), math.prod(dataset.chunks or ())) * dataset.dtype.itemsize
     if nbytes > MAX_ARRAY_BYTES:
         raise DamagedRecordError(
             f"'{part.path}' declares {nbytes:,} bytes; the limit is {MAX_ARRAY_BYTES:,}."
@@ -83,6 +90,10 @@ def read_values(dataset: h5py.Dataset, part: ViewField) -> np.ndarray:
         values = dataset[()]
     elif isinstance(part.index, slice):
         values = dataset[part.index]
+        if not len(values):
+            raise ViewIndexError(
+                f"'{part.path}' has {len(dataset)} rows, so none is at {to_json_path(part.index)}."
+            )
     else:
         rows, wanted = len(dataset), np.array(part.index)
         if ((wanted < -rows) | (wanted >= rows)).any():

@@ -7,7 +7,7 @@ from typing import Any
 from trainrig.data import Loader
 from trainrig.data.field import TEXT
 from trainrig.data.table import Kind
-from trainrig.datasets.croissant.manifest import MANIFEST_NAME, Manifest, load_dataset
+from trainrig.datasets.croissant.manifest import MANIFEST_NAME, Manifest, read_manifest
 from trainrig.datasets.croissant.source import CroissantSource, home_of
 from trainrig.datasets.croissant.view import View, needs_manifest, view_from_config
 from trainrig.errors import ConfigError
@@ -87,4 +87,4 @@ class CroissantDataLoader(Loader):
         path = home_of(root) / MANIFEST_NAME
         if not path.is_file() or (columns is not None and not needs_manifest(view)):
             return None
-        return Manifest.of(load_dataset(path))
+        return read_manifest(path)

@@ -2,24 +2,36 @@
 
 import logging
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
 from trainrig.data.table import Kind
 from trainrig.datasets.croissant.view import View, ViewField, from_json_path
 from trainrig.errors import ConfigError, DataError
-from trainrig.files import read_json
+from trainrig.files import read_json, read_text
 from trainrig.phrases import suggestion
 
 MANIFEST_NAME = "metadata.json"
 _KINDS: dict[object, Kind] = {int: "integer", float: "number", bool: "boolean"}
 
 
-def load_dataset(path: Path) -> Any:
-    """The manifest as an `mlcroissant.Dataset`, validated and without going online."""
+def read_manifest(path: Path) -> "Manifest":
+    """Validation takes tenths of a second, so a file is digested again only once it changes."""
+    return _digested(path, read_text(path, DataError))
+
+
+@lru_cache(maxsize=8)
+def _digested(path: Path, text: str) -> "Manifest":
+    return Manifest.of(load_dataset(path))
+
+
+def load_dataset(manifest: Path | dict[str, Any], dataset_class: type | None = None) -> Any:
+    """A file or its content as an `mlcroissant.Dataset`, validated and without going online."""
     import mlcroissant
 
-    content = read_json(path, DataError)
+    path = manifest if isinstance(manifest, Path) else "The changed manifest"
+    content = read_json(manifest, DataError) if isinstance(manifest, Path) else manifest
     if _has_remote_context(content):
         raise DataError(f"{path} takes its @context from the network. Write it into the file.")
     # mlcroissant warns of every recommended property that is missing.
@@ -27,7 +39,7 @@ def load_dataset(path: Path) -> Any:
     level = chatter.level
     chatter.setLevel(logging.ERROR)
     try:
-        return mlcroissant.Dataset(content)
+        return (dataset_class or mlcroissant.Dataset)(content)
     except Exception as error:  # It has no one error type for a malformed manifest.
         findings = [line.strip(" -") for line in str(error).splitlines() if line.startswith("  -")]
         cause = " ".join(findings[:3]) or f"{type(error).__name__}: {error}"

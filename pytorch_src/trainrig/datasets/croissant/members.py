@@ -76,6 +76,25 @@ def find_members(
     return _by_id(packed) | _by_id(loose), unreadable
 
 
+def folder_stamp(root: Path) -> object:
+    """A value that changes whenever `find_members(root)` would, and is quick to get."""
+    return tuple(
+        (entry.path, entry.name.lower().endswith(".zip") and file_stamp(Path(entry)))
+        for folder in (root, root / "h5")
+        if folder.is_dir()
+        for entry in os.scandir(folder)
+    )
+
+
+def file_stamp(path: Path) -> tuple[int, ...]:
+    """The change time shows an edit that kept the size and put the modification time back."""
+    try:
+        status = path.stat()
+    except OSError:  # Such as a dangling link, which reading will report.
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def visible_files(folder: Path) -> list[Path]:
     """Without dot-files, and without the `~$` lock files of a spreadsheet that is still open."""
     paths = sorted(folder.iterdir()) if folder.is_dir() else []

@@ -14,7 +14,7 @@ from trainrig.data.field import TEXT
 from trainrig.data.table import Kind, Table, read_table
 from trainrig.datasets.croissant import hdf5
 from trainrig.datasets.croissant.manifest import Manifest
-from trainrig.datasets.croissant.members import Members, find_members, visible_files
+from trainrig.datasets.croissant.members import Members, file_stamp, find_members, visible_files
 from trainrig.datasets.croissant.view import View
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.phrases import listed, suggestion
@@ -51,7 +51,8 @@ class CroissantSource(Source):
                 f"({listed((member.name for member in found.values()), 3)})."
             )
         columns = self.table.columns if self.table else {}
-        self.columns = columns | {
+        # The view's names come before the table's.
+        self.columns = {name: values for name, values in columns.items() if name not in view} | {
             name: columns[part.column] for name, part in view.items() if part.column in columns
         }
 
@@ -104,7 +105,8 @@ class CroissantSource(Source):
                     if part.path:
                         record[name] = hdf5.read_values(hdf5.find_dataset(file, part.path), part)
                     else:
-                        record[name] = self.columns[name][index].item()
+                        cell = self.columns[name][index]
+                        record[name] = str(cell) if isinstance(cell, str) else cell
         except DamagedRecordError as error:
             raise type(error)(f"{self.locate(index)}: {error}") from error
         return record
@@ -118,11 +120,7 @@ class CroissantSource(Source):
 
     def stamps(self, indices: Sequence[int]) -> list[object]:
         # A CRC alone would not notice that a damaged zip has been fetched again.
-        @cache
-        def stamp(path: Path) -> object:
-            status = path.stat()
-            return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
+        stamp = cache(file_stamp)
         members = [self.members[index] for index in indices if self.members.present[index]]
         return [(member.name, member.crc, stamp(member.path)) for member in members]
 
@@ -149,7 +147,12 @@ class CroissantSource(Source):
     def explain_missing(self, name: str) -> str | None:
         if name in self.view and self.view[name].path:
             return f"No HDF5 file in {self.location} has '{self.view[name].path}', for '{name}'."
-        return None if self.table else f"{self.location} has no CSV table to take '{name}' from."
+        if self.table is None:
+            return f"{self.location} has no CSV table to take '{name}' from."
+        if name in self.view and (column := self.view[name].column) != name:
+            advice = suggestion(column, self.table.columns)
+            return f"{self.table.path} has no column '{column}', for '{name}'. {advice}"
+        return None
 
     def describe(self, name: str, dataset: h5py.Dataset) -> Field:
         return hdf5.describe(name, dataset, self.view[name])
@@ -182,15 +185,11 @@ class CroissantSource(Source):
 
     def _read_table(self, root: Path, name: str | None, kinds: Mapping[str, Kind]) -> Table | None:
         declared = self.manifest.kinds if self.manifest else {}
-        path = root / name if name else _find_table(home_of(root), self.manifest)
+        path = root / name if name else find_table(home_of(root), self.manifest)
         if path is None:
             return None
         table = read_table(path, [self.id_column, "id"], {**declared, **kinds})
-        for column in sorted(declared.keys() - table.columns.keys() - {"split"}):
-            raise DataError(
-                f"The manifest names the column '{column}', which {path} lacks. "
-                f"{suggestion(column, table.columns)}"
-            )
+        table.require(declared.keys() - {"split"}, "The manifest")
         return table
 
 
@@ -200,7 +199,7 @@ def home_of(root: Path) -> Path:
     return root.parent if (root / PROCESSED_MARKER).exists() and not has_own else root
 
 
-def _find_table(folder: Path, manifest: Manifest | None) -> Path | None:
+def find_table(folder: Path, manifest: Manifest | None) -> Path | None:
     named = folder / ((manifest and manifest.table) or DEFAULT_TABLE)
     if named.is_file():
         return named

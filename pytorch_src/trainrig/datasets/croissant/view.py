@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt, StrictInt
 
 from trainrig.config.schema import Settings
 from trainrig.errors import ConfigError, DataError
@@ -50,7 +50,7 @@ class _Entry(Settings):
     field: str | None = None
     path: str | None = None
     column: str | None = None
-    index: int | list[int] | str | None = None
+    index: StrictInt | list[StrictInt] | str | None = None
     window: tuple[Span, Span] | None = None
     stride: PositiveInt | None = None
     width: PositiveInt | None = None

@@ -9,14 +9,13 @@ import numpy as np
 from trainrig.data.table import Kind
 from trainrig.datasets.croissant.loader import CroissantDataLoader
 from trainrig.datasets.croissant.manifest import Manifest
-from trainrig.datasets.croissant.view import View, ViewField, view_from_config
-from trainrig.datasets.rddac import demo, layout
-from trainrig.datasets.rddac.source import RDDACSource
+from trainrig.datasets.croissant.view import View, view_from_config
+from trainrig.datasets.rddac import demo
+from trainrig.datasets.rddac.source import PUBLISHED_FIELDS, RDDACSource, published_view
 from trainrig.files import absolute
 from trainrig.phrases import listed
 from trainrig.terminal import log
 
-_PUBLISHED = {name: ViewField(path) for name, path in layout.PATHS.items()}
 _SETTINGS = {"category", "geometry", "blankholder_force", "oil_type"}
 _GIVE_SETTINGS_AWAY = {"index", "category", "mean_punch_temp"}
 _CHANNELS_THAT_DO = {"time", "punch_temp"}
@@ -50,17 +49,17 @@ class RDDACDataLoader(CroissantDataLoader):
         return demo.ensure_cached() if is_demo else super().find_data(data_dir)
 
     def find_view(self, view: str | Mapping[str, Any] | None, manifest: Manifest | None) -> View:
-        if manifest is None and isinstance(view, Mapping):
-            return view_from_config(view, _PUBLISHED)
-        if manifest is None and (view is None or view in layout.VIEWS):
-            return {name: _PUBLISHED[name] for name in layout.VIEWS.get(str(view), _PUBLISHED)}
-        return super().find_view(view, manifest)
+        if manifest:
+            return super().find_view(view, manifest)
+        if isinstance(view, Mapping):
+            return view_from_config(view, PUBLISHED_FIELDS)
+        return PUBLISHED_FIELDS if view is None else published_view(view)
 
     def warn_of_traps(self) -> None:
         source, raw = self.source, self.records.raw
         used = np.concatenate(list(self.splits.values()))
-        if raw.keys() & {"force_data", "mean_punch_temp"} and (why := source.release_warning(used)):
-            log.warning(why)
+        if doubt := source.release_warning(used, raw):
+            log.warning(doubt)
         if source.is_simulated or not _SETTINGS & set(self.options.target_names):
             return
         inputs = [self.fields[name] for name in self.options.input_names]

@@ -1,5 +1,6 @@
 """What RDDAC adds to the Croissant layout."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -8,17 +9,35 @@ import numpy as np
 
 from trainrig.data import Field
 from trainrig.datasets.croissant import hdf5
+from trainrig.datasets.croissant.manifest import MANIFEST_NAME
 from trainrig.datasets.croissant.source import CroissantSource
+from trainrig.datasets.croissant.view import View, ViewField
 from trainrig.datasets.rddac import layout
-from trainrig.errors import DamagedRecordError
+from trainrig.errors import ConfigError, DamagedRecordError
+from trainrig.phrases import counted, listed, suggestion
 
 ROWS_OF_FIRST_CONVEX_IN_RELEASE_1 = 720
+WRONG_IN_RELEASE_1 = {"force/data", "mean_punch_temp"}
+PUBLISHED_FIELDS = {name: ViewField(path) for name, path in layout.PATHS.items()}
+
+
+def published_view(name: str) -> View:
+    """One of RDDAC's own views, for a folder without a manifest."""
+    if name not in layout.VIEWS:
+        raise ConfigError(
+            f"view '{name}' not found, and the data has no {MANIFEST_NAME} to look it up in. "
+            f"{suggestion(name, layout.VIEWS)}",
+            "data_loader.args.view",
+        )
+    return {field: PUBLISHED_FIELDS[field] for field in layout.VIEWS[name]}
 
 
 class RDDACSource(CroissantSource):
+    """RDDAC's units and channels, its parts without oil or scans, and its faulty release."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # DDACS, which shares the layout, has no punch temperature and gives its force in N.
+        # DDACS, which shares the layout, has other columns and gives its force in N.
         self.is_simulated = "curvature_radius" in self.columns
         self.column_units = {} if self.is_simulated else layout.COLUMN_UNITS
         self.columns = {
@@ -36,14 +55,27 @@ class RDDACSource(CroissantSource):
             return field
         return replace(field, channels=tuple(published), units=tuple(published.values()))
 
-    def required_flags(self, names: set[str]) -> list[str]:
-        """The columns, such as `has_oil`, that must be true for a record to have `names`."""
+    def leave_out_unmeasured(
+        self, indices: np.ndarray, names: Collection[str]
+    ) -> tuple[np.ndarray, list[str]]:
+        """Those of `indices` that by the table have `names`, and sentences about the others."""
         groups = {(part.path or "").split("/")[0] for n, part in self.view.items() if n in names}
-        return [f for g, f in layout.FLAG_OF_GROUP.items() if g in groups and f in self.columns]
+        omissions = []
+        for group, flag in layout.FLAG_OF_GROUP.items():
+            if group in groups and flag in self.columns:
+                lacking = self.columns[flag][indices] == 0
+                if len(ids := self.ids[indices[lacking]]):
+                    omissions.append(
+                        f"Left out {counted(len(ids), 'part')} without {group} data "
+                        f"({flag} is false): {listed(ids, 10)}."
+                    )
+                indices = indices[~lacking]
+        return indices, omissions
 
-    def release_warning(self, indices: np.ndarray) -> str | None:
-        """Why the convex parts among `indices` may be those of release 1.0, if they may."""
-        if self.is_simulated or self.ids.dtype.kind != "i":
+    def release_warning(self, indices: np.ndarray, names: Collection[str]) -> str | None:
+        """Why `names` of the convex parts among `indices` may be those of release 1.0."""
+        read = {self.view[n].path or self.view[n].column if n in self.view else n for n in names}
+        if self.is_simulated or self.ids.dtype.kind != "i" or not read & WRONG_IN_RELEASE_1:
             return None
         if not (self.ids[indices] >= layout.FIRST_CONVEX_ID).any():
             return None

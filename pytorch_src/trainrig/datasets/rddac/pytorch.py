@@ -1,0 +1,112 @@
+"""A view as a PyTorch `IterableDataset`."""
+
+import multiprocessing
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from trainrig.data import Record
+from trainrig.data.plan import epoch_order
+from trainrig.data.where import Where
+from trainrig.datasets.rddac.experiments import DEFAULT_DATA_DIR, PathLike, select_experiments
+from trainrig.errors import ConfigError
+from trainrig.phrases import counted
+
+__all__ = ["DDACSDataset", "RDDACDataset"]
+
+SEEDS_APART = 1_000_003
+
+
+class RDDACDataset(IterableDataset[Record]):
+    """Yields `{key: array}` for each experiment on disk, as recorded.
+
+    The manifest is `dataset`, else the file `source`, else the one in `data_dir`. `sim_ids`
+    selects first, and then `where`: a function of the table's row, or conditions as in a config.
+    Each worker of each rank takes its own share of the experiments, and shuffles within it.
+    """
+
+    def __init__(
+        self,
+        view: str,
+        source: PathLike | None = None,
+        data_dir: PathLike | None = DEFAULT_DATA_DIR,
+        dataset: Any = None,
+        sim_ids: Iterable[int] | None = None,
+        where: Where | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+    ) -> None:
+        self.view, self.source, self.data_dir, self.where = view, source, data_dir, where
+        self.shuffle, self.seed = shuffle, seed
+        self._experiments = select_experiments(view, source, data_dir, dataset, sim_ids, where)
+        parts = self._experiments.source.view
+        for name in (name for name, part in parts.items() if part.column):
+            raise ConfigError(
+                f"'{name}' of the view '{view}' is a table column, and {type(self).__name__} "
+                "yields only HDF5 fields. iter_view and RDDACDataLoader yield both."
+            )
+        self._field_specs = {name: (part.path, part.index) for name, part in parts.items()}
+        # In shared memory, so that persistent workers see `set_epoch`.
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+        self._ranks_by_process: dict[int | None, tuple[int, int]] = {}
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the shuffled order of the next pass."""
+        self._epoch.fill_(epoch)
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self._experiments.source.read_as_stored, self._share().tolist())
+
+    def __getstate__(self) -> dict[str, Any]:
+        # `where` has done its work, and may be a lambda. A spawned worker is in no process
+        # group, so it has to be told its parent's rank.
+        return vars(self) | {"where": None, "_ranks_by_process": {os.getpid(): self._rank()}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._epoch.share_memory_()
+
+    @cached_property
+    def _sim_ids(self) -> list[int]:
+        """The selected ids, on disk or not."""
+        return self._experiments.source.ids[self._experiments.selected].tolist()
+
+    @cached_property
+    def _h5_index(self) -> dict[int, str]:
+        """The zip or loose file of each id on disk, selected or not."""
+        source = self._experiments.source
+        on_disk = np.flatnonzero(source.present()).tolist()
+        return {source.ids[index].item(): str(source.members[index].path) for index in on_disk}
+
+    def _rank(self) -> tuple[int, int]:
+        """This process's rank, and the number of ranks."""
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        parent = multiprocessing.parent_process()
+        return self._ranks_by_process.get(parent.pid, (0, 1)) if parent else (0, 1)
+
+    def _share(self) -> np.ndarray:
+        readable, (rank, ranks), info = self._experiments.readable, self._rank(), get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        if len(readable) % ranks and not worker:
+            warnings.warn(
+                f"{counted(len(readable), 'experiment')} do not divide among {ranks} ranks, so "
+                "some ranks get one more. Train inside DistributedDataParallel's join(), or use "
+                "RDDACDataLoader, which gives all ranks the same number of steps.",
+                stacklevel=3,
+            )
+        # Shares are cut before the shuffle, so they are disjoint even if ranks differ in seed.
+        share = readable[rank::ranks][worker::workers]
+        seed = (self.seed + SEEDS_APART * (rank * workers + worker)) % 2**32
+        epoch = int(self._epoch) % 2**32
+        return share[epoch_order(len(share), shuffle=self.shuffle, seed=seed, epoch=epoch)]
+
+
+class DDACSDataset(RDDACDataset):
+    """The same for DDACS, whose manifest is in its `data_dir`."""
