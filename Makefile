@@ -8,7 +8,8 @@ setup: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,tensorboard]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt \
+		--editable '.[atomic,bids,nps,shards,tensorboard,dev]'
 	touch $@
 
 train: $(INSTALLED)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 import trainrig
+from trainrig.config.formats import missing_extra
 from trainrig.errors import ConfigError, Stopped, TrainrigError
 from trainrig.phrases import suggestion
 from trainrig.terminal import show_log
@@ -38,6 +39,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if os.environ.get("TRAINRIG_TRACEBACK"):
             raise
         return explain(error)
+    except ModuleNotFoundError as error:
+        if advice := missing_extra(error):
+            return explain(ConfigError(advice))
+        raise
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT

@@ -19,8 +19,10 @@ from trainrig.config.schema import InferConfig
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("infer", __doc__)
     parser.take_settings()
+    parser.add_argument("-m", "--model", metavar="RUN", help="the same as run=RUN")
     given = parser.parse_intermixed_args(arguments)
-    composition = compose_inference(given.config, parse_overrides(given.overrides))
+    typed = [*given.overrides, *([f"run={given.model}"] if given.model else [])]
+    composition = compose_inference(given.config, parse_overrides(typed))
     with composition.naming_files():
         config = InferConfig.parse(composition.settings())
         from trainrig.inference.job import infer

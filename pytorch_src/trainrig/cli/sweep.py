@@ -22,7 +22,7 @@ from trainrig.config import presets
 from trainrig.config.compose import chooses_preset, compose_training
 from trainrig.config.overrides import parse_overrides
 from trainrig.errors import ConfigError, Stopped, TrainrigError
-from trainrig.files import write_text
+from trainrig.files import absolute, write_text
 from trainrig.phrases import counted
 from trainrig.runs.folder import RECORD, Folder, new_folder
 from trainrig.terminal import log, short
@@ -85,7 +85,9 @@ def _job(file: Path | None, fixed: Sequence[str], folder: Path, _: object) -> fl
 def _new_home(settings: dict[str, object]) -> Path:
     if settings.get("run_dir"):
         return Folder.create(str(settings["run_dir"]), Path()).path
-    return new_folder(Path("runs", str(settings["name"])).resolve(), "sweep_")
+    return new_folder(
+        absolute(str(settings.get("runs_dir", "runs"))) / str(settings["name"]), "sweep_"
+    )
 
 
 def _hydra() -> Hydra:

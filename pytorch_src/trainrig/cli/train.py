@@ -7,6 +7,7 @@ train.py resume=RUN [trainer.epochs=N]
 train.py init_from=RUN data_loader.args.data_dir=PATH
 """
 
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -33,8 +34,15 @@ def main(arguments: Sequence[str]) -> int:
         action="store_true",
         help="train with each combination of a,b,... values",
     )
+    parser.add_argument("--lr", "--learning_rate", help="short for optimizer.args.lr=LR")
+    parser.add_argument("--bs", "--batch_size", help="short for data_loader.args.batch_size=BS")
+    parser.add_argument("--debug", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_intermixed_args(arguments)
-    overrides = parse_overrides(given.overrides, sweep=given.multirun)
+    if given.debug:
+        log.warning("--debug has no effect. `trainrig check` tries a config without training.")
+    flags = {"optimizer.args.lr": given.lr, "data_loader.args.batch_size": given.bs}
+    typed = [*given.overrides, *(f"{key}={value}" for key, value in flags.items() if value)]
+    overrides = parse_overrides(typed, sweep=given.multirun)
     if given.multirun:
         from trainrig.cli.sweep import sweep
 
@@ -58,7 +66,7 @@ def train_once(file: Path | None, overrides: list[Override]) -> Folder:
     composition = compose_training(stored or file, overrides)
     with composition.naming_files():
         settings = composition.settings() | ({"trust": trusted} if stored else {})
-        if run and settings.get("run_dir") and absolute(settings["run_dir"]) != run.path:
+        if run and settings.get("run_dir") and absolute(str(settings["run_dir"])) != run.path:
             raise ConfigError("a resumed run stays in its own folder.", "run_dir")
         config = TrainConfig.parse(settings)
         from trainrig.training.job import train

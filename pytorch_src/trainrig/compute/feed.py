@@ -79,8 +79,8 @@ def _resident_bytes(loader: Loader) -> float:
         return math.inf
     if any(field.level in ("node", "edge") or None in field.shape for field in fields):
         return math.inf
-    raw_and_scaled = 8 + 4
-    return raw_and_scaled * len(loader.indices) * sum(math.prod(f.shape) for f in fields)  # type: ignore[arg-type]
+    raw_and_scaled, sizes = 8 + 4, [math.prod(size or 0 for size in f.shape) for f in fields]
+    return raw_and_scaled * len(loader.indices) * sum(sizes)
 
 
 def _copied_ahead(batches: Iterable[Any], device: torch.device) -> Iterator[Batch]:

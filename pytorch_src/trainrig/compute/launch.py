@@ -32,6 +32,7 @@ def on_ranks(count: int, work: Callable[[Ranks], T]) -> T:
 
     # Forked from a server, the ranks share one import of torch and none of this process's threads.
     context = multiprocessing.get_context("forkserver")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises against a setting we need.
     context.set_forkserver_preload([getattr(work, "func", work).__module__, "torch._dynamo"])
     processes: list[Any] = []
     answers = []

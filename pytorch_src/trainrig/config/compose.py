@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ class Composition:
 
 def compose_training(file: Path | None, overrides: Sequence[Override]) -> Composition:
     typed, values = _split_choices(overrides)
-    settings = read_settings(file) if file else {}
+    settings = _read(file, "train") if file else {}
     command_line = [(None, layer) for layer in as_layers(values)]
     if file and "format_version" in settings:
         return Composition([*_frozen_layers(file, settings, typed), *command_line], False)
@@ -73,13 +74,24 @@ def compose_training(file: Path | None, overrides: Sequence[Override]) -> Compos
 
 def compose_inference(file: Path | None, overrides: Sequence[Override]) -> Composition:
     defaults = next(p for folder in presets.folders() if (p := folder / "infer.yaml").is_file())
-    files = [(path, read_settings(path)) for path in (defaults, file) if path]
+    files = [(path, _read(path, "infer")) for path in (defaults, file) if path]
     return Composition([*files, *((None, layer) for layer in as_layers(overrides))])
 
 
 def chooses_preset(override: Override) -> bool:
     is_block = not override.is_sweep_override() and isinstance(override.value(), dict)
     return override.key_or_group in presets.groups() and not is_block
+
+
+def _read(file: Path, command: str) -> dict[str, Any]:
+    settings = read_settings(file)
+    for format in FORMATS.values():
+        if format.dialect and settings.keys() & set(format.dialect_keys):
+            try:
+                return import_module(format.dialect).translate(settings, command)
+            except ConfigError as error:
+                raise ConfigError(f"{file}: {error}") from error
+    return settings
 
 
 def _split_choices(overrides: Sequence[Override]) -> tuple[Choices, list[Override]]:

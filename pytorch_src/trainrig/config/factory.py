@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import pydantic
 
-from trainrig.config.formats import MODULE_ALIASES
+from trainrig.config.formats import MODULE_ALIASES, missing_extra
 from trainrig.config.schema import Spec, explain
 from trainrig.errors import ConfigError, TrainrigError
 from trainrig.phrases import listed, suggestion
@@ -37,7 +37,8 @@ def build(
     except TrainrigError:
         raise
     except (TypeError, ValueError, ModuleNotFoundError) as cause:
-        raise ConfigError(f"{spec.type} cannot be built: {cause}", f"{key}.args") from cause
+        message = missing_extra(cause) or f"{spec.type} cannot be built: {cause}"
+        raise ConfigError(message, f"{key}.args") from cause
 
 
 def complete(spec: S, base: type, key: str, *, supplied: Collection[str] = ()) -> S:
@@ -166,7 +167,8 @@ def _import(name: str, key: str) -> ModuleType:
     try:
         return import_module(name)
     except (ImportError, TypeError, ValueError) as cause:
-        raise ConfigError(f"cannot import '{name}': {cause}.", f"{key}.module") from cause
+        message = missing_extra(cause) or f"cannot import '{name}': {cause}."
+        raise ConfigError(message, f"{key}.module") from cause
 
 
 def _modules_named(settings: object) -> Iterable[str]:

@@ -11,11 +11,53 @@ class Format:
     """The `data_loader` preset under a file that names this class and chooses no preset."""
     demo: str | None = None
     """The module whose `write_demo` makes synthetic data."""
+    packages: tuple[str, ...] = ()
+    """What it imports from the extra of the format's name."""
+    dialect: str | None = None
+    """The module whose `translate(settings, command)` turns its own config files into ours."""
+    dialect_keys: tuple[str, ...] = ()
+    """Top-level keys that tell such a file from one of ours."""
 
 
 FORMATS = {
     "croissant": Format("CroissantDataLoader", "croissant"),
     "rddac": Format("RDDACDataLoader", "rddac_force", demo="trainrig.datasets.rddac.demo"),
+    "nps": Format(
+        "NPSDataLoader",
+        "nps_hits",
+        demo="trainrig.datasets.nps.demo",
+        packages=("sklearn", "torch_geometric"),
+        dialect="trainrig.datasets.nps.dialect",
+        dialect_keys=("arch", "n_gpu", "save_dir", "model_pth", "inference"),
+    ),
+    "atomic": Format(
+        "AtomicDataLoader",
+        "atomic",
+        demo="trainrig.datasets.atomic.demo",
+        packages=("ase", "periodictable", "torch_geometric", "zarr"),
+    ),
+    "shards": Format(
+        "ShardDataLoader",
+        "shards",
+        demo="trainrig.datasets.shards.demo",
+        packages=("fastparquet", "msgpack"),
+    ),
+    "bids": Format(
+        "BIDSDataLoader",
+        "bids",
+        demo="trainrig.datasets.bids.demo",
+        packages=("bidsschematools", "monai", "nibabel"),
+    ),
 }
 
 MODULE_ALIASES = {f"datasets.{name}": f"trainrig.datasets.{name}" for name in FORMATS}
+
+
+def missing_extra(error: BaseException) -> str | None:
+    """How to install the package that `error` misses, if one of our extras has it."""
+    package = str(getattr(error, "name", "")).split(".")[0]
+    extras = [name for name, entry in FORMATS.items() if package in entry.packages]
+    if not isinstance(error, ModuleNotFoundError) or not extras:
+        return None
+    commands = " or ".join(f"pip install '.[{extra}]'" for extra in extras)
+    return f"The package {package} is not installed. In trainrig's folder, run: {commands}"

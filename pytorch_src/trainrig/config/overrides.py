@@ -9,7 +9,7 @@ from hydra.errors import HydraException
 
 from trainrig.errors import ConfigError
 
-PATH_KEYS = {"data_dir", "run_dir", "run", "data", "out", "resume", "init_from"}
+PATH_KEYS = {"data_dir", "run_dir", "runs_dir", "run", "data", "out", "resume", "init_from"}
 
 
 def parse_overrides(arguments: Iterable[str], *, sweep: bool = False) -> list[Override]:

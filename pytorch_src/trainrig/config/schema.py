@@ -108,6 +108,7 @@ class TrainerConfig(Settings):
 class TrainConfig(Settings):
     format_version: int = CONFIG_VERSION
     name: Text = "run"
+    runs_dir: Text = "runs"
     run_dir: Text | None = None
     seed: Seed = 0
     report: bool = True
@@ -123,7 +124,7 @@ class TrainConfig(Settings):
     trainer: TrainerConfig = pydantic.Field(default_factory=TrainerConfig)
 
 
-class LoaderOverrides(Settings):
+class Overrides(Settings):
     args: Args = {}
 
 
@@ -137,8 +138,10 @@ class InferConfig(Settings):
     run: Text
     data: Text | None = None
     split: Literal["train", "val", "test", "all"] | None = None
+    runs_dir: Text | None = None
     out: Text | None = None
     report: bool = True
     trust: bool = False
-    data_loader: LoaderOverrides = pydantic.Field(default_factory=LoaderOverrides)
+    data_loader: Overrides = pydantic.Field(default_factory=Overrides)
+    task: Overrides = pydantic.Field(default_factory=Overrides)
     trainer: InferHardware = pydantic.Field(default_factory=InferHardware)

@@ -37,6 +37,8 @@ class Source(ABC):
     columns: Mapping[str, np.ndarray] = MappingProxyType({})
     """Scalars that are known without reading a record. `split` holds the data's own split."""
     column_units: Mapping[str, str] = MappingProxyType({})
+    noun: str = "record"
+    """What its users call a record."""
     location: Path | None = None
     synthetic: bool = False
     unreadable: Sequence[str] = ()

@@ -9,6 +9,7 @@ from trainrig.config.factory import build
 from trainrig.config.schema import InferConfig
 from trainrig.data import Loader, Source
 from trainrig.data.selection import Selection, select
+from trainrig.data.splits import split_records
 from trainrig.errors import ConfigError, DataError
 from trainrig.files import absolute
 from trainrig.phrases import counted, listed
@@ -17,17 +18,16 @@ from trainrig.runs.census import Census
 from trainrig.terminal import log
 
 SET_BY_THE_MODEL = ("inputs", "target", "transforms", "length", "variable_length")
-SET_BY_THE_RUN = ("validation_split", "test_split", "split_seed", "split_by", "folds", "fold")
+SETTLED = "training settled this, so inference cannot change it."
+DRAW_A_SPLIT = ("validation_split", "test_split", "split_seed", "split_by", "folds", "fold")
 
 
 def open_loader(config: InferConfig, predictor: Predictor) -> Loader:
     """The training's loader, with the inference's data and overrides."""
     spec, overrides = predictor.specs["data_loader"], config.data_loader.args
-    for key in (*SET_BY_THE_MODEL, *SET_BY_THE_RUN):
+    for key in SET_BY_THE_MODEL:
         if overrides.get(key, spec.args.get(key)) != spec.args.get(key):
-            advice = "Choose records with split= or where." if key in SET_BY_THE_RUN else ""
-            message = f"training settled this, so inference cannot change it. {advice}"
-            raise ConfigError(message.strip(), f"data_loader.args.{key}")
+            raise ConfigError(SETTLED, f"data_loader.args.{key}")
     if config.data is not None:
         spec = spec.with_args(data_dir=config.data)
         if "table" in spec.args:
@@ -56,15 +56,21 @@ def choose_records(
     targets = list(recipe.targets) if has_targets else []
     selection = select(source, where, recipe.needs([*recipe.inputs, *targets]), loader.options)
 
+    is_drawn_anew = bool(config.data_loader.args.keys() & set(DRAW_A_SPLIT))
+    if is_drawn_anew:
+        drawn = split_records(source, selection.usable, loader.options)
+        run = Census({name: source.ids[at].tolist() for name, at in drawn.items()}, {})
     split = config.split or "all"
-    if config.split is None and run and not is_new:
-        split = next((name for name in ("test", "val") if run.splits[name]), "train")
+    if config.split is None and run and (is_drawn_anew or not is_new):
+        split = next((name for name in ("test", "val") if run.splits[name]), "all")
     chosen = np.ones(len(source), bool) if split == "all" else _in_split(source, split, run, is_new)
-    if run and not is_new:
+    if run and not is_new and not is_drawn_anew:
         _warn_of_drift(source, selection, run, split)
     if not (chosen & selection.usable).any():
         raise DataError(f"There is no {split} record in {source.location} to predict for.")
 
+    available = counted(int(selection.usable.sum()), source.noun)
+    log.info(f"Split {split}: {(chosen & selection.usable).sum():,} of {available}")
     selection = Selection(selection.wanted | ~chosen, selection.usable | ~chosen)
     loader.follow(recipe, targets, selection, np.flatnonzero(chosen & selection.usable))
     loader.carry_columns(predictor.task.columns)
@@ -100,7 +106,7 @@ def warn_of_overlap(here: Census, run: Census, *, scored: bool, is_new: bool) ->
 
 def _has_all(source: Source, names: set[str]) -> bool:
     in_files = names - source.columns.keys()
-    return not in_files or (source.present().any() and in_files <= source.fields.keys())
+    return not in_files or (bool(source.present().any()) and in_files <= source.fields.keys())
 
 
 def _as_far_as_it_applies(where: Mapping[str, Any], source: Source) -> dict[str, Any]:

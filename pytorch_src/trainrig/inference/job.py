@@ -1,7 +1,9 @@
 """An inference from beginning to end."""
 
+import itertools
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,10 @@ from trainrig.compute import hardware
 from trainrig.compute.feed import Feed
 from trainrig.compute.launch import on_ranks
 from trainrig.compute.ranks import Ranks
+from trainrig.config import factory
 from trainrig.config.schema import InferConfig
-from trainrig.data import Loader
+from trainrig.data import Batch, Loader
+from trainrig.errors import ConfigError
 from trainrig.files import absolute, write_json
 from trainrig.inference import choosing
 from trainrig.inference.writing import TABLE, write_predictions
@@ -21,6 +25,7 @@ from trainrig.report.scores import verdict
 from trainrig.runs import provenance
 from trainrig.runs.census import SPLITS_FILE, Census, account, warn_of_gaps
 from trainrig.runs.folder import REPORT, Folder, now
+from trainrig.tasks import Outputs, Task
 from trainrig.terminal import collected_warnings, log, progress_bar, short
 
 
@@ -28,72 +33,88 @@ def infer(config: InferConfig) -> Folder:
     return on_ranks(config.trainer.devices, partial(_infer, config, sys.argv))
 
 
-def prepare(config: InferConfig) -> tuple[Predictor, Loader, str]:
-    """The model, a loader of the records to predict for, and the name of their split."""
+def _load(config: InferConfig) -> Predictor:
     predictor = saving.load_model(config.run, trust=config.trust)
-    loader = choosing.open_loader(config, predictor)
-    return predictor, loader, choosing.choose_records(config, predictor, loader, _census(config))
+    task, overrides = predictor.specs["task"], config.task.args
+    factory.complete(task.with_args(**overrides), Task, "task")
+    for name, value in overrides.items():
+        if name not in predictor.task.adjustable and value != task.args.get(name):
+            raise ConfigError(choosing.SETTLED, f"task.args.{name}")
+    return (
+        saving.with_specs(predictor, task=task.with_args(**overrides)) if overrides else predictor
+    )
 
 
 def _infer(config: InferConfig, command: list[str], ranks: Ranks) -> Folder:
-    with collected_warnings() as warnings:
+    with collected_warnings() as warnings, ExitStack() as stack:
         started = now()
         if ranks.is_first:
             Folder.refuse_used(config.out)
         device = hardware.choose_device(config.trainer.accelerator, ranks)
-        predictor, loader, split = prepare(config)
+        predictor, run = _load(config), _run_of(config)
+        trained_on = Census.read(run) if run else None
+        loader = choosing.open_loader(config, predictor)
+        split = choosing.choose_records(config, predictor, loader, trained_on)
         # With the run's own number of threads, its scores come out the same to the last digit.
         threads = hardware.use_threads(config.trainer.threads or predictor.about["threads"], ranks)
         if device.type == "cuda":
             hardware.use_deterministic_kernels(True)
 
         census, data = Census.of(loader), account(loader)
-        _warn_before(config, predictor, loader, census, data)
-        found = _predict(predictor.to(device), loader, ranks)
+        _warn_before(predictor, loader, data)
+        if trained_on:
+            scored = set(predictor.recipe.targets) <= loader.fields.keys()
+            choosing.warn_of_overlap(census, trained_on, scored=scored, is_new=bool(config.data))
+
         folder = None
         if ranks.is_first:
-            folder = Folder.create(config.out, _default_home(config))
-            with folder.locked():
-                Folder.refuse_used(folder.path)
-                folder.note(
-                    kind="inference",
-                    started=started,
-                    command=command,
-                    config=_as_stored(config, split, threads, ranks),
-                    model=saving.identify(config.run) | predictor.about,
-                    hardware=hardware.describe(device, ranks),
-                    **provenance.software(),
-                    data=data | {"fingerprint": census.fingerprint},
-                )
-                with folder.running(warnings):
-                    census.write(folder.path)
-                    _write(folder, predictor, found, split, warnings)
-        return ranks.from_first(folder)
+            home = Path(config.runs_dir or (run.path if run else "runs"), "inference")
+            folder = Folder.create(config.out, home)
+            stack.enter_context(folder.locked())
+            Folder.refuse_used(folder.path)
+            folder.note(
+                kind="inference",
+                started=started,
+                command=command,
+                config=_as_stored(config, split, threads, ranks),
+                model=saving.identify(config.run) | predictor.about,
+                hardware=hardware.describe(device, ranks),
+                **provenance.software(),
+                data=data | {"fingerprint": census.fingerprint},
+            )
+            census.write(folder.path)
+            stack.enter_context(folder.running(warnings))
+        folder = ranks.from_first(folder)
+        found = _predict(predictor.to(device), loader, folder, ranks)
+        if ranks.is_first:
+            _write(folder, predictor, loader, found, split, warnings)
+        return folder
 
 
-def _warn_before(
-    config: InferConfig, predictor: Predictor, loader: Loader, census: Census, data: dict[str, Any]
-) -> None:
-    is_new = config.data is not None
+def _warn_before(predictor: Predictor, loader: Loader, data: dict[str, Any]) -> None:
     evaluation.refuse_unseen_inputs(predictor, loader, loader.indices)
     warn_of_gaps(data, absent=False)
     if predictor.about["synthetic"] and not data["synthetic"]:
         log.warning("The model was trained on synthetic data, and knows nothing of real data.")
-    if run := _census(config):
-        scored = set(predictor.recipe.targets) <= loader.fields.keys()
-        choosing.warn_of_overlap(census, run, scored=scored, is_new=is_new)
     for caution in predictor.task.cautions():
         log.warning(caution)
 
 
-def _predict(predictor: Predictor, loader: Loader, ranks: Ranks) -> evaluation.Evaluation:
+def _predict(
+    predictor: Predictor, loader: Loader, folder: Folder, ranks: Ranks
+) -> evaluation.Evaluation:
     """Ranks take whole batches in turn, so that their number changes nothing."""
-    plan = ranks.my_turns(loader.plan())
-    watch, mine = RangeWatch(predictor.ranges, loader.fields), []
+    plan, watch = ranks.my_turns(loader.plan()), RangeWatch(predictor.ranges, loader.fields)
+    done = itertools.count(1)
+
+    def on_batch(batch: Batch, outputs: Outputs) -> None:
+        watch.observe(batch)
+        predictor.task.write_batch(folder.path, loader.source, batch, outputs)
+        update(next(done))
+
     with progress_bar("Predicting", len(plan)) as update:
-        for batch in Feed(loader, predictor).batches(plan):
-            mine += evaluation.apply(predictor, [batch], full=True, watch=watch)
-            update(len(mine))
+        batches = Feed(loader, predictor).batches(plan)
+        mine = evaluation.apply(predictor, batches, full=True, on_batch=on_batch)
     results, watches = zip(*ranks.gather((mine, watch)), strict=True)
     for other in watches[1:]:
         watches[0].merge(other)
@@ -105,6 +126,7 @@ def _predict(predictor: Predictor, loader: Loader, ranks: Ranks) -> evaluation.E
 def _write(
     folder: Folder,
     predictor: Predictor,
+    loader: Loader,
     found: evaluation.Evaluation,
     split: str,
     warnings: Sequence[str],
@@ -112,7 +134,8 @@ def _write(
     record, task = folder.record, predictor.task
     synthetic = record["data"]["synthetic"]
     write_predictions(folder.path, found.ids, found.outputs)
-    write_json(folder.path / "metrics.json", found.scores() | {"synthetic": synthetic})
+    more = task.write_summary(folder.path, loader.source, found.ids, found.outputs)
+    write_json(folder.path / "metrics.json", more | found.scores() | {"synthetic": synthetic})
     if record["config"]["report"]:
         from trainrig.report.reports import report_on
 
@@ -134,18 +157,8 @@ def _run_of(config: InferConfig) -> Folder | None:
     return Folder.open(model.parent, "training") if is_in_run else None
 
 
-def _census(config: InferConfig) -> Census | None:
-    run = _run_of(config)
-    return run and Census.read(run)
-
-
-def _default_home(config: InferConfig) -> Path:
-    run = _run_of(config)
-    return (run.path if run else Path("runs")) / "inference"
-
-
 def _as_stored(config: InferConfig, split: str, threads: int, ranks: Ranks) -> dict[str, Any]:
-    stored = config.model_dump(mode="json", exclude={"trust", "out"})
+    stored = config.model_dump(mode="json", exclude={"trust", "out", "runs_dir"})
     stored["trainer"] |= {"threads": threads, "devices": ranks.count}
     for holder, key in (
         (stored, "run"),

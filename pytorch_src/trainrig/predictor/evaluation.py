@@ -1,6 +1,6 @@
 """Applying a predictor to a loader's records. Validation and inference both come through here."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch
 
 from trainrig.data import Batch, Loader
 from trainrig.predictor.predictor import Predictor, join_outputs
-from trainrig.predictor.ranges import RangeWatch
 from trainrig.tasks.base import Outputs, Tally, Task
 
 
@@ -49,19 +48,23 @@ def decoded(predictor: Predictor, batches: Iterable[Batch]) -> Iterator[tuple[Ba
 
 
 def apply(
-    predictor: Predictor, batches: Iterable[Batch], *, full: bool, watch: RangeWatch | None = None
+    predictor: Predictor,
+    batches: Iterable[Batch],
+    *,
+    full: bool,
+    on_batch: Callable[[Batch, Outputs], None] | None = None,
 ) -> list[BatchResult]:
     """The sums of each batch. `full` adds the baselines' sums and keeps the outputs."""
     task, results = predictor.task, []
     for batch, output, outputs in decoded(predictor, batches):
-        result = BatchResult(batch.ids, outputs=outputs if full else {})
+        result = BatchResult(batch.ids, outputs=task.keep(outputs, batch) if full else {})
         if all(name in batch for name in predictor.recipe.targets):
             total, count = task.loss(output, batch)
             result.loss, result.tally = {"loss": (float(total), count)}, task.tally(outputs, batch)
             for name, predicted in task.baselines(batch).items() if full else ():
                 result.baselines[name] = task.tally(predicted, batch)
-        if watch:
-            watch.observe(batch)
+        if on_batch:
+            on_batch(batch, outputs)
         results.append(result)
     return results
 

@@ -20,7 +20,6 @@ from trainrig.data.recipe import Pipeline, Recipe
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.phrases import listed
 from trainrig.predictor.ranges import Ranges, widen
-from trainrig.predictor.scalers import CategoryScaler
 from trainrig.predictor.scaling import Scaling, choose_scalers
 from trainrig.tasks.base import Outputs, Problem, Task
 
@@ -74,8 +73,7 @@ class Predictor(nn.Module):
 
     def survey(self, loader: Loader) -> None:
         """Fit the task's baselines to the training records, and take those into the ranges."""
-        scalers = self.scaling.by_name.values()
-        numeric = [scaler.field for scaler in scalers if not isinstance(scaler, CategoryScaler)]
+        numeric = [scaler.field for scaler in self.scaling.by_name.values() if scaler.has_range]
         for batch in _fitting_batches(loader):
             widen(self.ranges, numeric, batch)
         self.task.fit(_fitting_batches(loader))

@@ -9,6 +9,7 @@ import numpy as np
 from trainrig.data import Batch, Field
 from trainrig.phrases import counted, listed, measured
 from trainrig.predictor.scalers import samples_of
+from trainrig.tasks.base import to_numpy
 
 Ranges = dict[str, dict[str, list[float]]]
 """By field and channel: the lowest value, the highest, and the least of the records' peaks."""
@@ -72,6 +73,15 @@ class RangeWatch:
 
 def _extremes(described: Field, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each record's lowest and highest value and its peak, as (records, channels)."""
-    values = samples_of(described, batch).reshape(len(batch.ids), -1, described.channel_count)
-    low, high = np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1)
+    values, channels = samples_of(described, batch), described.channel_count
+    if described.level in ("node", "edge"):
+        offsets = to_numpy(batch[f"{described.name}_offsets"])
+        filled = np.diff(offsets) > 0
+        starts = offsets[:-1][filled] * (values.size // channels // max(1, offsets[-1]))
+        low, high = np.full((2, len(batch.ids), channels), np.nan)
+        low[filled] = np.fmin.reduceat(values.reshape(-1, channels), starts)
+        high[filled] = np.fmax.reduceat(values.reshape(-1, channels), starts)
+    else:
+        values = values.reshape(len(batch.ids), -1, channels)
+        low, high = np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1)
     return low, high, np.fmax(np.abs(low), np.abs(high))

@@ -64,6 +64,12 @@ def restore(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Pr
     return predictor
 
 
+def with_specs(predictor: Predictor, **specs: Spec) -> Predictor:
+    """A copy whose `model` or `task` is built from other arguments, but holds the same values."""
+    changed = {key: spec.model_dump() for key, spec in specs.items()}
+    return restore(describe(predictor) | changed, tensors_of(predictor)).train(predictor.training)
+
+
 def load_tensors(predictor: Predictor, tensors: Mapping[str, Tensor]) -> None:
     """Like `load_state_dict`, but the fitted buffers of scalers and task take the stored shape."""
     for name, buffer in predictor.named_buffers():

@@ -25,6 +25,8 @@ class Scaler(nn.Module, ABC):
     """
 
     field: Field
+    has_range = True
+    """Whether inference should warn of values far outside those of training."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -174,6 +176,8 @@ class NoScaler(FixedScaler):
 
 class CategoryScaler(Scaler):
     """Each value's place in the sorted training vocabulary, or -1. Models get inputs one-hot."""
+
+    has_range = False
 
     def __init__(self) -> None:
         super().__init__()

@@ -13,7 +13,7 @@ from trainrig.runs.folder import Folder
 
 REPEATS = ("seed", "data_loader.args.seed", "data_loader.args.fold")
 """Runs that differ in nothing else are repeats of one experiment."""
-NOT_COMPARED = ("run_dir", "report", "trust", "format_version")
+NOT_COMPARED = ("runs_dir", "run_dir", "report", "trust", "format_version")
 
 
 @dataclass(frozen=True)

@@ -3,19 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 from torch import Tensor, nn
 
-from trainrig.data import Batch, Field
+from trainrig.data import Batch, Field, Source
 from trainrig.errors import ConfigError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Outputs = dict[str, np.ndarray]
-"""Results in the data's units, records on axis 0. Scalars become columns of predictions.csv."""
+"""Results in the data's units, records on axis 0. Scalars become columns of predictions.csv.
+
+Where records differ in size, the array has dtype object and holds an array for each.
+"""
 Tally = dict[str, tuple[Any, Any]]
 """(sum, count) pairs, which add up over batches and ranks. Either may be an array."""
 
@@ -55,6 +59,8 @@ class Task(nn.Module, ABC):
     maximised: ClassVar[Sequence[str]] = ()
     """The metrics for which more is better."""
     has_class_targets: ClassVar[bool] = False
+    adjustable: ClassVar[Sequence[str]] = ()
+    """The arguments that an inference may override, since nothing fitted depends on them."""
 
     problem: Problem
     columns: Sequence[str] = ()
@@ -103,6 +109,19 @@ class Task(nn.Module, ABC):
         self, passes: Mapping[str, Callable[[], Iterable[Outputs]]], sizes: Mapping[str, int]
     ) -> None:
         """Fit what depends on the trained model. `passes["train"]()` decodes that split."""
+
+    def write_batch(self, folder: Path, source: Source, batch: Batch, outputs: Outputs) -> None:
+        """In an inference, write each record's own files, such as images."""
+
+    def keep(self, outputs: Outputs, batch: Batch) -> Outputs:
+        """What of a batch's outputs stays in memory, for `charts` and the predictions files."""
+        return outputs
+
+    def write_summary(
+        self, folder: Path, source: Source, ids: Sequence[Any], outputs: Outputs
+    ) -> dict[str, Any]:
+        """At the end of an inference, write further files. Returns more keys for metrics.json."""
+        return {}
 
     def unit_of(self, metric: str) -> str:
         return ""

@@ -18,6 +18,7 @@ from trainrig.config.factory import build, require_trust
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Loader
 from trainrig.errors import DataError, Stopped, TrainrigError
+from trainrig.files import absolute
 from trainrig.predictor import Predictor, saving
 from trainrig.runs import provenance
 from trainrig.runs.census import Census, account, in_words, warn_of_gaps
@@ -65,7 +66,7 @@ def _train(config: TrainConfig, resume: Folder | None, command: list[str], ranks
         )
         run = None
         if ranks.is_first:
-            run = resume or Folder.create(config.run_dir, Path("runs", config.name))
+            run = resume or Folder.create(config.run_dir, Path(config.runs_dir, config.name))
             entry = {"command": command, "hardware": hardware.describe(device, ranks)}
             if resume:
                 _note_resume(run, config, loop, entry)
@@ -199,9 +200,12 @@ def _save(loop: Loop, run: Folder) -> None:
 
 def _logger(config: TrainConfig, run: Folder) -> Logger | None:
     offered = {"root_dir": str(run.path), "name": "logs", "version": ""}
-    return config.logger and build(config.logger, Logger, "logger", offered=offered)  # type: ignore[type-abstract]
+    return build(config.logger, Logger, "logger", offered=offered) if config.logger else None  # type: ignore[type-abstract]
 
 
 def _as_stored(config: TrainConfig, run: Folder) -> dict[str, Any]:
     """Trust is given by whoever opens a run, never by the run."""
-    return config.model_dump(mode="json", exclude={"trust"}) | {"run_dir": str(run.path)}
+    return config.model_dump(mode="json", exclude={"trust"}) | {
+        "runs_dir": str(absolute(config.runs_dir)),
+        "run_dir": str(run.path),
+    }

@@ -45,7 +45,9 @@ class Loop:
         self.settings, self.predictor, self.ranks = config.trainer, predictor, ranks
         self.training = Feed(loader, predictor, self.settings.resident_gb)
         validation = loader.subset("val")
-        self.validation = validation and Feed(validation, predictor, self.settings.resident_gb)
+        self.validation = (
+            Feed(validation, predictor, self.settings.resident_gb) if validation else None
+        )
         self.monitor = self._choose_monitor()
         self.steps_per_epoch = math.ceil(len(loader) / self.settings.accumulate)
 

@@ -68,9 +68,8 @@ def inheriting(config: TrainConfig) -> tuple[TrainConfig, Predictor]:
         parts[key] = stored.with_args(**given.args) if given.type == stored.type else stored
         if given.type != stored.type:
             log.info(f"The {key} is {stored.type}, as in init_from.")
-    description = saving.describe(trained) | {key: s.model_dump() for key, s in parts.items()}
     try:
-        predictor = saving.restore(description, saving.tensors_of(trained))
+        predictor = saving.with_specs(trained, **parts)
     except RuntimeError as error:
         raise ConfigError(
             "with these, the weights of init_from do not fit.", "model.args"

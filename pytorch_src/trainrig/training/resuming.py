@@ -9,7 +9,7 @@ from trainrig.runs.census import Census
 from trainrig.runs.folder import Folder
 
 HARMLESS = (
-    *("run_dir", "report", "trust", "logger"),
+    *("runs_dir", "run_dir", "report", "trust", "logger"),
     *("trainer.keep_checkpoints", "trainer.resident_gb"),
     *("trainer.checkpoint_every_steps", "trainer.checkpoint_every_seconds"),
     *(f"data_loader.args.{key}" for key in ("data_dir", "num_workers", "start_method")),
