@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup train test lint
+.PHONY: setup train test test-slow lint
 
 setup: $(INSTALLED)
 
@@ -22,6 +22,9 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadscope
+	$(BIN)/pytest --numprocesses 2 --dist loadscope -m 'not slow'
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow --timeout 1200
 
 include $(wildcard make/*.mk)

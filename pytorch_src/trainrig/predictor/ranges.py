@@ -8,7 +8,7 @@ import numpy as np
 
 from trainrig.data import Batch, Field
 from trainrig.phrases import counted, listed, measured
-from trainrig.predictor.scalers import samples_of
+from trainrig.scalers import samples_of
 from trainrig.tasks.base import to_numpy
 
 Ranges = dict[str, dict[str, list[float]]]

@@ -15,7 +15,7 @@ from trainrig.data.field import TEXT
 from trainrig.data.recipe import Recipe
 from trainrig.errors import ConfigError, DataError
 from trainrig.phrases import listed, suggestion
-from trainrig.predictor.scalers import CategoryScaler, Scaler
+from trainrig.scalers import CategoryScaler, Scaler
 from trainrig.tasks.base import to_numpy, valid_of
 
 SCALED, MODEL_INPUT = "scaled:", "model input:"
@@ -52,11 +52,11 @@ def choose_scalers(
 
 def _spec(written: Any, key: str) -> Spec:
     if isinstance(written, Mapping):
-        return Spec.parse({"module": "trainrig.predictor", **written}, key)
+        return Spec.parse({"module": "trainrig.scalers", **written}, key)
     short = str(written).casefold()
     if short not in SHORT_NAMES:
         raise ConfigError(f"there is no scaler '{written}'. {suggestion(short, SHORT_NAMES)}", key)
-    return Spec(module="trainrig.predictor", type=SHORT_NAMES[short])
+    return Spec(module="trainrig.scalers", type=SHORT_NAMES[short])
 
 
 class Scaling(nn.Module):

@@ -14,6 +14,17 @@ from trainrig.phrases import listed
 from trainrig.tasks.base import to_numpy, valid_of
 from trainrig.terminal import log
 
+__all__ = [
+    "AffineScaler",
+    "CategoryScaler",
+    "FixedScaler",
+    "MinMaxScaler",
+    "NoScaler",
+    "RobustScaler",
+    "Scaler",
+    "StandardScaler",
+]
+
 ROBUST_SAMPLE_VALUES = 4_000_000
 
 
