@@ -18,7 +18,8 @@ ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
 
 # A command's process is forked from a server that has imported these, which saves seconds each.
-PRELOADED = ["torch", "torch._dynamo", "lightning_fabric", "mlcroissant", "matplotlib.figure"]
+PRELOADED = ["torch._dynamo", "mlcroissant", "trainrig.cli.sweep", "trainrig.training.job"]
+PRELOADED += ["trainrig.inference.job", "trainrig.report.reports", "torch_geometric.nn", "zarr"]
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload([*PRELOADED, "support"])
 
@@ -79,6 +80,7 @@ class Command:
 
 
 def _main(arguments, cwd, env, streams, before):
+    multiprocessing.set_start_method(None, force=True)
     os.setpgid(0, 0)
     os.chdir(cwd)
     os.environ.clear()
@@ -144,3 +146,34 @@ def series_args(folder, **args):
     """The loader's arguments for `write_series`."""
     view = {"signal": {"path": "signal/data"}}
     return {"data_dir": str(folder), "view": view, "inputs": ["signal"], "target": "height"} | args
+
+
+def series_config(folder, path="series.json", **args):
+    """Write a config that trains on `write_series` in a moment, and return `-c FILE`."""
+    config = {
+        "report": False,
+        "data_loader": {"type": "CroissantDataLoader", "args": series_args(folder, **args)},
+        "trainer": {"epochs": 3},
+    }
+    Path(path).write_text(json.dumps(config), encoding="utf-8")
+    return "-c", Path(path).resolve()
+
+
+def train(*arguments, to="run", **settings):
+    """Train into the folder `to`, which is returned."""
+    run("train", *arguments, f"run_dir={to}", **settings).ok()
+    return Path(to).resolve()
+
+
+def infer(trained, *arguments, to="out", **settings):
+    """Infer into the folder `to`, which is returned."""
+    run("infer", f"run={trained}", "report=false", *arguments, f"out={to}", **settings).ok()
+    return Path(to).resolve()
+
+
+def weights(trained):
+    return Path(trained, "model", "weights.safetensors").read_bytes()
+
+
+def history(trained):
+    return [json.loads(line) for line in Path(trained, "metrics.jsonl").read_text().splitlines()]

@@ -70,13 +70,12 @@ class AffineScaler(Scaler):
         self.register_buffer("scale", torch.ones((), dtype=torch.float64))
 
     def forward(self, batch: Batch) -> Tensor:
-        dtype = self._working_dtype()
-        shifted = batch[self.field.name].to(dtype) - self.offset.to(dtype)
-        return shifted.div_(self.scale.to(dtype)).float()
+        # In float32, values near 1e6 with a spread of 1 would be off by a few percent of that.
+        return (batch[self.field.name].double() - self.offset).div_(self.scale).float()
 
     def inverse(self, values: Tensor) -> Tensor:
-        dtype = self._working_dtype()
-        return values.to(dtype) * self.scale.to(dtype) + self.offset.to(dtype)
+        unscaled = torch.addcmul(self.offset, values.double(), self.scale)
+        return unscaled.float() if self.field.dtype == "float32" else unscaled
 
     def samples(self, batch: Batch) -> np.ndarray:
         """The batch as float64 (samples, *statistics' shape), with NaN where it is masked."""
@@ -88,11 +87,6 @@ class AffineScaler(Scaler):
         resolution = np.finfo(np.float32 if self.field.dtype == "float32" else float).eps
         self.offset = torch.tensor(offset)
         self.scale = torch.tensor(np.where(scale > resolution * np.abs(offset), scale, 1.0))
-
-    def _working_dtype(self) -> torch.dtype:
-        """Large integers and doubles would lose their differences in float32."""
-        is_wide = self.field.dtype in ("float64", "int64", "int32")
-        return torch.float64 if is_wide else torch.float32
 
 
 class StandardScaler(AffineScaler):
@@ -202,9 +196,9 @@ class CategoryScaler(Scaler):
         return self.fitted["categories"]
 
     def observe(self, batch: Batch) -> None:
-        if self.field.shape:
+        if self.field.shape and self.field.level != "voxel":
             raise ConfigError(f"'{self.field.name}' is an array, so it cannot be a category.")
-        self._seen.update(to_numpy(batch[self.field.name]).tolist())
+        self._seen.update(np.unique(to_numpy(batch[self.field.name])).tolist())
 
     def finish(self) -> None:
         self.fitted["categories"] = sorted(self._seen)

@@ -34,7 +34,7 @@ FORMATS = {
         "AtomicDataLoader",
         "atomic",
         demo="trainrig.datasets.atomic.demo",
-        packages=("ase", "periodictable", "torch_geometric", "zarr"),
+        packages=("ase", "periodictable", "torch_geometric", "vesin", "zarr"),
     ),
     "shards": Format(
         "ShardDataLoader",

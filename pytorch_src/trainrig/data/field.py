@@ -34,12 +34,15 @@ class Field:
     nodes or edges. Channels lie on the last axis; a scalar or a plain series has one. `units`
     holds one unit for all channels, or one each. `mask` names a boolean field that is False
     where this one holds no measurement; its shape is the start of this field's.
+
+    A `voxel` field is a volume, whose first three axes may all differ between records. Whole
+    volumes come one to a batch; in training, an augmentation cuts windows of one size.
     """
 
     name: str
     dtype: str = "float32"
     shape: tuple[int | None, ...] = ()
-    level: Literal["record", "row", "node", "edge"] = "record"
+    level: Literal["record", "row", "node", "edge", "voxel"] = "record"
     channels: tuple[str, ...] = ()
     units: tuple[str, ...] = ()
     axis: Axis | None = None
@@ -52,7 +55,7 @@ class Field:
 
     @property
     def has_channel_axis(self) -> bool:
-        return len(self.shape) > (0 if self.level == "record" else 1)
+        return len(self.shape) > {"record": 0, "voxel": 3}.get(self.level, 1)
 
     @property
     def channel_count(self) -> int:
@@ -94,6 +97,10 @@ class Field:
 
 
 Fields = Mapping[str, Field]
+
+
+def has_volumes(fields: Fields) -> bool:
+    return any(field.level == "voxel" for field in fields.values())
 
 
 def is_missing(values: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 from trainrig.config.factory import build
 from trainrig.config.schema import Spec
 from trainrig.data.batch import Batch, Gathered, collate_fields, stack
-from trainrig.data.field import Fields
+from trainrig.data.field import Fields, has_volumes
 from trainrig.data.options import LoaderOptions
 from trainrig.data.plan import epoch_order, in_batches
 from trainrig.data.recipe import Recipe
@@ -34,6 +34,8 @@ class Loader:
     """
 
     Options: ClassVar[type[LoaderOptions]] = LoaderOptions
+    tied_to_data: ClassVar[Sequence[str]] = ("table",)
+    """Arguments that pick out the training data, and are unset when other data is given."""
 
     def __init__(self, source: Source, **options: Any) -> None:
         self.source = source
@@ -43,6 +45,8 @@ class Loader:
         self._workers: Workers | None = None
         if both := set(self.options.input_names) & set(self.options.target_names):
             raise ConfigError(f"'{both.pop()}' is an input too.", "data_loader.args.target")
+        if self.options.repeats > 1 and not self.options.augment:
+            raise ConfigError("without `augment`, repeats are copies.", "data_loader.args.repeats")
 
     # What a format may override.
 
@@ -50,6 +54,15 @@ class Loader:
     def collate(ids: Sequence[int | str], gathered: Gathered) -> Batch:
         """Turn gathered NumPy arrays into a batch of tensors."""
         return collate_fields(ids, gathered)
+
+    @staticmethod
+    def as_record(given: Any) -> Mapping[str, Any]:
+        """A raw record from what a user hands to `predict`, such as the format's own objects."""
+        return given
+
+    def gains_from_workers(self) -> bool:
+        """Whether `num_workers` should make the batches. They fill the cache in any case."""
+        return True
 
     def default_names(self) -> list[str]:
         """What batches hold when neither `inputs` nor `target` is given."""
@@ -68,7 +81,7 @@ class Loader:
         return self.batches(self.plan())
 
     def __len__(self) -> int:
-        return -(-len(self.indices) // self.options.batch_size)
+        return -(-len(self.indices) * self._repeats // self._batch_size)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order and the augmentation of the next pass."""
@@ -177,26 +190,36 @@ class Loader:
                 self.records.fields[name] = self.source.column_fields()[name]
 
     def plan(self) -> list[np.ndarray]:
-        """The source's indices for each batch of this epoch."""
+        """The source's indices for each batch of this epoch. Repeat n adds n * len(source)."""
         options = self.options
+        entries = np.add.outer(self.indices, np.arange(self._repeats) * len(self.source)).ravel()
         order = epoch_order(
-            len(self.indices),
+            len(entries),
             shuffle=options.shuffle,
             seed=options.seed,
             epoch=self.epoch,
             block=options.shuffle_block,
         )
-        return in_batches(self.indices[order], options.batch_size)
+        return in_batches(entries[order], self._batch_size)
 
     def batches(self, plan: Sequence[np.ndarray]) -> Iterator[Batch]:
         """The batch for each entry of `plan`."""
-        if not self.options.num_workers:
+        if not (self.options.num_workers and self.gains_from_workers()):
             fetch = self._fetcher()
             return (fetch(indices, self.epoch) for indices in plan)
         if self._workers is None:
             options = self.options
             self._workers = Workers(self._fetcher(), options.num_workers, options.start_method)
         return self._workers.run(plan, self.epoch)
+
+    @property
+    def _repeats(self) -> int:
+        return self.options.repeats if self.options.augment else 1
+
+    @property
+    def _batch_size(self) -> int:
+        is_whole = not self.options.augment and has_volumes(self.fields)
+        return 1 if is_whole else self.options.batch_size
 
     def _fetcher(self) -> "_Fetcher":
         augmentations = [
@@ -235,12 +258,13 @@ class _Fetcher:
     collate: Any
 
     def __call__(self, indices: np.ndarray, epoch: int) -> Batch:
+        repeats, indices = np.divmod(indices, len(self.records.source))
         ids = self.records.source.ids[indices].tolist()
         if not self.augmentations:
             return self.collate(ids, self.records.gather(indices))
         fields, records = self.records.fields, self.records.read(indices)
-        for record, id in zip(records, ids, strict=True):
-            random = np.random.default_rng([self.seed, epoch, zlib.crc32(str(id).encode())])
+        for record, id, repeat in zip(records, ids, repeats, strict=True):
+            random = np.random.default_rng([self.seed, epoch, zlib.crc32(str(id).encode()), repeat])
             for augmentation in self.augmentations:
                 record |= augmentation(record, fields, random)
         return self.collate(ids, stack(records, ids, fields))

@@ -20,6 +20,7 @@ class LoaderOptions(Settings):
     where: Where | None = None
     transforms: list[Spec] = []  # noqa: RUF012 (pydantic copies defaults)
     augment: list[Spec] = []  # noqa: RUF012
+    repeats: PositiveInt = 1
     length: PositiveInt | dict[str, PositiveInt] | None = None
     variable_length: Literal["resample", "pad", "error"] = "resample"
     on_error: Literal["raise", "skip"] = "raise"

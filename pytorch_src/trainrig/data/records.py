@@ -48,6 +48,11 @@ class Records:
         self._open(Filling(self._reader, indices.tolist(), self._reader.pipeline.fields, options))
         self._digests = np.append(self._store.digests, b"")[self._row]
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether batches come from the cache, and not from the source."""
+        return self._store.has_values
+
     def sound(self, indices: np.ndarray) -> np.ndarray:
         """Those of `indices` that are not damaged."""
         return indices[~np.isin(indices, list(self.damage))]
@@ -78,7 +83,7 @@ class Records:
         self.fields = self.fields | pipeline.fields
         if changing and self._store.has_values:
             self._key = self._reader.cache_key(indices.tolist())
-            refit = _Refit(self, changing)
+            refit = _Refit(self, changing, self._digests)
             self._open(Filling(refit, indices.tolist(), pipeline.fields, self.options))
 
     def settle_shapes(self, indices: np.ndarray) -> None:
@@ -164,13 +169,15 @@ class _Refit:
 
     records: Records
     steps: Sequence[FitLength]
+    digests: np.ndarray
 
     def __call__(self, indices: Sequence[int]) -> list[Prepared]:
         refitted = []
-        for record in self.records.read(np.array(indices)):
+        for index, record in zip(indices, self.records.read(np.array(indices)), strict=True):
             for step in self.steps:
                 record = record | step(record, {})
-            refitted.append(Prepared({name: np.asarray(value) for name, value in record.items()}))
+            values = {name: np.asarray(value) for name, value in record.items()}
+            refitted.append(Prepared(values, self.digests[index].decode()))
         return refitted
 
 

@@ -29,16 +29,17 @@ def open_loader(config: InferConfig, predictor: Predictor) -> Loader:
         if overrides.get(key, spec.args.get(key)) != spec.args.get(key):
             raise ConfigError(SETTLED, f"data_loader.args.{key}")
     if config.data is not None:
-        spec = spec.with_args(data_dir=config.data)
-        if "table" in spec.args:
-            spec = spec.with_args(table=None)
+        tied = spec.args.keys() & set(predictor.loader_class.tied_to_data)
+        spec = spec.with_args(**dict.fromkeys(tied) | {"data_dir": config.data})
     try:
         return build(spec.with_args(**overrides), Loader, "data_loader")
     except ConfigError as error:
         if error.key != "data_loader.args.data_dir" or "data_dir" in overrides:
             raise
         if config.data is not None:
-            raise ConfigError(f"there is no folder {absolute(config.data)}.", "data") from error
+            raise ConfigError(
+                f"there is no file or folder {absolute(config.data)}.", "data"
+            ) from error
         raise DataError(
             f"The training data is no longer at {spec.args['data_dir']}. Give data=PATH."
         ) from error
@@ -78,7 +79,11 @@ def choose_records(
         raise DataError(f"Every record is damaged. {next(iter(loader.records.damage.values()))}")
     if is_new and selection.absent.any():
         rows = source.ids[selection.absent].tolist()
-        log.warning(f"The table has {counted(len(rows), 'row')} without a file: {listed(rows)}.")
+        log.warning(
+            f"The table has {counted(len(rows), 'row')} without a file: {listed(rows)}."
+            if source.columns
+            else f"Left out as absent from disk: {counted(len(rows), source.noun)} ({listed(rows)})."
+        )
     if is_new and (filtered := int((~selection.wanted).sum())):
         log.warning(f"Left out by where={where}: {counted(filtered, 'record')}.")
     return split

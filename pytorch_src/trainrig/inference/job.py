@@ -139,12 +139,11 @@ def _write(
     if record["config"]["report"]:
         from trainrig.report.reports import report_on
 
-        report_on(folder, task, {split: found}, warnings)
+        report_on(folder, task, loader.source, {split: found}, warnings)
     for finding in task.findings(found.outputs):
         log.info(finding)
-    log.info(
-        f"{'Score: ' if found.metrics else ''}{verdict(task, split, found.scores(), synthetic)}"
-    )
+    sentence = verdict(task, split, found.scores(), loader.source)
+    log.info(f"Score: {sentence}" if found.metrics else sentence)
     log.info(f"Predictions: {short(folder.path / TABLE)}")
     if record["config"]["report"]:
         log.info(f"Report: {short(folder.path / REPORT)}")

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from trainrig.config import factory
 from trainrig.config.schema import Spec
 from trainrig.data import Batch, Field, Loader, Record
 from trainrig.data.batch import stack
-from trainrig.data.field import TEXT
+from trainrig.data.field import TEXT, has_volumes
 from trainrig.data.plan import in_batches
 from trainrig.data.recipe import Pipeline, Recipe
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
@@ -86,12 +86,16 @@ class Predictor(nn.Module):
         sizes = self.scaling.input_sizes(series_apart="in_channels" in named)
         sizes["out_features"] = self.task.out_features
         self.specs["model"] = model
-        self.model = factory.build(model, nn.Module, "model", offered=sizes)
+        self.model = factory.build(model, nn.Module, "model", offered=self.task.model_sizes(sizes))
         self._takes_mask = "mask" in inspect.signature(self.model.forward).parameters
 
     @property
     def device(self) -> torch.device:
         return next(self.buffers()).device
+
+    @cached_property
+    def loader_class(self) -> type[Loader]:
+        return factory.find_class(self.specs["data_loader"], Loader, "data_loader")
 
     def prepare(self, record: Mapping[str, Any]) -> Record:
         """Apply the training transforms to one raw record. Its targets may be missing.
@@ -99,6 +103,7 @@ class Predictor(nn.Module):
         A table is an array with the channels in training's order, or anything that gives a
         column by name, such as a DataFrame.
         """
+        record = self.loader_class.as_record(record)
         given = frozenset(name for name in self.recipe.raw if name in record)
         if given not in self._pipelines:
             self._pipelines[given] = self._pipeline_for(given)
@@ -109,8 +114,7 @@ class Predictor(nn.Module):
         """Join prepared records as the training loader did."""
         ids = list(range(len(records)) if ids is None else ids)
         fields = {n: f for n, f in self.recipe.fields.items() if all(n in r for r in records)}
-        loader = factory.find_class(self.specs["data_loader"], Loader, "data_loader")
-        return loader.collate(ids, stack(records, ids, fields))
+        return self.loader_class.collate(ids, stack(records, ids, fields))
 
     def forward(self, batch: Batch) -> Any:
         """The model's output for a batch of prepared records, still scaled."""
@@ -136,6 +140,7 @@ class Predictor(nn.Module):
             raise DataError("Some records have targets and some do not. Predict for them apart.")
         self.eval()
         parts = []
+        batch_size = 1 if has_volumes(self.recipe.fields) else batch_size
         for start in range(0, len(prepared), batch_size):
             chunk = prepared[start : start + batch_size]
             batch = self.collate(chunk, range(start, start + len(chunk))).to(self.device)
@@ -184,5 +189,6 @@ def _fitting_batches(loader: Loader) -> Iterator[Batch]:
     plain = loader.subset("train")
     assert plain is not None
     values = sum(np.prod([size or 100 for size in f.shape]) for f in loader.fields.values())
-    plan = in_batches(plain.indices, int(np.clip(FITTING_BYTES // (8 * values), 1, 1024)))
+    most = 1 if has_volumes(loader.fields) else 1024
+    plan = in_batches(plain.indices, int(np.clip(FITTING_BYTES // (8 * values), 1, most)))
     return plain.batches(plan)

@@ -75,7 +75,8 @@ def _extremes(described: Field, batch: Batch) -> tuple[np.ndarray, np.ndarray, n
     """Each record's lowest and highest value and its peak, as (records, channels)."""
     values, channels = samples_of(described, batch), described.channel_count
     if described.level in ("node", "edge"):
-        offsets = to_numpy(batch[f"{described.name}_offsets"])
+        key = f"{described.name}_offsets"
+        offsets = to_numpy(batch["ptr" if key not in batch and described.level == "node" else key])
         filled = np.diff(offsets) > 0
         starts = offsets[:-1][filled] * (values.size // channels // max(1, offsets[-1]))
         low, high = np.full((2, len(batch.ids), channels), np.nan)

@@ -94,6 +94,11 @@ def find_model(path: str | Path) -> Path:
             return folder
     if (given / "checkpoints").is_dir():
         raise RunError(f"The run {given} has no model yet. Finish it with resume={given}.")
+    if given.suffix in (".pth", ".pt", ".ckpt", ".onnx"):
+        raise RunError(
+            f"{given} is a checkpoint file, and trainrig cannot load {given.suffix} checkpoints. "
+            "Train again with the same config, and give that run's folder or its model/."
+        )
     raise RunError(f"{given} is neither a run nor a model folder: it has no {DESCRIPTION}.")
 
 

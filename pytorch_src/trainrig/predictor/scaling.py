@@ -110,7 +110,7 @@ class Scaling(nn.Module):
         table: list[Tensor] = []
         for field in self.inputs:
             scaled = self.scale(field.name, batch)
-            if field.level == "row":
+            if field.level in ("row", "voxel"):
                 series = scaled.movedim(-1, 1) if field.has_channel_axis else scaled[:, None]
                 inputs.append(series.clone(memory_format=torch.contiguous_format))
             elif field.shape:
@@ -135,7 +135,7 @@ class Scaling(nn.Module):
 
     def input_sizes(self, series_apart: bool) -> dict[str, int]:
         """`in_features` counts the values of all inputs, less the series if those are apart."""
-        series = [field for field in self.inputs if field.level == "row"]
+        series = [field for field in self.inputs if field.level in ("row", "voxel")]
         return {
             "in_channels": sum(field.channel_count for field in series),
             "in_features": sum(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrig.config.reading import to_yaml
+from trainrig.data import Source
 from trainrig.phrases import counted
 from trainrig.predictor.evaluation import Evaluation
 from trainrig.report import learning
@@ -18,7 +19,11 @@ from trainrig.tasks import Chart, Task
 
 
 def report_on(
-    folder: Folder, task: Task, evaluations: Mapping[str, Evaluation], warnings: Sequence[str]
+    folder: Folder,
+    task: Task,
+    source: Source,
+    evaluations: Mapping[str, Evaluation],
+    warnings: Sequence[str],
 ) -> None:
     """Write a run's or an inference's report. The first of `evaluations` is drawn."""
     record = folder.record
@@ -32,7 +37,7 @@ def report_on(
 
     Page(
         title=f"Training: {record['config']['name']}" if is_training else "Inference",
-        lead=verdict(task, split, scores[split], synthetic),
+        lead=verdict(task, split, scores[split], source),
         synthetic=synthetic,
         findings=task.findings(shown.outputs),
         warnings=warnings,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from trainrig.data import Source
 from trainrig.phrases import counted, measured
 from trainrig.runs.ranking import Table
 from trainrig.tasks import Task
@@ -11,10 +12,10 @@ Scores = Mapping[str, Any]
 """The content of `metrics.json`."""
 
 
-def verdict(task: Task, split: str, scores: Scores, synthetic: bool) -> str:
+def verdict(task: Task, split: str, scores: Scores, source: Source) -> str:
     """The main score beside that of the strongest baseline."""
-    kinds = ["synthetic"] * synthetic + [split] * (split != "all")
-    records = counted(scores["records"], " ".join([*kinds, "record"]))
+    kinds = ["synthetic"] * source.synthetic + [split] * (split != "all")
+    records = counted(scores["records"], " ".join([*kinds, source.noun]))
     name, unit = task.score, task.unit_of(task.score)
     if name not in scores["metrics"]:
         return f"Predicted for {records}. The data has no targets to score against."

@@ -27,6 +27,10 @@ Tally = dict[str, tuple[Any, Any]]
 class Scales(Protocol):
     """The fitted scalers, as a task sees them."""
 
+    @property
+    def by_name(self) -> Mapping[str, Any]:
+        """Each field's scaler, for a task that needs more of one than `scale` and `unscale`."""
+
     def scale(self, name: str, batch: Batch) -> Tensor: ...
 
     def unscale(self, name: str, values: Tensor) -> Tensor: ...
@@ -78,6 +82,10 @@ class Task(nn.Module, ABC):
     @abstractmethod
     def out_features(self) -> int:
         """How many numbers the model gives for a record."""
+
+    def model_sizes(self, sizes: dict[str, int]) -> dict[str, int]:
+        """What the model's constructor is offered, of the `sizes` that the fields suggest."""
+        return sizes
 
     def fit(self, batches: Iterable[Batch]) -> None:
         """Learn the baselines from the training records."""

@@ -48,7 +48,7 @@ def finish(loop: Loop, run: Folder, warnings: Sequence[str], *, report: bool) ->
     if report:
         from trainrig.report.reports import report_on
 
-        report_on(run, predictor.task, evaluations, warnings)
+        report_on(run, predictor.task, loader.source, evaluations, warnings)
     else:
         (run.path / REPORT).unlink(missing_ok=True)  # It would be of the run before its resume.
 
@@ -56,7 +56,7 @@ def finish(loop: Loop, run: Folder, warnings: Sequence[str], *, report: bool) ->
     log.info(f"Kept epoch {progress.best_epoch} of {progress.epoch}, by {loop.monitor.key}.\n")
     for finding in predictor.task.findings(shown.outputs):
         log.info(finding)
-    log.info(f"Score: {verdict(predictor.task, split, shown.scores(), loader.source.synthetic)}")
+    log.info(f"Score: {verdict(predictor.task, split, shown.scores(), loader.source)}")
     if report:
         log.info(f"Report: {short(run.path / REPORT)}")
 
