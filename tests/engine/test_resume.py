@@ -3,6 +3,7 @@ import random
 import resource
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -165,12 +166,8 @@ def test_a_pickled_object_in_a_checkpoint_does_not_run(series):
     assert not Path("sprung").exists()
 
 
-def fill_the_disk():
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
-
-
 def test_a_write_that_fails_is_an_error_and_the_checkpoint_before_it_resumes(stopped):
+    fill_the_disk = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (10_000, 10_000))
     result = run("train", "resume=run", "data_loader.args.num_workers=0", before=fill_the_disk)
     result.refused("Cannot write", "step-000000011.pt")
     assert newest_step("run") == 10

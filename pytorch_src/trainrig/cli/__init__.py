@@ -31,6 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"trainrig {trainrig.__version__}" if command == "--version" else _usage())
         return 0
     show_log()
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises against a setting we need.
     try:
         if command not in COMMANDS:
             raise ConfigError(f"There is no command '{command}'. {suggestion(command, COMMANDS)}")

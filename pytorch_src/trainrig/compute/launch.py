@@ -23,17 +23,22 @@ from trainrig.terminal import is_log_shown, show_log
 
 T = TypeVar("T")
 
+_has_computed = False
+
 
 def on_ranks(count: int, work: Callable[[Ranks], T]) -> T:
     """The first rank's result of `work`. Under torchrun, this process is a rank already."""
+    global _has_computed
     if count == 1 or is_launched():
+        _has_computed = True
         with joined() as ranks:
             return work(ranks)
 
-    # Forked from a server, the ranks share one import of torch and none of this process's threads.
-    context = multiprocessing.get_context("forkserver")
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises against a setting we need.
-    context.set_forkserver_preload([getattr(work, "func", work).__module__, "torch._dynamo"])
+    # Forked ranks share one import of torch. Its threads and CUDA do not survive a fork, so once
+    # those may be in use, as in a sweep, the ranks are forked from a fresh server.
+    can_fork = sys.platform == "linux" and not _has_computed
+    context: Any = multiprocessing.get_context("fork" if can_fork else "forkserver")
+    context.set_forkserver_preload([getattr(work, "func", work).__module__])
     processes: list[Any] = []
     answers = []
 

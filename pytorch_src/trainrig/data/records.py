@@ -43,6 +43,8 @@ class Records:
         self._reader = Reader(source, Pipeline(recipe, self._available, self._stored))
 
         self.damage: dict[int, str] = {}
+        for index in np.intersect1d(indices, np.array(list(source.damaged), int)).tolist():
+            self._note_damage(index, f"{source.locate(index)}: {source.damaged[index]}")
         self._check_columns(indices, optional)
         self._key = self._reader.cache_key(indices.tolist()) if self._stored else None
         self._open(Filling(self._reader, indices.tolist(), self._reader.pipeline.fields, options))

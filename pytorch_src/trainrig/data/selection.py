@@ -46,6 +46,7 @@ def select(
     if source.unreadable and options.on_error == "raise":
         raise refuse_damage(source.unreadable[0])
     wanted = matching_rows(where, source.columns, len(source))
+    wanted[list(source.damaged)] = True  # Nobody can tell whether they would pass.
     needs_files = not set(needed) <= source.columns.keys()
     usable = wanted & source.present() if needs_files else wanted
     if not usable.any():

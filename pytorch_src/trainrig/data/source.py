@@ -43,6 +43,8 @@ class Source(ABC):
     synthetic: bool = False
     unreadable: Sequence[str] = ()
     """What is wrong with each container, such as a zip, whose records cannot even be listed."""
+    damaged: Mapping[int, str] = MappingProxyType({})
+    """What is wrong with each record whose columns could not be read, by index."""
     unlisted: Sequence[str] = ()
     """Files that belong to no record."""
 

@@ -82,7 +82,7 @@ def choose_records(
         log.warning(
             f"The table has {counted(len(rows), 'row')} without a file: {listed(rows)}."
             if source.columns
-            else f"Left out as absent from disk: {counted(len(rows), source.noun)} ({listed(rows)})."
+            else f"Absent from disk: {counted(len(rows), source.noun)} ({listed(rows)})."
         )
     if is_new and (filtered := int((~selection.wanted).sum())):
         log.warning(f"Left out by where={where}: {counted(filtered, 'record')}.")

@@ -109,6 +109,6 @@ def _added(tallies: Iterable[Tally]) -> Tally:
     added: Tally = {}
     for tally in tallies:
         for name, (total, count) in tally.items():
-            so_far = added.get(name, (0, 0))
-            added[name] = (so_far[0] + total, so_far[1] + count)
+            so_far = added.get(name)
+            added[name] = (so_far[0] + total, so_far[1] + count) if so_far else (total, count)
     return added

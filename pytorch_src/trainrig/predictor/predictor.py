@@ -1,8 +1,8 @@
 """The Predictor: recipe, scalers, model and task."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import is_dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -97,7 +97,7 @@ class Predictor(nn.Module):
     def loader_class(self) -> type[Loader]:
         return factory.find_class(self.specs["data_loader"], Loader, "data_loader")
 
-    def prepare(self, record: Mapping[str, Any]) -> Record:
+    def prepare(self, record: Any) -> Record:
         """Apply the training transforms to one raw record. Its targets may be missing.
 
         A table is an array with the channels in training's order, or anything that gives a
@@ -123,9 +123,9 @@ class Predictor(nn.Module):
             model = partial(model, mask=self.scaling.series_mask(batch))
         return self.task.call(model, self.scaling.model_inputs(batch), batch)
 
-    def predict(self, records: Iterable[Mapping[str, Any]], batch_size: int = 64) -> Outputs:
+    def predict(self, records: Any, batch_size: int = 64) -> Outputs:
         """Raw records in; arrays in the data's units out, named as `infer.py` names them."""
-        if isinstance(records, Mapping):
+        if isinstance(records, Mapping) or is_dataclass(records):
             records = [records]
         prepared = []
         for position, record in enumerate(records):

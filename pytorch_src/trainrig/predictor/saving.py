@@ -102,6 +102,13 @@ def find_model(path: str | Path) -> Path:
     raise RunError(f"{given} is neither a run nor a model folder: it has no {DESCRIPTION}.")
 
 
+def read_description(path: str | Path) -> dict[str, Any]:
+    file = find_model(path) / DESCRIPTION
+    description = read_json(file, RunError)
+    check_version(description.get("format_version"), MODEL_VERSION, file)
+    return description
+
+
 def identify(path: str | Path) -> dict[str, str]:
     """Where a model is, and a digest of all that it holds."""
     folder = find_model(path)
@@ -115,8 +122,7 @@ def load_model(path: str | Path, *, trust: bool = False) -> Predictor:
     `trust=True` lets it import modules outside trainrig, which runs their code.
     """
     folder = find_model(path)
-    description = read_json(folder / DESCRIPTION, RunError)
-    check_version(description.get("format_version"), MODEL_VERSION, folder / DESCRIPTION)
+    description = read_description(folder)
     if not trust:
         require_trust(description, folder / DESCRIPTION)
     try:

@@ -58,7 +58,7 @@ class Task(nn.Module, ABC):
     as JSON values. Both are saved with the model.
     """
 
-    score: ClassVar[str]
+    score: str
     """The metric to quote first."""
     maximised: ClassVar[Sequence[str]] = ()
     """The metrics for which more is better."""

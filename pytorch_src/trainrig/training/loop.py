@@ -153,6 +153,8 @@ class Loop:
         }
         if not all(map(math.isfinite, line.values())):
             raise DivergedError(f"Validation gives NaN or infinity after step {progress.step}.")
+        if (key := self.monitor.key) not in line:
+            raise ConfigError(f"the validation records give no {key}.", "trainer.monitor")
         if self.validation is None:
             self._require_sound_weights()
         progress.finish_epoch(line, self.monitor, self.settings.min_delta)

@@ -12,6 +12,7 @@ from trainrig.config.factory import require_trust
 from trainrig.config.layers import differences
 from trainrig.config.reading import read_settings
 from trainrig.config.schema import InferConfig, TrainConfig
+from trainrig.data.recipe import Recipe
 from trainrig.errors import DataError, RunError
 from trainrig.predictor import saving
 from trainrig.runs import provenance
@@ -67,7 +68,10 @@ def _repeat_training(run: Folder, scratch: Path, findings: Findings, trust: bool
     uncached = config.data_loader.with_args(**_no_cache(config.data_loader.args))
     _, loader = preparing.open_loader(config.model_copy(update={"data_loader": uncached}))
     if config.init_from:
-        loader.adopt(saving.load_model(run.path, trust=trust).recipe)
+        described = saving.read_description(run.path)
+        if not trust:
+            require_trust(described, run.path)
+        loader.adopt(Recipe.from_json(described["recipe"]))
     if not _same_data(run, Census.of(loader), findings):
         return None
     log.info("The records are the same. Training again...")
@@ -82,7 +86,7 @@ def _repeat_inference(
 
     here = {"out": str(scratch / "inference"), "report": False, "trust": trust}
     settings = folder.record["config"] | here
-    stored = saving.load_model(settings["run"], trust=trust).specs["data_loader"].args
+    stored = saving.read_description(settings["run"])["data_loader"]["args"]
     settings["data_loader"]["args"] |= _no_cache(stored)
     with _quiet_and_cold(None):
         again = infer(InferConfig.parse(settings))
