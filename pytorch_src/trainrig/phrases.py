@@ -1,7 +1,11 @@
 """Pieces of wording that messages share."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 def counted(number: int, noun: str) -> str:
@@ -27,3 +31,8 @@ def suggestion(name: object, valid: Iterable[object]) -> str:
 def measured(value: float, unit: str = "") -> str:
     """A score to four significant digits, with its unit."""
     return f"{value:.4g} {unit}".strip()
+
+
+def inert(text: str) -> str:
+    """An apostrophe keeps a spreadsheet from taking text for a formula."""
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -3,7 +3,6 @@
 import csv
 import io
 import math
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from trainrig.files import atomic_file, write_text
+from trainrig.phrases import inert
 from trainrig.tasks import Outputs
 
 TABLE, ARRAYS = "predictions.csv", "predictions.npz"
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 def write_predictions(folder: Path, ids: Sequence[int | str], outputs: Outputs) -> None:
@@ -36,11 +34,6 @@ def write_predictions(folder: Path, ids: Sequence[int | str], outputs: Outputs) 
     if arrays:
         with atomic_file(folder / ARRAYS) as file:
             np.savez(file, id=np.array(ids), **arrays)
-
-
-def inert(text: str) -> str:
-    """An apostrophe keeps a spreadsheet from taking text for a formula."""
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 def _cell(value: Any) -> str:
