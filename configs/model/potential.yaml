@@ -1,0 +1,4 @@
+# A message-passing interatomic potential
+module: datasets.atomic
+type: Potential
+args: {}

@@ -1,0 +1,108 @@
+"""Reading runs of rows from one Zarr array, decoding each chunk that they touch once."""
+
+import math
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from trainrig.datasets.atomic.packed import Rows
+from trainrig.errors import DamagedRecordError, DataError
+
+WINDOW_BYTES = 32 * 2**20
+MOST_BYTES = 4 * 2**30
+"""The limit on whatever must be in memory at once: a chunk, a sample's field or a pointer array."""
+
+_CHUNK_KEY = re.compile(r"(?:c[/.])?(\d+)(?:[/.]\d+)*")
+
+
+def open_array(root: Path, key: str, mode: str = "r") -> Any:
+    try:
+        return zarr.open_array(root / key, mode=mode, zarr_format=3)
+    except Exception as error:  # Zarr has no common base for what bad metadata raises.
+        raise DataError(f"the array {key} is missing or unreadable ({error}).") from error
+
+
+def require_size(what: str, size: int) -> None:
+    if size > MOST_BYTES:
+        raise DataError(f"{what} takes {size / 2**30:,.1f} GiB, and the limit is 4 GiB.")
+
+
+class StoredArray:
+    """The first `rows` rows of an array. The rows last decoded stay in memory."""
+
+    def __init__(self, root: Path, key: str, rows: int) -> None:
+        self.key, self.rows = key, rows
+        self._array = array = open_array(root, key)
+        if array.dtype.kind not in "biuf" or not array.shape or not all(array.chunks):
+            raise DataError(f"{key} is not an array of numbers.")
+        if array.shape[0] < rows:
+            raise DataError(
+                f"{key} has {array.shape[0]:,} rows, but its samples need {rows:,}. An append that "
+                "skipped this field leaves it so."
+            )
+        self.stored_rows: int = array.shape[0]
+        self.dtype: np.dtype = array.dtype.newbyteorder("=")
+        self.width: tuple[int, ...] = array.shape[1:]
+        self.row_bytes = math.prod(self.width) * self.dtype.itemsize
+        self.chunk_rows: int = array.chunks[0]
+        require_size(f"a chunk of {key}", math.prod(array.chunks) * self.dtype.itemsize)
+        require_size(f"a chunk of {key}", min(rows, self.chunk_rows) * self.row_bytes)
+        self.decoded_bytes = 0
+        self.hold(np.empty((0, *self.width), self.dtype))
+
+    def hold(self, values: np.ndarray, start: int = 0) -> None:
+        """Serve the rows from `start` on from `values`."""
+        self._held = start, values
+
+    def missing_chunks(self, files: Iterable[str]) -> int:
+        """How many chunks, or shards, are not among the `files` of the array's folder."""
+        sizes = self._array.shards or self._array.chunks
+        grid = [-(-n // size) for n, size in zip((self.rows, *self.width), sizes, strict=True)]
+        keys = filter(None, map(_CHUNK_KEY.fullmatch, files))
+        return max(0, math.prod(grid) - sum(int(key[1]) < grid[0] for key in keys))
+
+    def decode(self, start: int, stop: int) -> np.ndarray:
+        try:
+            values = np.ascontiguousarray(self._array[start : min(stop, self.rows)], self.dtype)
+        except Exception as error:  # Each codec raises its own kind.
+            raise DamagedRecordError(f"a chunk of {self.key} is damaged ({error}).") from error
+        self.decoded_bytes += values.nbytes
+        return values
+
+    def gather(self, rows: Rows) -> np.ndarray:
+        """A copy of `rows`. Beside that, it needs memory for a window or two chunks."""
+        held = self._held[1]
+        if len(held) == self.rows:
+            return rows.of(held)
+        gathered = np.empty((rows.total, *self.width), self.dtype)
+        order = np.flatnonzero(rows.counts)
+        if not len(order):
+            return gathered
+        order = order[np.argsort(rows.starts[order])]
+        runs = np.stack([rows.starts, rows.counts, rows.offsets[:-1]], axis=1)[order]
+        first, last = (
+            runs[:, 0] // self.chunk_rows,
+            (runs[:, 0] + runs[:, 1] - 1) // self.chunk_rows,
+        )
+        window = first // max(1, WINDOW_BYTES // max(1, self.chunk_rows * self.row_bytes))
+        breaks = np.flatnonzero((first[1:] > last[:-1] + 1) | (window[1:] != window[:-1])) + 1
+        for group in np.split(np.arange(len(runs)), breaks):
+            base, values = self._chunks(int(first[group[0]]), int(last[group[-1]]) + 1)
+            for start, count, place in runs[group].tolist():
+                gathered[place : place + count] = values[start - base : start - base + count]
+        return gathered
+
+    def _chunks(self, first: int, end: int) -> tuple[int, np.ndarray]:
+        """Rows that cover these chunks, and the number of the first of them."""
+        start, stop = first * self.chunk_rows, min(end * self.chunk_rows, self.rows)
+        base, held = self._held
+        held_to = base + len(held)
+        if not base <= start < held_to:
+            self.hold(self.decode(start, stop), start)
+        elif stop > held_to:
+            self.hold(np.concatenate([held[start - base :], self.decode(held_to, stop)]), start)
+        return self._held

@@ -1,0 +1,141 @@
+"""`DataLoader`: an atomic dataset's batches, read ahead in fused windows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler
+
+from trainrig.data.plan import epoch_order, in_batches
+from trainrig.datasets.atomic.batch import Batch
+from trainrig.datasets.atomic.datasets import BatchTransform
+from trainrig.datasets.atomic.prefetching import BatchDatasetProtocol, Stream
+from trainrig.errors import ConfigError
+
+
+class DataLoader:
+    """Yields a `Batch` at a time, and reads `prefetch_factor` of them at once, on a thread.
+
+    A shuffled order is a function of `seed` and the epoch. The seed defaults to a draw from torch's
+    generator, and each pass is the next epoch unless `set_epoch` says otherwise. `shuffle_block`
+    keeps runs of that many neighbours together, for a store too large for the cache.
+    """
+
+    def __init__(
+        self,
+        dataset: BatchDatasetProtocol,
+        *,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        prefetch_factor: int = 2,
+        num_streams: int = 4,
+        use_streams: bool = True,
+        pin_memory: bool = False,
+        batch_transforms: Sequence[BatchTransform] | None = None,
+        seed: int | None = None,
+        shuffle_block: int | None = None,
+    ) -> None:
+        for key, value, least in (
+            ("batch_size", batch_size, 1),
+            ("prefetch_factor", prefetch_factor, 0),
+            ("num_streams", num_streams, 0),
+            ("shuffle_block", 1 if shuffle_block is None else shuffle_block, 1),
+        ):
+            if value < least:
+                raise ConfigError(f"got {value}, but it takes at least {least}.", key)
+        if batch_sampler is not None and (sampler is not None or shuffle):
+            raise ConfigError("it decides the order, so drop sampler and shuffle.", "batch_sampler")
+        self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
+        self.shuffle, self.shuffle_block = shuffle, shuffle_block
+        self.sampler, self.batch_sampler = sampler, batch_sampler
+        self.prefetch_factor, self.num_streams = prefetch_factor, num_streams
+        self.use_streams = use_streams and torch.cuda.is_available()
+        self.pin_memory, self.batch_transforms = pin_memory, list(batch_transforms or ())
+        if pin_memory and hasattr(dataset, "pin_memory"):
+            dataset.pin_memory = True
+        self.seed = int(torch.randint(2**32, ())) if seed is None and shuffle else seed or 0
+        self._epoch = self._skipped = 0
+        self._streams: list[Stream] = [None]
+        if self.use_streams and num_streams:
+            device = getattr(dataset, "target_device", None)
+            if device is None or device.type == "cuda":
+                self._streams = [torch.cuda.Stream(device) for _ in range(num_streams)]
+
+    def __len__(self) -> int:
+        if self.batch_sampler is not None:
+            return len(self.batch_sampler)
+        count = len(self.dataset if self.sampler is None else self.sampler)
+        return count // self.batch_size if self.drop_last else -(-count // self.batch_size)
+
+    @property
+    def effective_read_window(self) -> int:
+        """The most samples in one read."""
+        return self.batch_size * max(1, self.prefetch_factor)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass, a sampler's too."""
+        self._epoch = epoch
+        for sampler in (
+            self.sampler,
+            self.batch_sampler,
+            getattr(self.batch_sampler, "sampler", None),
+        ):
+            if sampler is not None and hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+
+    def set_epoch_step(self, step: int) -> None:
+        """Start the next pass at its batch `step`, without reading those before."""
+        if step < 0:
+            raise ConfigError(f"got {step}, but it takes at least 0.", "step")
+        self._skipped = step
+
+    def __iter__(self) -> Iterator[Batch]:
+        plan = islice(self._plan(), self._skipped, None)
+        self._epoch, self._skipped = self._epoch + 1, 0
+        return self._transformed(self._batches(plan))
+
+    def _plan(self) -> Iterable[Sequence[int]]:
+        if self.batch_sampler is not None:
+            return self.batch_sampler
+        if self.sampler is not None:
+            return BatchSampler(self.sampler, self.batch_size, self.drop_last)
+        order = epoch_order(
+            len(self.dataset),
+            shuffle=self.shuffle,
+            seed=self.seed,
+            epoch=self._epoch,
+            block=self.shuffle_block,
+        )
+        return (indices.tolist() for indices in in_batches(order, self.batch_size)[: len(self)])
+
+    def _transformed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            for transform in self.batch_transforms:
+                batch = transform(batch)
+            yield batch
+
+    def _batches(self, plan: Iterator[Sequence[int]]) -> Iterator[Batch]:
+        """The next window is read while this one is used."""
+        dataset, streams = self.dataset, cycle(self._streams)
+        windows = iter(lambda: list(islice(plan, max(1, self.prefetch_factor))), [])
+        # A dataset has one queue. If another pass is using it, this one reads as it goes.
+        if not self.prefetch_factor or dataset.has_pending_fused_batches():
+            for window in windows:
+                yield from dataset.load_batches(window)
+            return
+        window = next(windows, [])
+        if window:
+            dataset.prefetch_fused_batches(window, next(streams))
+        try:
+            while window:
+                batches = list(dataset.get_fused_batches())
+                if window := next(windows, []):
+                    dataset.prefetch_fused_batches(window, next(streams))
+                yield from batches
+        finally:
+            if window:
+                dataset.cancel_prefetch()

@@ -1,0 +1,194 @@
+"""`Dataset`, which reads as it is asked, and `InMemoryDataset`."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from trainrig.datasets.atomic.batch import Batch, pack_samples
+from trainrig.datasets.atomic.data import AtomicData, Device, Graphs
+from trainrig.datasets.atomic.packed import Packed, as_positions, join
+from trainrig.datasets.atomic.prefetching import (
+    IndexLists,
+    PrefetchingDataset,
+    Sample,
+    choose_device,
+)
+from trainrig.datasets.atomic.reader import Metadata, ReaderProtocol, reads_packed
+from trainrig.datasets.atomic.schema import NEIGHBORS
+from trainrig.datasets.atomic.validation import pack_sample, validated
+from trainrig.errors import ConfigError, DataError
+
+SampleTransform = Callable[[AtomicData, Metadata], Sample]
+BatchTransform = Callable[[Batch], Batch]
+G = TypeVar("G", bound=Graphs)
+
+
+class Dataset(PrefetchingDataset):
+    """A reader's samples as `(AtomicData, metadata)` pairs or as batches, on `device`.
+
+    `num_workers` is the number of threads that prefetch. `transforms` apply to each sample once
+    it is on the device, in batches too. `skip_validation` leaves batches as they were read.
+    """
+
+    def __init__(
+        self,
+        reader: ReaderProtocol,
+        *,
+        device: Device | None = None,
+        num_workers: int = 2,
+        skip_validation: bool = False,
+        transforms: Sequence[SampleTransform] | None = None,
+    ) -> None:
+        if not isinstance(reader, ReaderProtocol):
+            raise TypeError(f"A reader needs read_many, __len__ and close. Got {reader!r:.80}.")
+        super().__init__(num_workers)
+        self.reader: Any = reader
+        self.target_device, self.skip_validation = choose_device(device), skip_validation
+        self.transforms = list(transforms or ())
+        self.pin_memory = bool(getattr(reader, "pin_memory", False))
+
+    def __len__(self) -> int:
+        return len(self.reader)
+
+    @property
+    def pin_memory(self) -> bool:
+        """Whether tensors pass through pinned memory. Without a GPU it has no effect."""
+        return self._pins
+
+    @pin_memory.setter
+    def pin_memory(self, pins: bool) -> None:
+        self._pins = pins
+        if hasattr(self.reader, "pin_memory"):
+            self.reader.pin_memory = pins
+
+    @property
+    def field_names(self) -> list[str]:
+        if hasattr(self.reader, "field_names"):
+            return list(self.reader.field_names)
+        return list(self._raw([0])[0][0]) if len(self) else []
+
+    def get_metadata(self, index: int) -> tuple[int, int]:
+        """A sample's numbers of atoms and of edges, without validating it."""
+        if hasattr(self.reader, "get_metadata"):
+            return self.reader.get_metadata(index)
+        raw = self._raw([index])[0][0]
+        return len(raw["atomic_numbers"]), 0 if raw.get(NEIGHBORS) is None else len(raw[NEIGHBORS])
+
+    def read_many(self, indices: Sequence[int]) -> list[Sample]:
+        if not len(indices):
+            return []
+        if reads_packed(self.reader):
+            whole = self._placed(Batch.of(self._read(indices, validate=True)))
+            metadata = map(self.reader.describe, as_positions(indices, len(self)).tolist())
+            samples = list(zip(whole.to_data_list(), metadata, strict=True))
+        else:  # Samples that are not batched need not have the same fields.
+            packs = ((pack_sample(raw, self._levels), about) for raw, about in self._raw(indices))
+            samples = [(self._placed(AtomicData.of(validated(p))), about) for p, about in packs]
+        for transform in self.transforms:
+            samples = [transform(*sample) for sample in samples]
+        return samples
+
+    def close(self) -> None:
+        super().close()
+        self.reader.close()
+
+    def _read_batches(self, lists: IndexLists) -> list[Batch]:
+        indices, sizes = list(chain.from_iterable(lists)), [len(indices) for indices in lists]
+        if not self.transforms:
+            whole = self._placed(Batch.of(self._read(indices, not self.skip_validation)))
+            return [Batch.of(part) for part in whole.packed.split(sizes)]
+        samples, ends = [data for data, _ in self.read_many(indices)], np.cumsum(sizes)
+        return [
+            Batch.from_data_list(samples[end - size : end], skip_validation=self.skip_validation)
+            for end, size in zip(ends, sizes, strict=True)
+        ]
+
+    def _read(self, indices: Sequence[int], validate: bool) -> Packed:
+        if is_checked := reads_packed(self.reader):
+            packed = self.reader.read_packed(indices)
+        else:
+            packed = pack_samples([raw for raw, _ in self._raw(indices)], self._levels)
+        return validated(packed, check_neighbors=not is_checked) if validate else packed
+
+    def _raw(self, indices: Sequence[int]) -> list[Any]:
+        samples = list(self.reader.read_many(as_positions(indices, len(self)).tolist()))
+        if len(samples) != len(indices):
+            raise DataError(f"The reader gave {len(samples)} samples for {len(indices)} indices.")
+        return samples
+
+    @property
+    def _levels(self) -> dict[str, str]:
+        return getattr(self.reader, "field_levels", None) or {}
+
+    def _placed(self, graphs: G) -> G:
+        return _placed(graphs, self.target_device, self.pin_memory)
+
+
+class InMemoryDataset(PrefetchingDataset):
+    """All samples in one `Batch`: given, or read from `reader` `chunk_size` samples at a time.
+
+    `batch_transforms` apply once, as it is loaded. With `device`, what it serves is moved there.
+    """
+
+    def __init__(
+        self,
+        in_memory_batch: Batch | None = None,
+        *,
+        reader: ReaderProtocol | None = None,
+        chunk_size: int = 4096,
+        device: Device | None = None,
+        skip_validation: bool = False,
+        batch_transforms: Sequence[BatchTransform] | None = None,
+    ) -> None:
+        if (in_memory_batch is None) == (reader is None):
+            raise ConfigError("Give InMemoryDataset either a batch or a reader.")
+        if chunk_size < 1:
+            raise ConfigError(f"got {chunk_size}, but it takes at least 1.", "chunk_size")
+        super().__init__(num_workers=1)
+        self.reader, self.pin_memory = reader, False
+        self.target_device = None if device is None else choose_device(device)
+        chunks: Any = [in_memory_batch]
+        if reader is not None:
+            source = Dataset(reader, device="cpu", skip_validation=skip_validation)
+            everything = range(len(source))
+            starts = everything[::chunk_size] or [0]
+            chunks = (source.get_batch(everything[start : start + chunk_size]) for start in starts)
+        for transform in batch_transforms or ():
+            chunks = map(transform, chunks)
+        packs = [chunk.packed for chunk in chunks]
+        self.in_memory_batch = Batch.of(join(packs) if len(packs) > 1 else packs[0])
+
+    def __len__(self) -> int:
+        return len(self.in_memory_batch)
+
+    @property
+    def field_names(self) -> list[str]:
+        return list(self.in_memory_batch.to_dict())
+
+    def get_metadata(self, index: int) -> tuple[int, int]:
+        at, packed = as_positions([index], len(self))[0], self.in_memory_batch.packed
+        return int(packed.atoms[at]), int(packed.edges[at])
+
+    def read_many(self, indices: Sequence[int]) -> list[Sample]:
+        return [(data, {}) for data in self._select(indices).to_data_list()]
+
+    def close(self) -> None:
+        super().close()
+        if self.reader is not None:
+            self.reader.close()
+
+    def _read_batches(self, lists: IndexLists) -> list[Batch]:
+        return [self._select(indices) for indices in lists]
+
+    def _select(self, indices: Sequence[int]) -> Batch:
+        batch = self.in_memory_batch.index_select(as_positions(indices, len(self)))
+        return _placed(batch, self.target_device or batch.device, self.pin_memory)
+
+
+def _placed(graphs: G, device: torch.device, pins: bool) -> G:
+    if pins := pins and torch.cuda.is_available() and graphs.device.type == "cpu":
+        graphs = graphs.pin_memory()
+    return graphs if graphs.device == device else graphs.to(device, non_blocking=pins)

@@ -1,0 +1,199 @@
+"""Samples joined on axis 0, as a store and a batch both hold them, in NumPy or in torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trainrig.datasets.atomic.schema import NEIGHBORS
+from trainrig.errors import DataError
+
+LONG_RUN = 48
+"""From this many rows per sample, copying slices is faster than indexing rows."""
+
+
+def pointers(counts: np.ndarray) -> np.ndarray:
+    """(n + 1,) offsets for (n,) counts."""
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=offsets[1:])
+    return offsets
+
+
+def as_positions(indices: Any, count: int) -> np.ndarray:
+    """Indices from 0, for a sequence of indices that may count from the end."""
+    given = np.asarray(indices.tolist() if hasattr(indices, "device") else indices)
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+        raise TypeError(f"Expected a sequence of whole numbers, not {indices!r:.80}.")
+    given = given.astype(np.int64)
+    for index in given[(given < -count) | (given >= count)][:1]:
+        raise IndexError(f"Index {index} is out of range for {count:,} samples.")
+    return np.where(given < 0, given + count, given)
+
+
+class Rows:
+    """Runs of rows, one run per sample. All the fields of a level share them."""
+
+    def __init__(self, starts: np.ndarray, counts: np.ndarray) -> None:
+        self.starts, self.counts = starts, counts
+        self.offsets = pointers(counts)
+        self.total = int(self.offsets[-1])
+
+    @cached_property
+    def index(self) -> np.ndarray:
+        return np.arange(self.total) + np.repeat(self.starts - self.offsets[:-1], self.counts)
+
+    @cached_property
+    def _slices(self) -> list[slice]:
+        return list(map(slice, self.starts.tolist(), (self.starts + self.counts).tolist()))
+
+    def of(self, values: Any) -> Any:
+        """A copy of these rows of an array or a tensor."""
+        if isinstance(values, np.ndarray):
+            if self.total > LONG_RUN * len(self.counts):
+                return np.concatenate([values[run] for run in self._slices])
+            return values.take(self.index, axis=0)
+        import torch
+
+        if values.is_cpu and not values.requires_grad and values.dtype != torch.bfloat16:
+            return torch.from_numpy(self.of(values.numpy()))
+        return values.index_select(0, torch.from_numpy(self.index).to(values.device))
+
+
+@dataclass(frozen=True)
+class Packed:
+    """`neighbor_list` counts atoms from the first of the whole pack."""
+
+    arrays: Mapping[str, Any]
+    levels: Mapping[str, str]
+    atoms: np.ndarray
+    """(samples,) counts, like `edges`."""
+    edges: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.atoms)
+
+    @cached_property
+    def ptr(self) -> dict[str, np.ndarray]:
+        """By level, the (samples + 1,) offsets of each sample's rows."""
+        systems = np.arange(len(self) + 1)
+        return {"atom": pointers(self.atoms), "edge": pointers(self.edges), "system": systems}
+
+    def take(self, positions: np.ndarray) -> "Packed":
+        """A copy of the samples at `positions`, in that order."""
+        rows = rows_of(self.ptr, positions)
+        arrays = {name: rows[self.levels[name]].of(v) for name, v in self.arrays.items()}
+        return renumbered(arrays, self.levels, rows)
+
+    def split(self, sizes: Sequence[int]) -> list["Packed"]:
+        """Consecutive parts, as views."""
+        if len(sizes) == 1:
+            return [self]
+        parts, ends = [], np.cumsum(sizes, dtype=int).tolist()
+        for start, stop in zip([0, *ends], ends, strict=False):
+            runs = {level: slice(ptr[start], ptr[stop]) for level, ptr in self.ptr.items()}
+            arrays = {name: v[runs[self.levels[name]]] for name, v in self.arrays.items()}
+            if NEIGHBORS in arrays and start:
+                arrays[NEIGHBORS] = arrays[NEIGHBORS] - int(runs["atom"].start)
+            parts.append(
+                Packed(arrays, self.levels, self.atoms[start:stop], self.edges[start:stop])
+            )
+        return parts
+
+    def samples(self) -> list[dict[str, Any]]:
+        """Each sample's fields, as views, with its neighbours counted from its own first atom."""
+        arrays = dict(self.arrays)
+        if NEIGHBORS in arrays and len(self) > 1:
+            steps = _steps(-self.ptr["atom"][:-1], self.edges, arrays[NEIGHBORS])
+            arrays[NEIGHBORS] = arrays[NEIGHBORS] + steps
+        offsets = {level: ptr.tolist() for level, ptr in self.ptr.items()}
+        runs = {level: list(map(slice, at[:-1], at[1:])) for level, at in offsets.items()}
+        return [
+            {name: values[runs[self.levels[name]][place]] for name, values in arrays.items()}
+            for place in range(len(self))
+        ]
+
+    def with_arrays(self, arrays: Mapping[str, Any]) -> "Packed":
+        return replace(self, arrays=arrays)
+
+    def stray_neighbors(self) -> tuple[int, str] | None:
+        """The first sample with an edge to an atom that is not its own, and what is wrong."""
+        filled = np.flatnonzero(self.edges)
+        if NEIGHBORS not in self.arrays or not len(filled):
+            return None
+        flat, starts = np.asarray(self.arrays[NEIGHBORS]).ravel(), 2 * self.ptr["edge"][filled]
+        first, atoms = self.ptr["atom"][filled], self.atoms[filled]
+        low = np.minimum.reduceat(flat, starts) - first
+        high = np.maximum.reduceat(flat, starts) - first
+        for at in np.flatnonzero((low < 0) | (high >= atoms))[:1]:
+            return int(filled[at]), (
+                f"its neighbour list has the atoms {low[at]} to {high[at]}, but its own are "
+                f"0 to {atoms[at] - 1}."
+            )
+        return None
+
+
+def rows_of(ptr: Mapping[str, np.ndarray], positions: np.ndarray) -> dict[str, Rows]:
+    return {
+        level: Rows(at[positions], at[positions + 1] - at[positions]) for level, at in ptr.items()
+    }
+
+
+def renumbered(arrays: dict[str, Any], levels: Mapping[str, str], rows: dict[str, Rows]) -> Packed:
+    """Pack freshly gathered `arrays`, whose neighbours still count as they did at their origin."""
+    atoms, edges = rows["atom"], rows["edge"]
+    if NEIGHBORS in arrays:
+        arrays[NEIGHBORS] += _steps(
+            atoms.offsets[:-1] - atoms.starts, edges.counts, arrays[NEIGHBORS]
+        )
+    return Packed(arrays, levels, atoms.counts, edges.counts)
+
+
+def join(packs: Sequence[Packed]) -> Packed:
+    """One pack of tensors from several. A field that only some have is an error.
+
+    There are two exceptions, where absence has one meaning: a sample without edges needs no edge
+    fields, and one without a cell is not periodic.
+    """
+    import torch
+
+    levels = {name: pack.levels[name] for pack in packs for name in pack.arrays}
+    arrays = {}
+    for name, level in levels.items():
+        like = next(pack.arrays[name] for pack in packs if name in pack.arrays)
+        parts = [pack.arrays.get(name) for pack in packs]
+        for place, pack in enumerate(packs):
+            if parts[place] is None:
+                parts[place] = like.new_zeros((implied_rows(pack, name, level), *like.shape[1:]))
+            elif pack.levels[name] != level:
+                raise DataError(f"'{name}' has the levels {pack.levels[name]} and {level}.")
+        try:
+            arrays[name] = torch.cat(parts)
+        except RuntimeError as error:
+            raise DataError(f"The samples' '{name}' cannot be joined: {error}") from None
+    if NEIGHBORS in arrays:
+        firsts = pointers(np.array([pack.atoms.sum() for pack in packs]))[:-1]
+        edges = np.array([pack.edges.sum() for pack in packs])
+        arrays[NEIGHBORS] = arrays[NEIGHBORS] + _steps(firsts, edges, arrays[NEIGHBORS])
+    counts = (np.concatenate([getattr(pack, n) for pack in packs]) for n in ("atoms", "edges"))
+    return Packed(arrays, levels, *counts)
+
+
+def implied_rows(pack: Packed, name: str, level: str) -> int:
+    """The rows of zeros that stand for a field that `pack` lacks. Raises if they are a guess."""
+    if level == "edge" and not pack.edges.any():
+        return 0
+    if name in ("cell", "pbc") and not {"cell", "pbc"} & pack.arrays.keys():
+        return len(pack)
+    raise DataError(f"Some samples have '{name}' and some do not. Give it to all, or to none.")
+
+
+def _steps(per_sample: np.ndarray, edges: np.ndarray, like: Any) -> Any:
+    """(edges, 2), and not a column: broadcasting over rows of two is several times slower."""
+    steps = np.repeat(per_sample, 2 * edges).reshape(-1, 2)
+    if isinstance(like, np.ndarray):
+        return steps
+    import torch
+
+    return torch.from_numpy(steps).to(like.device)

@@ -1,0 +1,244 @@
+"""An atomic Zarr store, opened for reading, in NumPy."""
+
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Collection, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainrig.data import Field
+from trainrig.data.cache import CHUNK_BYTES, Filling, open_store
+from trainrig.data.options import LoaderOptions
+from trainrig.data.reader import Prepared
+from trainrig.datasets.atomic.chunks import StoredArray, require_size
+from trainrig.datasets.atomic.packed import Packed, renumbered, rows_of
+from trainrig.datasets.atomic.schema import NEIGHBORS, REQUIRED, check_layout, check_level
+from trainrig.errors import ConfigError, DamagedRecordError, DataError
+from trainrig.files import absolute, read_json
+from trainrig.phrases import counted, listed
+from trainrig.terminal import log
+
+FORMAT_VERSION = 1
+MARK = "trainrig"
+"""The root attribute that holds `format_version`, `revision` and `synthetic`."""
+GROUPS = ("core", "custom")
+
+_NAME = re.compile(r"(?!zarr\.json$|__)[^./\\\0][^/\\\0]*")
+
+
+def local_path(store: Any) -> Path:
+    """The folder that a path or a `zarr.storage.LocalStore` stands for."""
+    path = store if isinstance(store, str | os.PathLike) else getattr(store, "root", None)
+    if path is None or "://" in str(path):
+        raise ConfigError(f"A store must be a folder on this machine, not {store!r}.")
+    return absolute(path)
+
+
+def beside(path: Path, role: str) -> Path:
+    """A writer's own file or folder next to a store."""
+    return path.with_name(f".{path.name}.{role}")
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise DataError(f"{name!r} cannot be the name of a field: it must be a plain file name.")
+
+
+class AtomicStore:
+    """The samples that a store held when it was opened, by physical index.
+
+    `num_samples` in the root attributes is what commits a write, so rows beyond it are ignored.
+    Once more has been decoded than the store holds, its arrays move to the cache, if they fit
+    in `cache_gb`.
+    """
+
+    def __init__(self, path: Path, cache_gb: float = 0) -> None:
+        self.path, self.cache_gb = path, cache_gb
+        # A defragment that was killed between its two renames leaves only the old store.
+        is_aside = not path.exists() and beside(path, "old").exists()
+        self.root = beside(path, "old") if is_aside else path
+        if not (self.root / "zarr.json").is_file():
+            cause = "it has no zarr.json" if path.exists() else "there is no such folder"
+            raise DataError(f"{path} is not a Zarr v3 store: {cause}.")
+        self._lock = threading.Lock()
+        self._seen, self.attributes = self._root_stamp(), self._read_attributes()
+        self.files = _list_files(self.root)
+        try:
+            self._open()
+        except DataError as error:
+            raise DataError(f"{path}: {error}") from error
+        self.nbytes = sum(array.rows * array.row_bytes for array in self.arrays.values())
+        self._may_cache = self.nbytes <= cache_gb * 1e9
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path, self.cache_gb)
+
+    @property
+    def mark(self) -> dict[str, Any]:
+        return self.attributes.get(MARK, {})
+
+    @property
+    def stamp(self) -> str:
+        """Changes with any file of the store."""
+        return hashlib.sha256(repr([self.path, self.count, self.files]).encode()).hexdigest()[:32]
+
+    def read(self, positions: np.ndarray, names: Collection[str] | None = None) -> Packed:
+        """The fields `names` of some samples. Their neighbour lists are not checked yet."""
+        rows = rows_of(self.ptr, positions)
+        with self._lock:
+            if self._may_cache and sum(a.decoded_bytes for a in self.arrays.values()) > self.nbytes:
+                self._move_to_cache()
+            try:
+                arrays = {
+                    name: array.gather(rows[self.levels[name]])
+                    for name, array in self.arrays.items()
+                    if names is None or name in names
+                }
+            finally:
+                self._require_unchanged()
+        if NEIGHBORS in arrays:
+            arrays[NEIGHBORS] = arrays[NEIGHBORS].astype(np.int64, copy=False)
+        return renumbered(arrays, self.levels, rows)
+
+    def read_checked(self, positions: np.ndarray) -> Packed:
+        """All fields of some samples. Damage is an error that names the store and the sample."""
+        try:
+            packed = self.read(positions)
+        except DamagedRecordError as error:
+            raise DamagedRecordError(f"{self.path}: {error}") from error
+        if stray := packed.stray_neighbors():
+            physical = positions[stray[0]]
+            raise DamagedRecordError(
+                f"{self.path}, sample {self.live.searchsorted(physical)} (physical index "
+                f"{physical}): {stray[1]} nvalchemi 0.2.0 writes such lists in append and "
+                "defragment, and they cannot be repaired."
+            )
+        return packed
+
+    def warn_of_gaps(self) -> None:
+        if self.missing_chunks:
+            where = listed(f"{count:,} of {key}" for key, count in self.missing_chunks.items())
+            log.warning(
+                f"{self.path} lacks {counted(sum(self.missing_chunks.values()), 'chunk file')} "
+                f"({where}). Their rows read as the fill value, which is right only if the store "
+                "was written with write_empty_chunks=False."
+            )
+        if self._unfinished:
+            log.warning(f"{self.path} ends in an unfinished append, whose samples are left out.")
+
+    def _open(self) -> None:
+        count, declared = self.attributes.get("num_samples"), self.attributes.get("fields")
+        if type(count) is not int or count < 0 or not isinstance(declared, dict):
+            raise DataError("this is no atomic store: its attributes lack num_samples or fields.")
+        version = self.mark.get("format_version", 1) if isinstance(self.mark, dict) else None
+        if version != FORMAT_VERSION:
+            raise DataError(f"it has format version {version}, not 1. Upgrade trainrig.")
+        require_size(f"the index of its {count:,} samples", 3 * 8 * count)
+        self.count = count
+        mask = StoredArray(self.root, "meta/samples_mask", count)
+        meta = {n: StoredArray(self.root, f"meta/{n}s_ptr", count + 1) for n in ("atom", "edge")}
+        self.ptr = {level: _pointers(array) for level, array in meta.items()}
+        self.ptr["system"] = np.arange(count + 1)
+        if mask.width:
+            raise DataError("meta/samples_mask is not a vector.")
+        self.live = np.flatnonzero(mask.decode(0, count))
+        """The physical index of each sample that is not deleted."""
+
+        self.levels: dict[str, str] = {}
+        self.arrays: dict[str, StoredArray] = {}
+        largest = {level: int(np.diff(at).max(initial=0)) for level, at in self.ptr.items()}
+        for group in GROUPS:
+            if not isinstance(declared.get(group, {}), dict):
+                raise DataError(f"its attribute fields.{group} does not map names to levels.")
+            for name, level in declared.get(group, {}).items():
+                check_name(name)
+                check_level(name, level)
+                if name in self.arrays:
+                    raise DataError(f"'{name}' is both a core and a custom field.")
+                array = StoredArray(self.root, f"{group}/{name}", int(self.ptr[level][-1]))
+                check_layout(name, (array.rows, *array.width), array.dtype.kind)
+                require_size(f"one sample's '{name}'", largest[level] * array.row_bytes)
+                self.levels[name], self.arrays[name] = level, array
+        for name in REQUIRED:
+            if name not in self.arrays:
+                raise DataError(f"it has no '{name}'.")
+
+        everything = [mask, *meta.values(), *self.arrays.values()]
+        gaps = {a.key: a.missing_chunks(self.files.get(a.key, ())) for a in everything}
+        self.missing_chunks = {key: missing for key, missing in gaps.items() if missing}
+        self._unfinished = any(array.stored_rows > array.rows for array in everything)
+
+    def _read_attributes(self) -> dict[str, Any]:
+        attributes = read_json(self.root / "zarr.json", DataError).get("attributes")
+        return attributes if isinstance(attributes, dict) else {}
+
+    def _root_stamp(self) -> tuple[int, int]:
+        status = os.stat(f"{self.root}/zarr.json")  # noqa: PTH116 (pathlib takes 10 times as long)
+        return status.st_ino, status.st_mtime_ns
+
+    def _require_unchanged(self) -> None:
+        """An append leaves the rows of an open store as they are. Other writes do not."""
+        try:
+            stamp = self._root_stamp()
+        except OSError as error:
+            raise DataError(f"{self.path} has vanished since it was opened.") from error
+        if stamp != self._seen:
+            now = self._read_attributes()
+            if now.get(MARK, {}) != self.mark or now.get("num_samples", 0) < self.count:
+                raise DataError(f"{self.path} has changed since it was opened. Call refresh().")
+            self._seen = stamp
+
+    def _move_to_cache(self) -> None:
+        """The cache's records are blocks of chunks here, so that filling it is a plain copy."""
+        self._may_cache = False
+        blocks = -(-self.nbytes // CHUNK_BYTES)
+        fields = {
+            n: Field(n, a.dtype.name, (None, *a.width), "node") for n, a in self.arrays.items()
+        }
+        options = LoaderOptions(cache_gb=self.cache_gb, num_workers=1)
+        filling = Filling(partial(self._blocks, blocks), range(blocks), fields, options)
+        try:
+            cached = open_store(filling, f"atomic-{self.stamp}")
+        except DamagedRecordError:
+            return  # Read directly, a damaged chunk costs only the samples that lie in it.
+        for name, array in self.arrays.items() if cached.has_values else ():
+            array.hold(cached.columns[name].flat.reshape(array.rows, *array.width))
+
+    def _blocks(self, count: int, wanted: Sequence[int]) -> list[Prepared]:
+        def part(array: StoredArray, block: int) -> np.ndarray:
+            chunks = -(-array.rows // array.chunk_rows)
+            return array.decode(
+                *(n * chunks // count * array.chunk_rows for n in (block, block + 1))
+            )
+
+        blocks = [{name: part(array, n) for name, array in self.arrays.items()} for n in wanted]
+        self._require_unchanged()
+        return [Prepared(block) for block in blocks]
+
+
+def _pointers(array: StoredArray) -> np.ndarray:
+    if array.width or array.dtype.kind not in "iu":
+        raise DataError(f"{array.key} is not a vector of integers.")
+    offsets = array.decode(0, array.rows).astype(np.int64)
+    if offsets[0] or (offsets[1:] < offsets[:-1]).any():
+        raise DataError(f"{array.key} is damaged: it does not rise from 0.")
+    return offsets
+
+
+def _list_files(root: Path) -> dict[str, dict[str, tuple[int, int]]]:
+    """By array, the size and time of each of its files."""
+    found: dict[str, dict[str, tuple[int, int]]] = {}
+    for path in sorted(root.glob("*/*/**/*")):
+        if path.is_file():
+            group, name, *key = path.parts[len(root.parts) :]
+            status = path.stat()
+            found.setdefault(f"{group}/{name}", {})["/".join(key)] = (
+                status.st_size,
+                status.st_mtime_ns,
+            )
+    return found

@@ -1,0 +1,240 @@
+"""Writing an atomic Zarr store, so that a kill leaves the earlier samples readable."""
+
+import shutil
+import uuid
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+from filelock import FileLock
+
+from trainrig.datasets.atomic.batch import Batch
+from trainrig.datasets.atomic.chunks import WINDOW_BYTES, open_array
+from trainrig.datasets.atomic.data import AtomicData
+from trainrig.datasets.atomic.layout import ZarrWriteConfig, create_array, writable
+from trainrig.datasets.atomic.packed import Packed, as_positions, implied_rows
+from trainrig.datasets.atomic.schema import KNOWN, NEIGHBORS, check_layout, check_level
+from trainrig.datasets.atomic.store import (
+    FORMAT_VERSION,
+    GROUPS,
+    MARK,
+    AtomicStore,
+    beside,
+    check_name,
+    local_path,
+)
+from trainrig.datasets.atomic.validation import as_tensor, validated
+from trainrig.errors import DataError, RunError
+
+Data = AtomicData | Batch | Sequence[AtomicData]
+Config = ZarrWriteConfig | Mapping[str, Any] | None
+
+BLOCK_BYTES = 4 * WINDOW_BYTES
+
+
+class AtomicDataZarrWriter:
+    """Writes, extends and prunes the store at a path. Writers of one store take turns.
+
+    `config` maps `meta`, `core`, `custom` and `field_overrides[name]` to the settings of
+    `ZarrArrayConfig`. It applies to the arrays that this writer creates.
+    """
+
+    def __init__(self, store: Any, config: Config = None) -> None:
+        self.path = local_path(store)
+        self.config = ZarrWriteConfig.parse(config or {}, "config")
+
+    def write(self, data: Data, *, synthetic: bool = False) -> None:
+        """Create the store. With `synthetic`, runs and reports on it say that it is."""
+        packed = _packed(data)
+        with self._turn():
+            if self.path.exists():
+                raise FileExistsError(f"{self.path} exists. Use append, or another path.")
+            partial = self._start({MARK: {"synthetic": synthetic}})
+            self._extend(partial, packed, None)
+            partial.rename(self.path)
+
+    def append(self, data: Data) -> None:
+        """Add samples, which must have the store's fields, its custom ones too."""
+        packed = _packed(data)
+        with self._turn():
+            self._extend(self.path, packed, AtomicStore(self.path))
+
+    def add_custom(self, key: str, data: Any, level: str) -> None:
+        """Add a field, with a row for each `atom`, `edge` or `system`, deleted ones included."""
+        check_name(key)
+        check_level(key, level)
+        values = as_tensor(key, data).numpy(force=True)
+        check_layout(key, values.shape, values.dtype.kind)
+        with self._turn():
+            store = AtomicStore(self.path)
+            if key in store.levels or key == NEIGHBORS:
+                raise DataError(f"'{key}' cannot be added to {self.path}: the name is taken.")
+            if len(values) != (rows := store.ptr[level][-1]):
+                raise DataError(f"'{key}' has {len(values):,} rows, not one per {level}: {rows:,}.")
+            self._put(self.path, f"custom/{key}", 0, values, is_new=True)
+            fields = store.attributes["fields"]
+            _commit(self.path, fields=fields | {"custom": fields.get("custom", {}) | {key: level}})
+
+    def delete(self, indices: Sequence[int]) -> None:
+        """Mask samples by **physical** index and zero their rows. `defragment` frees the space."""
+        with self._turn():
+            store = AtomicStore(self.path)
+            doomed = np.unique(as_positions(indices, store.count))
+            if not len(doomed):
+                return
+            _commit(self.path, **{MARK: _revised(store.mark)})
+            # The samples' mask goes first: after it, nothing reads the rows that are zeroed.
+            keys = {f"meta/{n}s_mask": n for n in ("sample", "atom", "edge")}
+            keys |= {array.key: store.levels[name] for name, array in store.arrays.items()}
+            runs = np.split(doomed, np.flatnonzero(np.diff(doomed) > 1) + 1)
+            for key, level in keys.items():
+                ptr = store.ptr["system" if level == "sample" else level]
+                array = writable(open_array(self.path, key, "r+"), self.config.of(key))
+                _zero(array, np.array([(ptr[run[0]], ptr[run[-1] + 1]) for run in runs]))
+
+    def defragment(self, config: Config = None) -> None:
+        """Rewrite the store without its deleted samples, a block at a time, under `config`."""
+        if config is not None:
+            self.config = ZarrWriteConfig.parse(config, "config")
+        with self._turn():
+            old = AtomicStore(self.path)
+            old.warn_of_gaps()
+            partial, new = self._start(old.attributes), None
+            blocks = min(old.nbytes // BLOCK_BYTES + 1, len(old.live) or 1)
+            for block in np.array_split(old.live, blocks):
+                self._extend(partial, old.read_checked(block), new)
+                new = AtomicStore(partial)
+            self.path.rename(beside(self.path, "old"))
+            partial.rename(self.path)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(beside(self.path, "lock")):
+                self._tidy()
+                try:
+                    yield
+                finally:
+                    self._tidy()
+        except FileExistsError:
+            raise
+        except OSError as error:
+            raise RunError(f"Cannot write {self.path}: {error.strerror}.") from error
+
+    def _tidy(self) -> None:
+        """Clear away what a write has left beside the store, even one that was killed."""
+        old = beside(self.path, "old")
+        if old.exists() and not self.path.exists():
+            old.rename(self.path)
+        if old.exists():  # Renamed first, so that half of it is never taken for the store.
+            shutil.rmtree(beside(self.path, "partial"), ignore_errors=True)
+            old.rename(beside(self.path, "partial"))
+        shutil.rmtree(beside(self.path, "partial"), ignore_errors=True)
+
+    def _start(self, attributes: Mapping[str, Any]) -> Path:
+        partial = beside(self.path, "partial")
+        mark = _revised(attributes.get(MARK, {}))
+        root = zarr.create_group(partial, attributes={**attributes, MARK: mark})
+        for group in ("meta", *GROUPS):
+            root.create_group(group)
+        return partial
+
+    def _extend(self, root: Path, packed: Packed, store: AtomicStore | None) -> None:
+        """Write `packed` after the samples of `store`. Until the last step, readers ignore it."""
+        ends = {level: int(store.ptr[level][-1]) if store else 0 for level in packed.ptr}
+        declared = zarr.open_group(root, mode="r").attrs.get("fields", {})
+        fields = {group: dict(declared.get(group, {})) for group in GROUPS}
+        arrays = dict(packed.arrays)
+        if NEIGHBORS in arrays:
+            arrays[NEIGHBORS] = arrays[NEIGHBORS].astype(np.int64) + ends["atom"]
+        if store:
+            arrays = _matched(packed.with_arrays(arrays), store)
+        for name, values in arrays.items():
+            level = (store.levels if store else {}).get(name) or packed.levels[name]
+            is_core = name in fields["core"] or (name in KNOWN and name not in fields["custom"])
+            group = "core" if is_core else "custom"
+            fields[group][name] = level
+            is_new = not store or name not in store.arrays
+            self._put(root, f"{group}/{name}", ends[level], values, is_new)
+        for level in ("atom", "edge"):
+            offsets = packed.ptr[level] + ends[level]
+            self._put(root, f"meta/{level}s_ptr", ends["system"], offsets, not store)
+            mask = np.ones(packed.ptr[level][-1], bool)
+            self._put(root, f"meta/{level}s_mask", ends[level], mask, not store)
+        self._put(root, "meta/samples_mask", ends["system"], np.ones(len(packed), bool), not store)
+        _commit(root, fields=fields, num_samples=ends["system"] + len(packed))
+
+    def _put(self, root: Path, key: str, start: int, values: np.ndarray, is_new: bool) -> None:
+        """Make `values` the rows from `start` to the end."""
+        if is_new:
+            create_array(root, key, values, self.config.of(key))
+        array = writable(open_array(root, key, "r+"), self.config.of(key))
+        array.resize((start + len(values), *array.shape[1:]))
+        if values.size:
+            array[start:] = values
+
+
+def _packed(data: Data) -> Packed:
+    """Validated samples in NumPy."""
+    batch = data if isinstance(data, Batch | AtomicData) else Batch.from_data_list(list(data))
+    packed = validated(batch.cpu().packed)
+    for name in packed.arrays:
+        check_name(name)
+    return packed.with_arrays({name: v.numpy(force=True) for name, v in packed.arrays.items()})
+
+
+def _matched(packed: Packed, store: AtomicStore) -> dict[str, np.ndarray]:
+    """The arrays of `packed`, checked against the store's before anything is written."""
+    arrays = dict(packed.arrays)
+    for name in arrays.keys() - store.arrays.keys():
+        if packed.levels[name] != "edge" or store.ptr["edge"][-1]:
+            raise DataError(f"{store.path} has no '{name}'. Drop it, or add it with add_custom.")
+    for name, array in store.arrays.items():
+        level = store.levels[name]
+        if name not in arrays:
+            try:
+                arrays[name] = np.zeros(
+                    (implied_rows(packed, name, level), *array.width), array.dtype
+                )
+            except DataError:
+                raise DataError(
+                    f"{store.path} has '{name}', and the new samples lack it."
+                ) from None
+        elif arrays[name].shape != (shape := (int(packed.ptr[level][-1]), *array.width)):
+            raise DataError(
+                f"'{name}' has shape {arrays[name].shape}, but {store.path} needs {shape}."
+            )
+        given, arrays[name] = arrays[name], arrays[name].astype(array.dtype, copy=False)
+        if not np.array_equal(given, arrays[name], equal_nan=True):
+            if array.dtype.kind != "f":
+                raise DataError(f"'{name}' does not fit the {array.dtype} of {store.path}.")
+            warnings.warn(f"'{name}' is rounded to the store's {array.dtype}.", stacklevel=4)
+    return arrays
+
+
+def _zero(array: Any, runs: np.ndarray) -> None:
+    """Zero the (start, stop) `runs` of rows, rewriting each chunk that they touch once."""
+    size = (array.shards or array.chunks)[0]
+    runs = runs[runs[:, 0] < runs[:, 1]]
+    for chunk in sorted(
+        {n for a, b in runs.tolist() for n in range(a // size, (b - 1) // size + 1)}
+    ):
+        rows = slice(chunk * size, (chunk + 1) * size)
+        values = array[rows]
+        for start, stop in runs[(runs[:, 0] < rows.stop) & (runs[:, 1] > rows.start)] - rows.start:
+            values[max(start, 0) : stop] = 0
+        array[rows] = values
+
+
+def _revised(mark: Mapping[str, Any]) -> dict[str, Any]:
+    """A new `revision` tells open readers that rows have moved or gone."""
+    return {**mark, "format_version": FORMAT_VERSION, "revision": uuid.uuid4().hex}
+
+
+def _commit(root: Path, **attributes: Any) -> None:
+    zarr.open_group(root, mode="r+").update_attributes(attributes)
