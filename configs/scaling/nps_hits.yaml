@@ -1,0 +1,6 @@
+# Fixed constants for calorimeter hits and their blocks
+x: {module: datasets.nps, type: HitScaler}
+pos:
+  type: FixedScaler
+  args: {offset: [15, 18], scale: [15, 18]}
+target: {module: datasets.nps, type: LabelScaler}

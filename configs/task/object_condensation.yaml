@@ -1,0 +1,4 @@
+# Calorimeter hits -> clusters and trigger, beside DBSCAN
+module: datasets.nps
+type: ObjectCondensation
+args: {}

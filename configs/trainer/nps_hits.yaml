@@ -1,0 +1,3 @@
+# 50 epochs on one thread, which is the fastest for small graphs
+epochs: 50
+threads: 1

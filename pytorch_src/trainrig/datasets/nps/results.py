@@ -1,0 +1,157 @@
+"""The results of each hit, and the files and scores that upstream makes of them."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainrig.datasets.nps import scores
+from trainrig.files import atomic_file, write_json, write_text
+from trainrig.phrases import inert
+from trainrig.tasks import Outputs
+
+Hits = dict[str, np.ndarray]
+"""Columns with a value for each hit. `event` holds its event's place, from 0."""
+
+
+@dataclass(frozen=True)
+class Marks:
+    """The ids of hits that are in no object: in the truth, and in the prediction."""
+
+    noise: int
+    empty: int
+
+    def sides(self, hits: Mapping[str, np.ndarray]) -> dict[str, "Side"]:
+        """The truth, if `hits` have it, and the prediction."""
+        sides = {"pred": Side(hits["object_ids"], self.empty, hits["is_triggered"].astype(int))}
+        if "truth_ids" in hits:
+            return {"true": Side(hits["truth_ids"], self.noise, hits["cluster_type"])} | sides
+        return sides
+
+
+@dataclass(frozen=True)
+class Side:
+    """Each hit's object and trigger flag, by the truth or by the prediction."""
+
+    ids: np.ndarray
+    unassigned: int
+    flags: np.ndarray
+
+    def objects(self, events: np.ndarray, chosen: np.ndarray | bool = True) -> np.ndarray:
+        """(2, objects): the event and the size of each object among the `chosen` hits."""
+        members = (self.ids != self.unassigned) & chosen
+        groups = scores.groups_of(events[members], self.ids[members], self.unassigned)
+        _, first, sizes = np.unique(groups, return_index=True, return_counts=True)
+        return np.stack([events[members][first], sizes])
+
+
+def by_event(hits: Hits, ptr: np.ndarray) -> Outputs:
+    """Each column as an array of arrays, cut where `ptr` says that an event begins."""
+    cuts = [slice(*ends) for ends in pairwise(ptr.tolist())]
+    return {
+        name: np.fromiter(map(values.__getitem__, cuts), object, len(cuts))
+        for name, values in hits.items()
+    }
+
+
+def by_hit(outputs: Outputs, names: Iterable[str] | None = None) -> Hits:
+    """The inverse of `by_event`."""
+    ragged = list(names or (name for name, values in outputs.items() if values.dtype == object))
+    sizes = list(map(len, outputs[ragged[0]]))
+    hits = {name: np.concatenate(outputs[name].tolist()) for name in ragged}
+    return {"event": np.arange(len(sizes)).repeat(sizes)} | hits
+
+
+def counts(hits: Hits, events: np.ndarray, ptr: np.ndarray, marks: Marks) -> Outputs:
+    """The columns of `predictions.csv`: each event's hits, objects and triggered objects."""
+    columns = {"num_hits": np.diff(ptr)}
+    for name, side in reversed(marks.sides(hits).items()):
+        for kind, chosen in {"objects": True, "triggered": side.flags == 1}.items():
+            found = np.bincount(side.objects(events, chosen)[0], minlength=len(ptr) - 1)
+            columns[f"{'true' if name == 'true' else 'num'}_{kind}"] = found
+    return columns
+
+
+def agreement(hits: Hits, count: int, marks: Marks) -> scores.Agreement:
+    events = hits["event"]
+    truth = scores.groups_of(events, hits["truth_ids"], marks.noise)
+    found = scores.groups_of(events, hits["object_ids"], marks.empty)
+    return scores.Agreement(events, truth, found, count)
+
+
+def known_triggers(hits: Hits) -> list[np.ndarray]:
+    """The true flag, the predicted one and the logit of the hits whose flag is known."""
+    is_known = hits["cluster_type"] >= 0
+    return [hits[name][is_known] for name in ("cluster_type", "is_triggered", "trigger_logit")]
+
+
+def metrics(ids: Sequence[Any], outputs: Outputs, marks: Marks) -> dict[str, Any]:
+    """Upstream's keys of `metrics.json`. Without truth there are only the two counts."""
+    hits = by_hit(outputs)
+    sizes = {"num_events": len(ids), "num_hits": len(hits["event"])}
+    if "truth_ids" not in hits:
+        return sizes
+    whole = agreement(hits, len(ids), marks)
+    triggered = whole.among(hits["cluster_type"] == 1)
+    pairs, of_all = whole.pair_matrices().sum(axis=0), whole.cluster_scores()
+    of_triggered = triggered.cluster_scores()
+    truth, flagged, logit = known_triggers(hits)
+    matrix = scores.confusion(truth, flagged)
+    return sizes | {
+        "aggr_cm": pairs.tolist(),
+        "hit_metrics": scores.matrix_scores(pairs),
+        "clus_metrics": {
+            name: {"mean": of_all[name].mean(), "std": of_all[name].std()}
+            for name in (scores.CLUSTER_SCORES if len(of_all["event"]) else ())
+        },
+        "trig_cm": matrix.tolist(),
+        "trig_metrics": scores.trigger_scores(matrix, truth, logit),
+        "trig_aggr_cm": triggered.pair_matrices().sum(axis=0).tolist(),
+        "trig_clus_metrics": [
+            {"event_id": ids[event]} | {n: of_triggered[n][place] for n in scores.CLUSTER_SCORES}
+            for place, event in enumerate(of_triggered["event"])
+        ],
+    }
+
+
+def statistics(hits: Hits, marks: Marks) -> dict[str, dict[str, dict[int, int]]]:
+    """The content of `stats_summary.json`. An event counts for a kind if it has such hits."""
+    events, summary = hits["event"], {}
+    for name, side in marks.sides(hits).items():
+        kinds = {"trig": side.flags == 1, "non_trig": side.flags == 0, "all": events >= 0}
+        for kind, chosen in kinds.items():
+            (homes, sizes), shown = side.objects(events, chosen), np.unique(events[chosen])
+            strays, count = events[chosen & (side.ids == side.unassigned)], events.max(initial=0)
+            summary[f"{name}_{kind}"] = {
+                "nobjs": _tallied(np.bincount(homes, minlength=count + 1)[shown]),
+                "nbkgs": _tallied(np.bincount(strays, minlength=count + 1)[shown]),
+                "obj_sizes": _tallied(sizes),
+            }
+    return summary
+
+
+def write_results(folder: Path, ids: Sequence[Any], outputs: Outputs, marks: Marks) -> None:
+    """`results.csv`, `results.json` and `stats_summary.json`."""
+    import pandas as pd
+
+    hits = by_hit(outputs)
+    write_json(folder / "stats_summary.json", statistics(hits, marks))
+    events = hits.pop("event")
+    table = {"event_id": np.array(ids)[events]}
+    for name, values in hits.items():
+        table |= (
+            {f"x_c_{n}": v for n, v in enumerate(values.T)} if name == "x_c" else {name: values}
+        )
+    write_text(folder / "results.json", json.dumps({n: v.tolist() for n, v in table.items()}))
+    table["event_id"] = np.array([inert(str(id)) for id in ids])[events]
+    with atomic_file(folder / "results.csv") as file:
+        pd.DataFrame(table).to_csv(file, index=False, lineterminator="\n")
+
+
+def _tallied(values: np.ndarray) -> dict[int, int]:
+    distinct, numbers = np.unique(values, return_counts=True)
+    return dict(zip(distinct.tolist(), numbers.tolist(), strict=True))

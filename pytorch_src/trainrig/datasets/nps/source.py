@@ -1,0 +1,230 @@
+"""Events on disk: a folder of `.npy` files each, or a `.pt` file each."""
+
+import os
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainrig.data import Field, Fields, Record, Source
+from trainrig.datasets.nps import graphs
+from trainrig.datasets.nps.arrays import read_npy, read_pt
+from trainrig.datasets.nps.detector import NTIME
+from trainrig.errors import ConfigError, DamagedRecordError, DataError
+from trainrig.files import absolute
+from trainrig.phrases import listed
+
+SYNTHETIC_MARK = "SYNTHETIC.txt"
+READING_VERSION = 1
+"""Raise it when a change outside this module alters what is read: it keys the cache."""
+WAVEFORMS = Field("x", "float32", (None, NTIME), "node")
+FEATURES = {"hit": ("hits.npy", graphs.HITS), "waveform": ("waveforms.npy", WAVEFORMS)}
+TRUTH_FILES = {
+    "y": "cluster_index.npy",
+    "cluster_type": "cluster_type.npy",
+    "edge_index": "edge_index.npy",
+}
+EVENT_FILES = ("waveforms.npy", "hits.npy", "geometry.npy", *TRUTH_FILES.values())
+
+
+class NoEventsError(DataError, RuntimeError):
+    """Upstream's callers catch a `RuntimeError` here."""
+
+
+class Events(Source):
+    """The events in `paths`, in that order, or else those in `data_dir`, sorted as text.
+
+    An event that lacks a file is absent, and does not count towards `max_files`.
+    """
+
+    noun = "event"
+    location: Path
+
+    def __init__(
+        self, paths: Sequence[str | Path] | None, data_dir: str | Path | None, max_files: int | None
+    ) -> None:
+        if paths is not None:
+            found = [os.path.abspath(Path(path).expanduser()) for path in paths]  # noqa: PTH100
+            for path, count in Counter(found).most_common(1):
+                if count > 1:
+                    raise ConfigError(f"{path} is given twice.", "data_loader.args.paths")
+            self.location = Path(os.path.commonpath([Path(p).parent for p in found] or ["."]))
+        elif data_dir is not None:
+            self.location = absolute(data_dir)
+            found = self._listing()
+        else:
+            raise ConfigError("give data_dir or paths.", "data_loader.args.data_dir")
+
+        self.paths: list[str] = []
+        self.lacking: dict[int, list[str]] = {}
+        """The files that each incomplete event lacks."""
+        for path in found:
+            if len(self.paths) - len(self.lacking) == max_files:
+                break
+            if missing := self.missing_from(path):
+                self.lacking[len(self.paths)] = missing
+            self.paths.append(path)
+        if len(self.paths) == len(self.lacking):
+            raise NoEventsError(f"There is no valid event in {self.location}.{self.advice()}")
+        start = len(os.path.join(self.location, ""))  # noqa: PTH118
+        self.ids = _as_ids([path[start:].removesuffix(".pt") for path in self.paths])
+        self.synthetic = (self.location / SYNTHETIC_MARK).exists()
+
+    @abstractmethod
+    def is_event(self, entry: os.DirEntry[str]) -> bool: ...
+
+    @abstractmethod
+    def missing_from(self, path: str) -> list[str]: ...
+
+    def advice(self) -> str:
+        """Why there may be no valid event."""
+        return f" {self.describe_lacking(0)}." if self.lacking else ""
+
+    def describe_lacking(self, index: int) -> str:
+        return f"{self.paths[index]} lacks {listed(self.lacking[index])}"
+
+    def graph(self, index: int) -> Record:
+        """One event by itself, which need not fit into a batch with the others."""
+        return self.read(index, self.fields)
+
+    def present(self) -> np.ndarray:
+        return ~np.isin(np.arange(len(self)), list(self.lacking))
+
+    def locate(self, index: int, name: str | None = None) -> str:
+        return self.paths[index]
+
+    def _listing(self) -> list[str]:
+        try:
+            with os.scandir(self.location) as entries:
+                shown = (e for e in entries if not e.name.startswith((".", "__MACOSX")))
+                return sorted(entry.path for entry in shown if self.is_event(entry))
+        except OSError as error:
+            raise _NoFolderError(
+                f"cannot open the folder {self.location}: {error.strerror}.",
+                "data_loader.args.data_dir",
+            ) from error
+
+
+class _NoFolderError(ConfigError, RuntimeError):
+    """To upstream's callers, this too is a case of no valid event."""
+
+
+class NpyEvents(Events):
+    """Without `labelled`, an event needs only its features and `geometry.npy`."""
+
+    def __init__(self, *where: Any, feature_mode: str, labelled: bool) -> None:
+        features, x = FEATURES[feature_mode]
+        self.files = {"x": features, "pos": "geometry.npy"} | (TRUTH_FILES if labelled else {})
+        self.required = EVENT_FILES if labelled else tuple(self.files.values())
+        described = (x, graphs.POSITIONS, graphs.LABELS, graphs.TYPES, graphs.EDGES)
+        self.fields = {field.name: field for field in described if field.name in self.files}
+        super().__init__(*where)
+
+    def is_event(self, entry: os.DirEntry[str]) -> bool:
+        return entry.is_dir()
+
+    def missing_from(self, path: str) -> list[str]:
+        try:
+            held = os.listdir(path)  # noqa: PTH208 (pathlib would take longer than the system)
+        except OSError:
+            held = []
+        return [name for name in self.required if name not in held]
+
+    def advice(self) -> str:
+        if any(self.location.glob("*.pt")):
+            return " It holds .pt files, which need source=torch and have no trigger labels."
+        if (self.location / "geometry.npy").exists():
+            return " It is one event's folder: give the folder above it."
+        if self.lacking and self.files["x"] not in self.lacking[0]:
+            return f"{super().advice()} For events without truth, set labelled=false."
+        return super().advice()
+
+    def read(self, index: int, names: Collection[str]) -> Record:
+        arrays = {name: read_npy(self.paths[index], file) for name, file in self.files.items()}
+        rows, hits = arrays["x"].shape[:1], arrays["pos"].shape[:1]
+        if self.files["x"] == "waveforms.npy" and rows and hits and rows != hits:
+            raise DamagedRecordError(
+                f"waveforms.npy has {rows[0]} rows for {hits[0]} hits, and names no blocks to "
+                "match them by. Use feature_mode=hit, which the hit trainer needs in any case."
+            )
+        graph = graphs.as_graph(arrays, self.fields, self.files)
+        if "edge_index" in graph:
+            graph["edge_index"] = graphs.untangled(graph["edge_index"], graph["y"])
+        return graph
+
+    def check_deeply(self, index: int) -> None:
+        for file, field in FEATURES.values():
+            if file in self.required:
+                values = read_npy(self.paths[index], file)
+                graphs.as_graph({"x": values}, {"x": field}, {"x": file})
+
+    def stamps(self, indices: Sequence[int]) -> Sequence[object]:
+        files = self.files.values()
+        return [[_stamp(f"{self.paths[index]}/{file}") for file in files] for index in indices]
+
+    def identity(self) -> Any:
+        return READING_VERSION, self.files
+
+    def explain_missing(self, name: str) -> str | None:
+        return f"With labelled=false there is no '{name}'." if name in TRUTH_FILES else None
+
+
+class TorchEvents(Events):
+    def is_event(self, entry: os.DirEntry[str]) -> bool:
+        return entry.name.endswith(".pt")
+
+    def missing_from(self, path: str) -> list[str]:
+        return [] if os.path.isfile(path) else ["its file"]  # noqa: PTH113
+
+    def advice(self) -> str:
+        return super().advice() or " It holds no .pt file; folders of .npy files need source=npy."
+
+    @cached_property
+    def fields(self) -> Fields:  # type: ignore[override]
+        """Those of the first sound event. The number of features differs between converters."""
+        causes = []
+        for index in np.flatnonzero(self.present()).tolist():
+            try:
+                return graphs.fields_like(self.graph(index))
+            except DamagedRecordError as damage:
+                causes.append(f"{self.locate(index)}: {damage}")
+        raise DamagedRecordError(f"Every event is damaged. {causes[0]}")
+
+    def read(self, index: int, names: Collection[str]) -> Record:
+        return graphs.as_graph(read_pt(self.paths[index]), self.fields, {})
+
+    def graph(self, index: int) -> Record:
+        arrays = read_pt(self.paths[index])
+        return graphs.as_graph(arrays, graphs.fields_like(arrays), {})
+
+    def stamps(self, indices: Sequence[int]) -> Sequence[object]:
+        return [_stamp(self.paths[index]) for index in indices]
+
+    def identity(self) -> Any:
+        return READING_VERSION
+
+    def explain_missing(self, name: str) -> str | None:
+        if name != "cluster_type":
+            return None
+        return (
+            ".pt events have no cluster_type, the trigger label that the hit trainer needs. "
+            "Use event folders, with source=npy and feature_mode=hit."
+        )
+
+
+def _as_ids(names: list[str]) -> np.ndarray:
+    """Numbers, if that loses nothing."""
+    are_numbers = all(n.isdecimal() and len(n) < 19 and str(int(n)) == n for n in names)
+    return np.array([int(name) for name in names] if are_numbers else names)
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
