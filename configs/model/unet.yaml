@@ -1,0 +1,4 @@
+# MONAI's 3-D UNet, for segmentation
+module: datasets.bids
+type: UNet
+args: {}

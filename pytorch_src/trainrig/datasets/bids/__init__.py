@@ -1,0 +1,39 @@
+"""BIDS folders of NIfTI images: joined records, lazy windows, and a segmentation preset.
+
+Torch and MONAI are imported only by the names that need them.
+"""
+
+from typing import TYPE_CHECKING
+
+from trainrig.datasets.bids.dataset import BIDSDataset
+from trainrig.datasets.bids.lazy_tensor import LazyTensor
+from trainrig.datasets.bids.loader import BIDSDataLoader
+from trainrig.datasets.bids.records import BIDSRecord, RecordSet
+from trainrig.datasets.bids.reference import BIDSReference, Codes, ReturnType
+from trainrig.datasets.bids.transforms import NormaliseIntensity, RandomWindow
+from trainrig.datasets.bids.tree import BIDSFile
+from trainrig.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from trainrig.datasets.bids.model import UNet
+    from trainrig.datasets.bids.pipelines import MONAIDataset
+    from trainrig.datasets.bids.task import Segmentation
+
+__all__ = [
+    "BIDSDataLoader",
+    "BIDSDataset",
+    "BIDSFile",
+    "BIDSRecord",
+    "BIDSReference",
+    "Codes",
+    "LazyTensor",
+    "MONAIDataset",
+    "NormaliseIntensity",
+    "RandomWindow",
+    "RecordSet",
+    "ReturnType",
+    "Segmentation",
+    "UNet",
+]
+
+__getattr__ = lazy_names(__name__, MONAIDataset=".pipelines", Segmentation=".task", UNet=".model")

@@ -1,0 +1,97 @@
+"""A record set's batches, as an iterable for torch's `DataLoader`."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import distributed
+from torch.utils.data import IterableDataset, get_worker_info
+
+from trainrig.data.plan import epoch_order, in_batches
+from trainrig.data.workers import in_order
+from trainrig.datasets.bids.records import RecordSet, require_whole
+from trainrig.datasets.bids.slots import Slots
+from trainrig.datasets.bids.stacking import mapped
+from trainrig.errors import ConfigError
+
+
+@dataclass(eq=False)
+class RecordLoader(IterableDataset[Any]):
+    """Made by `RecordSet.loader`. Workers take batches in turn, so their number changes nothing."""
+
+    records: RecordSet
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    stack: bool
+    in_flight: int
+    slots: int
+    rank: int | None
+    world_size: int | None
+    _slots: Slots | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("batch_size", 1), ("in_flight", 1), ("slots", 0)):
+            require_whole(getattr(self, name), name, least)
+        if self.rank is None and self.world_size is None:
+            is_one = not (distributed.is_available() and distributed.is_initialized())
+            self.rank = 0 if is_one else distributed.get_rank()
+            self.world_size = 1 if is_one else distributed.get_world_size()
+        if self.rank not in range(self.world_size or 0):
+            raise ConfigError(f"{self.rank} is no rank of world_size={self.world_size}.", "rank")
+        if self.shuffle and self.records.seed is None and self.world_size != 1:
+            raise ConfigError("ranks cannot agree on a shuffled order without one.", "seed")
+        self.records.clock.share()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order and the windows of the next pass, in persistent workers too."""
+        self.records.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        whole, rest = divmod(len(self.records), self.batch_size)
+        return whole + bool(rest and not self.drop_last)
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch, fresh_seed = self.records.clock.get()
+        seed = fresh_seed if self.records.seed is None else self.records.seed
+        order = epoch_order(len(self.records), shuffle=self.shuffle, seed=seed, epoch=epoch)
+        shares = [
+            # A rank that a short batch leaves out repeats a record, so as to keep in step.
+            batch[self.rank :: self.world_size].tolist() or batch[:1].tolist()
+            for batch in in_batches(order, self.batch_size)[: len(self)]
+        ]
+        if worker := get_worker_info():
+            shares = shares[worker.id :: worker.num_workers]
+            self._slots = self._slots or Slots(self.slots)
+        return self._batches(shares, epoch)
+
+    def _batches(self, shares: Sequence[list[int]], epoch: int) -> Iterator[Any]:
+        read = partial(self._read, epoch=epoch)
+        if self.in_flight == 1:
+            yield from map(read, shares)
+            return
+        with ThreadPoolExecutor(self.in_flight) as pool:
+            yield from in_order(pool, read, shares, ahead=self.in_flight - 1)
+
+    def _read(self, indices: list[int], epoch: int) -> Any:
+        slots, positions = self._slots, itertools.count()
+
+        def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+            return (
+                slots.allocate(next(positions), shape, dtype) if slots else np.empty(shape, dtype)
+            )
+
+        def as_tensor(value: Any) -> Any:
+            if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
+                return value
+            if min(value.strides, default=0) < 0:  # As after np.flip, which torch cannot view.
+                value = value.copy()
+            return slots.as_tensor(value) if slots else torch.from_numpy(value)
+
+        batch = self.records.read_in_epoch(indices, epoch, allocate if self.stack else None)
+        return mapped(batch, as_tensor)

@@ -1,0 +1,84 @@
+"""Writing images and their descriptions, and an inference's masks as a BIDS derivative."""
+
+import csv
+import gzip
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import trainrig
+from trainrig.datasets.bids.entities import schema
+from trainrig.datasets.bids.nifti import Volume
+from trainrig.datasets.bids.orientation import orientation_of, turned
+from trainrig.errors import RunError
+from trainrig.files import write_bytes, write_json, write_text
+
+if TYPE_CHECKING:
+    from trainrig.datasets.bids.source import BIDSSource
+
+PIPELINE = Path("derivatives", "trainrig")
+DESCRIPTION = "dataset_description.json"
+
+
+def write_mask(folder: Path, source: "BIDSSource", id: object, labels: np.ndarray) -> None:
+    """Write `labels`, which are in the source's orientation, on the grid of the scan `id`."""
+    import nibabel
+
+    scan = source.scan_of(id)
+    volume = Volume(scan.path)
+    labels = turned(labels, source.orientation, orientation_of(volume.affine))
+    header = volume.header.copy()  # It holds the qform, the sform, their codes and the units.
+    header.set_data_dtype(np.uint8 if labels.max() < 256 else np.int16)
+    header.set_intent("label")
+    header["cal_min"], header["cal_max"], header["descrip"], header["aux_file"] = 0, 0, b"", b""
+    kind = nibabel.Nifti2Image if isinstance(header, nibabel.Nifti2Header) else nibabel.Nifti1Image
+    stem = folder / PIPELINE / scan.path.parent.relative_to(scan.tree.root) / f"{id}_dseg"
+    write_image(stem, kind(labels.astype(header.get_data_dtype()), None, header))
+    assert source.location is not None
+    sources = [f"bids:source:{scan.path.relative_to(source.location).as_posix()}"]
+    write_json(stem.with_suffix(".json"), {"Sources": sources, "SpatialReference": sources[0]})
+
+
+def write_description(folder: Path, source: "BIDSSource", names: Mapping[int, str]) -> None:
+    assert source.location is not None
+    name = f"Segmentations of {'synthetic data' if source.synthetic else source.location.name}"
+    links = {"source": source.location.as_uri()}
+    describe(folder / PIPELINE, name, "derivative", DatasetLinks=links)
+    write_labels(folder / PIPELINE, names)
+
+
+def describe(root: Path, name: str, kind: str, **more: Any) -> None:
+    description = {
+        "Name": name,
+        "BIDSVersion": schema().version,
+        "DatasetType": kind,
+        "GeneratedBy": [{"Name": "trainrig", "Version": trainrig.__version__}],
+    }
+    write_json(_with_folder(root / DESCRIPTION), description | more)
+
+
+def write_labels(root: Path, names: Mapping[int, str]) -> None:
+    write_tsv(root / "dseg.tsv", [("index", "name"), *names.items()])
+
+
+def write_tsv(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    text = io.StringIO()
+    csv.writer(text, delimiter="\t", lineterminator="\n").writerows(rows)
+    write_text(path, text.getvalue())
+
+
+def write_image(stem: Path, image: Any) -> None:
+    """gzip's time stamp is left at 0, so that equal images are equal files."""
+    path = _with_folder(stem.with_suffix(".nii.gz"))
+    write_bytes(path, gzip.compress(image.to_bytes(), compresslevel=4, mtime=0))
+
+
+def _with_folder(path: Path) -> Path:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as cause:
+        raise RunError(f"Cannot write in {path.parent}: {cause.strerror}.") from cause
+    return path

@@ -1,0 +1,221 @@
+"""An image that is cut by planning, and read last."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trainrig.datasets.bids.nifti import Volume, open_volume
+from trainrig.datasets.bids.reference import BIDSReference, Codes, ReturnType
+from trainrig.datasets.bids.region import PlanError, Region
+from trainrig.datasets.bids.tree import BIDSFile
+from trainrig.errors import DataError
+
+AXES = "ijkt"
+
+
+@dataclass(slots=True)
+class Origin:
+    """One reference's file in one record, which all tensors cut from it share."""
+
+    file: BIDSFile
+    reference: BIDSReference
+    cache_gb: float
+    seed: str
+    """Spells out the seed, the epoch and the record."""
+    windows: Iterator[int] = field(default_factory=itertools.count)
+    opened: Volume | None = None
+
+    @property
+    def volume(self) -> Volume:
+        if self.opened is None:
+            self.opened = open_volume(self.file.path, self.cache_gb)
+        return self.opened
+
+    def draw(self) -> int:
+        """256 random bits. A hash is the same in every release, and quicker than a generator."""
+        text = f"{self.seed} {self.reference.name} {next(self.windows)}"
+        return int.from_bytes(hashlib.sha256(text.encode()).digest())
+
+
+class LazyTensor:
+    """Part of an image, with nibabel's axes (i, j, k, t). Only `read` touches its voxels."""
+
+    __slots__ = ("_origin", "_plan")
+
+    def __init__(self, origin: Origin, plan: Region | Callable[[], Region] | None = None) -> None:
+        self._origin = origin
+        self._plan = plan  # None is the whole image. A function waits for a mask to be read.
+
+    def __getitem__(self, index: Any) -> "LazyTensor":
+        return self._then(lambda region: region.indexed(index))
+
+    def random_window(
+        self, i: int | None = None, j: int | None = None, k: int | None = None, t: int | None = None
+    ) -> "LazyTensor":
+        """A window of these sizes, anywhere with equal chance. Other axes stay as they are."""
+        bits = self._origin.draw()
+
+        def cut(region: Region) -> Region:
+            along, rest = list(region.along), bits
+            for axis, size in enumerate((i, j, k, t)):
+                if size is None:
+                    continue
+                at = along[axis] if axis < len(along) else None
+                if not isinstance(at, range):
+                    raise PlanError(
+                        f"{self.file.path} has no axis {AXES[axis]} to cut a window on."
+                    )
+                if not isinstance(size, int | np.integer) or not 0 < size <= len(at):
+                    raise PlanError(
+                        f"a window of {AXES[axis]}={size!r} does not fit {self.file.path}, which "
+                        f"has shape {region.shape} here."
+                    )
+                rest, start = divmod(rest, len(at) - int(size) + 1)
+                along[axis] = at[start : start + size]
+            return Region(tuple(along), region.layout)
+
+        return self._then(cut)
+
+    def window_like(self, other: "LazyTensor") -> "LazyTensor":
+        """The voxels that `other` covers on i, j and k: the same window of an image's mask."""
+        self._require_grid_of(other)
+
+        def copy(region: Region) -> Region:
+            if int in map(type, region.along[:3]):
+                raise PlanError(f"window_like needs all of i, j and k of {self.file.path}.")
+            return region.with_axes(dict(enumerate(other._region.along[:3])))
+
+        return self._then(copy, waits=callable(other._plan))
+
+    def bound_to_mask(self, mask: "LazyTensor", margin: int = 0) -> "LazyTensor":
+        """What lies in the box around the non-zero voxels of `mask`, widened by `margin` voxels."""
+        self._require_grid_of(mask)
+        if margin < 0:
+            raise PlanError(f"got {margin}, but a margin cannot be negative.", "margin")
+
+        def bound(region: Region) -> Region:
+            changed = {}
+            for axis, (low, high) in enumerate(mask._box()):
+                if isinstance(at := region.along[axis], range):
+                    first, last = (low - margin, high + margin)[:: 1 if at.step > 0 else -1]
+                    skipped = len(range(at.start, first, at.step))
+                    changed[axis] = at[skipped : max(0, (last - at.start) // at.step + 1)]
+            return region.with_axes(changed)
+
+        return self._then(bound, waits=True)
+
+    def read(self) -> Any:
+        """A new NumPy array, or the `Codes` or `MetaTensor` that the reference asks for."""
+        return self.dressed(self.__array__())
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """After `bound_to_mask`, this reads the mask."""
+        return self._region.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        reference, volume = self.reference, self._origin.volume
+        if reference.dtype is not None:
+            return reference.dtype
+        is_scaled = reference.is_scaled and volume.has_scale
+        return np.result_type(volume.dtype, np.float64) if is_scaled else volume.dtype
+
+    @property
+    def affine(self) -> np.ndarray:
+        """(4, 4), from this part's own voxel indices to the world, in mm."""
+        return self._region.moved(self._origin.volume.affine)
+
+    @property
+    def file(self) -> BIDSFile:
+        return self._origin.file
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.file.metadata
+
+    @property
+    def reference(self) -> BIDSReference:
+        return self._origin.reference
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["LazyTensor"]:
+        return (self[position] for position in range(len(self)))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        values = np.empty(self.shape_to_read(), dtype or self.dtype)
+        self.read_into(values)
+        return values
+
+    def __repr__(self) -> str:
+        return f"<LazyTensor of {self.file.path.name}>"
+
+    def shape_to_read(self) -> tuple[int, ...]:
+        """`shape`, once the file is known to hold that much."""
+        shape = self.shape
+        self._origin.volume.open()
+        return shape
+
+    def read_into(self, out: np.ndarray) -> None:
+        """Fill an array of this tensor's shape, such as one row of a batch."""
+        if out.size:
+            volume = self._origin.volume
+            values = volume.stored(self._region.slices)
+            if volume.has_scale and self.reference.is_scaled:
+                values = values * np.float64(volume.slope) + volume.inter
+            out[...] = values.reshape(out.shape)
+
+    def dressed(self, values: np.ndarray) -> Any:
+        """This tensor's `values`, in the form that its reference asks for."""
+        volume = self._origin.volume
+        if self.reference.dequantize == "attach":
+            return Codes(values, volume.slope, volume.inter)
+        if self.reference.return_type == ReturnType.METATENSOR:
+            from trainrig.datasets.bids.pipelines import as_metatensor
+
+            return as_metatensor(values, self._region, volume)
+        return values
+
+    @property
+    def _region(self) -> Region:
+        if not isinstance(self._plan, Region):
+            self._plan = self._plan() if self._plan else Region.whole(self._origin.volume.shape)
+        return self._plan
+
+    def _then(self, step: Callable[[Region], Region], waits: bool = False) -> "LazyTensor":
+        if waits or callable(self._plan):
+            return LazyTensor(self._origin, lambda: step(self._region))
+        return LazyTensor(self._origin, step(self._region))
+
+    def _require_grid_of(self, other: "LazyTensor") -> None:
+        if not isinstance(other, LazyTensor):
+            raise PlanError(f"expected a LazyTensor of the record, not {type(other).__name__}.")
+        if difference := self._origin.volume.grid_difference(other._origin.volume):
+            raise DataError(difference)
+
+    def _box(self) -> list[tuple[int, int]]:
+        """The file's lowest and highest i, j and k that are neither zero nor NaN in this region."""
+        volume, along = self._origin.volume, self._region.along
+        key = (along, self.reference.is_scaled, self.reference.dtype)
+        if (box := volume.boxes.get(key)) is None:
+            spans = [range(at, at + 1) if isinstance(at, int) else at for at in along]
+            values = self.__array__()
+            if not (filled := (values != 0) & (values == values)).any():
+                raise DataError(f"The mask {self.file.path} is empty, so it bounds nothing.")
+            filled, box = filled.reshape([len(span) for span in spans]), []
+            for axis, span in enumerate(spans[:3]):
+                others = tuple(other for other in range(len(spans)) if other != axis)
+                found = np.array(span)[filled.any(axis=others)]
+                box.append((int(found.min()), int(found.max())))
+            volume.boxes = {key: box}
+        return box

@@ -1,0 +1,224 @@
+"""Regions of a NIfTI file: from a memory map, or by inflating no further than they reach."""
+
+import gzip
+import hashlib
+import math
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from trainrig.data.unpacked import unpacked
+from trainrig.datasets.bids.tree import fetched
+from trainrig.errors import DamagedRecordError
+from trainrig.files import cache_root
+from trainrig.terminal import log
+
+UNPACKED_VERSION = 1
+MOST_BYTES = 32 * 10**9
+MOST_OPEN = 16384
+"""Volumes that stay mapped. Linux allows a process about four times as many maps."""
+BEST_DEFLATE_RATIO = 1032
+GRID_TOLERANCE_MM = 1e-3
+MOST_TRAILING_BYTES = 2**20
+
+Index = tuple[slice | int, ...]
+
+
+class Volume:
+    """One file's header, and its voxels on request. Arrays are (i, j, k, ...), as in nibabel."""
+
+    def __init__(self, path: Path, cache_gb: float = 0) -> None:
+        self.path, self.cache_gb = path, cache_gb
+        with self._reading():
+            self._status = path.stat()
+            with path.open("rb") as file:
+                self.is_compressed = file.read(2) == b"\x1f\x8b"
+            with self._open() as file:
+                self.header = self._parse(file.read(540))
+            self.shape: tuple[int, ...] = self.header.get_data_shape()
+            self.stored_dtype: np.dtype = self.header.get_data_dtype()
+            self.affine: np.ndarray = self.header.get_best_affine()
+            slope, inter = self.header.get_slope_inter()
+            self._offset = max(self.header.get_data_offset(), self.header.single_vox_offset)
+        self.slope, self.inter = (1.0, 0.0) if slope is None else (float(slope), float(inter))
+        self.has_scale = (self.slope, self.inter) != (1, 0)
+        self.dtype = self.stored_dtype.newbyteorder("=")
+        if min(self.shape, default=0) < 1 or self.dtype.kind not in "iufc":
+            raise self._damage(f"holds {self.dtype} in shape {self.shape}, which is not supported")
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+        self.boxes: dict[Any, Any] = {}
+        """The extent of the voxels that are not zero, in the region that was last searched."""
+        self._grid = (self.shape[:3], self.affine.tobytes())
+        self._mapped: np.ndarray | None = None
+        self._is_opened = False
+
+    def open(self) -> None:
+        """Map the voxels, or find them missing, before anyone allocates what the header claims."""
+        if not self._is_opened:
+            self._mapped, self._is_opened = self._map(), True
+
+    def stored(self, index: Index) -> np.ndarray:
+        """The unscaled values at one slice or position per axis. It may be a read-only view."""
+        self.open()
+        return self._stream(index) if self._mapped is None else self._mapped[index]
+
+    def whole(self) -> np.ndarray:
+        """All unscaled values, read once and neither mapped nor cached."""
+        return self._stream((slice(None),) * len(self.shape))
+
+    def grid_difference(self, other: "Volume") -> str | None:
+        """Why voxel (i, j, k) is not the same place in both, if it is not."""
+        if self._grid == other._grid:
+            return None
+        gap = np.abs(self.affine - other.affine).max()
+        if self.shape[:3] != other.shape[:3]:
+            how = f"their shapes are {self.shape[:3]} and {other.shape[:3]}"
+        elif not gap <= GRID_TOLERANCE_MM:
+            how = f"their affines differ by up to {gap:.3g} mm"
+        else:
+            return None
+        return (
+            f"{self.path} and {other.path} are on different grids: {how}. Resample one onto the "
+            "other's grid."
+        )
+
+    def _map(self) -> np.ndarray | None:
+        self._require_room()
+        if not self.is_compressed:
+            flat = self._bytes_of(self.path, self._offset + self.nbytes)[self._offset :]
+            return flat.view(self.stored_dtype).reshape(self.shape, order="F")
+        stamp = (str(self.path.resolve()), self._status.st_size, self._status.st_mtime_ns)
+        key = f"{hashlib.sha256(repr(stamp).encode()).hexdigest()[:32]}-nifti-v{UNPACKED_VERSION}"
+        path = unpacked(key, self.nbytes, self._inflate, self.cache_gb)
+        if path is None:
+            if self.cache_gb:
+                _warn_of_no_room(cache_root(), self.cache_gb)
+            return None
+        outer, inner = self.shape[3:], self.shape[:3]
+        blocks = self._bytes_of(path, self.nbytes).view(self.dtype).reshape(*outer[::-1], *inner)
+        return blocks.transpose(*range(len(outer), len(self.shape)), *reversed(range(len(outer))))
+
+    def _inflate(self, out: IO[bytes]) -> None:
+        """Each 3-D volume is kept in C order, so that a window is copied row by row."""
+        for block in self._blocks(self.shape[:3], math.prod(self.shape[3:])):
+            out.write(np.ascontiguousarray(block, self.dtype).data)
+
+    def _stream(self, index: Index) -> np.ndarray:
+        """Read the slabs of the last axis that `index` spans."""
+        self._require_room()
+        last = np.arange(self.shape[-1])[index[-1]]
+        first, count = int(last.min()), int(np.ptp(last)) + 1
+        with self._reading(), self._open() as file:
+            file.seek(self._offset + first * (self.nbytes // self.shape[-1]))
+            slabs = self._next(file, (*self.shape[:-1], count))
+            if first + count == self.shape[-1]:
+                self._finish(file)
+        within = slice(None, None, index[-1].step) if isinstance(index[-1], slice) else 0
+        return slabs[(*index[:-1], within)]
+
+    def _blocks(self, shape: tuple[int, ...], count: int) -> Iterator[np.ndarray]:
+        # A generator, so that a failure to write the cache is not taken for damage.
+        with self._reading(), self._open() as file:
+            file.seek(self._offset)
+            for _ in range(count):
+                yield self._next(file, shape)
+            self._finish(file)
+
+    def _next(self, file: IO[bytes], shape: tuple[int, ...]) -> np.ndarray:
+        size = math.prod(shape) * self.dtype.itemsize
+        if len(content := file.read(size)) < size:
+            raise EOFError
+        return np.frombuffer(content, self.stored_dtype).reshape(shape, order="F")
+
+    def _finish(self, file: IO[bytes]) -> None:
+        """gzip compares its checksum only on reaching the end."""
+        if self.is_compressed and len(file.read(MOST_TRAILING_BYTES)) == MOST_TRAILING_BYTES:
+            raise self._damage(f"unpacks to far more than the {self.nbytes:,} bytes it declares")
+
+    def _require_room(self) -> None:
+        size, declared = (
+            self._status.st_size,
+            f"its header declares {self.nbytes:,} bytes of voxels",
+        )
+        if self.nbytes > MOST_BYTES:
+            raise self._damage(f"is too large: {declared}, and the limit is {MOST_BYTES:,}")
+        if self._offset + self.nbytes > size * (BEST_DEFLATE_RATIO if self.is_compressed else 1):
+            raise self._damage(f"is cut short: {declared}, but the whole file has {size:,}")
+
+    def _bytes_of(self, path: Path, size: int) -> np.ndarray:
+        import torch
+
+        # Python's own maps each hold a file open, and a study has more images than a process may.
+        try:
+            mapped = torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8).numpy()
+        except RuntimeError as error:
+            raise self._damage(f"cannot be mapped ({error})") from error
+        mapped.flags.writeable = False
+        return mapped
+
+    def _open(self) -> Any:
+        return gzip.open(self.path) if self.is_compressed else self.path.open("rb")
+
+    def _parse(self, start: bytes) -> Any:
+        import nibabel
+
+        for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header):
+            size = kind.sizeof_hdr
+            if size in (int.from_bytes(start[:4], "little"), int.from_bytes(start[:4], "big")):
+                if len(start) < size:
+                    raise EOFError
+                header = kind(start[:size])
+                if header["magic"].item() == kind.single_magic:
+                    return header
+        raise self._damage("is not a NIfTI file" if start else "is empty")
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        from nibabel.spatialimages import HeaderDataError
+
+        try:
+            yield
+        except DamagedRecordError:
+            raise
+        except EOFError:
+            raise self._damage("is cut short") from None
+        except (gzip.BadGzipFile, zlib.error, HeaderDataError, ValueError, OverflowError) as error:
+            raise self._damage(f"is damaged ({error})") from error
+        except OSError as error:
+            fetched(self.path, DamagedRecordError)
+            raise self._damage(f"cannot be read ({error.strerror})") from error
+
+    def _damage(self, cause: str) -> DamagedRecordError:
+        return DamagedRecordError(f"{self.path} {cause}.")
+
+
+def open_volume(path: Path, cache_gb: float) -> Volume:
+    """This process's volume for `path`, opened anew if the file has changed."""
+    return _open_volume(path, cache_gb, stamp_of(path))
+
+
+def stamp_of(path: Path) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116 (this runs once per window)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+@lru_cache(MOST_OPEN)
+def _open_volume(path: Path, cache_gb: float, stamp: object) -> Volume:
+    return Volume(path, cache_gb)
+
+
+@cache
+def _warn_of_no_room(root: Path, cache_gb: float) -> None:
+    log.warning(
+        f"The cache in {root} is full (cache_gb={cache_gb:g}) or cannot be written, so some "
+        ".nii.gz files are inflated at every read. TRAINRIG_CACHE sets another folder."
+    )

@@ -1,0 +1,152 @@
+"""The tables of a BIDS data set, and their columns as fields of a record."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from trainrig.data.table import Kind, Table, read_table
+from trainrig.datasets.bids.tree import BIDSFile, Tree, fetched
+from trainrig.errors import ConfigError, DataError
+from trainrig.phrases import listed, suggestion
+
+ID_COLUMNS = {"participants": "participant_id", "sessions": "session_id", "scans": "filename"}
+_PREFIXES = {"participants": "sub-", "sessions": "ses-"}
+_NO_VALUE = ("n/a", "")
+
+
+@dataclass(frozen=True)
+class Row:
+    typed: Table
+    written: Table
+    """The same table, with every cell as text."""
+    number: int
+
+    def value(self, column: str, as_text: bool) -> Any:
+        """None if there is no such column or the cell is `n/a`."""
+        if column not in self.written.columns:
+            return None
+        text = str(self.written.columns[column][self.number])
+        if text in _NO_VALUE or as_text:
+            return None if text in _NO_VALUE else text
+        advice = f"Write n/a for a missing value, or pass as_text=['{column}']."
+        if column in self.typed.doubts:
+            raise DataError(f"{self.typed.doubts[column]} {advice}")
+        value = self.typed.columns[column][self.number].item()
+        if isinstance(value, float) and math.isnan(value):
+            raise DataError(
+                f"{self.typed.locate(self.number)}: '{text}' in column '{column}' is not a number. "
+                f"{advice}"
+            )
+        return value
+
+
+class Relation:
+    """All tables of one name, which are read when first asked for."""
+
+    def __init__(self, name: str, tree: Tree) -> None:
+        self.name = name
+        self.tables = [
+            file
+            for file in tree.files
+            if (file.entities["suffix"], file.entities["extension"]) == (name, ".tsv")
+            and "datatype" not in file.entities
+        ]
+
+    @cached_property
+    def rows(self) -> dict[Any, list[Row]]:
+        """By the subject, the (subject, session) or the path that they describe."""
+        rows = defaultdict(list)
+        for file in self.tables:
+            for id, row in _read(file.path, self.name):
+                if self.name == "scans":
+                    rows[file.path.parent / id].append(row)
+                elif self.name == "participants":
+                    rows[id].append(row)
+                else:  # A record without a session has all of its subject's as candidates.
+                    for session in (id, None):
+                        rows[file.entities.get("subject"), session].append(row)
+        return dict(rows)
+
+    @cached_property
+    def columns(self) -> list[str]:
+        tables = (row.written for rows in self.rows.values() for row in rows)
+        return list(dict.fromkeys(name for table in tables for name in table.columns))
+
+    def rows_for(self, files: Sequence[BIDSFile]) -> list[Row]:
+        """The rows that describe any of one record's `files`."""
+        subjects, sessions = (
+            {file.entities[name] for file in files if name in file.entities}
+            for name in ("subject", "session")
+        )
+        keys: dict[str, Any] = {
+            "participants": subjects,
+            "sessions": [(sub, ses) for sub in subjects for ses in sessions or [None]],
+            "scans": dict.fromkeys(file.path for file in files),
+        }
+        return [row for key in keys[self.name] for row in self.rows.get(key, ())]
+
+
+@dataclass(frozen=True)
+class RelationField:
+    """One column. With `reference`, only the rows of that reference's file count."""
+
+    relation: Relation
+    column: str
+    reference: str | None = None
+    as_text: bool = False
+
+    def value_for(self, files: Mapping[str, BIDSFile]) -> Any:
+        """The record's one value, or None."""
+        described = [files[self.reference]] if self.reference else list(files.values())
+        rows = self.relation.rows_for(described)
+        found = {row.value(self.column, self.as_text): row for row in rows}
+        found.pop(None, None)
+        if len(found) > 1:
+            places = (f"{value!r} ({r.typed.locate(r.number)})" for value, r in found.items())
+            name = f"{self.relation.name}.{self.column}"
+            advice = f" Say whose it is, as in '{next(iter(files))}:{name}'." * (len(described) > 1)
+            raise DataError(
+                f"'{name}' is ambiguous for {listed(file.path.name for file in described)}: it "
+                f"could be {listed(places)}.{advice}"
+            )
+        return next(iter(found), None)
+
+
+def find_field(
+    written: str, relations: Mapping[str, Relation], references: Sequence[str], as_text: bool
+) -> RelationField:
+    """`age`, `participants.age`, or `T1w:scans.acq_time`."""
+    reference, colon, name = written.partition(":")
+    if not colon or reference not in references:
+        reference, name = "", written
+    prefix, _, column = name.partition(".")
+    if prefix not in relations or not column:
+        prefix, column = "", name
+    holders = [r for r in relations.values() if prefix in ("", r.name) and column in r.columns]
+    if len(holders) > 1:
+        choices = listed(f"'{relation.name}.{column}'" for relation in holders)
+        raise ConfigError(f"'{written}' is ambiguous. Write one of {choices}.", "fields")
+    if not holders:
+        known = [
+            f"{r.name}.{c}" if "." in name else c for r in relations.values() for c in r.columns
+        ]
+        raise ConfigError(f"no table has a column '{name}'. {suggestion(name, known)}", "fields")
+    return RelationField(holders[0], column, reference or None, as_text)
+
+
+def _read(path: Path, relation: str) -> Iterator[tuple[str, Row]]:
+    id_column, prefix = ID_COLUMNS[relation], _PREFIXES.get(relation, "")
+    typed = read_table(fetched(path), [id_column], {})
+    kinds: dict[str, Kind] = dict.fromkeys(typed.columns, "text")
+    written = read_table(path, [id_column], kinds)
+    for number, id in enumerate(map(str, typed.ids)):
+        if not id.startswith(prefix):
+            raise DataError(
+                f"{typed.locate(number)}: the {id_column} '{id}' should be the name of a folder, "
+                f"such as {prefix}01."
+            )
+        yield id.removeprefix(prefix).replace("\\", "/"), Row(typed, written, number)

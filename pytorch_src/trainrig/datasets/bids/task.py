@@ -1,0 +1,215 @@
+"""Giving each voxel a label."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import pydantic
+import torch
+from monai.inferers import sliding_window_inference
+from monai.losses import DiceLoss
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from trainrig.data import Batch, Source
+from trainrig.datasets.bids import derivative, previews, scores
+from trainrig.datasets.bids.columns import LABEL_NAMES
+from trainrig.datasets.bids.source import UNLABELLED, BIDSSource
+from trainrig.datasets.bids.transforms import Window, window_shape
+from trainrig.errors import ConfigError
+from trainrig.phrases import listed, measured
+from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, to_numpy
+
+MOST_CLASSES = 256
+
+
+class Segmentation(Task):
+    """Dice loss plus `cross_entropy` times that loss, on windows. Label 0 is the background.
+
+    Whole volumes are covered by windows that share `overlap` of their width, `windows_at_once`
+    in each call of the model, and are blended towards their centres. `dice_<label>` is the mean
+    over the scans whose mask or prediction has that label; `dice` is the mean of those.
+    """
+
+    score = "dice"
+    maximised = ("dice",)
+    has_class_targets = True
+    adjustable = ("window", "overlap", "windows_at_once")
+    columns = (LABEL_NAMES,)
+
+    def __init__(
+        self,
+        window: Window = 32,
+        overlap: Annotated[float, pydantic.Field(ge=0, le=0.9)] = 0.25,
+        windows_at_once: PositiveInt = 4,
+        cross_entropy: NonNegativeFloat = 1.0,
+    ) -> None:
+        super().__init__()
+        self.window, self.overlap = window_shape(window), overlap
+        self.windows_at_once, self.cross_entropy = windows_at_once, cross_entropy
+        self.dice_loss = DiceLoss(to_onehot_y=True, softmax=True, reduction="none")
+
+    def setup(self, problem: Problem) -> None:
+        super().setup(problem)
+        self.target, key = self.only_target(), "data_loader.args.target"
+        fields = [scaler.field for scaler in problem.scales.by_name.values()]
+        if others := [field.name for field in fields if field.level != "voxel"]:
+            raise ConfigError(f"Segmentation takes only images, not {listed(others)}.", "task")
+        self.image = fields[0]
+        found = set(problem.scales.categories(self.target.name) or ()) - {UNLABELLED, 0}
+        if not 0 < len(found) < MOST_CLASSES:
+            raise ConfigError(
+                f"the training masks have {len(found):,} labels besides 0. They need 1 to "
+                f"{MOST_CLASSES - 1}.",
+                key,
+            )
+        self.labels = np.array([0, *sorted(found)], np.int16)
+        # Indexed by a label, also by UNLABELLED. One that training never saw is background.
+        self._class_of = np.zeros(2**16, np.uint8)
+        self._class_of[self.labels] = np.arange(len(self.labels))
+
+    @property
+    def out_features(self) -> int:
+        return len(self.labels)
+
+    @property
+    def names(self) -> dict[int, str]:
+        """Of each label but the background."""
+        known = self.fitted.get("names", {})
+        return {
+            label: known.get(str(label), f"label {label}") for label in self.labels[1:].tolist()
+        }
+
+    def fit(self, batches: Iterable[Batch]) -> None:
+        self.fitted = {}
+        counts = np.zeros((len(self.labels), scores.BINS), int)
+        for batch in batches:
+            if not self.fitted:
+                image = self._intensities(batch)
+                edges = np.linspace(float(image.min()), float(image.max()), scores.BINS - 1)
+                names = batch[LABEL_NAMES][0] if LABEL_NAMES in batch else "{}"
+                self.fitted = {"edges": edges.tolist(), "names": json.loads(names)}
+            mask = to_numpy(batch[self.target.name])
+            cells = self._class_of[mask].astype(int) * scores.BINS + self._bins(batch)
+            counts += np.bincount(cells[mask != UNLABELLED], None, counts.size).reshape(
+                counts.shape
+            )
+        self.fitted["label_of_bin"] = self.labels[scores.class_of_each_bin(counts)].tolist()
+
+    def call(self, model: Callable[..., Tensor], inputs: Sequence[Tensor], batch: Batch) -> Any:
+        """Logits of shape (batch, classes, i, j, k)."""
+
+        def checked(windows: Tensor) -> Tensor:
+            logits, shape = model(windows), (len(windows), len(self.labels), *windows.shape[2:])
+            if (found := tuple(getattr(logits, "shape", ()))) != shape:
+                raise ConfigError(f"its output is {found}, but the task needs {shape}.", "model")
+            return logits.float()
+
+        images = torch.cat(list(inputs), dim=1)
+        if self.training:
+            return checked(images)
+        return sliding_window_inference(
+            images,
+            self.window,
+            self.windows_at_once,
+            checked,
+            overlap=self.overlap,
+            mode="gaussian",
+            padding_mode="replicate",
+        )
+
+    def loss(self, output: Tensor, batch: Batch) -> tuple[Tensor, float]:
+        mask = to_numpy(batch[self.target.name])
+        classes = torch.from_numpy(self._class_of[mask]).to(output.device).long()
+        losses = self.dice_loss(output, classes[:, None]).flatten(1).mean(dim=1)
+        if self.cross_entropy:
+            each = torch.nn.functional.cross_entropy(output, classes, reduction="none")
+            losses = losses + self.cross_entropy * each.flatten(1).mean(dim=1)
+        is_labelled = mask[:, 0, 0, 0] != UNLABELLED
+        weights = torch.from_numpy(is_labelled).to(losses)
+        return (losses * weights).sum(), float(is_labelled.sum())
+
+    def decode(self, output: Tensor, batch: Batch) -> Outputs:
+        """`prediction` holds an (i, j, k) array of labels for each record."""
+        # On the CPU, `max` finds the place along a middle axis many times faster than `argmax`.
+        return {"prediction": _one_each(self.labels[to_numpy(output.max(dim=1).indices)])}
+
+    def tally(self, outputs: Outputs, batch: Batch) -> Tally:
+        tally: Tally = {}
+        for of_scan in self._dice(outputs["prediction"], batch):
+            for label, dice in of_scan.items():
+                total, count = tally.get(str(label), (0.0, 0))
+                tally[str(label)] = (total + dice, count + 1)
+        return tally
+
+    def summarise(self, tally: Tally) -> dict[str, float]:
+        each = {
+            f"dice_{label}": tally[label][0] / tally[label][1] for label in sorted(tally, key=int)
+        }
+        return {"dice": float(np.mean(list(each.values()))), **each} if each else {}
+
+    def baselines(self, batch: Batch) -> dict[str, Outputs]:
+        labels = np.array(self.fitted["label_of_bin"], np.int16)[self._bins(batch)]
+        return {"intensity_threshold": {"prediction": _one_each(labels)}}
+
+    def write_batch(self, folder: Path, source: Source, batch: Batch, outputs: Outputs) -> None:
+        if isinstance(source, BIDSSource):
+            for id, labels in zip(batch.ids, outputs["prediction"], strict=True):
+                derivative.write_mask(folder, source, id, labels)
+
+    def keep(self, outputs: Outputs, batch: Batch) -> Outputs:
+        """Each label's voxel count and Dice, and small slices for the report. No volume stays."""
+        predicted, kept = outputs["prediction"], {}
+        masks: Any = [None] * len(predicted)
+        if self.target.name in batch:
+            masks = to_numpy(batch[self.target.name])
+            by_threshold = self.baselines(batch)["intensity_threshold"]["prediction"]
+            for name, volumes in (("dice", predicted), ("threshold_dice", by_threshold)):
+                dice = self._dice(volumes, batch)
+                kept[name] = np.array([np.mean(list(s.values()) or np.nan) for s in dice])
+                for label in self.names:
+                    kept[f"{name}_{label}"] = np.array([s.get(label, np.nan) for s in dice])
+        for label in self.names:
+            kept[f"voxels_{label}"] = np.array([np.count_nonzero(v == label) for v in predicted])
+        records = zip(to_numpy(self._intensities(batch)), predicted, masks, strict=True)
+        return kept | {"slices": np.stack([previews.slices_of(*record) for record in records])}
+
+    def write_summary(
+        self, folder: Path, source: Source, ids: Sequence[Any], outputs: Outputs
+    ) -> dict[str, Any]:
+        if isinstance(source, BIDSSource):
+            derivative.write_description(folder, source, self.names)
+        return {"labels": self.names}
+
+    def findings(self, outputs: Outputs) -> list[str]:
+        scored = scores.by_label(outputs, "dice", self.names)
+        each = (f"{self.names[label]} {measured(dice.mean())}" for label, dice in scored.items())
+        return [f"Dice per class: {listed(each)}."] if scored else []
+
+    def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
+        from trainrig.datasets.bids import figures
+
+        return figures.charts(ids, outputs, self.names)
+
+    def _intensities(self, batch: Batch) -> Tensor:
+        """The first input's first channel, as it is prepared."""
+        image = batch[self.image.name]
+        return image[..., 0] if self.image.has_channel_axis else image
+
+    def _bins(self, batch: Batch) -> np.ndarray:
+        image = self._intensities(batch).contiguous()
+        return to_numpy(torch.bucketize(image, image.new_tensor(self.fitted["edges"])))
+
+    def _dice(self, predicted: np.ndarray, batch: Batch) -> list[dict[int, float]]:
+        masks = to_numpy(batch[self.target.name])
+        return [scores.dice_by_label(*pair) for pair in zip(predicted, masks, strict=True)]
+
+
+def _one_each(volumes: np.ndarray) -> np.ndarray:
+    """An object array, since the volumes of other batches have other shapes."""
+    each = np.empty(len(volumes), object)
+    for position, volume in enumerate(volumes):
+        each[position] = volume
+    return each
