@@ -20,7 +20,7 @@ from support import series_args, write_rows, write_signal
 from trainrig import DamagedRecordError, DataError
 from trainrig.data.selection import count_by_split
 from trainrig.datasets.croissant import CroissantDataLoader
-from trainrig.datasets.croissant.members import find_members
+from trainrig.datasets.croissant.members import Member, Members, find_members
 from trainrig.datasets.croissant.streams import open_member
 
 STORED, DEFLATED = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED
@@ -240,6 +240,31 @@ def test_a_tiny_file_that_declares_a_huge_array_is_refused_unread(series, sizes)
     assert_damaged(series, "declares [0-9,]+ bytes; the limit is 2,147,483,648")
 
 
+def private_kilobytes():
+    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("Private_Dirty"))
+
+
+def look_up(members):
+    before = private_kilobytes()
+    assert all(members[id].name == f"{id}.h5" for id in range(0, 500_000, 10))
+    assert private_kilobytes() - before < 5000
+
+
+@pytest.mark.skipif(not Path("/proc/self/smaps_rollup").exists(), reason="needs Linux")
+def test_a_forked_worker_does_not_come_to_copy_the_index_of_500_000_files():
+    members = Members([Member("a.zip", f"{id}.h5", STORED, id * 1000) for id in range(500_000)])
+    assert forked(look_up, members) == 0
+
+
+def forked(work, *arguments):
+    process = multiprocessing.get_context("fork").Process(target=work, args=arguments)
+    process.start()
+    process.join(100)
+    process.kill()
+    return process.exitcode
+
+
 def read_with_few_files(folder):
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     assert len(loader(folder, validation_split=0, cache=False).ids) == 2000
@@ -252,10 +277,4 @@ def test_2000_zips_are_read_with_256_open_files_allowed(tmp_path):
     for id in range(2000):
         write_zip(tmp_path / f"{id}.zip", {f"{id}.h5": content.getvalue()})
     write_rows(tmp_path / "table.csv", [{"index": id, "height": 1} for id in range(2000)])
-    process = multiprocessing.get_context("fork").Process(
-        target=read_with_few_files, args=[tmp_path]
-    )
-    process.start()
-    process.join(100)
-    process.kill()
-    assert process.exitcode == 0
+    assert forked(read_with_few_files, tmp_path) == 0

@@ -22,6 +22,7 @@ from croissant.published import (
     write_zip,
 )
 from trainrig import DamagedRecordError, DataError
+from trainrig.datasets.rddac.demo import write_manifest
 
 ON_DISK = [0, 500, 1500, 5000]
 
@@ -30,8 +31,14 @@ def ids_of(folder, view="force-curve", **options):
     return [record["_sim_id"] for record in rddac.iter_view(view, data_dir=folder, **options)]
 
 
-def own_view(folder, **fields):
-    manifest = rddac.add_view(rddac.load(data_dir=folder), "own", fields)
+@pytest.fixture(scope="module")
+def manifest(sample):
+    """Loading takes a while, so tests that only add the view `own` share one."""
+    return rddac.load(data_dir=sample)
+
+
+def own_view(folder, manifest, **fields):
+    rddac.add_view(manifest, "own", fields)
     return next(rddac.iter_view("own", data_dir=folder, dataset=manifest))
 
 
@@ -185,9 +192,10 @@ def test_convex_forces_of_release_1_are_warned_of(tmp_path, caplog, id, rows, wa
     assert ("release 1.0" in caplog.text) == warned
 
 
-def test_an_added_view_picks_rows_and_columns(download):
+def test_an_added_view_picks_rows_and_columns(download, manifest):
     record = own_view(
         download,
+        manifest,
         whole="field-map/force_data",
         last=("force_data", -1),
         pair=("force_data", [2, 0]),
@@ -213,9 +221,16 @@ def test_an_added_view_picks_rows_and_columns(download):
         (("force_data", [1140]), IndexError),
     ],
 )
-def test_a_wrong_field_of_an_added_view_is_refused(download, spec, error):
+def test_a_wrong_field_of_an_added_view_is_refused(download, manifest, spec, error):
     with pytest.raises(error):
-        own_view(download, x=spec)
+        own_view(download, manifest, x=spec)
+
+
+def test_a_view_of_rows_and_columns_can_be_added_to_the_demo_manifest(download):
+    write_manifest(download / "metadata.json")
+    demo = rddac.load(data_dir=download)
+    record = own_view(download, demo, last=("force_data", -1), oil="process-parameters/oil_type")
+    assert (record["last"].shape, record["oil"]) == ((8,), "coarse")
 
 
 def test_a_view_replaces_one_of_its_name_but_no_other_record_set(download):

@@ -78,14 +78,19 @@ def find_dataset(file: h5py.File, path: str) -> h5py.Dataset:
 
 def read_values(dataset: h5py.Dataset, part: ViewField) -> np.ndarray:
     """The chosen part, in native byte order."""
+    dtype = dataset.dtype
     # A chunk is inflated whole, and may be declared larger than its dataset.
-    nbytes = max(math.prod(dataset.shape), math.prod(dataset.chunks or ())) * dataset.dtype.itemsize
+    nbytes = max(math.prod(dataset.shape), math.prod(dataset.chunks or ())) * dtype.itemsize
     if nbytes > MAX_ARRAY_BYTES:
         raise DamagedRecordError(
             f"'{part.path}' declares {nbytes:,} bytes; the limit is {MAX_ARRAY_BYTES:,}."
         )
     if part.grid:
         values = _read_grid(dataset, part.grid)
+    elif part.index is None and dtype.kind in "fiu":
+        # Indexing would first set up a selector, which counts when the table is small.
+        values = np.zeros(dataset.shape, dtype)
+        dataset.id.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
     elif part.index is None:
         values = dataset[()]
     elif isinstance(part.index, slice):

@@ -4,6 +4,7 @@ import io
 import struct
 import zipfile
 import zlib
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from trainrig.errors import DamagedRecordError
 MAX_UNPACKED_BYTES = 4 * 2**30
 SMALL_BYTES = 2**18
 """A member up to this size is read whole, which is as quick and lets its CRC be checked."""
+LEAST_PIECE, MOST_PIECE = 2**13, 2**18
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
@@ -38,7 +40,7 @@ def open_member(member: Member, *, whole: bool = False) -> Iterator[Path | IO[by
         stream: Any = kind(file, member)
         if whole:
             content = stream.read(member.size)
-            _check_crc(content, member)
+            _check_crc(zlib.crc32(content), member)
             stream = io.BytesIO(content)
         yield stream
 
@@ -94,25 +96,38 @@ class _Deflated(_MemberFile):
     def __init__(self, file: io.FileIO, member: Member) -> None:
         super().__init__(file, member)
         self.inflater = zlib.decompressobj(-zlib.MAX_WBITS)
-        self.inflated = bytearray()
-        self.unread = member.packed_size
+        self.unread, self.crc = member.packed_size, 0
+        # Joining the pieces would copy each byte once more.
+        self.pieces: list[bytes] = []
+        self.bounds = [0]
 
     def _fill(self, target: memoryview) -> None:
-        end = self.position + len(target)
-        while target and (missing := end - len(self.inflated)) > 0:
-            packed = self.inflater.unconsumed_tail
-            if not packed:
-                packed = self.file.read(min(self.unread, max(2**13, min(missing, 2**18))))
-                self.unread -= len(packed)
-            more = self.inflater.decompress(packed, missing)
-            if not (packed or more) or (self.inflater.eof and len(more) < missing):
-                raise DamagedRecordError("it is cut short.")
-            self.inflated += more
-            if len(self.inflated) == self.member.size:
-                _check_crc(self.inflated, self.member)
-        target[:] = memoryview(self.inflated)[self.position : end]
+        position = self.position
+        while target and (missing := self.position + len(target) - self.bounds[-1]) > 0:
+            self._inflate(min(max(missing, LEAST_PIECE), MOST_PIECE))
+        while target:
+            number = bisect_right(self.bounds, position) - 1
+            piece = memoryview(self.pieces[number])[position - self.bounds[number] :][: len(target)]
+            target[: len(piece)] = piece
+            target, position = target[len(piece) :], position + len(piece)
+
+    def _inflate(self, most: int) -> None:
+        packed = self.inflater.unconsumed_tail
+        if not packed:
+            # Less than could fit, so that little is left over to be copied for the next turn.
+            packed = self.file.read(min(self.unread, most * 3 // 4))
+            self.unread -= len(packed)
+        has_ended = self.inflater.eof
+        piece = self.inflater.decompress(packed, min(most, self.member.size - self.bounds[-1]))
+        if has_ended or not (packed or piece):
+            raise DamagedRecordError("it is cut short.")
+        self.pieces.append(piece)
+        self.bounds.append(self.bounds[-1] + len(piece))
+        self.crc = zlib.crc32(piece, self.crc)
+        if self.bounds[-1] == self.member.size:
+            _check_crc(self.crc, self.member)
 
 
-def _check_crc(content: bytes | bytearray, member: Member) -> None:
-    if zlib.crc32(content) != member.crc:
+def _check_crc(crc: int, member: Member) -> None:
+    if crc != member.crc:
         raise DamagedRecordError("its bytes do not match the zip's CRC.")

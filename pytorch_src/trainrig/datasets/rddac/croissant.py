@@ -26,6 +26,8 @@ from trainrig.phrases import suggestion
 __all__ = ["add_view", "field_map", "load"]
 
 FIELD_MAP = "field-map"
+TERMS = {term: f"cr:{term}" for term in ("jsonPath", "references", "transform")}
+"""What a view is written in. JSON-LD passes over a term that the manifest does not define."""
 FieldSpec = str | tuple[str, int | list[int] | None]
 
 
@@ -93,7 +95,9 @@ def add_view(ds: Any, name: str, fields: Mapping[str, FieldSpec]) -> Any:
     entries = [_entry(name, key, spec, known, manifest) for key, spec in fields.items()]
     _declare_join(entries, manifest)
     view = {"@type": "cr:RecordSet", "@id": name, "name": name, "field": entries}
-    changed = load_dataset(content | {"recordSet": [*others, view]})
+    context = [TERMS, *_as_list(content["@context"])]
+    merged = {term: meaning for part in context for term, meaning in part.items()}
+    changed = load_dataset(content | {"@context": merged, "recordSet": [*others, view]})
     ds.jsonld, ds.metadata, ds.operations = changed.jsonld, changed.metadata, changed.operations
     return ds
 
