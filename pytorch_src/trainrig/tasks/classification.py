@@ -1,28 +1,47 @@
 """Predicting one of several classes."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Annotated, Any, Literal
 
 import numpy as np
+import pydantic
 import torch
 from torch import Tensor
 
-from trainrig.data import Batch
+from trainrig.data import Batch, FieldBatch
 from trainrig.errors import ConfigError
+from trainrig.phrases import counted, listed, measured, suggestion
 from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, to_numpy, valid_of
 
 MOST_NUMERIC_CLASSES = 1000
+MOST_CURVES = 8
+LOPSIDED_SHARE = 0.8
+WEIGHTS_KEY = "task.args.class_weights"
+
+Weight = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 
 
 class Classification(Task):
     """Cross-entropy over the classes of the training records.
 
-    A record of any other class counts as misclassified, and adds nothing to the loss.
+    A record of any other class counts as misclassified, and adds nothing to the loss or to
+    ROC AUC. `class_weights` is `balanced`, which gives each class the same share of the loss, or
+    maps classes to weights, 1 where not given. With weights, the score is balanced accuracy.
     """
 
     score = "accuracy"
-    maximised = ("accuracy", "balanced_accuracy")
+    maximised = ("accuracy", "balanced_accuracy", "roc_auc")
     has_class_targets = True
+
+    def __init__(
+        self, class_weights: Literal["balanced"] | dict[Any, Weight] | None = None
+    ) -> None:
+        super().__init__()
+        self.class_weights = class_weights
+        self._weights: Tensor | None = None
+        if class_weights:
+            self.score = "balanced_accuracy"
 
     def setup(self, problem: Problem) -> None:
         super().setup(problem)
@@ -33,6 +52,8 @@ class Classification(Task):
             raise ConfigError(f"the training records all have the class '{self.classes[0]}'.", key)
         if self.classes.dtype.kind != "U" and len(self.classes) > MOST_NUMERIC_CLASSES:
             raise ConfigError(f"it takes {len(self.classes):,} values. Try task=regression.", key)
+        if isinstance(self.class_weights, Mapping):
+            self._weights = _named_weights(self.class_weights, self.classes.tolist())
 
     @property
     def out_features(self) -> int:
@@ -40,13 +61,19 @@ class Classification(Task):
 
     def fit(self, batches: Iterable[Batch]) -> None:
         codes = np.concatenate([to_numpy(self._codes(batch)) for batch in batches])
-        self.fitted["most_frequent"] = int(np.bincount(codes).argmax())
+        counts = np.bincount(codes[codes >= 0], minlength=len(self.classes))
+        self.fitted |= {"most_frequent": int(counts.argmax()), "class_counts": counts.tolist()}
+        if self.class_weights == "balanced":
+            self._weights = None
 
     def loss(self, output: Tensor, batch: Batch) -> tuple[Tensor, float]:
         self.require_width(output)
-        codes = self._codes(batch)
-        total = torch.nn.functional.cross_entropy(output, codes, ignore_index=-1, reduction="sum")
-        return total, float((codes >= 0).sum())
+        codes, weights = self._codes(batch), self._weights_on(output.device)
+        total = torch.nn.functional.cross_entropy(
+            output.float(), codes, weights, ignore_index=-1, reduction="sum"
+        )
+        known = codes >= 0
+        return total, float((known if weights is None else weights[codes] * known).sum())
 
     def decode(self, output: Tensor, batch: Batch) -> Outputs:
         self.require_width(output)
@@ -54,8 +81,7 @@ class Classification(Task):
         outputs = {"prediction": self.classes[probabilities.argmax(axis=1)]}
         if self.target.name in batch:
             outputs["target"] = to_numpy(batch[self.target.name])
-        names = (f"probability_{label}" for label in self.classes)
-        return outputs | dict(zip(names, probabilities.T, strict=True))
+        return outputs | dict(zip(self._probability_names, probabilities.T, strict=True))
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         codes = to_numpy(self._codes(batch))
@@ -64,27 +90,132 @@ class Classification(Task):
         labelled = np.ones(len(codes), bool) if valid is None else to_numpy(valid)
         # Classes that training never saw share the first bin.
         bins, size = codes[labelled] + 1, len(self.classes) + 1
-        return {"recall": (np.bincount(bins, right[labelled], size), np.bincount(bins, None, size))}
+        ranked = labelled & (codes >= 0)
+        return {
+            "recall": (np.bincount(bins, right[labelled], size), np.bincount(bins, None, size)),
+            # An exact AUC needs every record's probabilities, and tuples add up by joining.
+            "ranking": ((self._probabilities(outputs)[ranked],), (codes[ranked],)),
+        }
 
     def summarise(self, tally: Tally) -> dict[str, float]:
         right, seen = tally["recall"]
         if not seen.any():
             return {}
+        probabilities, codes = map(np.concatenate, tally["ranking"])
+        areas = [roc_auc(probabilities[:, code], codes == code) for code in self._ranked(codes)]
         return {
             "accuracy": float(right.sum() / seen.sum()),
             "balanced_accuracy": float((right[seen > 0] / seen[seen > 0]).mean()),
-        }
+        } | ({"roc_auc": float(np.mean(areas))} if areas else {})
 
     def baselines(self, batch: Batch) -> dict[str, Outputs]:
         label = self.classes[self.fitted["most_frequent"]]
-        return {"most_frequent_class": {"prediction": np.full(len(batch.ids), label)}}
+        # It is as sure of one record as of another, so it ranks none above the rest.
+        tied = dict.fromkeys(self._probability_names, np.zeros(len(batch.ids), bool))
+        return {"most_frequent_class": {"prediction": np.full(len(batch.ids), label), **tied}}
+
+    def findings(self, outputs: Outputs) -> list[str]:
+        """Where one class outnumbers the rest, how the rarest one fares."""
+        if "target" not in outputs:
+            return []
+        codes = self._codes_of(outputs["target"])
+        present, counts = np.unique(codes[codes >= 0], return_counts=True)
+        if len(present) < 2 or counts.max() < LOPSIDED_SHARE * counts.sum():
+            return []
+        common, rare = present[counts.argmax()], present[counts.argmin()]
+        called = (outputs["prediction"] == self.classes[rare]) & (codes >= 0)
+        area = roc_auc(self._probabilities(outputs)[codes >= 0, rare], codes[codes >= 0] == rare)
+        advice = (
+            "" if self.class_weights else f" To favour rare classes, set {WEIGHTS_KEY}=balanced."
+        )
+        return [
+            f"Accuracy misleads here: {self.target.name} is {self.classes[common]} in "
+            f"{counts.max() / counts.sum():.1%} of the records. Of the {counts.min():,} where it "
+            f"is {self.classes[rare]}, the model finds {(called & (codes == rare)).sum():,}, with "
+            f"{counted(int((called & (codes != rare)).sum()), 'false alarm')} and a ROC AUC of "
+            f"{measured(area)}.{advice}"
+        ]
 
     def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
         from trainrig.tasks import figures
 
         if "target" not in outputs:
             return [figures.class_counts(outputs["prediction"], self.target)]
-        return [figures.confusion_matrix(outputs["target"], outputs["prediction"], self.target)]
+        charts = [figures.confusion_matrix(outputs["target"], outputs["prediction"], self.target)]
+        codes = self._codes_of(outputs["target"])
+        probabilities, codes = self._probabilities(outputs)[codes >= 0], codes[codes >= 0]
+        ranked = sorted(self._ranked(codes), key=np.bincount(codes).__getitem__)
+        curves = []
+        for code in sorted(ranked[:MOST_CURVES]):
+            curve = roc_curve(probabilities[:, code], codes == code)
+            curves.append((self.classes[code], curve / curve[:, -1:], area_under(curve)))
+        return charts + ([figures.roc_curves(curves, len(ranked), self.target)] if curves else [])
+
+    @property
+    def _probability_names(self) -> list[str]:
+        return [f"probability_{label}" for label in self.classes]
+
+    def _probabilities(self, outputs: Outputs) -> np.ndarray:
+        """(records, classes)"""
+        return np.stack([outputs[name] for name in self._probability_names], axis=1)
+
+    def _ranked(self, codes: np.ndarray) -> list[int]:
+        """The classes that have a ROC curve. Of two, the first's only mirrors the second's."""
+        present = np.unique(codes).tolist()
+        return [] if len(present) < 2 else [1] if len(self.classes) == 2 else present
+
+    def _weights_on(self, device: torch.device) -> Tensor | None:
+        if self._weights is None and self.class_weights == "balanced":
+            counts = np.array(self.fitted["class_counts"])
+            shares = np.maximum(counts, 1) * np.count_nonzero(counts) / counts.sum()
+            self._weights = torch.tensor(1 / shares, dtype=torch.float32)
+        if self._weights is not None:
+            self._weights = self._weights.to(device)
+        return self._weights
+
+    def _codes_of(self, labels: np.ndarray) -> np.ndarray:
+        return to_numpy(self._codes(FieldBatch(range(len(labels)), {self.target.name: labels})))
 
     def _codes(self, batch: Batch) -> Tensor:
         return self.problem.scales.scale(self.target.name, batch)
+
+
+def roc_curve(scores: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
+    """(2, points): the negatives and the positives that score at least each value, from (0, 0)."""
+    distinct, places = np.unique(scores, return_inverse=True)
+    counts = [
+        np.bincount(places[side], None, len(distinct)) for side in (~is_positive, is_positive)
+    ]
+    return np.pad(np.array(counts)[:, ::-1].cumsum(axis=1), ((0, 0), (1, 0)))
+
+
+def roc_auc(scores: np.ndarray, is_positive: np.ndarray) -> float:
+    """The share of (positive, negative) pairs that are in the right order. Ties count half."""
+    return area_under(roc_curve(scores, is_positive))
+
+
+def area_under(curve: np.ndarray) -> float:
+    false, true = curve
+    return float(np.diff(false) @ (true[1:] + true[:-1]) / (2 * false[-1] * true[-1]))
+
+
+def _named_weights(given: Mapping[Any, float], classes: Sequence[Any]) -> Tensor:
+    weights = torch.ones(len(classes))
+    for name, weight in given.items():
+        weights[_find_class(str(name), classes)] = weight
+    if not weights.any():
+        raise ConfigError(f"all classes ({listed(classes)}) have the weight 0.", WEIGHTS_KEY)
+    return weights
+
+
+def _find_class(name: str, classes: Sequence[Any]) -> int:
+    """A config's keys may have become text on the way, so `true` and `1` both name True."""
+    spellings = [str(label) for label in classes]
+    if name in spellings:
+        return spellings.index(name)
+    if len(alike := [n for n, s in enumerate(spellings) if s.casefold() == name.casefold()]) == 1:
+        return alike[0]
+    with suppress(ValueError):
+        return classes.index(float({"true": "1", "false": "0"}.get(name.casefold(), name)))
+    advice = suggestion(name, spellings)
+    raise ConfigError(f"no training record has the class '{name}'. {advice}", WEIGHTS_KEY)

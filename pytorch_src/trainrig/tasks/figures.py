@@ -1,5 +1,7 @@
 """Figures for classes and numbers. Importing this module imports matplotlib."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -63,9 +65,11 @@ def confusion_matrix(true: np.ndarray, predicted: np.ndarray, field: Field) -> C
 
     side = 3.4 + 0.16 * len(shown)
     figure, axes = new_axes(side + 0.6, side)
-    axes.imshow(matrix, cmap="Blues", vmin=0)
+    # Shaded by count, a rare class's row would be blank however well the model does on it.
+    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for (row, column), count in np.ndenumerate(matrix):
-        colour = "white" if count > matrix.max() / 2 else "black"
+        colour = "white" if shares[row, column] > 0.5 else "black"
         axes.text(column, row, str(count or ""), ha="center", va="center", color=colour)
     axes.set_xticks(range(len(shown)), _ticks(labels[shown]), rotation=45, ha="right")
     axes.set_yticks(range(len(shown)), _ticks(labels[shown]))
@@ -75,7 +79,21 @@ def confusion_matrix(true: np.ndarray, predicted: np.ndarray, field: Field) -> C
     part = (
         f" Only the {len(shown)} commonest classes are shown." if len(shown) < len(labels) else ""
     )
-    return Chart("Confusion matrix", f"Records off the diagonal are misclassified.{part}", figure)
+    caption = f"Records off the diagonal are misclassified. Shading is by share of the row.{part}"
+    return Chart("Confusion matrix", caption, figure)
+
+
+def roc_curves(curves: Sequence[tuple[object, np.ndarray, float]], of: int, field: Field) -> Chart:
+    """Each curve is a class, its (2, points) false and true positive rates, and their area."""
+    figure, axes = new_axes()
+    axes.plot([0, 1], [0, 1], color=GREY, lw=1, ls="--")
+    lines = [axes.plot(*rates, color=BLUE if of == 1 else None)[0] for _, rates, _ in curves]
+    names = [f"{field.name} = {str(label)[:30]}: AUC {area:.3f}" for label, _, area in curves]
+    axes.legend(lines, names, loc="lower right", fontsize="small")
+    axes.set(xlabel="false positive rate", ylabel="true positive rate")
+    part = f" Only the {len(curves)} rarest classes are shown." if len(curves) < of else ""
+    caption = f"A class against the rest, at every threshold. Guessing gives the dashed line.{part}"
+    return Chart("ROC curve" if of == 1 else "ROC curves", caption, figure)
 
 
 def _ticks(labels: np.ndarray) -> list[str]:
