@@ -1,0 +1,2 @@
+# 20 epochs on one device
+epochs: 20

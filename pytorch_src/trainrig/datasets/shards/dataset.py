@@ -1,0 +1,268 @@
+"""The typed data set."""
+
+import copy
+import itertools
+import operator
+import os
+import typing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import numpy as np
+
+from trainrig.datasets.shards.batches import SampleBatch
+from trainrig.datasets.shards.errors import SampleIndexError, SampleKeyError, SampleTypeError
+from trainrig.datasets.shards.index import Index, list_shard
+from trainrig.datasets.shards.patterns import as_location, find_shards
+from trainrig.datasets.shards.samples import DictSample, builder, convert, unpack, values_of
+from trainrig.datasets.shards.schema import annotations_of
+from trainrig.datasets.shards.streams import Stream
+from trainrig.errors import ConfigError, DamagedRecordError
+from trainrig.phrases import counted
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+T = TypeVar("T")
+Other = TypeVar("Other")
+
+
+@dataclass(frozen=True)
+class SampleLocation:
+    """`shard` is the tar's name without `.tar`, and `offset` the sample's first byte in it."""
+
+    shard: str
+    key: str
+    offset: int
+
+
+class _Shards:
+    """The files behind a data set and its views. They are found and indexed on first use."""
+
+    def __init__(self, location: Path) -> None:
+        self.location = location
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        return find_shards(self.location)
+
+    @cached_property
+    def index(self) -> Index:
+        return Index.of(self.paths)
+
+
+class Dataset(Generic[T]):
+    """The samples in a shard, a folder, a glob or a brace pattern: `Dataset[T](source)`.
+
+    Without a type, samples are `DictSample`s.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str] | None = None,
+        metadata_url: str | None = None,
+        *,
+        url: str | os.PathLike[str] | None = None,
+    ) -> None:
+        given = [place for place in (source, url) if place is not None]
+        if len(given) != 1:
+            raise ConfigError("Give either `source` or `url`: where the shards are.")
+        self._shards = _Shards(as_location(given[0]))
+        self.url, self.metadata_url = str(self._shards.location), metadata_url
+        self.content_metadata: Any = None
+        self._steps: tuple[tuple[bool, Callable[[Any], Any]], ...] = ()
+        """Whether each is a filter, and its function."""
+        self._viewed_as: Any = None
+
+    @classmethod
+    def of_files(cls, sample_type: Any, url: str, paths: Sequence[Path]) -> "Dataset[Any]":
+        """Of exactly `paths`, whatever characters their names have."""
+        dataset = cls[sample_type](url)  # type: ignore[index]
+        dataset._shards.paths = list(paths)
+        return dataset
+
+    @property
+    def sample_type(self) -> Any:
+        return self._viewed_as or self._stored_type
+
+    @property
+    def batch_type(self) -> Any:
+        return SampleBatch[self.sample_type]  # type: ignore[name-defined]
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """Each field's annotation. Without a type, the classes of the first sample's values."""
+        if self.sample_type is not DictSample:
+            return dict(annotations_of(self.sample_type))
+        return {n: type(v) for sample in self.head(1) for n, v in values_of(sample).items()}
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self.schema)
+
+    def list_shards(self) -> list[str]:
+        return [str(path) for path in self._shards.paths]
+
+    def describe(self) -> dict[str, Any]:
+        shards = self.list_shards()
+        return {
+            "sample_type": self.sample_type.__name__,
+            "fields": self.schema,
+            "num_shards": len(shards),
+            "shards": shards,
+            "url": self.url,
+            "metadata": None,
+        }
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self.ordered())
+
+    def __repr__(self) -> str:
+        return f"Dataset[{self.sample_type.__name__}]({self.url!r})"
+
+    def ordered(self, batch_size: int | None = None) -> Stream:
+        """Samples, or batches of them, as they were written. The last batch may be short."""
+        return self._stream(batch_size=batch_size)
+
+    def shuffled(
+        self,
+        buffer_shards: int = 100,
+        buffer_samples: int = 10_000,
+        batch_size: int | None = None,
+        *,
+        seed: int | None = None,
+        epoch: int = 0,
+        shuffle_block: int | None = None,
+    ) -> Stream:
+        """Every sample once, in an order that `seed` and `epoch` decide, or else a new one.
+
+        The shuffle covers the whole data set, so the two buffer sizes have no effect. With
+        `shuffle_block`, runs of that many neighbours stay together, which suits slow disks.
+        """
+        return self._stream(
+            batch_size=batch_size, shuffle=True, seed=seed, epoch=epoch, shuffle_block=shuffle_block
+        )
+
+    def head(self, n: int = 5) -> list[T]:
+        """The first `n` samples. Only the shards that hold them are opened."""
+        indexes = (Index.of_shard(path, list_shard(path)) for path in self._shards.paths)
+        if "index" in vars(self._shards):
+            indexes = (index for index in [self._shards.index])
+        found = (pair for index in indexes for pair in self._read(np.arange(len(index)), index))
+        return [sample for _, sample in itertools.islice(found, n)]
+
+    def get(self, key: str) -> T:
+        position = self._shards.index.find(str(key))
+        for sample in () if position is None else self._samples(np.array([position])):
+            return sample
+        raise SampleKeyError(f"No sample of {self.url} has the key '{key}'.")
+
+    def select(self, indices: Iterable[int]) -> list[T]:
+        wanted = [operator.index(index) for index in indices]
+        for index in wanted:
+            if not 0 <= index < len(self):
+                raise SampleIndexError(f"There is no {index} among {counted(len(self), 'sample')}.")
+        return list(self._samples(self._positions[np.array(wanted, int)]))
+
+    def filter(self, predicate: Callable[[T], Any]) -> "Dataset[T]":
+        return self._with_step(predicate, is_filter=True)
+
+    def map(self, fn: Callable[[T], Any]) -> "Dataset[Any]":
+        return self._with_step(fn, is_filter=False)
+
+    def as_type(self, other: type[Other]) -> "Dataset[Other]":
+        """The same samples as another type, which takes the fields that it declares."""
+        builder(other)
+        view = self._with_step(partial(convert, other), is_filter=False)
+        view._viewed_as = other
+        return view
+
+    def to_dict(self, limit: int | None = None) -> dict[str, list[Any]]:
+        rows = [
+            values_of(sample) for sample in (self.ordered() if limit is None else self.head(limit))
+        ]
+        names = dict.fromkeys(name for row in rows for name in row)
+        return {name: [row.get(name) for row in rows] for name in names}
+
+    def to_pandas(self, limit: int | None = None) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame({n: pd.Series(v) for n, v in self.to_dict(limit).items()})
+
+    def query(self, where: Callable[["pd.DataFrame"], Any]) -> list[SampleLocation]:
+        """The samples for which `where`, given a table like a manifest's, is true.
+
+        The table is made from the shards, so manifests may be absent or wrong.
+        """
+        import pandas as pd
+
+        index, positions, rows = self._shards.index, [], []
+        for position, sample in self._read(np.arange(len(index)), index):
+            values = values_of(sample).items()
+            rows.append({n: v for n, v in values if not isinstance(v, np.ndarray | bytes | dict)})
+            positions.append(position)
+        if not rows:
+            return []
+        table = pd.DataFrame(rows).assign(
+            __key__=[index.key(position) for position in positions],
+            __offset__=index.offsets[positions],
+            __size__=index.sizes[positions],
+        )
+        return [
+            SampleLocation(
+                index.paths[index.shards[at]].stem, index.key(at), int(index.offsets[at])
+            )
+            for at in np.array(positions)[table.loc[where(table)].index]
+        ]
+
+    @property
+    def _stored_type(self) -> Any:
+        # `Dataset[T](...)` sets this attribute once `__init__` has returned.
+        return next(iter(typing.get_args(vars(self).get("__orig_class__"))), DictSample)
+
+    @property
+    def _is_filtered(self) -> bool:
+        return any(is_filter for is_filter, _ in self._steps)
+
+    @cached_property
+    def _positions(self) -> np.ndarray:
+        """Of the samples that pass the filters. With any, finding them takes one pass."""
+        index = self._shards.index
+        every = np.arange(len(index))
+        if not self._is_filtered:
+            return every
+        return np.fromiter((position for position, _ in self._read(every, index)), int)
+
+    def _with_step(self, step: Callable[[Any], Any], *, is_filter: bool) -> "Dataset[Any]":
+        view = copy.copy(self)
+        vars(view).pop("_positions", None)
+        view._steps = (*self._steps, (is_filter, step))
+        return view
+
+    def _stream(self, **settings: Any) -> Stream:
+        count = len(self._shards.index)  # Indexed here, so that no worker has to.
+        return Stream(self._samples, count, self._is_filtered, **settings)
+
+    def _samples(self, positions: np.ndarray) -> Iterator[Any]:
+        return map(operator.itemgetter(1), self._read(positions, self._shards.index))
+
+    def _read(self, positions: np.ndarray, index: Index) -> Iterator[tuple[int, Any]]:
+        build = builder(self._stored_type)
+        for position, packed in index.read(positions):
+            try:
+                sample = build(unpack(packed))
+            except (DamagedRecordError, SampleTypeError) as error:
+                raise type(error)(f"{index.locate(position)}: {error}") from error
+            for is_filter, step in self._steps:
+                if not is_filter:
+                    sample = step(sample)
+                elif not step(sample):
+                    break
+            else:
+                yield position, sample

@@ -1,0 +1,195 @@
+"""Random access to the samples of several shards."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import msgpack
+import numpy as np
+
+from trainrig.data import Field
+from trainrig.data.cache import Filling, open_store
+from trainrig.data.options import LoaderOptions
+from trainrig.data.reader import Prepared
+from trainrig.datasets.shards.tars import list_samples
+from trainrig.errors import DamagedRecordError, DataError
+
+INDEX_VERSION = 1
+BYTES_WORTH_CACHING = 2**24
+RUN_BYTES, RUN_SAMPLES = 2**22, 1024
+
+Stamp = tuple[int, int]
+"""A file's size and modification time."""
+Listing = dict[str, Any]
+"""What a scan finds in one shard, as msgpack values. It has `keys`, `offsets` and `sizes`."""
+
+
+def list_shard(path: Path) -> Listing:
+    stamp = stamp_of(path)
+    keys, offsets, sizes = list_samples(path)
+    return {"stamp": stamp, "keys": keys, "offsets": offsets, "sizes": sizes}
+
+
+def stamp_of(path: Path | int) -> Stamp:
+    try:
+        status = os.stat(path)  # noqa: PTH116 (it takes a descriptor too)
+    except OSError as cause:
+        raise DamagedRecordError(f"Cannot read the shard {path}: {cause.strerror}.") from cause
+    return status.st_size, status.st_mtime_ns
+
+
+def scan_once(
+    scan: Callable[[Path], Listing], paths: Sequence[Path], options: LoaderOptions
+) -> Iterator[Listing | DamagedRecordError]:
+    """`scan` of each shard. The shared cache keeps the results for as long as no shard changes."""
+    statuses = [path.stat() for path in paths if path.exists()]
+    store = None
+    if options.cache and sum(status.st_size for status in statuses) >= BYTES_WORTH_CACHING:
+        stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
+        key = repr([INDEX_VERSION, scan.__name__, list(map(str, paths)), stamps])
+        # An index is small, and most needed when the samples are beyond the budget.
+        budget = max(options.cache_gb, LoaderOptions().cache_gb)
+        filling = Filling(
+            partial(_scan_for_store, scan, paths),
+            range(len(paths)),
+            {"listing": Field("listing", "uint8", (None,), "node")},
+            options.model_copy(update={"on_error": "skip", "cache_gb": budget}),
+        )
+        store = open_store(filling, hashlib.sha256(key.encode()).hexdigest()[:32])
+    row = 0
+    for place, path in enumerate(paths):
+        if store and store.has_values and place not in store.damage:
+            yield msgpack.unpackb(store.columns["listing"].record(row).data)
+            row += 1
+            continue
+        try:
+            yield scan(path)
+        except DamagedRecordError as damage:
+            yield damage
+
+
+def _scan_for_store(
+    scan: Callable[[Path], Listing], paths: Sequence[Path], places: Sequence[int]
+) -> list[Prepared]:
+    scanned = []
+    for place in places:
+        try:
+            listing = np.frombuffer(msgpack.packb(scan(paths[place])), np.uint8)
+            scanned.append(Prepared({"listing": listing}))
+        except DamagedRecordError as damage:
+            scanned.append(Prepared({}, damage=str(damage)))
+    return scanned
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    """Where each sample lies. A position counts samples through the shards in order."""
+
+    paths: Sequence[Path]
+    stamps: Sequence[Stamp]
+    shards: np.ndarray
+    """For each position, its place in `paths`."""
+    keys: np.ndarray
+    """As bytes."""
+    offsets: np.ndarray
+    sizes: np.ndarray
+
+    @classmethod
+    def of_shard(cls, path: Path, listing: Listing) -> Self:
+        return cls(
+            [path],
+            [tuple(listing["stamp"])],
+            np.zeros(len(listing["keys"]), np.int32),
+            np.array(listing["keys"], bytes),
+            np.array(listing["offsets"], np.int64),
+            np.array(listing["sizes"], np.int64),
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence["Index"]) -> Self:
+        """`parts` are of one shard each."""
+        return cls(
+            [part.paths[0] for part in parts],
+            [part.stamps[0] for part in parts],
+            np.repeat(np.arange(len(parts), dtype=np.int32), [len(part) for part in parts]),
+            np.concatenate([part.keys for part in parts]),
+            np.concatenate([part.offsets for part in parts]),
+            np.concatenate([part.sizes for part in parts]),
+        )
+
+    @classmethod
+    def of(cls, paths: Sequence[Path]) -> Self:
+        """Raises `DamagedRecordError` unless every shard is whole."""
+        parts = []
+        in_this_process = LoaderOptions(num_workers=1)
+        for path, listing in zip(paths, scan_once(list_shard, paths, in_this_process), strict=True):
+            if isinstance(listing, DamagedRecordError):
+                raise listing
+            parts.append(cls.of_shard(path, listing))
+        return cls.joined(parts)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def key(self, position: int) -> str:
+        return self.keys[position].decode(errors="backslashreplace")
+
+    def locate(self, position: int) -> str:
+        return f"{self.paths[self.shards[position]]}, sample {self.key(position)}"
+
+    def find(self, key: str) -> int | None:
+        """The first position that has `key`."""
+        order, keys = self._by_key
+        wanted = key.encode()
+        # Longer text than any key would have NumPy widen them all.
+        place = keys.searchsorted(wanted[: keys.itemsize])
+        return int(order[place]) if place < len(keys) and keys[place] == wanted else None
+
+    def repeated(self) -> tuple[int, int] | None:
+        """Two positions that share a key, if any do."""
+        order = np.argsort(self.keys, kind="stable")
+        for place in np.flatnonzero(self.keys[order[1:]] == self.keys[order[:-1]])[:1]:
+            return int(order[place]), int(order[place + 1])
+        return None
+
+    def read(self, positions: np.ndarray) -> Iterator[tuple[int, bytes]]:
+        """Each position and its bytes, in the order given. A few MB are held, and no file."""
+        start = 0
+        while start < len(positions):
+            run = positions[start : start + RUN_SAMPLES]
+            run = run[: max(1, int(self.sizes[run].cumsum().searchsorted(RUN_BYTES)))]
+            yield from zip(run.tolist(), self._read_run(run), strict=True)
+            start += len(run)
+
+    @cached_property
+    def _by_key(self) -> tuple[np.ndarray, np.ndarray]:
+        order = np.argsort(self.keys, kind="stable")
+        return order, self.keys[order]
+
+    def _read_run(self, run: np.ndarray) -> list[bytes]:
+        """Each shard is opened once, and read from front to back."""
+        found = [b""] * len(run)
+        places = np.argsort(run, kind="stable")
+        for in_shard in np.split(places, np.flatnonzero(np.diff(self.shards[run[places]])) + 1):
+            at = run[in_shard]
+            spans = in_shard.tolist(), self.offsets[at].tolist(), self.sizes[at].tolist()
+            with self._open(self.shards[at[0]]) as file:
+                for place, offset, size in zip(*spans, strict=True):
+                    file.seek(offset)
+                    found[place] = file.read(size)
+        return found
+
+    def _open(self, shard: int) -> BinaryIO:
+        path = self.paths[shard]
+        try:
+            file = path.open("rb", buffering=0)
+        except OSError as cause:
+            raise DataError(f"Cannot read the shard {path}: {cause.strerror}.") from cause
+        if stamp_of(file.fileno()) != self.stamps[shard]:
+            file.close()
+            raise DataError(f"The shard {path} has changed since it was indexed. Open it anew.")
+        return file

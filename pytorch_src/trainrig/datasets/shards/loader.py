@@ -1,0 +1,73 @@
+"""The loader for typed shards."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainrig.data import Loader
+from trainrig.data.location import given_or_demo
+from trainrig.datasets.shards import demo
+from trainrig.datasets.shards.arrays import looks_like_array
+from trainrig.datasets.shards.patterns import as_location, find_shards
+from trainrig.datasets.shards.samples import decode_array, values_of
+from trainrig.datasets.shards.source import ShardSource
+from trainrig.errors import ConfigError, DataError
+from trainrig.phrases import counted, listed, suggestion
+from trainrig.terminal import log
+
+ARGS = "data_loader.args"
+
+
+class ShardDataLoader(Loader):
+    """Batches from the shards at `data_dir`: a folder, one tar, a glob or a brace pattern.
+
+    An array is taken for a series or an image, with channels on the last of several axes.
+    `vectors` names those that are plain features instead, each scaled by itself. Without
+    `data_dir` it reads `./data` if that exists, and else synthetic demo data. The other
+    arguments are those of `Loader`.
+    """
+
+    source: ShardSource
+
+    def __init__(
+        self, data_dir: str | Path | None = None, *, vectors: Sequence[str] = (), **options: Any
+    ) -> None:
+        settings = self.Options.parse(options, ARGS)
+        try:
+            given = None if data_dir is None else as_location(data_dir)
+            location = given_or_demo(given, demo.CACHED_NAME, demo.write_demo)
+            named = find_shards(location)
+        except DataError as error:
+            raise ConfigError(str(error), f"{ARGS}.data_dir") from None
+        paths = [path for path in named if path.exists()]
+        if absent := sorted(set(named) - set(paths)):
+            names = listed(path.name for path in absent)
+            log.warning(
+                f"Left out as absent from disk: {len(absent):,} of "
+                f"{counted(len(named), 'shard')} ({names})."
+            )
+        super().__init__(ShardSource(location, paths, vectors, settings), **options)
+        self._check_names(vectors)
+
+    @staticmethod
+    def as_record(given: Any) -> Mapping[str, Any]:
+        """A typed sample's fields, or a `DictSample`'s with its arrays decoded. None is absent."""
+        return {
+            name: decode_array(name, value) if looks_like_array(value) else value
+            for name, value in values_of(given).items()
+            if value is not None
+        }
+
+    def default_names(self) -> list[str]:
+        return [*self.source.fields, *self.source.columns]
+
+    def _check_names(self, vectors: Sequence[str]) -> None:
+        source, options = self.source, self.options
+        # New data may lack the target, and then has none to be a vector.
+        for name in sorted({*vectors} - {*source.fields, *options.target_names}):
+            advice = suggestion(name, source.fields)
+            raise ConfigError(f"there is no array '{name}'. {advice}", f"{ARGS}.vectors")
+        filtered = list(options.where) if isinstance(options.where, Mapping) else []
+        for key, name in [("split_by", options.split_by), *(("where", name) for name in filtered)]:
+            if name in source.not_scalar:
+                raise ConfigError(str(source.explain_missing(name)), f"{ARGS}.{key}")

@@ -1,0 +1,246 @@
+"""Sample types, and their bytes: one msgpack map from field name to value."""
+
+import dataclasses
+import itertools
+import secrets
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import Any, Self, TypeVar, dataclass_transform
+
+import msgpack
+import numpy as np
+
+from trainrig.datasets.shards.arrays import array_from_bytes, array_to_bytes
+from trainrig.datasets.shards.errors import SampleTypeError
+from trainrig.datasets.shards.schema import annotations_of, array_fields
+from trainrig.errors import DamagedRecordError
+
+T = TypeVar("T")
+
+MOST_NESTING = 100
+_PLAIN = frozenset({str, float, bool, bytes, type(None)})
+_MULTICAST = 1 << 40
+
+
+@dataclass_transform()
+def packable(cls: type[T]) -> type[T]:
+    """Make `cls` a dataclass with `packed`, `as_wds`, `from_bytes(bs)` and `from_data(data)`.
+
+    A field annotated as an array, in any spelling, holds a NumPy array. The others hold None,
+    numbers, text, bytes, and lists and text-keyed dicts of those.
+    """
+    if "__dataclass_fields__" not in vars(cls):
+        cls = dataclasses.dataclass(cls)
+    methods = {
+        "packed": property(pack),
+        "as_wds": property(_as_wds),
+        "from_bytes": classmethod(_from_bytes),
+        "from_data": classmethod(_from_data),
+    }
+    for name, method in methods.items():
+        if name in cls.__dataclass_fields__:  # type: ignore[attr-defined]
+            raise SampleTypeError(f"{cls.__name__}.{name}: every sample has this name already.")
+        setattr(cls, name, method)
+    return cls
+
+
+class DictSample(Mapping[str, Any]):
+    """A sample of no declared type. Its fields are items and attributes; arrays stay bytes."""
+
+    def __init__(self, _data: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
+        self._data = {**(_data or {}), **fields}
+
+    @classmethod
+    def from_bytes(cls, bs: bytes) -> Self:
+        return cls(unpack(bs))
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> Self:
+        return cls(data)
+
+    @property
+    def packed(self) -> bytes:
+        return pack(self)
+
+    @property
+    def as_wds(self) -> dict[str, Any]:
+        return _as_wds(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self._data)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._data[name]
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["_data"][name]
+        except KeyError:
+            raise AttributeError(f"The sample has no field '{name}'.") from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._data)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __repr__(self) -> str:
+        return f"DictSample({', '.join(f'{name}=...' for name in self)})"
+
+
+def new_keys() -> Iterator[str]:
+    """Time-based UUIDs, a tick apart. Their node is random, and does not give the machine away."""
+    first = uuid.uuid1(secrets.randbits(48) | _MULTICAST)
+    node = str(first)[19:]
+    for tick in itertools.count(first.time):
+        yield f"{tick & 0xFFFFFFFF:08x}-{tick >> 32 & 0xFFFF:04x}-1{tick >> 48:03x}-{node}"
+
+
+def values_of(sample: Any) -> Mapping[str, Any]:
+    """The fields of a typed sample or of a mapping, by name."""
+    if hasattr(type(sample), "__dataclass_fields__"):
+        return {name: getattr(sample, name) for name in annotations_of(type(sample))}
+    if isinstance(sample, Mapping):
+        return sample
+    raise SampleTypeError(
+        f"A sample is an instance of a @packable class or a dict, not {type(sample).__name__}."
+    )
+
+
+def storable(sample: Any) -> dict[str, Any]:
+    """The sample's fields as msgpack stores them: arrays as bytes, NumPy scalars as Python's."""
+    stored = dict(values_of(sample))
+    is_typed = dataclasses.is_dataclass(sample)
+    arrays = array_fields(type(sample)) if is_typed else ()
+    for name, value in stored.items():
+        try:
+            if not isinstance(name, str):
+                raise SampleTypeError("is not named by text")
+            if name in arrays and value is not None:
+                stored[name] = _array_field(value)
+            elif isinstance(value, np.ndarray) and not is_typed:
+                stored[name] = array_to_bytes(value)
+            elif type(value) not in _PLAIN:
+                stored[name] = _plain(value, 0)
+        except SampleTypeError as error:
+            raise SampleTypeError(f"{type(sample).__name__}.{name} {error}.") from None
+    return stored
+
+
+def pack(sample: Any) -> bytes:
+    return pack_values(storable(sample))
+
+
+def pack_values(stored: Mapping[str, Any]) -> bytes:
+    try:
+        return msgpack.packb(stored)
+    except ValueError as cause:  # Text with half a surrogate pair, or a value beyond 4 GB.
+        raise SampleTypeError(f"The sample cannot be stored: {cause}.") from None
+
+
+def unpack(packed: bytes) -> dict[str, Any]:
+    try:
+        # atdata writes dicts with numbers as keys, though it cannot read them.
+        values = msgpack.unpackb(packed, strict_map_key=False)
+    except (ValueError, TypeError) as cause:
+        raise DamagedRecordError(f"its msgpack is broken ({cause or 'bad byte'}).") from None
+    if type(values) is not dict:
+        raise DamagedRecordError(f"it holds a {type(values).__name__}, not a map of fields.")
+    return values
+
+
+def decode_array(name: str, stored: bytes) -> np.ndarray:
+    try:
+        return array_from_bytes(stored)
+    except DamagedRecordError as damage:
+        raise DamagedRecordError(f"'{name}' {damage}.") from None
+
+
+@cache
+def builder(sample_type: Any) -> Callable[[dict[str, Any]], Any]:
+    """A function from unpacked values, which it may change, to a sample of `sample_type`."""
+    if sample_type is DictSample:
+        return DictSample
+    if not (isinstance(sample_type, type) and dataclasses.is_dataclass(sample_type)):
+        raise SampleTypeError(f"{sample_type!r} is not a @packable class.")
+    arrays = array_fields(sample_type)
+    set_later = [field.name for field in dataclasses.fields(sample_type) if not field.init]
+
+    def build(values: dict[str, Any]) -> Any:
+        for name in arrays:
+            if type(stored := values.get(name)) is bytes:
+                values[name] = decode_array(name, stored)
+        later = [(n, values.pop(n)) for n in set_later if n in values] if set_later else ()
+        try:
+            sample = sample_type(**values)
+        except TypeError as cause:
+            raise SampleTypeError(
+                f"the fields do not fit {sample_type.__name__}: {cause}."
+            ) from cause
+        for name, value in later:
+            object.__setattr__(sample, name, value)
+        return sample
+
+    return build
+
+
+def convert(sample_type: Any, sample: Any) -> Any:
+    """`sample` as a `sample_type`, without the fields that it does not declare."""
+    if sample_type is DictSample:
+        return DictSample(storable(sample))
+    declared = annotations_of(sample_type)
+    return builder(sample_type)({n: v for n, v in values_of(sample).items() if n in declared})
+
+
+def _as_wds(sample: Any) -> dict[str, Any]:
+    return {"__key__": next(new_keys()), "msgpack": pack(sample)}
+
+
+def _from_bytes(cls: Any, bs: bytes) -> Any:
+    return builder(cls)(unpack(bs))
+
+
+def _from_data(cls: Any, data: Mapping[str, Any]) -> Any:
+    return builder(cls)(dict(data))
+
+
+def _array_field(value: Any) -> Any:
+    if isinstance(value, bytes | bytearray):
+        try:
+            return array_to_bytes(array_from_bytes(bytes(value)))
+        except DamagedRecordError:
+            raise SampleTypeError("holds bytes, which would be read as an array") from None
+    if isinstance(value, np.generic) or not hasattr(value, "__array__"):
+        return _plain(value, 0)
+    try:
+        array = np.asanyarray(value)
+    except (ValueError, TypeError, RuntimeError) as cause:  # A tensor on a GPU, say.
+        raise SampleTypeError(f"cannot be made an array: {cause}") from None
+    return array_to_bytes(array)
+
+
+def _plain(value: Any, depth: int) -> Any:
+    if isinstance(value, np.generic) and value.dtype.kind in "biufSU":
+        value = float(value) if isinstance(value, np.floating) else value.item()
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise SampleTypeError("holds a whole number beyond 64 bits")
+    if value is None or isinstance(value, str | int | float | bytes | bytearray):
+        return value
+    if depth >= MOST_NESTING:
+        raise SampleTypeError(f"is nested more than {MOST_NESTING} deep")
+    if isinstance(value, list | tuple):
+        return [item if type(item) in _PLAIN else _plain(item, depth + 1) for item in value]
+    if isinstance(value, dict):
+        if not all(isinstance(key, str) for key in value):
+            raise SampleTypeError("holds a dict whose keys are not all text")
+        return {key: _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        raise SampleTypeError(
+            "holds an array, which would be read back as bytes. An array needs a field of its "
+            "own, annotated as NDArray"
+        )
+    raise SampleTypeError(
+        f"holds a {type(value).__name__}. A field holds an array, None, a number, text, bytes, "
+        "or a list or dict of the last four"
+    )

@@ -1,0 +1,91 @@
+"""One pass after another over a data set, alone or under PyTorch's DataLoader."""
+
+import itertools
+import secrets
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from trainrig.data.plan import epoch_order
+from trainrig.datasets.shards.batches import SampleBatch
+from trainrig.errors import ConfigError
+
+
+@dataclass(eq=False)
+class Stream:
+    """Samples or batches, which can be iterated over any number of times.
+
+    DataLoader workers take batches in turn from one order, so each sample comes once.
+    """
+
+    read: Callable[[np.ndarray], Iterator[Any]]
+    """The samples at some positions, less those that a filter drops."""
+    count: int
+    is_filtered: bool
+    batch_size: int | None = None
+    shuffle: bool = False
+    seed: int | None = None
+    epoch: int = 0
+    shuffle_block: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("batch_size", 1), ("shuffle_block", 1), ("seed", 0), ("epoch", 0)):
+            require_whole(name, getattr(self, name), least)
+        self._entropy, self._passes = secrets.randbits(32), 0
+        # Subclassing would make everyone wait for torch, which only DataLoader's users need.
+        if torch_data := sys.modules.get("torch.utils.data"):
+            torch_data.IterableDataset.register(Stream)
+
+    def set_epoch(self, epoch: int) -> None:
+        """With a seed, choose the order of the next pass."""
+        require_whole("epoch", epoch, 0)
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        torch_data = sys.modules.get("torch.utils.data")
+        worker = torch_data.get_worker_info() if torch_data else None
+        self._passes += 1
+        seed = self.seed
+        if seed is None:
+            # A worker counts passes in its own copy, but all share a base seed that is drawn anew.
+            base = worker.seed - worker.id if worker else 0
+            seed = zlib.crc32(repr((self._entropy, self._passes, base)).encode())
+        order = epoch_order(
+            self.count, shuffle=self.shuffle, seed=seed, epoch=self.epoch, block=self.shuffle_block
+        )
+        if worker:
+            turns = np.arange(self.count) // (self.batch_size or 1)
+            order = order[turns % worker.num_workers == worker.id]
+        samples = self.read(order)
+        return samples if self.batch_size is None else self._batches(samples)
+
+    def __len__(self) -> int:
+        if self.is_filtered:
+            raise TypeError("A filtered stream has no length. Its Dataset has one.")
+        return -(-self.count // (self.batch_size or 1))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, position: object) -> NoReturn:
+        raise TypeError(
+            "A stream cannot be indexed: use Dataset.select. For a DataLoader, import torch "
+            "before calling ordered() or shuffled()."
+        )
+
+    def _batches(self, samples: Iterator[Any]) -> Iterator[Any]:
+        while batch := list(itertools.islice(samples, self.batch_size)):
+            yield SampleBatch(batch)
+
+
+def require_whole(name: str, value: object, least: int) -> None:
+    """`value` is None, or a whole number that NumPy's generators take."""
+    is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    if value is not None and not (is_whole and least <= value < 2**32):  # type: ignore[operator]
+        raise ConfigError(
+            f"got {value!r}, but expected a whole number from {least} to 2**32 - 1.", name
+        )

@@ -1,0 +1,165 @@
+"""Writing shards."""
+
+import dataclasses
+import itertools
+import numbers
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from math import inf
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from trainrig.datasets.shards.dataset import Dataset
+from trainrig.datasets.shards.errors import SampleTypeError
+from trainrig.datasets.shards.manifests import Manifest, manifest_paths
+from trainrig.datasets.shards.patterns import as_location, brace_pattern
+from trainrig.datasets.shards.samples import DictSample, new_keys, pack_values, storable
+from trainrig.datasets.shards.tars import BLOCK, END_MARKER, MOST_SAMPLE_BYTES, RECORD, header_for
+from trainrig.errors import ConfigError, DataError, RunError
+from trainrig.files import atomic_file
+from trainrig.terminal import log
+
+T = TypeVar("T")
+
+DEFAULT_MAXCOUNT, DEFAULT_MAXSIZE = 100_000, 3e9
+_NUMBER_FIELD = re.compile(r"%\d*d")
+_COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip")
+
+
+def write_samples(
+    samples: Iterable[T],
+    path: str | os.PathLike[str],
+    *,
+    maxcount: int | None = None,
+    maxsize: float | None = None,
+    manifest: bool = False,
+    content_metadata: Any = None,
+) -> Dataset[T]:
+    """Write samples of one @packable type, or dicts, and return them as a data set.
+
+    With `maxcount` (samples) or `maxsize` (their bytes), `x.tar` becomes `x-000000.tar` and so
+    on, unless `path` has a field such as `%03d`. A shard gets its name only once it is whole.
+    `content_metadata` is kept on the data set, and is not written.
+    """
+    keyed = zip(new_keys(), samples, strict=False)
+    dataset = write_keyed(keyed, path, maxcount=maxcount, maxsize=maxsize, manifest=manifest)
+    dataset.content_metadata = content_metadata
+    return dataset
+
+
+def write_keyed(
+    keyed: Iterator[tuple[str, Any]],
+    path: str | os.PathLike[str],
+    *,
+    maxcount: int | None = None,
+    maxsize: float | None = None,
+    manifest: bool = False,
+) -> Dataset[Any]:
+    """`write_samples` for (key, sample) pairs. A key has no dot, and at most 92 bytes."""
+    for name, limit in (("maxcount", maxcount), ("maxsize", maxsize)):
+        if limit is not None and not (isinstance(limit, numbers.Real) and limit > 0):
+            raise ConfigError(f"got {limit!r}, but expected a number above 0.", name)
+    is_sharded = maxcount is not None or maxsize is not None
+    name_of = _namer(as_location(path), is_sharded)
+    limits = (
+        (maxcount or DEFAULT_MAXCOUNT, maxsize or DEFAULT_MAXSIZE) if is_sharded else (inf, inf)
+    )
+
+    paths: list[Path] = []
+    sample_type = None
+    for first in keyed:
+        sample_type = sample_type or _type_of(first[1])
+        paths.append(name_of(len(paths)))
+        described = Manifest(sample_type) if manifest else None
+        _write_shard(paths[-1], itertools.chain([first], keyed), sample_type, limits, described)
+    if not paths:
+        raise DataError("There are no samples to write.")
+    if is_sharded and (stale := name_of(len(paths))).exists():
+        log.warning(
+            f"{stale} is left from an earlier write of more shards. Remove those before you read "
+            "the whole folder."
+        )
+    return Dataset.of_files(sample_type, brace_pattern(paths), paths)
+
+
+def _namer(path: Path, is_sharded: bool) -> Callable[[int], Path]:
+    if path.suffix.casefold() in _COMPRESSED:
+        raise ConfigError("shards are plain tars, for random access. End it in .tar.", "path")
+    if path.is_dir():
+        raise ConfigError(f"{path} is a folder. Name a file, such as {path}/data.tar.", "path")
+    if not is_sharded:
+        return lambda number: path
+    if _NUMBER_FIELD.search(str(path)):
+        return lambda number: Path(_NUMBER_FIELD.sub(lambda field: field[0] % number, str(path)))
+    return lambda number: path.with_name(f"{path.stem}-{number:06}{path.suffix}")
+
+
+def _type_of(sample: Any) -> type:
+    is_untyped = isinstance(sample, Mapping) and not dataclasses.is_dataclass(sample)
+    return DictSample if is_untyped else type(sample)
+
+
+def _write_shard(
+    path: Path,
+    keyed: Iterator[tuple[str, Any]],
+    sample_type: type,
+    limits: tuple[float, float],
+    manifest: Manifest | None,
+) -> None:
+    """Take samples from `keyed` until either limit is reached."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as cause:
+        raise RunError(f"Cannot write in {path.parent}: {cause.strerror}.") from cause
+    try:
+        with atomic_file(path) as file:
+            _write_members(file, _carrying(keyed), sample_type, limits, manifest)
+            for stale in manifest_paths(path):  # They would describe the shard that this replaces.
+                stale.unlink(missing_ok=True)
+    except _Carried as carried:
+        raise carried.args[0] from None
+    if manifest:
+        manifest.write(path)
+
+
+def _write_members(
+    file: IO[bytes],
+    keyed: Iterator[tuple[str, Any]],
+    sample_type: type,
+    limits: tuple[float, float],
+    manifest: Manifest | None,
+) -> None:
+    now, length, payload = int(time.time()), 0, 0
+    for count, (key, sample) in enumerate(keyed, start=1):
+        if type(sample) is not sample_type and _type_of(sample) is not sample_type:
+            raise SampleTypeError(
+                f"The samples are of one type, {sample_type.__name__}, but a "
+                f"{type(sample).__name__} is among them."
+            )
+        stored = storable(sample)
+        packed = pack_values(stored)
+        if len(packed) > MOST_SAMPLE_BYTES:
+            raise DataError(
+                f"A sample has {len(packed):,} bytes, and the limit is {MOST_SAMPLE_BYTES:,}."
+            )
+        padding = bytes(-len(packed) % BLOCK)
+        file.writelines([header_for(key, len(packed), now), packed, padding])
+        if manifest:
+            manifest.add(key, length + BLOCK, len(packed), stored)
+        length, payload = length + BLOCK + len(packed) + len(padding), payload + len(packed)
+        if count >= limits[0] or payload >= limits[1]:
+            break
+    file.write(END_MARKER + bytes(-(length + len(END_MARKER)) % RECORD))
+
+
+class _Carried(Exception):
+    """Takes an OSError of the caller's iterable past `atomic_file`, which would blame the disk."""
+
+
+def _carrying(keyed: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    try:
+        yield from keyed
+    except OSError as error:
+        raise _Carried(error) from None
