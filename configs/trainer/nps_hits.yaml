@@ -1,3 +1,3 @@
-# 50 epochs on one thread, which is the fastest for small graphs
-epochs: 50
-threads: 1
+# 20 epochs, with the gradient clipped
+epochs: 20
+gradient_clip: 1.0

@@ -154,7 +154,9 @@ def _histogram(values: np.ndarray, title: str, label: str, caption: str) -> Char
     numbers, edges = np.histogram(values[np.isfinite(values)].astype(float), bins=40)
     figure, axes = new_axes(3.9, 3.2)
     axes.stairs(numbers, edges, fill=True, color=BLUE)
-    axes.set(xlabel=label, ylabel="hits")
+    axes.set(xlabel=label, ylabel="hits", yscale="log", ylim=(0.5, 2 * numbers.max() + 10))
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.minorticks_off()
     return Chart(title, caption, figure)
 
 

@@ -7,6 +7,9 @@ from trainrig.errors import ConfigError
 
 MOST_DISTANCES = 2**22
 """How many distances the neighbour search holds at once, however large an event is."""
+PLACE_GAIN, LOG_ENERGY_GAIN = 6.0, 0.2
+"""For the first weights. Scaled, a block is 0.06 wide while log energy spans 7, so the usual
+weights would pick neighbours by energy, and take long to learn to tell close showers apart."""
 
 
 class HitGnnOcModel(nn.Module):
@@ -42,6 +45,10 @@ class HitGnnOcModel(nn.Module):
         self.energy = nn.Linear(2, d_model // 4)
         self.time = nn.Linear(1, d_model // 4)
         self.position = nn.Linear(2, d_model // 2)
+        with torch.no_grad():
+            for parameter in (*self.time.parameters(), *self.position.parameters()):
+                parameter *= PLACE_GAIN
+            self.energy.weight[:, 1] *= LOG_ENERGY_GAIN
         self.layers = nn.ModuleList(
             GravNet(d_model, gravnet_space_dimensions, gravnet_propagate_dimensions, gravnet_scale)
             for _ in range(n_gravnet_layers)
