@@ -181,6 +181,7 @@ def with_waveform(waveform):
     ("change", "cause"),
     [
         (lambda packed: packed[:-9], "msgpack is broken"),
+        (lambda packed: msgpack.packb({1: 2}), "not all named by text"),
         (lambda packed: packed.replace(b"<f4\x01\x10", b"<f4\x01\x11"), "declares 68 bytes"),
         (lambda packed: packed.replace(b"\x03<f4", b"\x03|O8"), "Nothing is ever unpickled"),
         (with_waveform(None), "'waveform' is None or absent"),

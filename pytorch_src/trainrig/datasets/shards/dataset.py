@@ -6,7 +6,6 @@ import operator
 import os
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -17,6 +16,7 @@ from trainrig.datasets.shards.batches import SampleBatch
 from trainrig.datasets.shards.errors import SampleIndexError, SampleKeyError, SampleTypeError
 from trainrig.datasets.shards.index import Index, list_shard
 from trainrig.datasets.shards.patterns import as_location, find_shards
+from trainrig.datasets.shards.queries import SampleLocation, locate_matches
 from trainrig.datasets.shards.samples import DictSample, builder, convert, unpack, values_of
 from trainrig.datasets.shards.schema import annotations_of
 from trainrig.datasets.shards.streams import Stream
@@ -28,15 +28,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Other = TypeVar("Other")
-
-
-@dataclass(frozen=True)
-class SampleLocation:
-    """`shard` is the tar's name without `.tar`, and `offset` the sample's first byte in it."""
-
-    shard: str
-    key: str
-    offset: int
 
 
 class _Shards:
@@ -178,7 +169,7 @@ class Dataset(Generic[T]):
 
     def as_type(self, other: type[Other]) -> "Dataset[Other]":
         """The same samples as another type, which takes the fields that it declares."""
-        builder(other)
+        builder(typing.cast(type, other))  # Refuses what is no sample type.
         view = self._with_step(partial(convert, other), is_filter=False)
         view._viewed_as = other
         return view
@@ -200,26 +191,8 @@ class Dataset(Generic[T]):
 
         The table is made from the shards, so manifests may be absent or wrong.
         """
-        import pandas as pd
-
-        index, positions, rows = self._shards.index, [], []
-        for position, sample in self._read(np.arange(len(index)), index):
-            values = values_of(sample).items()
-            rows.append({n: v for n, v in values if not isinstance(v, np.ndarray | bytes | dict)})
-            positions.append(position)
-        if not rows:
-            return []
-        table = pd.DataFrame(rows).assign(
-            __key__=[index.key(position) for position in positions],
-            __offset__=index.offsets[positions],
-            __size__=index.sizes[positions],
-        )
-        return [
-            SampleLocation(
-                index.paths[index.shards[at]].stem, index.key(at), int(index.offsets[at])
-            )
-            for at in np.array(positions)[table.loc[where(table)].index]
-        ]
+        index = self._shards.index
+        return locate_matches(index, self._read(np.arange(len(index)), index), where)
 
     @property
     def _stored_type(self) -> Any:

@@ -68,6 +68,6 @@ class ShardDataLoader(Loader):
             advice = suggestion(name, source.fields)
             raise ConfigError(f"there is no array '{name}'. {advice}", f"{ARGS}.vectors")
         filtered = list(options.where) if isinstance(options.where, Mapping) else []
-        for key, name in [("split_by", options.split_by), *(("where", name) for name in filtered)]:
-            if name in source.not_scalar:
+        for key, columns in (("split_by", [options.split_by]), ("where", filtered)):
+            for name in sorted(source.not_scalar.intersection(columns)):
                 raise ConfigError(str(source.explain_missing(name)), f"{ARGS}.{key}")

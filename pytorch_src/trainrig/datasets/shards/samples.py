@@ -99,8 +99,9 @@ def new_keys() -> Iterator[str]:
 
 def values_of(sample: Any) -> Mapping[str, Any]:
     """The fields of a typed sample or of a mapping, by name."""
-    if hasattr(type(sample), "__dataclass_fields__"):
-        return {name: getattr(sample, name) for name in annotations_of(type(sample))}
+    sample_type: type = type(sample)
+    if hasattr(sample_type, "__dataclass_fields__"):
+        return {name: getattr(sample, name) for name in annotations_of(sample_type)}
     if isinstance(sample, Mapping):
         return sample
     raise SampleTypeError(
@@ -111,8 +112,9 @@ def values_of(sample: Any) -> Mapping[str, Any]:
 def storable(sample: Any) -> dict[str, Any]:
     """The sample's fields as msgpack stores them: arrays as bytes, NumPy scalars as Python's."""
     stored = dict(values_of(sample))
-    is_typed = dataclasses.is_dataclass(sample)
-    arrays = array_fields(type(sample)) if is_typed else ()
+    sample_type: type = type(sample)
+    is_typed = dataclasses.is_dataclass(sample_type)
+    arrays = array_fields(sample_type) if is_typed else ()
     for name, value in stored.items():
         try:
             if not isinstance(name, str):
@@ -124,7 +126,7 @@ def storable(sample: Any) -> dict[str, Any]:
             elif type(value) not in _PLAIN:
                 stored[name] = _plain(value, 0)
         except SampleTypeError as error:
-            raise SampleTypeError(f"{type(sample).__name__}.{name} {error}.") from None
+            raise SampleTypeError(f"{sample_type.__name__}.{name} {error}.") from None
     return stored
 
 

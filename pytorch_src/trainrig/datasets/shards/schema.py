@@ -17,7 +17,7 @@ _ARRAY_TEXT = re.compile(r"(^|\|)\s*([\w.]*(Optional|Union)\[)?([\w.]+\.)?(NDArr
 @cache
 def annotations_of(sample_type: type) -> dict[str, Any]:
     """Each field's annotation, in order. One that names something unknown stays text."""
-    found = {}
+    found: dict[str, Any] = {}
     for field in dataclasses.fields(sample_type):
         owners = (c for c in sample_type.__mro__ if field.name in getattr(c, "__annotations__", ()))
         module = sys.modules.get(next(owners, sample_type).__module__)

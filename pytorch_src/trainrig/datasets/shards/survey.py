@@ -34,6 +34,8 @@ def survey_shard(path: Path) -> Listing:
     for position, packed in index.read(np.arange(len(index))):
         try:
             values = unpack(packed)
+            if not values.keys() <= kinds.keys() and not all(type(n) is str for n in values):
+                raise DamagedRecordError("its fields are not all named by text.")
         except DamagedRecordError as cause:
             damage.append((position, str(cause)))
             continue
