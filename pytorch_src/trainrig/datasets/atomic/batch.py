@@ -18,7 +18,8 @@ from trainrig.errors import ConfigError, DataError
 class Batch(Graphs):
     """B structures with V atoms and E edges in all. `neighbor_list` counts from the first atom.
 
-    A field that it lacks raises `AttributeError`. Counts and pointers are int32.
+    A field that it lacks raises `AttributeError`. Counts and pointers are int32, but `batch_ptr`
+    is int64.
     """
 
     @classmethod
@@ -102,7 +103,7 @@ class Batch(Graphs):
     @property
     def batch_ptr(self) -> Tensor:
         """(B + 1,): where each structure's atoms start."""
-        return self._counts(self.packed.ptr["atom"])
+        return torch.tensor(self.packed.ptr["atom"], device=self.device)
 
     @property
     def batch_idx(self) -> Tensor:

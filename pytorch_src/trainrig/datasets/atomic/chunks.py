@@ -51,8 +51,13 @@ class StoredArray:
         self.chunk_rows: int = array.chunks[0]
         require_size(f"a chunk of {key}", math.prod(array.chunks) * self.dtype.itemsize)
         require_size(f"a chunk of {key}", min(rows, self.chunk_rows) * self.row_bytes)
-        self.decoded_bytes = 0
+        self.decoded_bytes = self._served_bytes = 0
         self.hold(np.empty((0, *self.width), self.dtype))
+
+    @property
+    def wasted_bytes(self) -> int:
+        """About how much was decoded and let go again without having been asked for."""
+        return max(0, self.decoded_bytes - self._served_bytes - self._held[1].nbytes)
 
     def hold(self, values: np.ndarray, start: int = 0) -> None:
         """Serve the rows from `start` on from `values`."""
@@ -75,6 +80,7 @@ class StoredArray:
 
     def gather(self, rows: Rows) -> np.ndarray:
         """A copy of `rows`. Beside that, it needs memory for a window or two chunks."""
+        self._served_bytes += rows.total * self.row_bytes
         held = self._held[1]
         if len(held) == self.rows:
             return rows.of(held)

@@ -1,18 +1,15 @@
 """Synthetic data: rattled fcc cells of four metals, labelled by ASE's effective medium theory."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from trainrig.datasets.atomic.neighbors import find_neighbors
 from trainrig.errors import ConfigError
-from trainrig.files import cache_root
-from trainrig.terminal import log, progress_bar
+from trainrig.terminal import progress_bar
 
-DEMO_VERSION = 1
+DEMO_NAME = "atomic-synthetic-v1"
 LATTICES = {"Cu": 3.59, "Al": 3.99, "Ni": 3.49, "Au": 4.06}
 """In Å, where EMT has its minimum."""
 REPEATS = ((1, 1, 1), (2, 1, 1), (3, 1, 1), (2, 2, 1), (3, 2, 1), (2, 2, 2))
@@ -74,20 +71,3 @@ def with_neighbors(atoms: Any) -> Any:
     return AtomicData.from_atoms(atoms).replace(
         neighbor_list=pairs, neighbor_list_shifts=steps, shifts=shifts, stress=None
     )
-
-
-def cached_path() -> Path:
-    return cache_root() / "demo" / f"atomic-synthetic-v{DEMO_VERSION}"
-
-
-def ensure_cached() -> Path:
-    folder = cached_path()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
-        if not folder.exists():
-            log.info(f"Writing synthetic demo data to {folder}")
-            partial = Path(f"{folder}.partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            write_demo(partial)
-            partial.rename(folder)
-    return folder

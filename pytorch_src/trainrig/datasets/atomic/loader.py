@@ -11,13 +11,13 @@ from pydantic import PositiveFloat
 from trainrig.config.schema import Spec
 from trainrig.data import Batch, Loader, Ragged
 from trainrig.data.batch import Gathered, collate_fields
+from trainrig.data.location import given_or_demo
 from trainrig.data.plan import in_batches
-from trainrig.datasets.atomic import demo
+from trainrig.datasets.atomic.demo import DEMO_NAME, write_demo
 from trainrig.datasets.atomic.schema import KNOWN, NEIGHBORS
 from trainrig.datasets.atomic.source import AtomicSource
 from trainrig.datasets.atomic.structures import as_record
 from trainrig.errors import ConfigError, DataError
-from trainrig.files import absolute
 from trainrig.phrases import listed
 
 
@@ -106,10 +106,7 @@ class AtomicDataLoader(Loader):
 
 
 def _find(data_dir: str | Path | None) -> Path:
-    path = absolute(data_dir or "data")
-    # A run stores the demo's path, and must go on working after the cache is deleted.
-    if path == demo.cached_path() or (not data_dir and not path.exists()):
-        return demo.ensure_cached()
+    path = given_or_demo(data_dir, DEMO_NAME, write_demo)
     if not path.exists():
         raise ConfigError(f"there is no file or folder {path}.", "data_loader.args.data_dir")
     return path

@@ -18,7 +18,7 @@ class Potential(nn.Module):
     """
 
     def __init__(
-        self, width: PositiveInt = 32, layers: PositiveInt = 2, basis: PositiveInt = 16
+        self, width: PositiveInt = 32, layers: PositiveInt = 2, basis: PositiveInt = 24
     ) -> None:
         super().__init__()
         self.embedding = nn.Embedding(ELEMENTS + 1, width)
@@ -48,6 +48,7 @@ class _Interaction(MessagePassing):
         super().__init__(aggr="sum", flow="target_to_source")
         self.sent = nn.Linear(width, width)
         self.filter = nn.Linear(basis, width, bias=False)
+        self.gate = nn.Linear(width, width)
         self.change = nn.Sequential(
             nn.Linear(2 * width, 2 * width), nn.SiLU(), nn.Linear(2 * width, width)
         )
@@ -55,7 +56,7 @@ class _Interaction(MessagePassing):
     def forward(self, features: Tensor, edge_index: Tensor, basis: Tensor) -> Tensor:
         # propagate_type: (x: Tensor, weights: Tensor)
         received = self.propagate(edge_index, x=self.sent(features), weights=self.filter(basis))
-        return features + self.change(torch.cat([features, received], dim=1))
+        return features + self.change(torch.cat([features, received * self.gate(features)], dim=1))
 
     def message(self, x_j: Tensor, weights: Tensor) -> Tensor:
         return x_j * weights

@@ -28,6 +28,8 @@ MARK = "trainrig"
 """The root attribute that holds `format_version`, `revision` and `synthetic`."""
 GROUPS = ("core", "custom")
 
+_OFTEN_ZERO = ("core/velocities", "core/atom_categories")
+"""Their default is zeros, for which nvalchemi writes no chunks: nearly all its stores lack them."""
 _NAME = re.compile(r"(?!zarr\.json$|__)[^./\\\0][^/\\\0]*")
 
 
@@ -53,8 +55,8 @@ class AtomicStore:
     """The samples that a store held when it was opened, by physical index.
 
     `num_samples` in the root attributes is what commits a write, so rows beyond it are ignored.
-    Once more has been decoded than the store holds, its arrays move to the cache, if they fit
-    in `cache_gb`.
+    Once reads prove scattered or repeated, the decoded arrays move to the cache, if they fit in
+    `cache_gb`. A few reads, or one pass in order, never fill it.
     """
 
     def __init__(self, path: Path, cache_gb: float = 0) -> None:
@@ -91,7 +93,7 @@ class AtomicStore:
         """The fields `names` of some samples. Their neighbour lists are not checked yet."""
         rows = rows_of(self.ptr, positions)
         with self._lock:
-            if self._may_cache and sum(a.decoded_bytes for a in self.arrays.values()) > self.nbytes:
+            if self._may_cache and self._is_worth_caching():
                 self._move_to_cache()
             try:
                 arrays = {
@@ -121,12 +123,12 @@ class AtomicStore:
         return packed
 
     def warn_of_gaps(self) -> None:
-        if self.missing_chunks:
-            where = listed(f"{count:,} of {key}" for key, count in self.missing_chunks.items())
+        if gaps := {key: n for key, n in self.missing_chunks.items() if key not in _OFTEN_ZERO}:
+            where = listed(f"{count:,} of {key}" for key, count in gaps.items())
             log.warning(
-                f"{self.path} lacks {counted(sum(self.missing_chunks.values()), 'chunk file')} "
-                f"({where}). Their rows read as the fill value, which is right only if the store "
-                "was written with write_empty_chunks=False."
+                f"{self.path} lacks {counted(sum(gaps.values()), 'chunk file')} ({where}), whose "
+                "rows read as zeros. That is right if their writer left them out for being all "
+                "zero, and wrong if the copy is incomplete."
             )
         if self._unfinished:
             log.warning(f"{self.path} ends in an unfinished append, whose samples are left out.")
@@ -170,6 +172,8 @@ class AtomicStore:
 
         everything = [mask, *meta.values(), *self.arrays.values()]
         gaps = {a.key: a.missing_chunks(self.files.get(a.key, ())) for a in everything}
+        if "edge" not in self.levels.values():  # Its pointers are all zero, so they have no files.
+            del gaps["meta/edges_ptr"]
         self.missing_chunks = {key: missing for key, missing in gaps.items() if missing}
         self._unfinished = any(array.stored_rows > array.rows for array in everything)
 
@@ -192,6 +196,11 @@ class AtomicStore:
             if now.get(MARK, {}) != self.mark or now.get("num_samples", 0) < self.count:
                 raise DataError(f"{self.path} has changed since it was opened. Call refresh().")
             self._seen = stamp
+
+    def _is_worth_caching(self) -> bool:
+        arrays = self.arrays.values()
+        is_reread = sum(array.decoded_bytes for array in arrays) > self.nbytes
+        return is_reread or sum(array.wasted_bytes for array in arrays) > self.nbytes / 8
 
     def _move_to_cache(self) -> None:
         """The cache's records are blocks of chunks here, so that filling it is a plain copy."""

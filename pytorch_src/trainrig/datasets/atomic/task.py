@@ -19,7 +19,7 @@ INPUTS = ("atomic_numbers", *GRAPH)
 
 
 class EnergyAndForces(Task):
-    """Squared error of the energy per atom and of the force components, both over the force scale.
+    """Absolute error of the energy per atom and of the force components, over the force scale.
 
     The model is called with (V,) atomic numbers, (E, 2) edges and their (E, 3) vectors in units of
     the cutoff, and returns (V,) energies. Any further inputs follow those three. A structure's
@@ -29,7 +29,7 @@ class EnergyAndForces(Task):
     score = "force_mae"
 
     def __init__(
-        self, energy_weight: NonNegativeFloat = 10.0, force_weight: NonNegativeFloat = 1.0
+        self, energy_weight: NonNegativeFloat = 0.5, force_weight: NonNegativeFloat = 1.0
     ) -> None:
         super().__init__()
         self.energy_weight, self.force_weight = energy_weight, force_weight
@@ -79,11 +79,11 @@ class EnergyAndForces(Task):
     def loss(self, output: Any, batch: Batch) -> tuple[Tensor, float]:
         (energies, forces), scales = output, self.problem.scales
         atoms = batch["atomic_numbers_offsets"].diff()
-        errors = (energies - scales.scale("energy", batch) / self._scale) / atoms
-        total = self.energy_weight * errors.square().sum()
+        per_atom = _miss(energies / atoms, scales.scale("energy", batch) / self._scale / atoms)
+        total = self.energy_weight * per_atom.sum()
         if self.has_forces:
-            squares = (forces - scales.scale("forces", batch)).square().mean(dim=1)
-            total = total + self.force_weight * (squares / atoms[batch["batch_idx"]]).sum()
+            misses = _miss(forces, scales.scale("forces", batch)).mean(dim=1)
+            total = total + self.force_weight * (misses / atoms[batch["batch_idx"]]).sum()
         return total, len(batch.ids)
 
     def decode(self, output: Any, batch: Batch) -> Outputs:
@@ -144,6 +144,11 @@ class EnergyAndForces(Task):
 
     def _references(self, batch: Batch) -> np.ndarray:
         return to_numpy(self.problem.scales.by_name["energy"].of(batch))
+
+
+def _miss(predicted: Tensor, true: Tensor) -> Tensor:
+    """The absolute error, rounded off near 0. Squared, a few close pairs would rule the fit."""
+    return torch.nn.functional.smooth_l1_loss(predicted, true, reduction="none", beta=0.01)
 
 
 def _by_structure(values: Tensor, batch: Batch) -> np.ndarray:
