@@ -1,6 +1,19 @@
 """The order of an epoch: a pure function of (seed, epoch), so that resume needs no state."""
 
+import threading
+
 import numpy as np
+
+
+class _PerThread(threading.local):
+    """Seeding a generator again is 20 times quicker than making one, which a short epoch feels."""
+
+    def __init__(self) -> None:
+        # RandomState, unlike Generator, promises the same stream in every NumPy release.
+        self.random = np.random.RandomState()
+
+
+_THIS_THREAD = _PerThread()
 
 
 def epoch_order(
@@ -9,8 +22,8 @@ def epoch_order(
     """A permutation of `range(count)`. With `block`, runs of that many neighbours stay together."""
     if not shuffle:
         return np.arange(count)
-    # RandomState, unlike Generator, promises the same stream in every NumPy release.
-    random = np.random.RandomState([seed, epoch])
+    random = _THIS_THREAD.random
+    random.seed([seed, epoch])
     order = random.permutation(count)
     if block:
         place_of_block = random.permutation(count // block + 1)
