@@ -71,10 +71,13 @@ def channel_of(batch):
     return batch | {"image": batch["image"][:, 0]}
 
 
-@pytest.mark.parametrize("collate", [None, channel_of])
-def test_a_batch_that_is_kept_is_never_overwritten(pairs, collate):
-    loader = pairs.subset(list(range(6)) * 3).select(crop).loader(1, slots=2)
-    batches = DataLoader(loader, None, num_workers=1, persistent_workers=True, collate_fn=collate)
+@pytest.mark.parametrize(("workers", "collate"), [(0, None), (1, None), (1, channel_of)])
+def test_a_batch_that_is_kept_is_never_overwritten(pairs, workers, collate):
+    windows = pairs.subset(list(range(6)) * 3).select(crop)
+    loader = windows.loader(1, slots=3)
+    batches = DataLoader(
+        loader, None, num_workers=workers, persistent_workers=workers > 0, collate_fn=collate
+    )
     kept, expected = [], []
     for epoch in range(3):
         loader.set_epoch(epoch)
@@ -82,7 +85,7 @@ def test_a_batch_that_is_kept_is_never_overwritten(pairs, collate):
         kept += [
             batch["image"][0].numpy()[..., 1:] for n, batch in enumerate(batches) if n % 7 == 5
         ]
-        expected += [batch["image"][0, ..., 1:] for n, batch in enumerate(loader) if n % 7 == 5]
+        expected += [record["image"][..., 1:] for record in windows.read([5, 12])]
     assert [view.ravel().tolist() for view in kept] == [v.ravel().tolist() for v in expected]
 
 

@@ -85,6 +85,7 @@ def test_any_chain_of_lazy_operations_equals_numpy_on_the_whole_array(numbered, 
     found = tensor.read()
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype.newbyteorder("="))
     np.testing.assert_array_equal(found, expected)
+    assert found.flags.writeable
     if expected.size:
         last = [size - 1 for axis, size in zip(axes, found.shape, strict=True) if axis in (0, 1, 2)]
         in_file = [place.flat[-1] for place in places[:3]]

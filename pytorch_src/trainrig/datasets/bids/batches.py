@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -33,7 +32,6 @@ class RecordLoader(IterableDataset[Any]):
     slots: int
     rank: int | None
     world_size: int | None
-    _slots: Slots | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("batch_size", 1), ("in_flight", 1), ("slots", 0)):
@@ -47,6 +45,7 @@ class RecordLoader(IterableDataset[Any]):
         if self.shuffle and self.records.seed is None and self.world_size != 1:
             raise ConfigError("ranks cannot agree on a shuffled order without one.", "seed")
         self.records.clock.share()
+        self._slots = Slots(self.slots, shared=False)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order and the windows of the next pass, in persistent workers too."""
@@ -67,7 +66,8 @@ class RecordLoader(IterableDataset[Any]):
         ]
         if worker := get_worker_info():
             shares = shares[worker.id :: worker.num_workers]
-            self._slots = self._slots or Slots(self.slots)
+            if not self._slots.shared:
+                self._slots = Slots(self.slots, shared=True)
         return self._batches(shares, epoch)
 
     def _batches(self, shares: Sequence[list[int]], epoch: int) -> Iterator[Any]:
@@ -82,16 +82,14 @@ class RecordLoader(IterableDataset[Any]):
         slots, positions = self._slots, itertools.count()
 
         def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-            return (
-                slots.allocate(next(positions), shape, dtype) if slots else np.empty(shape, dtype)
-            )
+            return slots.allocate(next(positions), shape, dtype)
 
         def as_tensor(value: Any) -> Any:
             if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
                 return value
             if min(value.strides, default=0) < 0:  # As after np.flip, which torch cannot view.
                 value = value.copy()
-            return slots.as_tensor(value) if slots else torch.from_numpy(value)
+            return slots.as_tensor(value)
 
         batch = self.records.read_in_epoch(indices, epoch, allocate if self.stack else None)
         return mapped(batch, as_tensor)

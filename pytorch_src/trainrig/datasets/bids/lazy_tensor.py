@@ -2,8 +2,9 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from trainrig.datasets.bids.tree import BIDSFile
 from trainrig.errors import DataError
 
 AXES = "ijkt"
+MOST_GATHERED_BYTES = 2**22
+
+Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
 
 @dataclass(slots=True)
@@ -153,27 +157,10 @@ class LazyTensor:
         return (self[position] for position in range(len(self)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        values = np.empty(self.shape_to_read(), dtype or self.dtype)
-        self.read_into(values)
-        return values
+        return read_stacked([self], np.empty, dtype)[0, ...]
 
     def __repr__(self) -> str:
         return f"<LazyTensor of {self.file.path.name}>"
-
-    def shape_to_read(self) -> tuple[int, ...]:
-        """`shape`, once the file is known to hold that much."""
-        shape = self.shape
-        self._origin.volume.open()
-        return shape
-
-    def read_into(self, out: np.ndarray) -> None:
-        """Fill an array of this tensor's shape, such as one row of a batch."""
-        if out.size:
-            volume = self._origin.volume
-            values = volume.stored(self._region.slices)
-            if volume.has_scale and self.reference.is_scaled:
-                values = values * np.float64(volume.slope) + volume.inter
-            out[...] = values.reshape(out.shape)
 
     def dressed(self, values: np.ndarray) -> Any:
         """This tensor's `values`, in the form that its reference asks for."""
@@ -219,3 +206,40 @@ class LazyTensor:
                 box.append((int(found.min()), int(found.max())))
             volume.boxes = {key: box}
         return box
+
+
+def read_stacked(
+    tensors: Sequence[LazyTensor], allocate: Allocate, dtype: Any = None
+) -> np.ndarray:
+    """(tensors, *shape), for tensors of one shape."""
+    shape = tensors[0].shape
+    dtype = dtype or np.result_type(*{tensor.dtype for tensor in tensors})
+    if 0 in shape:
+        return np.empty((len(tensors), *shape), dtype)
+    # Files are opened before anything is allocated, since a damaged header may claim terabytes.
+    parts = [(t._origin, t._origin.volume.stored(t._region.slices)) for t in tensors]
+    batch = allocate((len(tensors), *shape), dtype)
+    for position, (origin, view) in enumerate(parts):
+        values, volume = _gathered(view), origin.volume
+        if volume.has_scale and origin.reference.is_scaled:
+            values = values * np.float64(volume.slope) + volume.inter
+        batch[position] = values.reshape(shape)
+    return batch
+
+
+def _gathered(view: np.ndarray) -> np.ndarray:
+    """A window's voxels, brought together in one piece of memory. Anything else as it is.
+
+    A window's time goes into waiting for its rows. Moving each as one item lets the processor
+    fetch many at once, which about halves that.
+    """
+    if view.ndim < 2 or view.nbytes > MOST_GATHERED_BYTES:
+        return view
+    if view.strides[-1] == view.itemsize:
+        return view.view(_row_type(view.shape[-1] * view.itemsize)).copy().view(view.dtype)
+    return _gathered(view.T).T if view.strides[0] == view.itemsize else view
+
+
+@cache
+def _row_type(size: int) -> np.dtype:
+    return np.dtype(f"V{size}")

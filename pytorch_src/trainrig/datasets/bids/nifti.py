@@ -58,14 +58,10 @@ class Volume:
         self._mapped: np.ndarray | None = None
         self._is_opened = False
 
-    def open(self) -> None:
-        """Map the voxels, or find them missing, before anyone allocates what the header claims."""
-        if not self._is_opened:
-            self._mapped, self._is_opened = self._map(), True
-
     def stored(self, index: Index) -> np.ndarray:
         """The unscaled values at one slice or position per axis. It may be a read-only view."""
-        self.open()
+        if not self._is_opened:
+            self._mapped, self._is_opened = self._map(), True
         return self._stream(index) if self._mapped is None else self._mapped[index]
 
     def whole(self) -> np.ndarray:
@@ -120,7 +116,8 @@ class Volume:
             if first + count == self.shape[-1]:
                 self._finish(file)
         within = slice(None, None, index[-1].step) if isinstance(index[-1], slice) else 0
-        return slabs[(*index[:-1], within)]
+        region = slabs[(*index[:-1], within)]
+        return region.copy() if region.size < slabs.size else region  # Or it would hold them all.
 
     def _blocks(self, shape: tuple[int, ...], count: int) -> Iterator[np.ndarray]:
         # A generator, so that a failure to write the cache is not taken for damage.
@@ -200,10 +197,11 @@ class Volume:
 
 def open_volume(path: Path, cache_gb: float) -> Volume:
     """This process's volume for `path`, opened anew if the file has changed."""
-    return _open_volume(path, cache_gb, stamp_of(path))
+    name = str(path)
+    return _open_volume(name, cache_gb, stamp_of(name))
 
 
-def stamp_of(path: Path) -> tuple[int, int] | None:
+def stamp_of(path: str | Path) -> tuple[int, int] | None:
     try:
         status = os.stat(path)  # noqa: PTH116 (this runs once per window)
     except OSError:
@@ -212,8 +210,8 @@ def stamp_of(path: Path) -> tuple[int, int] | None:
 
 
 @lru_cache(MOST_OPEN)
-def _open_volume(path: Path, cache_gb: float, stamp: object) -> Volume:
-    return Volume(path, cache_gb)
+def _open_volume(path: str, cache_gb: float, stamp: object) -> Volume:
+    return Volume(Path(path), cache_gb)
 
 
 @cache

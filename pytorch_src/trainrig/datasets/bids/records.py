@@ -11,11 +11,11 @@ import numpy as np
 
 from trainrig.datasets.bids.entities import Value
 from trainrig.datasets.bids.joining import Key
-from trainrig.datasets.bids.lazy_tensor import LazyTensor, Origin
+from trainrig.datasets.bids.lazy_tensor import Allocate, LazyTensor, Origin
 from trainrig.datasets.bids.nifti import Volume
 from trainrig.datasets.bids.reference import BIDSReference, ReturnType
 from trainrig.datasets.bids.region import PlanError
-from trainrig.datasets.bids.stacking import Allocate, resolved, stacked
+from trainrig.datasets.bids.stacking import resolved, stacked
 from trainrig.datasets.bids.tree import BIDSFile, fetched
 from trainrig.errors import ConfigError, DamagedRecordError
 from trainrig.phrases import counted, suggestion
@@ -77,7 +77,7 @@ class Clock:
 
     def set(self, epoch: int) -> None:
         require_whole(epoch, "epoch")
-        self._values[0], self._values[1] = epoch, secrets.randbits(32)
+        np.asarray(self._values)[:] = epoch, secrets.randbits(32)
 
     def get(self) -> list[int]:
         return self._values.tolist()
@@ -162,8 +162,8 @@ class RecordSet:
     ) -> "RecordLoader":
         """Whole batches of tensors, for `DataLoader(loader, batch_size=None)`.
 
-        Each process reads up to `in_flight` batches at once, and each worker reuses up to `slots`
-        shared buffers per image. Ranks, by default those of `torch.distributed`, share each batch.
+        Each process reads up to `in_flight` batches at once, and reuses up to `slots` buffers for
+        each image. Ranks, by default those of `torch.distributed`, share each batch.
         """
         from trainrig.datasets.bids.batches import RecordLoader
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +21,10 @@ class Region(NamedTuple):
     layout: tuple[int | range, ...]
     """For each axis of the result, the number of the file's axis, or a range for a new axis."""
 
-    @classmethod
-    def whole(cls, shape: tuple[int, ...]) -> "Region":
-        return cls(tuple(map(range, shape)), tuple(range(len(shape))))
+    @staticmethod
+    @lru_cache(1024)
+    def whole(shape: tuple[int, ...]) -> "Region":
+        return Region(tuple(map(range, shape)), tuple(range(len(shape))))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,6 +45,8 @@ class Region(NamedTuple):
 
     def indexed(self, index: Any) -> "Region":
         """As NumPy's basic indexing: whole numbers, slices, `...` and None."""
+        if index is None:  # The channel axis, which nearly every window gets.
+            return Region(self.along, (range(1), *self.layout))
         parts = index if isinstance(index, tuple) else (index,)
         dots = [place for place, part in enumerate(parts) if part is Ellipsis]
         spare = len(self.layout) - sum(part is not None for part in parts) + len(dots)

@@ -1,4 +1,6 @@
-"""Shared buffers that a worker fills again once nobody holds the batch that lay in them.
+"""Buffers that are filled again once nobody holds the batch that lay in them.
+
+Fresh memory costs a page fault for every 4 kB, which can take longer than reading a window.
 
 Each buffer starts with two flags. The worker's is up while any array in the worker looks at the
 buffer. The receiver's goes up when a tensor is sent, and down when the receiver has let go of
@@ -19,29 +21,35 @@ FLAG_BYTES = 64
 
 
 class Slots:
-    """One worker's buffers: up to `count` for each array of a batch."""
+    """One process's buffers: up to `count` for each array of a batch. A worker's are `shared`."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, count: int, shared: bool) -> None:
+        self.count, self.shared = count, shared
         self._buffers: dict[int, list[torch.Tensor]] = {}
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> Any:
+        return Slots, (self.count, self.shared)
 
     def allocate(self, position: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """An array for the batch's image number `position`, in a slot if one is free."""
         size = math.prod(shape) * dtype.itemsize
         with self._lock:
             buffers = self._buffers.setdefault(position, [])
-            free = [n for n, buffer in enumerate(buffers) if not buffer.numpy()[:2].any()]
-            if not size or (not free and len(buffers) >= self.count):
+            free = next((n for n, b in enumerate(buffers) if not any(b.numpy()[:2])), None)
+            if free is None and len(buffers) >= self.count:
                 return np.empty(shape, dtype)
-            buffer = buffers.pop(free[0]) if free else None
+            buffer = None if free is None else buffers.pop(free)
             if buffer is None or len(buffer) < FLAG_BYTES + size:
-                buffer = torch.zeros(FLAG_BYTES + size, dtype=torch.uint8).share_memory_()
+                buffer = torch.zeros(FLAG_BYTES + size, dtype=torch.uint8)
+                buffer = buffer.share_memory_() if self.shared else buffer
             buffers.append(buffer)
             return _held(buffer, WORKER)[:size].view(dtype).reshape(shape)
 
     def as_tensor(self, values: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(values)
+        if not self.shared:
+            return tensor
         with self._lock:
             buffers = [buffer for group in self._buffers.values() for buffer in group]
         for buffer in buffers:

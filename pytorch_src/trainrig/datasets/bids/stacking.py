@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from trainrig.data.batch import require_one_shape
-from trainrig.datasets.bids.lazy_tensor import LazyTensor
+from trainrig.datasets.bids.lazy_tensor import Allocate, LazyTensor, read_stacked
 from trainrig.datasets.bids.reference import Codes, ReturnType
 from trainrig.errors import DataError
-
-Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
 _ADVICE = "Cut windows of one size, or pass stack=False."
 
@@ -33,12 +31,12 @@ def stacked(
     values: Sequence[Any], labels: Sequence[str], allocate: Allocate, name: str = "result"
 ) -> Any:
     """The records' common structure, with arrays and numbers stacked, and the rest in lists."""
-    first = values[0]
-    for value, label in zip(values, labels, strict=True):
-        if _structure(value) != _structure(first):
+    first, kinds = values[0], list(map(_structure, values))
+    for kind, label in zip(kinds, labels, strict=True):
+        if kind != kinds[0]:
             raise DataError(
-                f"'{name}' is {_structure(first)} in record {labels[0]}, but {_structure(value)} "
-                f"in record {label}. Return the same for each record, or pass stack=False."
+                f"'{name}' is {kinds[0]} in record {labels[0]}, but {kind} in record {label}. "
+                "Return the same for each record, or pass stack=False."
             )
     if isinstance(first, Mapping):
         return {key: stacked([v[key] for v in values], labels, allocate, key) for key in first}
@@ -62,10 +60,7 @@ def stacked(
 
         return default_collate([resolved(value) for value in values])
 
-    dtypes = {value.dtype for value in values}
-    batch = allocate((len(values), *first.shape_to_read()), np.result_type(*dtypes))
-    for position, value in enumerate(values):
-        value.read_into(batch[position, ...])
+    batch = read_stacked(values, allocate)
     if first.reference.dequantize == "apply":
         return batch
     _, scales, offsets = zip(*(value.dressed(batch) for value in values), strict=True)
@@ -74,7 +69,7 @@ def stacked(
 
 def _structure(value: Any) -> str:
     if isinstance(value, LazyTensor):
-        return f"a {value.reference.return_type} (dequantize={value.reference.dequantize})"
+        return "codes" if value.reference.dequantize == "attach" else value.reference.return_type
     if isinstance(value, Mapping):
         return f"a dict of {sorted(map(str, value))}"
     if isinstance(value, list | tuple):
