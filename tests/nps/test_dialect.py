@@ -51,6 +51,12 @@ def test_omitted_keys_take_upstreams_defaults_and_not_the_presets(training):
     assert not config.data_loader.args.keys() & {"validation_split", "batch_size", "augment"}
 
 
+def test_a_split_of_null_is_no_validation(training):
+    config = training_config("events")
+    config["data_loader"]["args"]["validation_split"] = None
+    assert training(config).data_loader.args["validation_split"] == 0
+
+
 def test_keys_without_effect_are_named(training):
     config = training_config("events", verbosity=2) | {"model_pth": "a.pth", "report": {"seed": 1}}
     config["data_loader"]["args"]["pin_memory"] = True

@@ -142,6 +142,8 @@ def _loader_args(given: Block, idle: list[str]) -> Block:
             f"{'' if 'feature_mode' in args else ', which are the default'}. Set it to 'hit'.",
             "data_loader.args.feature_mode",
         )
+    if "validation_split" in args and args["validation_split"] is None:
+        args["validation_split"] = 0  # Our own loaders take null for a share of their choosing.
     return args
 
 

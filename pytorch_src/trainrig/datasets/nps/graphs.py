@@ -45,7 +45,7 @@ def as_graph(arrays: Mapping[str, np.ndarray], fields: Fields, files: Mapping[st
         raise DamagedRecordError(f"it has {hits:,} hits; the limit is {MOST_HITS:,}.")
     for name, values in graph.items():
         basis = "x" if fields[name].level == "node" else "edge_index"
-        if len(values) != len(graph.get(basis, values)):
+        if basis in graph and len(values) != len(graph[basis]):
             raise DamagedRecordError(
                 f"{files.get(name, name)} has {len(values)} entries, but "
                 f"{files.get(basis, basis)} has {len(graph[basis])}."

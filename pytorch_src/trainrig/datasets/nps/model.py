@@ -47,7 +47,7 @@ class HitGnnOcModel(nn.Module):
         self.position = nn.Linear(2, d_model // 2)
         with torch.no_grad():
             for parameter in (*self.time.parameters(), *self.position.parameters()):
-                parameter *= PLACE_GAIN
+                parameter.mul_(PLACE_GAIN)
             self.energy.weight[:, 1] *= LOG_ENERGY_GAIN
         self.layers = nn.ModuleList(
             GravNet(d_model, gravnet_space_dimensions, gravnet_propagate_dimensions, gravnet_scale)

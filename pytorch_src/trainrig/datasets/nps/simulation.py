@@ -42,7 +42,7 @@ def label(hits: np.ndarray, *, noise: bool) -> dict[str, np.ndarray]:
     for cluster, seed in enumerate(seeds):
         members = [seed, *(hit for hit in np.flatnonzero(near[seed]) if hit != seed)]
         edges += [(len(rows), len(rows) + place) for place in range(1, len(members))]
-        rows += members
+        rows += map(int, members)
         clusters += [cluster] * len(members)
         types += [int(energy[members].sum() >= TRIGGER_MEV)] * len(members)
     leftovers = np.flatnonzero(~near[seeds].any(axis=0)).tolist() if noise else []

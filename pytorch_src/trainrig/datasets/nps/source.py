@@ -52,7 +52,7 @@ class Events(Source):
             for path, count in Counter(found).most_common(1):
                 if count > 1:
                     raise ConfigError(f"{path} is given twice.", "data_loader.args.paths")
-            self.location = Path(os.path.commonpath([Path(p).parent for p in found] or ["."]))
+            self.location = Path(os.path.commonpath([Path(p).parent for p in found] or [Path()]))
         elif data_dir is not None:
             self.location = absolute(data_dir)
             found = self._listing()
