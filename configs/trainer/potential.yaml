@@ -1,3 +1,3 @@
-# 40 epochs, with gradients clipped
-epochs: 40
+# 50 epochs, with gradients clipped
+epochs: 50
 gradient_clip: 1.0

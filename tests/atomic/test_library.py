@@ -251,6 +251,12 @@ def test_transforms_apply_to_samples_and_to_batches(store, skip):
     ]
 
 
+def test_an_extra_field_of_a_lone_atom_gets_the_level_that_the_other_samples_show():
+    reader = Plain(lambda index: fields(index) | {"tag": torch.arange(1 + index % 5)})
+    batch = Dataset(reader, transforms=[lambda *sample: sample]).get_batch([2, 0])
+    assert [data.tag.tolist() for data in batch.to_data_list()] == [[0, 1, 2], [0]]
+
+
 def test_a_subclass_of_the_store_reader_is_not_bypassed(store):
     class Doubling(AtomicDataZarrReader):
         def _load_many_samples(self, indices):

@@ -13,6 +13,7 @@ from atomic.samples import samples, write_store
 from support import run, shared_data
 from trainrig.datasets.atomic import AtomicDataZarrWriter
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
+from trainrig.testing import check_loader
 
 HEAD = 'Lattice="4 0 0 0 4 0 0 0 4" Properties=species:S:1:pos:R:3:forces:R:3'
 FRAMES = [
@@ -153,8 +154,16 @@ def test_stored_lists_give_the_lengths_that_the_store_recorded():
     np.testing.assert_allclose(batch["edge_vectors"].norm(dim=1), batch["edge_length"], rtol=1e-5)
 
 
-def test_the_cache_follows_an_append_and_workers_change_nothing():
+def test_the_cache_follows_an_append():
     assert energies(load(write_store("s.zarr", 3))) == [0, 1, 2]
     AtomicDataZarrWriter("s.zarr").append(samples([7]))
     assert energies(load("s.zarr")) == [0, 1, 2, 7]
-    assert energies(load("s.zarr", cache=False, num_workers=2, batch_size=2)) == [0, 1, 2, 7]
+
+
+@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_the_loader_meets_the_contract(start_method):
+    write_store("data/a.zarr", 4)
+    saved(CLEAN, "data/b.xyz")
+    args = {"data_dir": "data", "inputs": ["atomic_numbers", "edges"], "batch_size": 3}
+    spec = {"module": "datasets.atomic", "type": "AtomicDataLoader", "args": args}
+    check_loader(spec, [start_method])

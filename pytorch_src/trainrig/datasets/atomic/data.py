@@ -107,8 +107,14 @@ class AtomicData(Graphs):
         self._settle(fields, {})
 
     @classmethod
-    def from_dict(cls, dictionary: Mapping[str, Any]) -> Self:
-        return cls(**dictionary)
+    def from_dict(
+        cls, dictionary: Mapping[str, Any], field_levels: Mapping[str, str] | None = None
+    ) -> Self:
+        """`field_levels` gives `atom`, `edge` or `system` for extra fields."""
+        fields, data = dict(dictionary), object.__new__(cls)
+        data.info.update(fields.pop("info", None) or {})
+        data._settle(fields, field_levels or {})
+        return data
 
     @classmethod
     def from_atoms(
@@ -163,7 +169,7 @@ class AtomicData(Graphs):
     def replace(self, **changes: Any) -> Self:
         """A validated copy with other values for some fields. None removes a field."""
         copy = self._map(lambda values: values)
-        copy.info = changes.pop("info", self.info)
+        copy["info"] = changes.pop("info", self.info)
         copy._settle({**self.packed.arrays, **changes}, self.declared_levels)
         return copy
 

@@ -18,7 +18,7 @@ from trainrig.datasets.atomic.prefetching import (
 )
 from trainrig.datasets.atomic.reader import Metadata, ReaderProtocol, reads_packed
 from trainrig.datasets.atomic.schema import NEIGHBORS
-from trainrig.datasets.atomic.validation import pack_sample, validated
+from trainrig.datasets.atomic.validation import validated
 from trainrig.errors import ConfigError, DataError
 
 SampleTransform = Callable[[AtomicData, Metadata], Sample]
@@ -85,8 +85,10 @@ class Dataset(PrefetchingDataset):
             metadata = map(self.reader.describe, as_positions(indices, len(self)).tolist())
             samples = list(zip(whole.to_data_list(), metadata, strict=True))
         else:  # Samples that are not batched need not have the same fields.
-            packs = ((pack_sample(raw, self._levels), about) for raw, about in self._raw(indices))
-            samples = [(self._placed(AtomicData.of(validated(p))), about) for p, about in packs]
+            samples = [
+                (self._placed(AtomicData.from_dict(raw, self._levels)), about)
+                for raw, about in self._raw(indices)
+            ]
         for transform in self.transforms:
             samples = [transform(*sample) for sample in samples]
         return samples

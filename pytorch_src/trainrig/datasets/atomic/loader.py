@@ -71,7 +71,7 @@ class AtomicDataLoader(Loader):
     def as_record(given: Any) -> Mapping[str, Any]:
         return as_record(given)
 
-    def follow(self, recipe: Any, *rest: Any) -> None:  # type: ignore[override]
+    def follow(self, recipe: Any, *rest: Any) -> None:
         trained = recipe.transforms[-1].args
         for key, name in (("cutoff", "cutoff"), ("neighbors", "stored")):
             if self.options.transforms[-1].args[name] != trained[name]:

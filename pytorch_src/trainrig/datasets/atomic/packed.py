@@ -162,7 +162,7 @@ def join(packs: Sequence[Packed]) -> Packed:
     arrays = {}
     for name, level in levels.items():
         like = next(pack.arrays[name] for pack in packs if name in pack.arrays)
-        parts = [pack.arrays.get(name) for pack in packs]
+        parts: list[Any] = [pack.arrays.get(name) for pack in packs]
         for place, pack in enumerate(packs):
             if parts[place] is None:
                 parts[place] = like.new_zeros((implied_rows(pack, name, level), *like.shape[1:]))

@@ -1,5 +1,7 @@
 """What a potential takes from its training structures: elements, reference energies and scales."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from ase.data import chemical_symbols
@@ -69,7 +71,7 @@ class ReferenceEnergies(Scaler):
         self.register_buffer("references", torch.zeros(ELEMENTS + 1, dtype=torch.float64))
         self.register_buffer("scale", torch.ones((), dtype=torch.float64))
         # The triangular factor of all rows so far: sums of squares would lose meV beside keV.
-        self._factor = np.zeros((0, ELEMENTS + 2))
+        self._factor: Any = np.zeros((0, ELEMENTS + 2))
         self._count = 0
 
     def observe(self, batch: Batch) -> None:

@@ -35,7 +35,7 @@ class StoredStructures:
         self.numbers, self.stamp, self.names = store.live, store.stamp, set(store.levels)
         self.synthetic = store.mark.get("synthetic") is True
         self._keys = {name: key for name, key in keys.items() if key in store.levels}
-        self._always = {"cell", "pbc"} | ({NEIGHBORS} if check_neighbors else set())
+        self._always = {"positions", "cell", "pbc"} | ({NEIGHBORS} if check_neighbors else set())
         self.columns = {"num_atoms": np.diff(store.ptr["atom"])[store.live]}
         self.fields: dict[str, Field] = {}
         for name, array in store.arrays.items():
@@ -124,7 +124,8 @@ class AtomicSource(Source):
         self, indices: Sequence[int], names: Collection[str] | None = None
     ) -> list[Record]:
         wanted, names = np.asarray(indices, int), list(self.fields if names is None else names)
-        owners, records = self._owners(wanted), {}
+        owners = self._owners(wanted)
+        records: dict[int, Record] = {}
         for owner in np.unique(owners):
             places = np.flatnonzero(owners == owner)
             found = self._parts[owner].read(self._numbers[wanted[places]], names)
@@ -164,10 +165,7 @@ class AtomicSource(Source):
         for name in names:
             if name not in record:
                 raise DamagedRecordError(f"it has no '{self._settings[0].get(name, name)}'.")
-        if "forces" in names and record["forces"].shape != (
-            len(record.get("positions", record["forces"])),
-            3,
-        ):
+        if "forces" in names and record["forces"].shape != record["positions"].shape:
             raise DamagedRecordError("its forces are not three numbers for each atom.")
         return {name: np.asarray(record[name], self.fields[name].dtype) for name in names}
 
