@@ -2,14 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup train test test-slow lint
+.PHONY: setup train test test-slow lint bench
 
 setup: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt \
-		--editable '.[atomic,bids,nps,shards,tensorboard,dev]'
+		--editable '.[atomic,bids,export,nps,shards,table,tensorboard,dev]'
 	touch $@
 
 train: $(INSTALLED)
@@ -26,5 +26,11 @@ test: lint
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow --timeout 1200
+
+# One after the other, since each needs the machine to itself.
+bench:
+	for name in $(basename $(notdir $(wildcard make/*.mk))); do \
+		printf '\n## %s\n\n' $$name; $(MAKE) --silent bench-$$name || failed=1; \
+	done; exit $${failed:-0}
 
 include $(wildcard make/*.mk)

@@ -113,6 +113,9 @@ def test_a_stored_config_reads_back_the_same_here_and_in_plain_yaml(value):
         ("a.yaml", "data_loader: {args: {batch_size: 0}}", ["data_loader.args.batch_size", "0"]),
         ("a.yaml", "model: {module: nowhere, type: Net}", ["model.module", "nowhere"]),
         ("a.yaml", "model: fnc", ["fnc", "fcn"]),
+        ("a.yaml", "optimizer: {args: {lr: n/a}}", ["optimizer.args.lr", "n/a"]),
+        ("a.yaml", "trainer:\n\tepochs: 1", ["line 2", "not tabs"]),
+        ("a.yaml", "# to do", ["no settings"]),
     ],
 )
 def test_a_mistake_in_a_file_names_the_file_and_the_key_or_line(name, text, words):

@@ -21,6 +21,7 @@ COMMANDS = {
     "demo": "write synthetic data in a format's own layout",
     "verify": "repeat a run or an inference, and say what has changed",
     "compare": "set runs side by side",
+    "export": "write a trained model as ONNX",
 }
 
 

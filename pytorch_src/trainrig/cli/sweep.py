@@ -46,6 +46,7 @@ def sweep(file: Path | None, overrides: list[Override]) -> int:
         raise ConfigError(str(error).split("\n\n")[0].replace("\n", " ")) from error
     finally:
         GlobalHydra.instance().clear()
+        (folder / "multirun.yaml").unlink(missing_ok=True)  # Hydra saw only the swept settings.
 
     failures = sorted(folder.glob(FAILED.format("*")), key=lambda path: int(path.stem))
     runs = sorted((path.parent for path in folder.glob(f"*/{RECORD}")), key=lambda p: int(p.name))

@@ -84,7 +84,8 @@ def chooses_preset(override: Override) -> bool:
 
 
 def _read(file: Path, command: str) -> dict[str, Any]:
-    settings = read_settings(file)
+    if not (settings := read_settings(file)):
+        raise ConfigError(f"{file} holds no settings.")
     for format in FORMATS.values():
         if format.dialect and settings.keys() & set(format.dialect_keys):
             try:

@@ -133,18 +133,20 @@ def _checked_args(cls: type, spec: Spec, key: str, supplied: Collection[str]) ->
         if parameter.default is parameter.empty and name not in {*spec.args, *supplied}:
             raise ConfigError(f"{spec.type} needs this argument.", f"{key}.args.{name}")
     return {
-        name: _converted(value, _expected_type(cls, known.get(name)), f"{key}.args.{name}")
+        name: _converted(value, _expected_type(cls, known.get(name), value), f"{key}.args.{name}")
         for name, value in spec.args.items()
     }
 
 
-def _expected_type(cls: type, parameter: inspect.Parameter | None) -> Any:
-    """Other people's annotations are often loose, so only their switches are checked."""
+def _expected_type(cls: type, parameter: inspect.Parameter | None, value: Any) -> Any:
+    """Other people's annotations are often loose, so only their defaults are gone by."""
     if parameter is None:
         return Any
     is_annotated = parameter.annotation is not parameter.empty
     if _is_ours(cls) and is_annotated and not isinstance(parameter.annotation, str):
         return parameter.annotation
+    if type(parameter.default) is float and isinstance(value, str | None):
+        return float
     return bool if isinstance(parameter.default, bool) else Any
 
 

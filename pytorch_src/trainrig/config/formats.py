@@ -48,15 +48,20 @@ FORMATS = {
         demo="trainrig.datasets.bids.demo",
         packages=("bidsschematools", "monai", "nibabel"),
     ),
+    "table": Format("TableDataLoader", "table", packages=("fastparquet",)),
+    "torch_dataset": Format("TorchDatasetLoader", "torch_dataset"),
 }
 
 MODULE_ALIASES = {f"datasets.{name}": f"trainrig.datasets.{name}" for name in FORMATS}
+EXTRAS = {name: entry.packages for name, entry in FORMATS.items()} | {
+    "export": ("onnx", "onnxruntime", "onnxscript"),
+}
 
 
 def missing_extra(error: BaseException) -> str | None:
     """How to install the package that `error` misses, if one of our extras has it."""
     package = str(getattr(error, "name", "")).split(".")[0]
-    extras = [name for name, entry in FORMATS.items() if package in entry.packages]
+    extras = [name for name, packages in EXTRAS.items() if package in packages]
     if not isinstance(error, ModuleNotFoundError) or not extras:
         return None
     commands = " or ".join(f"pip install '.[{extra}]'" for extra in extras)

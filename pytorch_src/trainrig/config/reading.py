@@ -51,7 +51,8 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}, line {error.lineno}: {error.msg}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line}: {error.problem}.") from None
+        advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise ConfigError(f"{path}{line}: {error.problem}.{advice}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{path}: {error}.") from None
     except RecursionError:

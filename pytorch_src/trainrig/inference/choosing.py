@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from trainrig.config.factory import build
+from trainrig.config.factory import build, parameters
+from trainrig.config.layers import lay_over
 from trainrig.config.schema import InferConfig
 from trainrig.data import Loader, Source
 from trainrig.data.selection import Selection, select
 from trainrig.data.splits import split_records
 from trainrig.errors import ConfigError, DataError
-from trainrig.files import absolute
 from trainrig.phrases import counted, listed
 from trainrig.predictor import Predictor
 from trainrig.runs.census import Census
@@ -29,17 +29,18 @@ def open_loader(config: InferConfig, predictor: Predictor) -> Loader:
         if overrides.get(key, spec.args.get(key)) != spec.args.get(key):
             raise ConfigError(SETTLED, f"data_loader.args.{key}")
     if config.data is not None:
+        if "data_dir" not in parameters(predictor.loader_class):
+            raise ConfigError(f"{spec.type} has no data_dir. Override its own args.", "data")
         tied = spec.args.keys() & set(predictor.loader_class.tied_to_data)
         spec = spec.with_args(**dict.fromkeys(tied) | {"data_dir": config.data})
     try:
-        return build(spec.with_args(**overrides), Loader, "data_loader")
+        args = lay_over(spec.args, overrides) | {k: overrides[k] for k in overrides if k == "where"}
+        return build(spec.model_copy(update={"args": args}), Loader, "data_loader")
     except ConfigError as error:
         if error.key != "data_loader.args.data_dir" or "data_dir" in overrides:
             raise
         if config.data is not None:
-            raise ConfigError(
-                f"there is no file or folder {absolute(config.data)}.", "data"
-            ) from error
+            raise ConfigError(str(error).removeprefix(f"{error.key}: "), "data") from error
         raise DataError(
             f"The training data is no longer at {spec.args['data_dir']}. Give data=PATH."
         ) from error
@@ -68,7 +69,7 @@ def choose_records(
     if run and not is_new and not is_drawn_anew:
         _warn_of_drift(source, selection, run, split)
     if not (chosen & selection.usable).any():
-        raise DataError(f"There is no {split} record in {source.location} to predict for.")
+        raise DataError(f"There is no {split} record to predict for.")
 
     available = counted(int(selection.usable.sum()), source.noun)
     log.info(f"Split {split}: {(chosen & selection.usable).sum():,} of {available}")
@@ -84,8 +85,8 @@ def choose_records(
             if source.columns
             else f"Absent from disk: {counted(len(rows), source.noun)} ({listed(rows)})."
         )
-    if is_new and (filtered := int((~selection.wanted).sum())):
-        log.warning(f"Left out by where={where}: {counted(filtered, 'record')}.")
+    if is_new and where and (filtered := int((~selection.wanted).sum())):
+        log.warning(f"Filtered out: {counted(filtered, source.noun)} (where={where}).")
     return split
 
 

@@ -1,6 +1,7 @@
 """An inference from beginning to end."""
 
 import itertools
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -56,7 +57,8 @@ def _infer(config: InferConfig, command: list[str], ranks: Ranks) -> Folder:
         loader = choosing.open_loader(config, predictor)
         split = choosing.choose_records(config, predictor, loader, trained_on)
         # With the run's own number of threads, its scores come out the same to the last digit.
-        threads = hardware.use_threads(config.trainer.threads or predictor.about["threads"], ranks)
+        as_in_training = min(predictor.about["threads"], os.cpu_count() or 1)
+        threads = hardware.use_threads(config.trainer.threads or as_in_training, ranks)
         if device.type == "cuda":
             hardware.use_deterministic_kernels(True)
 

@@ -61,6 +61,8 @@ class FCN(nn.Module):
 def _normalised(norm: nn.Module, x: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return norm(x.flatten(2)).view(x.shape)
+    if not norm.training:
+        return norm(x.flatten(2)).view(x.shape) * mask[:, None]
     by_position = x.movedim(1, -1)
     normalised = torch.zeros_like(by_position)
     normalised[mask] = norm(by_position[mask])

@@ -1,5 +1,6 @@
 """What a task is: everything between a model's raw output and the user's question."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -63,6 +64,8 @@ class Task(nn.Module, ABC):
     maximised: ClassVar[Sequence[str]] = ()
     """The metrics for which more is better."""
     has_class_targets: ClassVar[bool] = False
+    outside_the_graph: ClassVar[Sequence[str]] = ()
+    """The steps of `decode` that `graph_outputs` leaves out."""
     adjustable: ClassVar[Sequence[str]] = ()
     """The arguments that an inference may override, since nothing fitted depends on them."""
 
@@ -131,6 +134,10 @@ class Task(nn.Module, ABC):
         """At the end of an inference, write further files. Returns more keys for metrics.json."""
         return {}
 
+    def graph_outputs(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        """The outputs of an exported graph: as much of `decode` as tensor operations can do."""
+        raise NotImplementedError
+
     def unit_of(self, metric: str) -> str:
         return ""
 
@@ -151,7 +158,7 @@ class Task(nn.Module, ABC):
         return self.problem.targets[0]
 
     def require_width(self, output: Tensor) -> None:
-        if not isinstance(output, Tensor) or output[0].numel() != self.out_features:
+        if not isinstance(output, Tensor) or math.prod(output.shape[1:]) != self.out_features:
             found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
             raise ConfigError(
                 f"its output is {found}, but the task needs {self.out_features} per record.",

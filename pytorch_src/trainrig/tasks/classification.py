@@ -76,12 +76,15 @@ class Classification(Task):
         return total, float((known if weights is None else weights[codes] * known).sum())
 
     def decode(self, output: Tensor, batch: Batch) -> Outputs:
-        self.require_width(output)
-        probabilities = to_numpy(output.float().softmax(dim=1))
+        probabilities = to_numpy(self.graph_outputs(output, batch)["probabilities"])
         outputs = {"prediction": self.classes[probabilities.argmax(axis=1)]}
         if self.target.name in batch:
             outputs["target"] = to_numpy(batch[self.target.name])
         return outputs | dict(zip(self._probability_names, probabilities.T, strict=True))
+
+    def graph_outputs(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+        self.require_width(output)
+        return {"probabilities": output.float().softmax(dim=1)}
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         codes = to_numpy(self._codes(batch))

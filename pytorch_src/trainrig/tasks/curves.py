@@ -30,6 +30,8 @@ class Curves(Regression):
     baseline.
     """
 
+    outside_the_graph = ("The anomaly score, which needs the measured curve",)
+
     def __init__(
         self,
         false_alarm_rate: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.01,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from trainrig.data import Batch, Field
 from trainrig.errors import ConfigError
@@ -52,23 +53,30 @@ class Regression(Task):
 
     def loss(self, output: Tensor, batch: Batch) -> tuple[Tensor, float]:
         totals, count = [], 0.0
-        for target, predicted in zip(self.targets, self._split(output), strict=True):
-            scaled = self.problem.scales.scale(target.name, batch)
-            valid, size = valid_of(target, batch), scaled[0].numel()
-            if valid is not None:
-                predicted = predicted * valid  # The scaled target is 0 there too.
-            totals.append(torch.nn.functional.mse_loss(predicted, scaled, reduction="sum") / size)
-            count += len(scaled) if valid is None else float(valid.sum()) / valid[0].numel()
+        for target, size, predicted in zip(
+            self.targets, self.sizes, self._flat(output), strict=True
+        ):
+            scaled, valid = self.problem.scales.scale(target.name, batch), valid_of(target, batch)
+            if valid is not None:  # The scaled target is 0 there too.
+                predicted = predicted * valid.expand_as(scaled).reshape(-1, size)
+            totals.append(mse_loss(predicted, scaled.reshape(-1, size), reduction="sum") / size)
+            count += scaled.shape[0] if valid is None else float(valid.sum()) / valid[0].numel()
         return sum(totals[1:], totals[0]), count
 
     def decode(self, output: Tensor, batch: Batch) -> Outputs:
-        outputs = {}
-        for target, scaled in zip(self.targets, self._split(output), strict=True):
-            predicted = self.problem.scales.unscale(target.name, scaled)
-            outputs[self._key("prediction", target)] = to_numpy(predicted)
+        predicted, outputs = self.graph_outputs(output, batch), {}
+        for target in self.targets:
+            key = self._key("prediction", target)
+            outputs[key] = to_numpy(predicted[key])
             if target.name in batch:
                 outputs[self._key("target", target)] = self.measured(target, batch)
         return outputs
+
+    def graph_outputs(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+        return {
+            self._key("prediction", target): self.problem.scales.unscale(target.name, scaled)
+            for target, scaled in zip(self.targets, self._split(output), strict=True)
+        }
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         tally: Tally = {}
@@ -76,8 +84,8 @@ class Regression(Task):
             errors = outputs[self._key("prediction", target)] - self.measured(target, batch)
             if (valid := valid_of(target, batch)) is not None:
                 errors = errors[np.broadcast_to(to_numpy(valid), errors.shape)]
-            tally[self._key("mae", target)] = (np.abs(errors).sum(dtype=float), errors.size)
-            tally[self._key("rmse", target)] = (np.square(errors).sum(dtype=float), errors.size)
+            tally[self._key("mae", target)] = (float(np.abs(errors).sum()), errors.size)
+            tally[self._key("rmse", target)] = (float(np.square(errors).sum()), errors.size)
         return {name: tally[self._key(name, self.targets[0])] for name in ("mae", "rmse")} | tally
 
     def summarise(self, tally: Tally) -> dict[str, float]:
@@ -112,10 +120,15 @@ class Regression(Task):
     def _key(self, stem: str, target: Field) -> str:
         return stem if len(self.targets) == 1 else f"{stem}_{target.name}"
 
-    def _split(self, output: Tensor) -> list[Tensor]:
-        """The model's output in each target's shape. A series may come channels first."""
+    def _flat(self, output: Tensor) -> Sequence[Tensor]:
+        """The model's output as (batch, size) for each target. A series may come channels first."""
         self.require_width(output)
         if output.ndim > 2:
             output = output.movedim(1, -1).flatten(1)
-        parts = [output] if len(self.sizes) == 1 else output.split(self.sizes, dim=1)
-        return [part.reshape(-1, *shape) for part, shape in zip(parts, self.shapes, strict=True)]
+        elif output.ndim == 1:
+            output = output[:, None]
+        return [output] if len(self.sizes) == 1 else output.split(self.sizes, dim=1)
+
+    def _split(self, output: Tensor) -> list[Tensor]:
+        parts = zip(self._flat(output), self.shapes, strict=True)
+        return [part.reshape(-1, *shape) for part, shape in parts]

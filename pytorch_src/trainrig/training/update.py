@@ -5,6 +5,7 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,8 @@ class Updater:
 
     def __init__(self, predictor: Predictor, config: TrainConfig, ranks: Ranks) -> None:
         self.predictor, self.ranks, self.seed = predictor, ranks, config.seed
+        self.task = predictor.task
+        self._as_tensor = cache(partial(torch.tensor, device=predictor.device))
         self.clip = config.trainer.gradient_clip
         self.parameters = [p for p in predictor.parameters() if p.requires_grad]
         self.optimizer = build(
@@ -69,10 +72,13 @@ class Updater:
         for indices in plan:
             batch = next(batches)
             share = len(range(self.ranks.rank, len(indices), self.ranks.count))
-            with self._syncing(indices is plan[-1]), self._normalising(share):
-                loss, loss_count = self.predictor.task.loss(self.forward(batch), batch)
-                backward = torch.autograd.backward if self.is_plain else self.fabric.backward
-                backward(loss * (weight if share else 0.0))
+            if self.is_plain and share > 1:
+                loss, loss_count = self.task.loss(self.forward(batch), batch)
+                loss.backward(self._as_tensor(weight))
+            else:
+                with self._syncing(indices is plan[-1]), self._normalising(share):
+                    loss, loss_count = self.task.loss(self.forward(batch), batch)
+                    self.fabric.backward(loss * (weight if share else 0.0))
             if share:
                 total, count = total + loss.item(), count + loss_count
         return total, count

@@ -1,0 +1,188 @@
+"""What the harness adds to an epoch, and to the start of an inference. The data is synthetic.
+
+Each contender trains the `rddac_force` model at batch 64 with the same optimizer, and finds the
+validation loss after each epoch. The harness also does all else that it does in a run: metrics in
+kN, the best weights, the schedule and `metrics.jsonl`. Its checkpoint, once a minute, is left out.
+"""
+
+import argparse
+import copy
+import logging
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import lightning
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+
+from measure import describe_machine, duration, median_seconds
+from trainrig.compute import hardware
+from trainrig.compute.ranks import Ranks
+from trainrig.config.compose import compose_training
+from trainrig.config.overrides import parse_overrides
+from trainrig.config.schema import TrainConfig
+from trainrig.data import Loader
+from trainrig.datasets.rddac.demo import write_demo
+from trainrig.predictor import Predictor
+from trainrig.runs.folder import Folder
+from trainrig.training import preparing
+from trainrig.training.journal import journal
+from trainrig.training.loop import Loop
+
+ROOT = Path(__file__).parents[1]
+BATCH = 64
+Pairs = tuple[Tensor, Tensor]
+Turn = Callable[[], None]
+
+
+def harness(
+    config: TrainConfig, predictor: Predictor, loader: Loader, folder: Path, epochs: int
+) -> Turn:
+    loop, run = Loop(config, copy.deepcopy(predictor), loader, Ranks()), Folder(folder)
+    folder.mkdir()
+
+    def turn() -> None:
+        loop.settings = loop.settings.model_copy(update={"epochs": loop.progress.epoch + epochs})
+        hardware.use_deterministic_kernels(True)
+        with journal(loop, run, None) as on_step:
+            loop.run(on_step, save=lambda: None)
+        torch.use_deterministic_algorithms(False)
+
+    return turn
+
+
+def optimizer_for(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=1e-2, fused=True)
+
+
+def bare(model: nn.Module, training: Pairs, validation: Pairs, epochs: int) -> Turn:
+    optimizer, (x, y) = optimizer_for(model), training
+
+    def turn() -> None:
+        for _ in range(epochs):
+            model.train()
+            for rows in torch.randperm(len(x)).split(BATCH):
+                optimizer.zero_grad()
+                mse_loss(model(x[rows]), y[rows]).backward()
+                optimizer.step()
+            model.eval()
+            with torch.no_grad():
+                batches = zip(*(values.split(BATCH) for values in validation), strict=True)
+                sum(mse_loss(model(inputs), target).item() for inputs, target in batches)
+
+    return turn
+
+
+class Batches:
+    """Whole batches by one lookup each, which is quicker than a DataLoader."""
+
+    def __init__(self, pairs: Pairs) -> None:
+        self.x, self.y = pairs
+
+    def __len__(self) -> int:
+        return -(-len(self.x) // BATCH)
+
+    def __iter__(self) -> object:
+        return ((self.x[rows], self.y[rows]) for rows in torch.randperm(len(self.x)).split(BATCH))
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def training_step(self, batch: Pairs) -> Tensor:
+        return mse_loss(self.model(batch[0]), batch[1])
+
+    def validation_step(self, batch: Pairs) -> Tensor:
+        return self.training_step(batch)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return optimizer_for(self.model)
+
+
+def lightning_trainer(model: nn.Module, training: Pairs, validation: Pairs, epochs: int) -> Turn:
+    def turn() -> None:
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, barebones=True)
+        trainer.fit(Module(model), Batches(training), Batches(validation))
+
+    return turn
+
+
+def scaled(predictor: Predictor, loader: Loader, split: str) -> Pairs:
+    batch = next(loader.batches([loader.splits[split]]))
+    return predictor.scaling.model_inputs(batch)[0], predictor.scaling.scale(
+        "force", batch
+    ).flatten(1)
+
+
+def time_epochs(data: Path, scratch: Path, repeats: int) -> None:
+    typed = [f"data_loader.args.data_dir={data}", "trainer.early_stopping=null"]
+    settings = compose_training(None, parse_overrides(typed)).settings()
+    config, loader = preparing.open_loader(preparing.completed(TrainConfig.parse(settings)))
+    predictor = preparing.new_predictor(config, loader)
+    tensors = scaled(predictor, loader, "train"), scaled(predictor, loader, "val")
+    epochs = max(5, 600 // len(loader))
+    seconds = median_seconds(
+        {
+            "bare": bare(copy.deepcopy(predictor.model), *tensors, epochs),
+            "trainrig": harness(config, predictor, loader, scratch / f"run of {data.name}", epochs),
+            "lightning": lightning_trainer(copy.deepcopy(predictor.model), *tensors, epochs),
+        },
+        repeats,
+    )
+    ratios = [f"{seconds[name] / seconds['bare']:.2f}x" for name in ("trainrig", "lightning")]
+    print(
+        f"| {len(loader.source):,} | {duration(seconds['bare'] / epochs)} | {' | '.join(ratios)} |"
+    )
+
+
+def time_start_up(data: Path, scratch: Path, repeats: int) -> None:
+    def python(*arguments: object) -> Turn:
+        command = [sys.executable, *map(str, arguments)]
+        return lambda: subprocess.run(command, cwd=scratch, check=True, capture_output=True)
+
+    train = ROOT / "train.py", f"data_loader.args.data_dir={data}", "trainer.epochs=1"
+    python(*train, "report=false", "run_dir=run")()
+    infer = ROOT / "infer.py", "run=run", "split=all", "report=false"
+    seconds = median_seconds(
+        {"infer": python(*infer), "torch": python("-c", "import torch")}, repeats
+    )
+    print(
+        f"\ninfer.py on 18 records: {duration(seconds['infer'])}, which is "
+        f"{seconds['infer'] / seconds['torch']:.2f}x `import torch` (target: at most 2x)"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--data", type=Path, help="a folder in which to keep the data for next time"
+    )
+    parser.add_argument("--only", choices=["epoch", "start-up"])
+    parser.add_argument("--repeats", type=int, default=9)
+    given = parser.parse_args()
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        data = {size: (given.data or scratch).resolve() / str(size) for size in (18, 720, 9000)}
+        for size, path in data.items():
+            if not (path / "SYNTHETIC.txt").exists():
+                write_demo(path, size)
+        print(describe_machine("torch", "lightning"), f"; {torch.get_num_threads()} threads\n")
+        print("| Records | Bare epoch | trainrig (target: 1.15x) | Lightning's Trainer |")
+        print("|---|---|---|---|")
+        for size in (9000, 720) if given.only != "start-up" else ():
+            time_epochs(data[size], scratch, given.repeats)
+        if given.only != "epoch":
+            time_start_up(data[18], scratch, given.repeats)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,9 @@
+# @package _global_
+# Your own map-style torch Dataset; set dataset={module:my,type:Data}
+name: torch_dataset
+data_loader:
+  module: datasets.torch_dataset
+  type: TorchDatasetLoader
+  args:
+    dataset: null
+    batch_size: 32

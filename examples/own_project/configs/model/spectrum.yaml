@@ -1,0 +1,5 @@
+# A small network over the spectrum
+module: spectrum
+type: SpectrumNet
+args:
+  bands: 16
