@@ -252,6 +252,7 @@ def look_up(members):
 
 
 @pytest.mark.skipif(not Path("/proc/self/smaps_rollup").exists(), reason="needs Linux")
+@pytest.mark.slow
 def test_a_forked_worker_does_not_come_to_copy_the_index_of_500_000_files():
     members = Members([Member("a.zip", f"{id}.h5", STORED, id * 1000) for id in range(500_000)])
     assert forked(look_up, members) == 0
@@ -270,6 +271,7 @@ def read_with_few_files(folder):
     assert len(loader(folder, validation_split=0, cache=False).ids) == 2000
 
 
+@pytest.mark.slow
 def test_2000_zips_are_read_with_256_open_files_allowed(tmp_path):
     content = io.BytesIO()
     with h5py.File(content, "w") as file:

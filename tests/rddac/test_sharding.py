@@ -32,13 +32,13 @@ def test_set_epoch_gives_a_new_repeatable_order_even_to_persistent_workers(tmp_p
     assert sorted(orders[0]) == sorted(orders[1]) == SAMPLE_IDS
 
 
-def test_two_ranks_share_the_parts_on_disk_evenly(tmp_path):
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_two_ranks_share_the_parts_on_disk_evenly(tmp_path, start):
     # Every part on disk is in an even row, so a stride over the table would starve one rank.
     folder = write_rddac(tmp_path / "data", listed=[id + n for id in SAMPLE_IDS for n in (0, 1)])
     passes = [
         ({}, {}),
-        ({}, {"num_workers": 2, "multiprocessing_context": "fork"}),
-        ({}, {"num_workers": 1, "multiprocessing_context": "spawn"}),
+        ({}, {"num_workers": 2, "multiprocessing_context": start}),
         ({"sim_ids": SAMPLE_IDS[:5]}, {}),
     ]
     context = multiprocessing.get_context("forkserver")
