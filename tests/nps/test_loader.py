@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import sys
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -35,6 +36,12 @@ def ids_of(loader):
     return [id for batch in loader for id in batch.ids]
 
 
+def test_datasets_nps_is_the_same_loader(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "pytorch_src")
+    assert import_module("datasets.nps").NPSDataLoader is NPSDataLoader
+
+
+@pytest.mark.slow
 def test_a_script_imports_datasets_nps_from_a_checkout(folder):
     env = os.environ | {"PYTHONPATH": str(ROOT / "pytorch_src")}
     script = [sys.executable, "-c", PAGE.format(str(folder))]
