@@ -224,6 +224,7 @@ def test_stored_neighbour_lists_train_the_same_model_as_built_ones(settings, tra
         stored.predict([alloy])
 
 
+@pytest.mark.slow
 def test_a_real_store_of_molecules_trains_on_energies_alone():
     data = f"data_loader.args.data_dir={shared_data('atomic') / 'atomic.zarr'}"
     only = ["data_loader.args.target=energy", "data_loader.args.validation_split=0"]

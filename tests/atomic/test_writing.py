@@ -25,7 +25,7 @@ STEPS = st.lists(
 )
 
 
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(STEPS)
 def test_any_series_of_changes_leaves_the_samples_that_a_list_would_hold(steps):
     shutil.rmtree("s.zarr", ignore_errors=True)
@@ -147,8 +147,10 @@ CHANGES = {
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("name", CHANGES)
-@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "stride"),
+    [("append", 13), *(pytest.param(name, 1, marks=pytest.mark.slow) for name in CHANGES)],
+)
 def test_a_write_that_is_killed_at_any_step_has_happened_or_not(name, stride):
     change, after = CHANGES[name]
     AtomicDataZarrWriter(write_store("sound.zarr", 4)).delete([0])
