@@ -218,6 +218,22 @@ def test_tensors_and_codes_are_stacked_but_objects_and_bytes_are_not(tmp_path):
     assert batch["file"] == [path.read_bytes() for path in paths]
 
 
+def test_a_loop_over_records_does_not_take_a_bad_index_for_its_end(pairs):
+    with pytest.raises(IndexError, match="outside an axis of size 9"):
+        list(pairs.select(lambda record: record["T1w"][..., 9]))
+
+
+def test_an_optional_entity_is_stacked_as_a_list():
+    records = BIDSDataset.open(shared_data("bids") / "bids_synthetic").records(
+        BIDSReference("bold")
+    )
+    assert records.select(lambda record: record.key).read(range(3), stack=True)["run"] == [
+        1,
+        2,
+        None,
+    ]
+
+
 def test_unequal_shapes_are_named_when_stacked(pairs):
     with pytest.raises(DataError, match=r"\(11, 12, 10\) in record sub-01, but \(12, 12, 9\) in"):
         pairs.read(stack=True)

@@ -151,7 +151,7 @@ def _references(
         raise ConfigError(f"it is no input and no target. {advice}", f"{ARGS}.references.{name}")
 
     def reference(name: str, scope: str) -> BIDSReference:
-        arguments = {"suffix": name, "scope": scope} | given.get(name, {})
+        arguments: dict[str, Any] = {"suffix": name, "scope": scope} | given.get(name, {})
         for key in arguments.keys() & {"name", "return_type", "port", "dequantize", "dtype"}:
             raise ConfigError(
                 "only the record library takes it.", f"{ARGS}.references.{name}.{key}"

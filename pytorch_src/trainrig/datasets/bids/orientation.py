@@ -12,8 +12,8 @@ def orientation_of(affine: np.ndarray) -> str:
     """Where i, j and k point most nearly. An affine that does not tell is taken for `RAS`."""
     import nibabel
 
-    codes = nibabel.aff2axcodes(affine) if np.isfinite(affine).all() else (None,)
-    return "RAS" if None in codes else "".join(codes)
+    codes = nibabel.aff2axcodes(affine) if np.isfinite(affine).all() else "RAS"
+    return "".join(codes) if all(codes) else "RAS"
 
 
 def require_orientation(letters: str, key: str) -> None:
@@ -30,4 +30,4 @@ def axes_for(given: str, wanted: str) -> list[int]:
 def turned(values: np.ndarray, given: str, wanted: str) -> np.ndarray:
     """A view of `values`, whose first three axes are in the orientation `given`."""
     swapped = np.moveaxis(values, axes_for(given, wanted), range(3))
-    return np.flip(swapped, [axis for axis, letter in enumerate(wanted) if letter not in given])
+    return np.flip(swapped, tuple(n for n, letter in enumerate(wanted) if letter not in given))

@@ -1,7 +1,7 @@
 """Records for MONAI's transforms. Importing this module imports MONAI."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +29,9 @@ class MONAIDataset(Dataset):
         records.clock.share()
         references = {name: _with_affine(entry) for name, entry in records.references.items()}
         super().__init__(replace(records, references=references), transform)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
 
     def set_epoch(self, epoch: int) -> None:
         self.data.set_epoch(epoch)

@@ -124,6 +124,10 @@ class RecordSet:
     def __getitem__(self, index: int) -> Any:
         return self.read([index])[0]
 
+    def __iter__(self) -> Iterator[Any]:
+        # Without this, an IndexError in a record function would end a loop in silence.
+        return (self[index] for index in range(len(self)))
+
     def __repr__(self) -> str:
         return (
             f"<RecordSet of {counted(len(self), 'record')} by {self.key}, {self.dropped} dropped>"

@@ -53,7 +53,8 @@ class Region(NamedTuple):
         if spare < 0 or len(dots) > 1:
             raise PlanError(f"the index {index!r} does not fit the shape {self.shape}.")
         place = dots[0] if dots else len(parts)
-        along, layout, axes = list(self.along), [], iter(self.layout)
+        along, axes = list(self.along), iter(self.layout)
+        layout: list[int | range] = []
         for part in (*parts[:place], *[slice(None)] * spare, *parts[place + 1 :]):
             if part is None:
                 layout.append(range(1))
@@ -82,7 +83,7 @@ class Region(NamedTuple):
 
 def _taken(positions: Any, part: Any) -> Any:
     try:
-        if isinstance(part, bool) or getattr(part, "ndim", 0):
+        if isinstance(part, bool) or getattr(part, "ndim", 0) > 0:
             raise TypeError
         return positions[part if isinstance(part, slice) else operator.index(part)]
     except IndexError:

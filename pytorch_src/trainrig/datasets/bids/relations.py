@@ -59,7 +59,7 @@ class Relation:
     @cached_property
     def rows(self) -> dict[Any, list[Row]]:
         """By the subject, the (subject, session) or the path that they describe."""
-        rows = defaultdict(list)
+        rows: dict[Any, list[Row]] = defaultdict(list)
         for file in self.tables:
             for id, row in _read(file.path, self.name):
                 if self.name == "scans":

@@ -32,6 +32,8 @@ def stacked(
 ) -> Any:
     """The records' common structure, with arrays and numbers stacked, and the rest in lists."""
     first, kinds = values[0], list(map(_structure, values))
+    if set(kinds) == {"a number", "an object"}:  # Such as a run that is None for some.
+        return list(values)
     for kind, label in zip(kinds, labels, strict=True):
         if kind != kinds[0]:
             raise DataError(
