@@ -4,4 +4,4 @@ defaults:
   - _self_
 
 args:
-  lr: 1.0e-2
+  lr: 6.0e-3

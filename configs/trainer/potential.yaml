@@ -1,3 +1,3 @@
-# 50 epochs, with gradients clipped
-epochs: 50
+# 60 epochs, with gradients clipped
+epochs: 60
 gradient_clip: 1.0

@@ -29,7 +29,7 @@ class EnergyAndForces(Task):
     score = "force_mae"
 
     def __init__(
-        self, energy_weight: NonNegativeFloat = 1.5, force_weight: NonNegativeFloat = 1.0
+        self, energy_weight: NonNegativeFloat = 0.8, force_weight: NonNegativeFloat = 1.0
     ) -> None:
         super().__init__()
         self.energy_weight, self.force_weight = energy_weight, force_weight
