@@ -80,3 +80,27 @@ def test_a_model_that_cannot_be_exported_is_refused_and_nothing_is_written(serie
     trained = train(*series_config(series), "model.module=mine", "model.type=Moody")
     run("export", trained, "trust=true").refused("cannot export Moody")
     assert not (trained / "model.onnx").exists()
+
+
+@pytest.mark.slow
+def test_the_nps_model_takes_events_of_any_size_and_keeps_them_apart():
+    run("demo", "nps", "data", "--records", "30").ok()
+    trained = train("data_loader=nps_hits", "trainer.epochs=1", "report=false")
+    session, _, said = exported(trained)
+    random = np.random.RandomState(0)
+    events = [
+        {"x": random.uniform(10, 100, (n, 2)), "pos": random.uniform(0, 30, (n, 2))}
+        for n in (1, 4, 40)
+    ]
+    feed = {name: np.concatenate([e[name] for e in events], dtype="f4") for name in ("x", "pos")}
+    feed["batch"] = np.repeat([0, 1, 2], [1, 4, 40])
+    expected = np.concatenate(trainrig.load_model(trained).predict(events)["beta"].tolist())
+    np.testing.assert_allclose(session.run(["beta"], feed)[0], expected, atol=1e-5)
+    assert "Clustering" in said
+
+
+@pytest.mark.slow
+def test_a_task_without_a_graph_is_refused():
+    run("demo", "atomic", "data", "--records", "20").ok()
+    trained = train("data_loader=atomic", "trainer.epochs=1", "report=false")
+    run("export", trained).refused("cannot be exported")

@@ -5,9 +5,8 @@ import os
 import shutil
 import time
 import zipfile
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,7 @@ from trainrig.data.field import Fields
 from trainrig.data.options import LoaderOptions
 from trainrig.data.reader import Prepared
 from trainrig.data.store import Store, StoreWriter
-from trainrig.data.workers import die_with_parent
+from trainrig.data.workers import die_with_parent, in_order
 from trainrig.errors import DamagedRecordError
 from trainrig.files import cache_root
 from trainrig.terminal import log, progress_bar
@@ -121,21 +120,8 @@ def _read_all(
         if workers > 1 and done > 1 and seconds * (len(indices) - done) > SECONDS_WORTH_A_POOL:
             chunks = [indices[start : start + size] for start in range(done, len(indices), size)]
             with ProcessPoolExecutor(workers, context, _start_worker, (read,)) as pool:
-                yield from _in_order(pool, chunks, ahead=2 * workers)
+                yield from in_order(pool, _read_in_worker, chunks, ahead=2 * workers)
             return
-
-
-def _in_order(
-    pool: ProcessPoolExecutor, chunks: list[Sequence[int]], ahead: int
-) -> Iterator[list[Prepared]]:
-    """Like `pool.map`, but with few results waiting, so that memory stays level."""
-    pending: deque[Future[list[Prepared]]] = deque()
-    for chunk in chunks:
-        pending.append(pool.submit(_read_in_worker, chunk))
-        if len(pending) > ahead:
-            yield pending.popleft().result()
-    while pending:
-        yield pending.popleft().result()
 
 
 _worker_read: Read

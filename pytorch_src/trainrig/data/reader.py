@@ -18,7 +18,10 @@ DIGEST_BYTES = 8
 
 @dataclass(frozen=True)
 class Prepared:
-    """One record's prepared values and the digest of its raw ones, or what is wrong with it."""
+    """One record's prepared values and the digest of its raw ones, or what is wrong with it.
+
+    A record with no value in any file has no digest, since nothing tells it from another.
+    """
 
     values: Record
     digest: str = ""
@@ -79,7 +82,8 @@ class Reader:
             values = self.pipeline(raw | row)
         except DamagedRecordError as damage:
             return Prepared({}, damage=f"{self.source.locate(index)}: {damage}")
-        return Prepared(values, digest_of(raw[name] for name in sorted(names)) if names else "")
+        read = [raw[name] for name in sorted(names)]
+        return Prepared(values, digest_of(read) if any(map(np.size, read)) else "")
 
 
 def _code_digest(cls: type) -> str:

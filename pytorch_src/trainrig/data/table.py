@@ -12,6 +12,7 @@ from typing import Literal
 
 import numpy as np
 
+from trainrig.data.field import TEXT, Field
 from trainrig.errors import DataError
 from trainrig.files import read_text
 from trainrig.phrases import listed, suggestion
@@ -38,9 +39,18 @@ class Table:
     """The line of the file on which each row starts."""
     doubts: dict[str, str]
     """Why a column that was not declared may have been taken for the wrong kind."""
+    counts: str = "line"
+    """What `lines` counts."""
 
     def locate(self, row: int) -> str:
-        return f"{self.path}, line {self.lines[row]}"
+        return f"{self.path}, {self.counts} {self.lines[row]}"
+
+    def refuse_doubts(self, name: str) -> None:
+        if name in self.doubts:
+            raise DataError(
+                f"{self.doubts[name]} If the column holds labels, say so with "
+                f"data_loader.args.columns.{name}=text."
+            )
 
     def require(self, names: Iterable[str], owner: str) -> None:
         for name in sorted(set(names) - self.columns.keys()):
@@ -56,27 +66,42 @@ def canonical_id(written: str) -> int | str:
     return int(whole[1]) if whole and len(whole[1]) <= 18 else written
 
 
-def read_table(path: Path, id_names: Sequence[str], kinds: Mapping[str, Kind]) -> Table:
+def kind_of(field: Field) -> Kind:
+    kinds: dict[str, Kind] = {TEXT: "text", "bool": "boolean", "int64": "integer"}
+    return kinds.get(field.dtype, "number")
+
+
+def read_table(
+    path: Path,
+    id_names: Sequence[str],
+    kinds: Mapping[str, Kind],
+    landmarks: Sequence[str] | None = None,
+) -> Table:
     """Read the table whose header has one of `id_names`, the first of which it goes by.
 
     Columns in `kinds` are matched whatever their letter case, and must hold that kind. The
-    kinds of the others are inferred.
+    kinds of the others are inferred. With `landmarks` the ids are optional: the header may be
+    known by one of these names, and the rows are then numbered from 0.
     """
     text = unicodedata.normalize("NFC", read_text(path, DataError))
-    separator, header_line, id_name = _find_header(path, text, id_names)
+    separator, header_line, id_name = _find_header(path, text, id_names, landmarks)
     rows = list(_rows(path, text, separator, header_line))
-    spelled = {_folded(name): name for name in kinds} | {_folded(id_name): id_names[0]}
+    spelled = {_folded(name): name for name in (*(landmarks or ()), *kinds)}
+    spelled |= {_folded(id_name): id_names[0]} if id_name in id_names else {}
     spelled.setdefault("split", "split")
     header = [spelled.get(_folded(name), name) for name in rows[0][1]]
     lines = np.array([line for line, _ in rows[1:]], int)
     cells = _by_column(path, header, header_line, rows[1:])
 
-    ids = _ids(path, cells.pop(id_names[0]), lines, kinds.get(id_names[0]) == "integer")
+    ids: list[int | str] = list(range(len(lines)))
+    columns = {}
+    if id_name in id_names:
+        ids = _ids(path, cells.pop(id_names[0]), lines, kinds.get(id_names[0]) == "integer")
+        columns[id_names[0]] = np.array(ids)
     commas = separator == ";" and any(
         "," in cell and _NUMBER.fullmatch(cell) for column in cells.values() for cell in column
     )
     parser = _Parser(path, lines, separator, commas)
-    columns = {id_names[0]: np.array(ids)}
     doubts = {}
     for name, column in cells.items():
         try:
@@ -92,11 +117,13 @@ def _folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def _find_header(path: Path, text: str, id_names: Sequence[str]) -> tuple[str, int, str]:
-    """The separator, the header's line and the id column's name. Title lines come before it."""
+def _find_header(
+    path: Path, text: str, id_names: Sequence[str], landmarks: Sequence[str] | None
+) -> tuple[str, int, str]:
+    """The separator, the header's line and the name that it was known by, below any title."""
     top = text.split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES]
     # A title may be the id column's name, so a line with no other name is the last resort.
-    for fewest_names, id_name in itertools.product((2, 1), id_names):
+    for fewest_names, id_name in itertools.product((2, 1), [*id_names, *(landmarks or ())]):
         for number, line in enumerate(top, start=1):
             for separator in sorted(SEPARATORS, key=line.count, reverse=True):
                 names = next(
@@ -108,8 +135,11 @@ def _find_header(path: Path, text: str, id_names: Sequence[str]) -> tuple[str, i
                 ):
                     return separator, number, id_name
     first = next((line for line in top if line.strip()), "")
+    if landmarks is not None and not landmarks and first:
+        return max(SEPARATORS, key=first.count), top.index(first) + 1, ""
+    wanted = f"column '{landmarks[0]}'" if landmarks else f"id column '{id_names[0]}'"
     raise DataError(
-        f"{path} has no header with the id column '{id_names[0]}', separated by commas, "
+        f"{path} has no header with the {wanted}, separated by commas, "
         f"semicolons or tabs. The file starts: {first[:80]!r}."
     )
 

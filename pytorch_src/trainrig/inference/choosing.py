@@ -93,9 +93,11 @@ def choose_records(
 def warn_of_overlap(here: Census, run: Census, *, scored: bool, is_new: bool) -> None:
     """Records are compared by content, since new parts may well reuse old ids."""
 
+    has_files = any(digest.partition("-")[0] for digest in run.digests.values())
+
     def content(digest: str) -> str:
         # Where there are files, they identify a record. Settings alone recur among parts.
-        return digest.partition("-")[0] or (digest if scored else "")
+        return digest.partition("-")[0] or (digest if scored and not has_files else "")
 
     trained = {content(run.digests[str(id)]) for id in run.splits["train"]} - {""}
     if seen := [id for id, digest in here.digests.items() if content(digest) in trained]:

@@ -19,6 +19,9 @@ from trainrig.predictor.scaling import SCALED
 from trainrig.tasks.base import Task, to_numpy
 
 EXPORT_VERSION = 1
+GRAPH_OF_NODE = Field("batch", "int64", (None,), "node")
+"""Which record of the batch each node belongs to, counted from 0."""
+NODES_OF_EXAMPLE = 11
 TOLERANCE = 1e-4
 """Of each output's largest value."""
 
@@ -65,6 +68,8 @@ class _Graph(nn.Module):
         recipe = predictor.recipe
         inputs = [recipe.fields[name] for name in recipe.inputs]
         self.fields = [*inputs, *(recipe.fields[field.mask] for field in inputs if field.mask)]
+        if any(field.level == "node" for field in inputs):
+            self.fields.append(GRAPH_OF_NODE)
 
     def outputs(self, *tensors: Tensor) -> dict[str, Tensor]:
         values = {
@@ -87,7 +92,11 @@ def _trace(graph: _Graph, example: dict[str, Tensor], outputs: list[str]) -> Any
                 tuple(example.values()),
                 input_names=list(example),
                 output_names=outputs,
-                dynamic_shapes=(tuple({0: "batch"} for _ in example),),
+                dynamic_shapes=(
+                    tuple(
+                        {0: "nodes" if GRAPH_OF_NODE in graph.fields else "batch"} for _ in example
+                    ),
+                ),
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -110,7 +119,11 @@ def _example(
     inputs, raw = {}, {}
     for field in fields:
         shape = (records, *(size or 1 for size in field.shape))
-        if categories := _categories(predictor, field):
+        if field.level == "node":
+            shape = (records * NODES_OF_EXAMPLE, *shape[2:])
+        if field is GRAPH_OF_NODE:
+            inputs[field.name] = np.sort(random.randint(records, size=shape))
+        elif categories := _categories(predictor, field):
             inputs[field.name] = random.randint(len(categories), size=records)
             raw[field.name] = np.array(categories)[inputs[field.name]]
         elif field.name in predictor.recipe.inputs:
@@ -133,7 +146,9 @@ def _describe(predictor: Predictor, fields: list[Field], outputs: list[str]) -> 
         "synthetic": predictor.about["synthetic"],
         "inputs": {
             field.name: {
-                "shape": ["batch", *field.shape],
+                "shape": ["nodes", *field.shape[1:]]
+                if field.level == "node"
+                else ["batch", *field.shape],
                 "channels": field.channels,
                 "units": field.units,
                 "categories": _categories(predictor, field) or None,

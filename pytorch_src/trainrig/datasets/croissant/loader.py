@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrig.data import Loader
-from trainrig.data.field import TEXT
-from trainrig.data.table import Kind
+from trainrig.data.table import Kind, kind_of
 from trainrig.datasets.croissant.manifest import MANIFEST_NAME, Manifest, read_manifest
 from trainrig.datasets.croissant.source import CroissantSource, home_of
 from trainrig.datasets.croissant.view import View, needs_manifest, view_from_config
@@ -69,9 +68,7 @@ class CroissantDataLoader(Loader):
     def args_for_other_data(self) -> dict[str, Any]:
         raw, view = self.records.raw, self.source.view
         kinds = {
-            (view[name].column if name in view else name): (
-                {TEXT: "text", "bool": "boolean", "int64": "integer"}.get(field.dtype, "number")
-            )
+            (view[name].column if name in view else name): kind_of(field)
             for name, field in raw.items()
             if name in self.source.columns
         }

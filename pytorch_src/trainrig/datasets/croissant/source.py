@@ -137,11 +137,8 @@ class CroissantSource(Source):
         return f"Record {self.ids[index]} ({place})"
 
     def column(self, name: str) -> np.ndarray:
-        if self.table and name in self.table.doubts:
-            raise DataError(
-                f"{self.table.doubts[name]} If the column holds labels, say so with "
-                f"data_loader.args.columns.{name}=text."
-            )
+        if self.table:
+            self.table.refuse_doubts(name)
         return self.columns[name]
 
     def explain_missing(self, name: str) -> str | None:

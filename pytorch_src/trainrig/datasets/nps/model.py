@@ -72,7 +72,8 @@ class HitGnnOcModel(nn.Module):
             )
         batch = x.new_zeros(len(x), dtype=torch.int64) if batch is None else batch
         parts = [self.energy(x[:, :2]), self.time(x[:, 2:]), self.position(pos)]
-        features, outputs, table = torch.cat(parts, dim=1).relu(), [], EventTable(batch)
+        features, outputs = torch.cat(parts, dim=1).relu(), []
+        table = AllPairs(batch) if torch.compiler.is_exporting() else EventTable(batch)
         for layer in self.layers:
             features = layer(features, table, self.neighbours)
             outputs.append(features)
@@ -116,6 +117,20 @@ class EventTable:
         return self.order[self.starts[:, None] + slots], exists
 
 
+class AllPairs:
+    """`EventTable`'s search for ONNX, with no size that depends on values. It takes N x N."""
+
+    def __init__(self, batch: Tensor) -> None:
+        self.hits = torch.arange(batch.shape[0], device=batch.device)[:, None]
+        self.apart = (batch[:, None] != batch) | (self.hits == self.hits.T)
+
+    def nearest(self, space: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        distances = (space[:, None] - space).square().sum(dim=2).masked_fill(self.apart, torch.inf)
+        found = nn.functional.pad(distances, (0, count), value=torch.inf).topk(count, largest=False)
+        exists = found.values < torch.inf
+        return found.indices.where(exists, self.hits), exists
+
+
 class GravNet(nn.Module):
     """Pools messages from the nearest hits in a learned space, weighted by their distance."""
 
@@ -125,7 +140,7 @@ class GravNet(nn.Module):
         self.space, self.message = nn.Linear(width, space), nn.Linear(width, messages)
         self.own, self.pooled = nn.Linear(width, width, bias=False), nn.Linear(3 * messages, width)
 
-    def forward(self, features: Tensor, table: EventTable, count: int) -> Tensor:
+    def forward(self, features: Tensor, table: EventTable | AllPairs, count: int) -> Tensor:
         space, messages = self.space(features), self.message(features)
         neighbours, exists = table.nearest(space, count)
         # Neighbours go on axis 0, where pooling runs over whole contiguous planes.
@@ -136,7 +151,7 @@ class GravNet(nn.Module):
         weighted = messages.index_select(0, rows).unflatten(0, shape) * weights
         total = weighted.sum(dim=0)
         mean = total / exists.sum(dim=0).clamp(min=1)
-        highest = (weighted + exists.log()).max(dim=0).values.where(exists[0], 0)
+        highest = (weighted + exists.float().log()).max(dim=0).values.where(exists[0], 0)
         return self.own(features) + self.pooled(torch.cat([total, mean, highest], dim=1))
 
 

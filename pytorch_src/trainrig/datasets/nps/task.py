@@ -37,6 +37,7 @@ class ObjectCondensation(Task):
         "trigger_roc_auc",
         "trigger_accuracy",
     )
+    outside_the_graph = ("Clustering the hits, and pooling each cluster's trigger logit",)
     adjustable = (
         *("q_min", "beta_thres", "dist_thres", "sig_thres", "empty_idx", "clustering"),
         *("figures", "num_det_plots", "seed"),
@@ -106,12 +107,12 @@ class ObjectCondensation(Task):
     def call(self, model: Callable[..., Any], inputs: Sequence[Tensor], batch: Batch) -> Any:
         if len(inputs) != 2:
             raise ConfigError("object condensation needs [x, pos].", "data_loader.args.inputs")
-        hits, output = len(inputs[0]), model(*inputs, batch["batch"])
+        hits, output = inputs[0].shape[0], model(*inputs, batch["batch"])
         parts = output if isinstance(output, tuple | list) else [output]
         shapes = [tuple(p.shape) if isinstance(p, Tensor) else type(p).__name__ for p in parts]
         if (
             len(parts) != 3
-            or not set(shapes[1:]) <= {(hits,), (hits, 1)}
+            or any(shape not in ((hits,), (hits, 1)) for shape in shapes[1:])
             or (len(shapes[0]), shapes[0][:1]) != (2, (hits,))
         ):
             raise ConfigError(
@@ -156,6 +157,9 @@ class ObjectCondensation(Task):
         }
         return results.counts(hits, events, ptr, self.marks) | results.by_event(hits, ptr)
 
+    def graph_outputs(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        return dict(zip(("x_c", "beta", "trigger_logit"), output, strict=True))
+
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         hits = results.by_hit(outputs, ("object_ids", "trigger_logit", "is_triggered"))
         hits |= _measured(batch)
@@ -164,7 +168,8 @@ class ObjectCondensation(Task):
         return {
             "pairs": (pairs, 1),
             "trigger": (scores.confusion(truth, flagged), 1),
-            "ranking": (_Pile([(truth, logit)]), 1),
+            # ROC AUC is no sum over batches, so the logits are kept: tuples add up by joining.
+            "ranking": (((truth, logit),), 1),
         }
 
     def summarise(self, tally: Tally) -> dict[str, float]:
@@ -210,13 +215,6 @@ class ObjectCondensation(Task):
         """The places of the events to draw: a random choice of those that have hits."""
         filled = np.flatnonzero(outputs["num_hits"])
         return np.random.RandomState(self.seed).permutation(filled)[:count].tolist()
-
-
-class _Pile(tuple):
-    """Adds up by joining. ROC AUC is no sum over batches, so the logits themselves are kept."""
-
-    def __radd__(self, other: Any) -> tuple:
-        return (*(other or ()), *self)
 
 
 def _measured(batch: Batch) -> dict[str, np.ndarray]:

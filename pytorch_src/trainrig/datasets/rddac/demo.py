@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import shutil
 import zipfile
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -12,15 +11,13 @@ from typing import Any
 
 import h5py
 import numpy as np
-from filelock import FileLock
 
 from trainrig.datasets.rddac import layout
 from trainrig.datasets.rddac.simulation import BLOCK, FAULT_LOSS, Part
 from trainrig.errors import ConfigError
-from trainrig.files import cache_root
-from trainrig.terminal import log, progress_bar
+from trainrig.terminal import progress_bar
 
-DEMO_VERSION = 1
+CACHED_NAME = "rddac-synthetic-v1"
 DEFAULT_RECORDS = 720
 SMALL_SCAN = (50, 80)
 FAULTY_SHARE_OF_TEST = 1 / 12
@@ -61,23 +58,6 @@ def write_demo(folder: Path, records: int = DEFAULT_RECORDS, seed: int = 0) -> N
         f"{', '.join(map(str, faulty))}\n",
         encoding="utf-8",
     )
-
-
-def cached_path() -> Path:
-    return cache_root() / "demo" / f"rddac-synthetic-v{DEMO_VERSION}"
-
-
-def ensure_cached() -> Path:
-    folder = cached_path()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
-        if not folder.exists():
-            log.info(f"Writing synthetic demo data to {folder}")
-            partial = Path(f"{folder}.partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            write_demo(partial)
-            partial.rename(folder)
-    return folder
 
 
 def write_table(path: Path, parts: Sequence[Part], splits: Sequence[str]) -> None:

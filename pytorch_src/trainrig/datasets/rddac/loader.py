@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from trainrig.data.location import given_or_demo
 from trainrig.data.table import Kind
 from trainrig.datasets.croissant.loader import CroissantDataLoader
 from trainrig.datasets.croissant.manifest import Manifest
 from trainrig.datasets.croissant.view import View, view_from_config
 from trainrig.datasets.rddac import demo
 from trainrig.datasets.rddac.source import PUBLISHED_FIELDS, RDDACSource, published_view
-from trainrig.files import absolute
 from trainrig.phrases import listed
 from trainrig.terminal import log
 
@@ -42,11 +42,7 @@ class RDDACDataLoader(CroissantDataLoader):
         super().__init__(data_dir, view, columns=columns, **options)
 
     def find_data(self, data_dir: str | Path | None) -> Path:
-        # A run stores the demo's path, and must go on working after the cache is deleted.
-        is_demo = (
-            absolute(data_dir) == demo.cached_path() if data_dir else not Path("data").exists()
-        )
-        return demo.ensure_cached() if is_demo else super().find_data(data_dir)
+        return super().find_data(given_or_demo(data_dir, demo.CACHED_NAME, demo.write_demo))
 
     def find_view(self, view: str | Mapping[str, Any] | None, manifest: Manifest | None) -> View:
         if manifest:

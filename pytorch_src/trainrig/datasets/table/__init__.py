@@ -1,0 +1,5 @@
+"""One CSV or Parquet file, with a row for each record."""
+
+from trainrig.datasets.table.loader import TableDataLoader
+
+__all__ = ["TableDataLoader"]

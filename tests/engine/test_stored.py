@@ -1,0 +1,48 @@
+"""What earlier releases stored must open for good. Never change the files in tests/stored.
+
+Each run there was made on its own `series/` and trained to its end. All checkpoints after one in
+mid-epoch were then deleted. `expected.json` holds what that release gave.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import ROOT, history, infer, read_json, read_rows, run
+
+VERSIONS = sorted((ROOT / "tests" / "stored").glob("v*"))
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+def expected(request, tmp_path):
+    shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+    return read_json("expected.json")
+
+
+def test_a_stored_model_gives_the_predictions_that_it_gave(expected):
+    rows = read_rows(infer("run/model", "data=series") / "predictions.csv")
+    assert [float(row["prediction"]) for row in rows] == pytest.approx(
+        expected["predictions"], rel=1e-5
+    )
+
+
+def test_a_stored_run_resumes_to_the_end_that_it_would_have_had(expected):
+    run("train", "resume=run", "data_loader.args.data_dir=series").ok()
+    assert [line["val/loss"] for line in history("run")] == pytest.approx(
+        expected["val/loss"], rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("name", ["run.json", "config.yaml", "checkpoints"])
+def test_a_newer_format_is_refused(expected, name):
+    path = Path("run", name)
+    if name == "run.json":
+        path.write_text(json.dumps(read_json(path) | {"format_version": 99}))
+    elif name == "config.yaml":
+        path.write_text(path.read_text().replace("format_version: 1", "format_version: 99"))
+    else:
+        torch.save({"format_version": 99}, max(path.iterdir()))
+    run("train", "resume=run").refused(name, "version 99", "Upgrade")
