@@ -8,8 +8,10 @@ setup: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt \
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt \
 		--editable '.[atomic,bids,export,nps,shards,table,tensorboard,dev]'
+	@# pip would compile on one core. A few vendored files are for other versions of Python.
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib pytorch_src || true
 	touch $@
 
 train: $(INSTALLED)

@@ -1,8 +1,9 @@
 """What the harness adds to an epoch, and to the start of an inference. The data is synthetic.
 
 Each contender trains the `rddac_force` model at batch 64 with the same optimizer, and finds the
-validation loss after each epoch. The harness also does all else that it does in a run: metrics in
-kN, the best weights, the schedule and `metrics.jsonl`. Its checkpoint, once a minute, is left out.
+validation loss after each epoch. The peers get the better of 1 and 2 threads. The harness also does
+all else that it does in a run: metrics in kN, the best weights, the schedule and `metrics.jsonl`.
+Its checkpoint, once a minute, is left out.
 """
 
 import argparse
@@ -114,6 +115,14 @@ def lightning_trainer(model: nn.Module, training: Pairs, validation: Pairs, epoc
     return turn
 
 
+def on_threads(threads: int, turn: Turn) -> Turn:
+    def run() -> None:
+        torch.set_num_threads(threads)
+        turn()
+
+    return run
+
+
 def scaled(predictor: Predictor, loader: Loader, split: str) -> Pairs:
     batch = next(loader.batches([loader.splits[split]]))
     return predictor.scaling.model_inputs(batch)[0], predictor.scaling.scale(
@@ -128,14 +137,14 @@ def time_epochs(data: Path, scratch: Path, repeats: int) -> None:
     predictor = preparing.new_predictor(config, loader)
     tensors = scaled(predictor, loader, "train"), scaled(predictor, loader, "val")
     epochs = max(5, 600 // len(loader))
-    seconds = median_seconds(
-        {
-            "bare": bare(copy.deepcopy(predictor.model), *tensors, epochs),
-            "trainrig": harness(config, predictor, loader, scratch / f"run of {data.name}", epochs),
-            "lightning": lightning_trainer(copy.deepcopy(predictor.model), *tensors, epochs),
-        },
-        repeats,
-    )
+    ours = harness(config, predictor, loader, scratch / f"run of {data.name}", epochs)
+    contenders = {"trainrig": on_threads(config.trainer.threads or 1, ours)}
+    for name, peer in {"bare": bare, "lightning": lightning_trainer}.items():
+        for threads in (1, 2):
+            turn = peer(copy.deepcopy(predictor.model), *tensors, epochs)
+            contenders[f"{name} {threads}"] = on_threads(threads, turn)
+    seconds = median_seconds(contenders, repeats)
+    seconds |= {n: min(seconds[f"{n} 1"], seconds[f"{n} 2"]) for n in ("bare", "lightning")}
     ratios = [f"{seconds[name] / seconds['bare']:.2f}x" for name in ("trainrig", "lightning")]
     print(
         f"| {len(loader.source):,} | {duration(seconds['bare'] / epochs)} | {' | '.join(ratios)} |"
@@ -175,7 +184,7 @@ def main() -> None:
         for size, path in data.items():
             if not (path / "SYNTHETIC.txt").exists():
                 write_demo(path, size)
-        print(describe_machine("torch", "lightning"), f"; {torch.get_num_threads()} threads\n")
+        print(describe_machine("torch", "lightning"), end="\n\n")
         print("| Records | Bare epoch | trainrig (target: 1.15x) | Lightning's Trainer |")
         print("|---|---|---|---|")
         for size in (9000, 720) if given.only != "start-up" else ():

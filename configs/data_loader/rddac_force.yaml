@@ -19,3 +19,5 @@ data_loader:
       - {module: datasets.rddac, type: AlignOnDepth, args: {points: 121}}
     validation_split: official
     batch_size: 64
+trainer:
+  threads: 1  # The model is too small to gain from more, and they stall on a busy machine.

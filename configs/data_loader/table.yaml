@@ -11,3 +11,5 @@ data_loader:
     data_dir: null
     target: null
     batch_size: 32
+trainer:
+  threads: 1  # The model is too small to gain from more, and they stall on a busy machine.
