@@ -116,7 +116,8 @@ def _example(
 ) -> tuple[dict[str, Tensor], FieldBatch]:
     """Random records within the training range: as the graph takes them, and as a batch."""
     random = np.random.RandomState(records)
-    inputs, raw = {}, {}
+    inputs: dict[str, np.ndarray] = {}
+    raw = {}
     for field in fields:
         shape = (records, *(size or 1 for size in field.shape))
         if field.level == "node":
@@ -128,7 +129,8 @@ def _example(
             raw[field.name] = np.array(categories)[inputs[field.name]]
         elif field.name in predictor.recipe.inputs:
             known = predictor.ranges.get(field.name, {"low": [0], "high": [1]})
-            values = random.uniform(*np.nan_to_num([known["low"], known["high"]]), shape)
+            low, high = np.nan_to_num([known["low"], known["high"]])
+            values = random.uniform(low, high, shape)
             inputs[field.name] = values.astype("f4" if field.dtype == "float32" else "f8")
         else:
             inputs[field.name] = random.rand(*shape) < 0.8
