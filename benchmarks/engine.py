@@ -13,7 +13,8 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import lightning
@@ -41,20 +42,22 @@ Pairs = tuple[Tensor, Tensor]
 Turn = Callable[[], None]
 
 
+@contextmanager
 def harness(
     config: TrainConfig, predictor: Predictor, loader: Loader, folder: Path, epochs: int
-) -> Turn:
+) -> Iterator[Turn]:
+    """One run, of which each turn trains `epochs` more."""
     loop, run = Loop(config, copy.deepcopy(predictor), loader, Ranks()), Folder(folder)
     folder.mkdir()
 
     def turn() -> None:
         loop.settings = loop.settings.model_copy(update={"epochs": loop.progress.epoch + epochs})
         hardware.use_deterministic_kernels(True)
-        with journal(loop, run, None) as on_step:
-            loop.run(on_step, save=lambda: None)
+        loop.run(on_step, save=lambda: None)
         torch.use_deterministic_algorithms(False)
 
-    return turn
+    with journal(loop, run, None) as on_step:
+        yield turn
 
 
 def optimizer_for(model: nn.Module) -> torch.optim.Optimizer:
@@ -136,14 +139,15 @@ def time_epochs(data: Path, scratch: Path, repeats: int) -> None:
     config, loader = preparing.open_loader(preparing.completed(TrainConfig.parse(settings)))
     predictor = preparing.new_predictor(config, loader)
     tensors = scaled(predictor, loader, "train"), scaled(predictor, loader, "val")
-    epochs = max(5, 600 // len(loader))
-    ours = harness(config, predictor, loader, scratch / f"run of {data.name}", epochs)
-    contenders = {"trainrig": on_threads(config.trainer.threads or 1, ours)}
+    epochs = max(2, 200 // len(loader))
+    contenders = {}
     for name, peer in {"bare": bare, "lightning": lightning_trainer}.items():
         for threads in (1, 2):
             turn = peer(copy.deepcopy(predictor.model), *tensors, epochs)
             contenders[f"{name} {threads}"] = on_threads(threads, turn)
-    seconds = median_seconds(contenders, repeats)
+    with harness(config, predictor, loader, scratch / f"run of {data.name}", epochs) as ours:
+        contenders["trainrig"] = on_threads(config.trainer.threads or 1, ours)
+        seconds = median_seconds(contenders, repeats)
     seconds |= {n: min(seconds[f"{n} 1"], seconds[f"{n} 2"]) for n in ("bare", "lightning")}
     ratios = [f"{seconds[name] / seconds['bare']:.2f}x" for name in ("trainrig", "lightning")]
     print(
@@ -174,7 +178,7 @@ def main() -> None:
         "--data", type=Path, help="a folder in which to keep the data for next time"
     )
     parser.add_argument("--only", choices=["epoch", "start-up"])
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=15)
     given = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")

@@ -74,8 +74,8 @@ class AffineScaler(Scaler):
         return (batch[self.field.name].double() - self.offset).div_(self.scale).float()
 
     def inverse(self, values: Tensor) -> Tensor:
-        unscaled = torch.addcmul(self.offset, values.double(), self.scale)
-        return unscaled.float() if self.field.dtype == "float32" else unscaled
+        dtype = torch.float32 if self.field.dtype == "float32" else torch.float64
+        return torch.addcmul(self.offset.to(dtype), values.to(dtype), self.scale.to(dtype))
 
     def samples(self, batch: Batch) -> np.ndarray:
         """The batch as float64 (samples, *statistics' shape), with NaN where it is masked."""

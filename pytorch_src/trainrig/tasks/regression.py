@@ -84,8 +84,9 @@ class Regression(Task):
             errors = outputs[self._key("prediction", target)] - self.measured(target, batch)
             if (valid := valid_of(target, batch)) is not None:
                 errors = errors[np.broadcast_to(to_numpy(valid), errors.shape)]
-            tally[self._key("mae", target)] = (float(np.abs(errors).sum()), errors.size)
-            tally[self._key("rmse", target)] = (float(np.square(errors).sum()), errors.size)
+            for metric, operation in (("mae", np.abs), ("rmse", np.square)):
+                total = operation(errors, out=errors).sum()
+                tally[self._key(metric, target)] = (float(total), errors.size)
         return {name: tally[self._key(name, self.targets[0])] for name in ("mae", "rmse")} | tally
 
     def summarise(self, tally: Tally) -> dict[str, float]:

@@ -5,7 +5,6 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,6 @@ class Updater:
     def __init__(self, predictor: Predictor, config: TrainConfig, ranks: Ranks) -> None:
         self.predictor, self.ranks, self.seed = predictor, ranks, config.seed
         self.task = predictor.task
-        self._as_tensor = cache(partial(torch.tensor, device=predictor.device))
         self.clip = config.trainer.gradient_clip
         self.parameters = [p for p in predictor.parameters() if p.requires_grad]
         self.optimizer = build(
@@ -49,7 +47,7 @@ class Updater:
         self.precision = self.fabric.strategy.precision
         # With nothing for them to do, Fabric's wrappers would add a tenth to a small model's step.
         self.is_plain = ranks.count == 1 and str(config.trainer.precision).startswith("32")
-        self.forward: Any = predictor
+        self.forward: Any = predictor.forward
         self.stepper: Any = self.optimizer
         if not self.is_plain:
             self.forward, self.stepper = self.fabric.setup(predictor, self.optimizer)
@@ -74,7 +72,7 @@ class Updater:
             share = len(range(self.ranks.rank, len(indices), self.ranks.count))
             if self.is_plain and share > 1:
                 loss, loss_count = self.task.loss(self.forward(batch), batch)
-                loss.backward(self._as_tensor(weight))
+                (loss * weight).backward()
             else:
                 with self._syncing(indices is plan[-1]), self._normalising(share):
                     loss, loss_count = self.task.loss(self.forward(batch), batch)
