@@ -46,23 +46,24 @@ def test_the_reference_names_every_key(schema, page):
     assert {key for key in keys if not re.search(rf"[`.]{key}[`.]", text)} == set()
 
 
+def commands_of(page):
+    """Those in `sh` blocks that need none of the reader's own files."""
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [
+        [words[1].removesuffix(".py"), *words[2:]]
+        for words in (shlex.split(line, comments=True) for line in lines)
+        if words[:1] in (["trainrig"], ["python"]) and not PLACEHOLDER.search(" ".join(words))
+    ]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(commands_of, PAGES)], ids=lambda page: page.name)
 def test_the_manuals_commands_run(page):
-    """Those in `sh` blocks, for one epoch unless they say. Some need the reader's data."""
     if page.name == "shards.md":
         exec(blocks(page, "python")[0], {"__name__": __name__})
-    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        words = shlex.split(line, comments=True)
-        if PLACEHOLDER.search(" ".join(words)):
-            continue
-        if words[:1] == ["trainrig"] or words[:2] in (
-            ["python", "train.py"],
-            ["python", "infer.py"],
-        ):
-            command = words[1].removesuffix(".py")
-            is_brief = command != "train" or any("epochs=" in word for word in words)
-            run(command, *words[2:], *([] if is_brief else ["trainer.epochs=1"])).ok()
+    for words in commands_of(page):
+        is_brief = words[0] != "train" or any("epochs=" in word for word in words)
+        run(*words, *([] if is_brief else ["trainer.epochs=1"])).ok()
     if page.name == "inference.md":
         names = {}
         exec(blocks(page, "python")[0], names)

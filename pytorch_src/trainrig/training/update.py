@@ -5,6 +5,7 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ class Updater:
     def __init__(self, predictor: Predictor, config: TrainConfig, ranks: Ranks) -> None:
         self.predictor, self.ranks, self.seed = predictor, ranks, config.seed
         self.task = predictor.task
+        self._as_tensor = cache(partial(torch.tensor, device=predictor.device))
         self.clip = config.trainer.gradient_clip
         self.parameters = [p for p in predictor.parameters() if p.requires_grad]
         self.optimizer = build(
@@ -72,7 +74,7 @@ class Updater:
             share = len(range(self.ranks.rank, len(indices), self.ranks.count))
             if self.is_plain and share > 1:
                 loss, loss_count = self.task.loss(self.forward(batch), batch)
-                (loss * weight).backward()
+                loss.backward(self._as_tensor(weight))
             else:
                 with self._syncing(indices is plan[-1]), self._normalising(share):
                     loss, loss_count = self.task.loss(self.forward(batch), batch)
