@@ -29,7 +29,7 @@ def read_text(path: Path, error: type[TrainrigError]) -> str:
     except OSError as cause:
         raise error(f"Cannot read {path}: {cause.strerror}.") from cause
     if text is None or "\0" in text:
-        raise error(f"{path} is not UTF-8 text. Save this file as UTF-8.")
+        raise error(f"{path} is not UTF-8 text. Save this file as UTF-8 (in Excel: CSV UTF-8).")
     return text
 
 

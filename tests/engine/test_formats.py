@@ -37,3 +37,13 @@ def test_its_run_verifies_and_is_called_synthetic(arguments):
     run("infer", f"run={trained}", "out=out").ok()
     run("verify", "out").ok()
     assert "None is damaged" in run("check", *arguments, "deep=true").ok().out
+
+
+@pytest.mark.parametrize("choice", ["task=regression", "task=classification", "model=fcn"])
+def test_a_general_task_or_model_that_does_not_suit_it_is_refused_in_one_message(arguments, choice):
+    result = run("train", *arguments, choice, "trainer.epochs=1", "report=false")
+    suits = {"rddac_force": ["task=regression"], "shards": [choice]}
+    if choice in suits.get(arguments[0].partition("=")[2], ()):
+        result.ok()
+    else:
+        result.refused()

@@ -9,7 +9,18 @@ import numpy as np
 import pytest
 
 import trainrig
-from support import ROOT, history, infer, read_json, read_rows, run, series_args, train, weights
+from support import (
+    ROOT,
+    history,
+    infer,
+    read_json,
+    read_rows,
+    run,
+    series_args,
+    series_config,
+    train,
+    weights,
+)
 from trainrig import testing
 
 MINE = """
@@ -164,3 +175,15 @@ def test_the_general_loaders_keep_the_contract(mine, series, name, method):
     }[name]
     spec = {"module": f"datasets.{name}", "type": loader, "args": args | {"batch_size": 7}}
     testing.check_loader(spec, [method])
+
+
+def test_the_manuals_task_learns_and_predicts_in_the_targets_units(series):
+    page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
+    Path("huber.py").write_text(re.findall(r"```python\n(.*?)```", page, re.S)[0])
+    config = [*series_config(series), "task.module=huber", "task.type=Huber"]
+    out = infer(train(*config, "trainer.epochs=40", "report=true"), "trust=true")
+    assert read_json(out / "metrics.json")["metrics"]["mae"] < 0.5
+    assert list(read_rows(out / "predictions.csv")[0]) == ["id", "prediction"]
+
+    Path("huber.py").write_text(Path("huber.py").read_text().replace('score = "mae"', ""))
+    run("train", *config).refused("task", "`score`")

@@ -97,8 +97,9 @@ def test_an_array_that_cannot_be_trusted_is_refused(waves, fault):
     [
         ("x,y\n1,2\n2,3\noops,4\n", ["line 4", "oops"]),
         ("x,y\n1,2\n,3\n3,4\n", ["line 3", "'x'", "FillMissing"]),
+        ("x,y\n" + "".join(f"part {n},{n}\n" for n in range(20)), ["x 'part", "id_column"]),
         ("x,z\n1,2\n", ["'y'"]),
-        ("x,y\n", ["0 records"]),
+        ("x,y\n", ["no record in"]),
     ],
 )
 def test_a_mistake_in_the_table_is_named(content, words):

@@ -54,6 +54,8 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def train_once(file: Path | None, overrides: list[Override]) -> Folder:
+    for key in {"data", "data_dir"} & {override.key_or_group for override in overrides}:
+        raise ConfigError("in training, the key is data_loader.args.data_dir.", key)
     resume = take(overrides, "resume")
     run = None if resume is None else Folder.open(str(resume), "training")
     if run and file:

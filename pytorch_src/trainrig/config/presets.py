@@ -58,7 +58,8 @@ def preset_layers(choices: Mapping[str, str | None]) -> Sequence[tuple[Path, dic
     available = groups()
     for group, name in choices.items():
         if name and name not in available[group]:
-            advice = suggestion(name, available[group])
+            elsewhere = [f"Did you mean {g}={name}?" for g in available if name in available[g]]
+            advice = elsewhere[0] if elsewhere else suggestion(name, available[group])
             raise ConfigError(f"there is no preset '{name}'. {advice}", group)
         if name:
             read_settings(available[group][name])  # Our messages and limits come before Hydra's.

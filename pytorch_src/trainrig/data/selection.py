@@ -51,7 +51,9 @@ def select(
     usable = wanted & source.present() if needs_files else wanted
     if not usable.any():
         place = source.location or "the data"
-        if len(source) and not wanted.any():
+        if not len(source):
+            raise DataError(f"There is no {source.noun} in {place}, as this loader reads it.")
+        if not wanted.any():
             raise DataError(
                 f"None of the {counted(len(source), 'record')} in {place} passes `where`."
             )

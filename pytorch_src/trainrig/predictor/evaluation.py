@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from trainrig.data import Batch, Loader
+from trainrig.errors import ConfigError, TrainrigError
+from trainrig.phrases import listed
 from trainrig.predictor.predictor import Predictor, join_outputs
 from trainrig.tasks.base import Outputs, Tally, Task
 
@@ -87,6 +89,20 @@ def combine(task: Task, results: Sequence[BatchResult]) -> Evaluation:
 
 def evaluate(predictor: Predictor, loader: Loader) -> Evaluation:
     return combine(predictor.task, apply(predictor, loader, full=True))
+
+
+def try_out(predictor: Predictor, batches: Iterable[Batch]) -> Evaluation:
+    """Evaluate a first batch. A failure here is that of a config whose parts do not fit."""
+    try:
+        return combine(predictor.task, apply(predictor, batches, full=False))
+    except TrainrigError:
+        raise
+    except (RuntimeError, IndexError, TypeError, ValueError) as error:
+        model, task = (predictor.specs[key].type for key in ("model", "task"))
+        raise ConfigError(
+            f"The model {model} and the task {task} fail on a first batch of "
+            f"{listed(predictor.recipe.inputs)}: {error}\nTRAINRIG_TRACEBACK=1 shows where."
+        ) from error
 
 
 def interleave(by_rank: Sequence[Sequence[BatchResult]]) -> list[BatchResult]:

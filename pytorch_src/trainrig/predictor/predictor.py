@@ -84,6 +84,8 @@ class Predictor(nn.Module):
         self.task.setup(Problem(targets, self.scaling))
         named = factory.parameters(factory.find_class(model, nn.Module, "model"))
         sizes = self.scaling.input_sizes(series_apart="in_channels" in named)
+        if callable(self.task.out_features) or not hasattr(self.task, "score"):
+            raise ConfigError("a task needs a `score`, and `out_features` as a property.", "task")
         sizes["out_features"] = self.task.out_features
         self.specs["model"] = model
         self.model = factory.build(model, nn.Module, "model", offered=self.task.model_sizes(sizes))

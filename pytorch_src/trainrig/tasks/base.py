@@ -157,6 +157,14 @@ class Task(nn.Module, ABC):
             raise ConfigError(f"{type(self).__name__} needs one target.", "data_loader.args.target")
         return self.problem.targets[0]
 
+    def require_fixed_size(self, target: Field) -> None:
+        if target.level not in ("record", "row"):
+            raise ConfigError(
+                f"{type(self).__name__} cannot predict '{target.name}', which has a value per "
+                f"{target.level}. Leave the task to the loader's preset.",
+                "task",
+            )
+
     def require_width(self, output: Tensor) -> None:
         if not isinstance(output, Tensor) or math.prod(output.shape[1:]) != self.out_features:
             found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__

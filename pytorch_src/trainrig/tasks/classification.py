@@ -15,6 +15,7 @@ from trainrig.phrases import counted, listed, measured, suggestion
 from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, to_numpy, valid_of
 
 MOST_NUMERIC_CLASSES = 1000
+MOST_FRACTIONAL_CLASSES = 20
 MOST_CURVES = 8
 LOPSIDED_SHARE = 0.8
 WEIGHTS_KEY = "task.args.class_weights"
@@ -46,11 +47,14 @@ class Classification(Task):
     def setup(self, problem: Problem) -> None:
         super().setup(problem)
         self.target = self.only_target()
+        self.require_fixed_size(self.target)
         self.classes = np.array(problem.scales.categories(self.target.name))
         key = "data_loader.args.target"
         if len(self.classes) < 2:
             raise ConfigError(f"the training records all have the class '{self.classes[0]}'.", key)
-        if self.classes.dtype.kind != "U" and len(self.classes) > MOST_NUMERIC_CLASSES:
+        has_fractions = self.classes.dtype.kind == "f" and (self.classes % 1).any()
+        most = MOST_FRACTIONAL_CLASSES if has_fractions else MOST_NUMERIC_CLASSES
+        if self.classes.dtype.kind != "U" and len(self.classes) > most:
             raise ConfigError(f"it takes {len(self.classes):,} values. Try task=regression.", key)
         if isinstance(self.class_weights, Mapping):
             self._weights = _named_weights(self.class_weights, self.classes.tolist())

@@ -27,6 +27,7 @@ class Regression(Task):
         super().setup(problem)
         self.targets = problem.targets
         for target in self.targets:
+            self.require_fixed_size(target)
             if problem.scales.categories(target.name) is not None:
                 raise ConfigError(
                     f"'{target.name}' holds categories. Try task=classification.",

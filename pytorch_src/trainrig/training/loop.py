@@ -178,8 +178,8 @@ class Loop:
     def _choose_monitor(self) -> Monitor:
         """One batch shows which metrics there are, and that model and task fit each other."""
         feed, task = self.validation or self.training, self.predictor.task
-        trial = evaluation.apply(self.predictor, feed.batches(feed.loader.plan()[:1]), full=False)
-        metrics = [*evaluation.combine(task, trial).metrics, *task.maximised, "loss"]
+        trial = evaluation.try_out(self.predictor, feed.batches(feed.loader.plan()[:1]))
+        metrics = [*trial.metrics, *task.maximised, "loss"]
         name = self.settings.monitor.removeprefix("val/").removeprefix("val_")
         if self.settings.monitor == "train/loss":
             return Monitor("train/loss")

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from trainrig.config import factory
 from trainrig.config.schema import Spec, TrainConfig
 from trainrig.data import Loader
-from trainrig.errors import ConfigError
+from trainrig.errors import ConfigError, DataError
 from trainrig.files import absolute
 from trainrig.phrases import listed
 from trainrig.predictor import Predictor, load_model, saving
@@ -101,7 +101,11 @@ def carry_on(predictor: Predictor, spec: Spec, loader: Loader) -> None:
 
 def check_categories(predictor: Predictor, loader: Loader) -> None:
     """Before training: refuse categories that the model cannot take, and name unknown classes."""
-    refuse_unseen_inputs(predictor, loader, np.concatenate(list(loader.splits.values())))
+    try:
+        refuse_unseen_inputs(predictor, loader, np.concatenate(list(loader.splits.values())))
+    except DataError as error:
+        advice = "A column that only names records belongs in id_column, not among the inputs."
+        raise DataError(f"{error} {advice}") from error
     for name in loader.records.columns.keys() & set(predictor.recipe.targets):
         for split, indices in loader.splits.items():
             labels = loader.records.columns[name][indices]
