@@ -28,7 +28,7 @@ def test_a_sweep_ranks_its_experiments_and_joins_their_folds(series):
     )
     best, worst = table_rows(out)
     scores = [val_mae("sweep/2"), val_mae("sweep/3")]
-    assert best.split()[:2] == ["1", "0.01"]
+    assert (best.split()[0], best.split()[-3:]) == ("1", ["0.01", "2,", "3"])
     assert f"{statistics.mean(scores):.4g} ± {statistics.stdev(scores):.2g}" in best
     assert worst.endswith("0, 1")
     assert Path("sweep/report.html").exists()

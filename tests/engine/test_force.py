@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import infer, read_json, read_rows, run, shared_data, train
+from support import history, infer, read_json, read_rows, run, shared_data, train, weights
 from trainrig.datasets.rddac import demo
 from trainrig.datasets.rddac.simulation import Part
 
@@ -121,6 +121,17 @@ def test_the_demo_command_writes_data_that_trains_and_spares_a_used_folder():
     train("data_loader.args.data_dir=mine", "trainer.epochs=1", "report=false")
     assert read_json("run/run.json")["data"]["synthetic"]
     run("demo", "rddac", "mine").refused("never overwritten")
+
+
+def test_a_resume_is_exact_and_two_ranks_match_one():
+    run("demo", "rddac", "data", "--records", "36").ok()
+    config = ["data_loader.args.batch_size=7", "report=false"]
+    whole = train(*config, "trainer.epochs=3", to="whole")
+    train(*config, "trainer.epochs=1")
+    run("train", "resume=run", "trainer.epochs=3").ok()
+    assert weights("run") == weights(whole)
+    pair = train(*config, "trainer.epochs=3", "trainer.devices=2", to="pair")
+    assert history(pair)[-1] == pytest.approx(history(whole)[-1], rel=1e-3)
 
 
 @pytest.mark.slow

@@ -84,7 +84,7 @@ def _facts(record: Mapping[str, Any]) -> dict[str, object]:
         "Command": shlex.join(record["command"]),
         "Started": record["started"],
         "Data": data["location"],
-        "Records": in_words(data["records"]),
+        "Records": in_words(data["records"]).removesuffix(" all"),
         "Left out": f"{data['absent']['total']:,} absent, {data['skipped']:,} damaged, "
         f"{data['filtered']:,} filtered",
         "Data fingerprint": data["fingerprint"],

@@ -50,18 +50,18 @@ def ranked(runs: Sequence[Folder], names: Sequence[str]) -> Table:
             for split, metric, _, maximised in scores
         ]
 
-    header = ["rank", *keys, *(f"{s} {m}" + (f" ({u})" if u else "") for s, m, u, _ in scores)]
+    header = ["rank", *(f"{s} {m}" + (f" ({u})" if u else "") for s, m, u, _ in scores)]
     ordered = sorted(experiments.items(), key=lambda entry: badness(entry[1]))
     rows = [
         [
             str(rank),
-            *shown,
             *(_summary(values(places, split, metric)) for split, metric, _, _ in scores),
+            *shown,
             ", ".join(names[place] + _remark(records[place]) for place in places),
         ]
         for rank, (shown, places) in enumerate(ordered, start=1)
     ]
-    return Table([*header, "runs"], rows)
+    return Table([*header, *keys, "runs"], rows)
 
 
 def differences(runs: Sequence[Folder], names: Sequence[str]) -> Table:
