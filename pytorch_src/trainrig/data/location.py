@@ -10,7 +10,8 @@ from trainrig.errors import ConfigError
 from trainrig.files import absolute, cache_root
 from trainrig.terminal import log
 
-KEY = "data_loader.args.data_dir"
+DATA_DIR_KEY = "data_loader.args.data_dir"
+"""Inference knows by this key that an error is about the place of the data."""
 
 
 def given_or_demo(
@@ -35,6 +36,6 @@ def given_or_demo(
         raise ConfigError(
             f"it is unset, and demo data cannot be written to {demo} ({error.strerror}). "
             "TRAINRIG_CACHE sets another folder.",
-            KEY,
+            DATA_DIR_KEY,
         ) from error
     return demo

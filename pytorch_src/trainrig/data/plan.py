@@ -1,8 +1,11 @@
 """The order of an epoch: a pure function of (seed, epoch), so that resume needs no state."""
 
 import threading
+from typing import Any, TypeVar
 
 import numpy as np
+
+Items = TypeVar("Items", np.ndarray, list[Any])
 
 
 class _PerThread(threading.local):
@@ -31,5 +34,5 @@ def epoch_order(
     return order
 
 
-def in_batches(indices: np.ndarray, size: int) -> list[np.ndarray]:
-    return [indices[start : start + size] for start in range(0, len(indices), size)]
+def in_batches(items: Items, size: int) -> list[Items]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -9,6 +9,7 @@ from trainrig.config.factory import build, parameters
 from trainrig.config.layers import lay_over
 from trainrig.config.schema import InferConfig
 from trainrig.data import Loader, Source
+from trainrig.data.location import DATA_DIR_KEY
 from trainrig.data.selection import Selection, select
 from trainrig.data.splits import split_records
 from trainrig.errors import ConfigError, DataError
@@ -37,7 +38,7 @@ def open_loader(config: InferConfig, predictor: Predictor) -> Loader:
         args = lay_over(spec.args, overrides) | {k: overrides[k] for k in overrides if k == "where"}
         return build(spec.model_copy(update={"args": args}), Loader, "data_loader")
     except ConfigError as error:
-        if error.key != "data_loader.args.data_dir" or "data_dir" in overrides:
+        if error.key != DATA_DIR_KEY or "data_dir" in overrides:
             raise
         if config.data is not None:
             raise ConfigError(str(error).removeprefix(f"{error.key}: "), "data") from error

@@ -13,6 +13,7 @@ from trainrig.compute.feed import Feed
 from trainrig.compute.ranks import Ranks
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Batch, Loader
+from trainrig.data.plan import in_batches
 from trainrig.errors import ConfigError, RunError
 from trainrig.phrases import suggestion
 from trainrig.predictor import Predictor, evaluation, saving
@@ -86,7 +87,7 @@ class Loop:
         while not self.is_done:
             self.predictor.train()
             self.training.loader.set_epoch(progress.epoch)
-            steps = self._steps_of(self.training.loader.plan())
+            steps = in_batches(self.training.loader.plan(), self.settings.accumulate)
             steps = steps[progress.step % self.steps_per_epoch :]
             batches = self.training.batches([self.updater.my_share(b) for s in steps for b in s])
             for plan in steps:
@@ -111,10 +112,6 @@ class Loop:
             "progress": asdict(self.progress),
             **self.updater.state(),
         }
-
-    def _steps_of(self, plan: list[np.ndarray]) -> list[list[np.ndarray]]:
-        size = self.settings.accumulate
-        return [plan[start : start + size] for start in range(0, len(plan), size)]
 
     def _step(self, plan: Sequence[np.ndarray], batches: Iterator[Batch]) -> tuple[int, bool]:
         """Returns the signal to stop for, and whether a checkpoint is due. All ranks agree."""

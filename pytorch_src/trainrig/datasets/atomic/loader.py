@@ -11,7 +11,7 @@ from pydantic import PositiveFloat
 from trainrig.config.schema import Spec
 from trainrig.data import Batch, Loader, Ragged
 from trainrig.data.batch import Gathered, collate_fields
-from trainrig.data.location import given_or_demo
+from trainrig.data.location import DATA_DIR_KEY, given_or_demo
 from trainrig.data.plan import in_batches
 from trainrig.datasets.atomic.demo import DEMO_NAME, write_demo
 from trainrig.datasets.atomic.schema import KNOWN, NEIGHBORS
@@ -108,5 +108,5 @@ class AtomicDataLoader(Loader):
 def _find(data_dir: str | Path | None) -> Path:
     path = given_or_demo(data_dir, DEMO_NAME, write_demo)
     if not path.exists():
-        raise ConfigError(f"there is no file or folder {path}.", "data_loader.args.data_dir")
+        raise ConfigError(f"there is no file or folder {path}.", DATA_DIR_KEY)
     return path

@@ -10,7 +10,7 @@ from pydantic import PositiveFloat
 
 from trainrig.config.schema import Spec
 from trainrig.data import Loader
-from trainrig.data.location import given_or_demo
+from trainrig.data.location import DATA_DIR_KEY, given_or_demo
 from trainrig.data.options import LoaderOptions
 from trainrig.data.recipe import Recipe
 from trainrig.data.selection import Selection
@@ -61,7 +61,7 @@ class BIDSDataLoader(Loader):
             require_orientation(orientation, f"{ARGS}.orientation")
         root = given_or_demo(data_dir, demo.CACHED_NAME, demo.write_demo)
         if not root.exists():
-            raise ConfigError(f"there is no folder {root}.", f"{ARGS}.data_dir")
+            raise ConfigError(f"there is no folder {root}.", DATA_DIR_KEY)
         dataset = BIDSDataset.open(root)
         images, masks = _references(dataset, given, references or {})
         source = BIDSSource(dataset, images, masks, orientation, bool(labelled_only))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrig.data import Loader
+from trainrig.data.location import DATA_DIR_KEY
 from trainrig.data.table import Kind, kind_of
 from trainrig.datasets.croissant.manifest import MANIFEST_NAME, Manifest, read_manifest
 from trainrig.datasets.croissant.source import CroissantSource, home_of
@@ -46,7 +47,7 @@ class CroissantDataLoader(Loader):
         root = absolute("data" if data_dir is None else data_dir)
         if not root.is_dir():
             unset = "it is unset, and " if data_dir is None else ""
-            raise ConfigError(f"{unset}there is no folder {root}.", "data_loader.args.data_dir")
+            raise ConfigError(f"{unset}there is no folder {root}.", DATA_DIR_KEY)
         return root
 
     def find_view(self, view: str | Mapping[str, Any] | None, manifest: Manifest | None) -> View:

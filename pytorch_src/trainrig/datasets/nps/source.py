@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from trainrig.data import Field, Fields, Record, Source
+from trainrig.data.location import DATA_DIR_KEY
 from trainrig.datasets.nps import graphs
 from trainrig.datasets.nps.arrays import read_npy, read_pt
 from trainrig.datasets.nps.detector import NTIME
@@ -57,7 +58,7 @@ class Events(Source):
             self.location = absolute(data_dir)
             found = self._listing()
         else:
-            raise ConfigError("give data_dir or paths.", "data_loader.args.data_dir")
+            raise ConfigError("give data_dir or paths.", DATA_DIR_KEY)
 
         self.paths: list[str] = []
         self.lacking: dict[int, list[str]] = {}
@@ -105,7 +106,7 @@ class Events(Source):
         except OSError as error:
             raise _NoFolderError(
                 f"cannot open the folder {self.location}: {error.strerror}.",
-                "data_loader.args.data_dir",
+                DATA_DIR_KEY,
             ) from error
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrig.data import Loader
-from trainrig.data.location import given_or_demo
+from trainrig.data.location import DATA_DIR_KEY, given_or_demo
 from trainrig.datasets.shards import demo
 from trainrig.datasets.shards.arrays import looks_like_array
 from trainrig.datasets.shards.patterns import as_location, find_shards
@@ -38,7 +38,7 @@ class ShardDataLoader(Loader):
             location = given_or_demo(given, demo.CACHED_NAME, demo.write_demo)
             named = find_shards(location)
         except DataError as error:
-            raise ConfigError(str(error), f"{ARGS}.data_dir") from None
+            raise ConfigError(str(error), DATA_DIR_KEY) from None
         paths = [path for path in named if path.exists()]
         if absent := sorted(set(named) - set(paths)):
             names = listed(path.name for path in absent)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrig.data import Loader
-from trainrig.data.location import KEY
+from trainrig.data.location import DATA_DIR_KEY
 from trainrig.data.table import Kind, kind_of
 from trainrig.datasets.table.source import SUFFIXES, TableSource
 from trainrig.errors import ConfigError
@@ -53,10 +53,12 @@ def _find_table(data_dir: str | Path | None) -> Path:
         tables = [p for p in sorted(path.glob("[!.~]*")) if p.suffix.lower() in SUFFIXES]
         if len(tables) != 1:
             found = listed(table.name for table in tables)
-            raise ConfigError(f"name one CSV or Parquet file. Those in {path} are: {found}.", KEY)
+            raise ConfigError(
+                f"name one CSV or Parquet file. Those in {path} are: {found}.", DATA_DIR_KEY
+            )
         return tables[0]
     if not path.is_file():
-        raise ConfigError(f"there is no file {path}.", KEY)
+        raise ConfigError(f"there is no file {path}.", DATA_DIR_KEY)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise ConfigError(f"{path} is a workbook. Save its sheet as CSV UTF-8.", KEY)
+        raise ConfigError(f"{path} is a workbook. Save its sheet as CSV UTF-8.", DATA_DIR_KEY)
     return path
