@@ -4,6 +4,8 @@ import csv
 import json
 import multiprocessing
 import os
+import re
+import resource
 import sys
 import tempfile
 import time
@@ -98,6 +100,15 @@ def _main(arguments, cwd, env, streams, before):
 def run(*arguments, **settings):
     """Run `trainrig ARGUMENTS` to its end."""
     return Command(*arguments, **settings).finish()
+
+
+def capped(gigabytes=1, seconds=30, files=256):
+    """As a command's `before`: limits on further memory, on CPU time and on open files."""
+    status = Path("/proc/self/status").read_text()
+    taken = int(re.search(r"VmData:\s*(\d+)", status)[1]) * 1024
+    resource.setrlimit(resource.RLIMIT_DATA, (taken + int(gigabytes * 2**30),) * 2)
+    resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
 
 
 def read_json(path):

@@ -1,5 +1,10 @@
 """Failures that a user can mend. The command line shows each as one message, with status 2."""
 
+import math
+import operator
+from contextlib import suppress
+from typing import Any
+
 
 class TrainrigError(Exception):
     """The base of every error that trainrig raises on purpose."""
@@ -37,3 +42,12 @@ class Stopped(TrainrigError):
 
     def __str__(self) -> str:
         return self.args[0]
+
+
+def require_whole(value: Any, key: str, least: int = 0, below: float = math.inf) -> None:
+    """Check an argument that comes from Python, and so has not passed through a config."""
+    with suppress(TypeError):
+        if least <= operator.index(value) < below:
+            return
+    most = f" to {below - 1:,}" if below < math.inf else ""
+    raise ConfigError(f"got {value!r}, but expected a whole number from {least}{most}.", key)

@@ -11,6 +11,9 @@ import platformdirs
 
 from trainrig.errors import RunError, TrainrigError
 
+Stamp = tuple[int, int, int]
+"""Size, modification time and change time. The last shows an edit that put the others back."""
+
 
 def absolute(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().resolve()
@@ -18,6 +21,15 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 def cache_root() -> Path:
     return absolute(os.environ.get("TRAINRIG_CACHE") or platformdirs.user_cache_dir("trainrig"))
+
+
+def stamp_of(file: str | Path | int) -> Stamp | None:
+    """A value that changes when a file does, or None if there is no such file."""
+    try:
+        status = os.stat(file)  # noqa: PTH116 (it takes a descriptor too, and is quicker)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def read_text(path: Path, error: type[TrainrigError]) -> str:

@@ -150,6 +150,7 @@ def test_a_batch_counts_atoms_from_its_first_and_offsets_only_edges():
     assert batch.edge_ptr.tolist() == [0, 0, 1, 2, 3, 4, 5, 5]
     assert batch.num_edges_list == batch.num_edges_per_graph.tolist() == [0, 2, 3, 0]
     assert (batch.num_graphs, batch.num_nodes, batch.num_edges) == (4, 7, 5)
+    assert batch.max_num_nodes == 3
     assert not hasattr(batch, "stress")
     assert batch.to_data_list() == parts
     assert batch[torch.tensor([False, True, False, True])] == batch[1::2]
@@ -319,6 +320,7 @@ def test_samplers_drop_last_and_batch_transforms(store):
     assert served(batch_size=5, drop_last=True) == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
     assert served(batch_size=2, sampler=[7, 3, 5]) == [[7, 3], [5]]
     assert served(batch_sampler=[[1], [4, 2]]) == [[1], [4, 2]]
+    assert DataLoader(open_dataset(store), batch_size=5).effective_read_window == 10
 
 
 def test_passes_that_overlap_or_are_abandoned_do_not_mix(store):

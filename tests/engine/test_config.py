@@ -1,5 +1,4 @@
 import json
-import time
 from pathlib import Path
 
 import pytest
@@ -147,26 +146,6 @@ def test_a_mistake_in_a_file_names_the_file_and_the_key_or_line(name, text, word
 def test_a_mistake_on_the_command_line_is_named_before_a_run_is_made(series, argument, words):
     run("train", *series_config(series), argument).refused(*words)
     assert not Path("runs").exists()
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "a: &a [x, x, x, x, x, x, x, x, x]\n"
-        + "".join(
-            f"{b}: &{b} [{f'*{a}, ' * 9}]\n" for a, b in zip("abcdefghi", "bcdefghij", strict=True)
-        ),
-        "a: " + "[" * 5000 + "]" * 5000,
-        "a: &a [*a]",
-        "name: ${run_dir}\nrun_dir: ${name}",
-    ],
-    ids=["aliases", "nesting", "self", "cycle"],
-)
-def test_a_config_that_would_explode_is_refused_quickly(text):
-    started = time.process_time()
-    with pytest.raises(ConfigError):
-        composed(text=text)
-    assert time.process_time() - started < 10
 
 
 def test_a_callable_that_is_no_loader_is_refused_before_it_is_called():

@@ -183,7 +183,8 @@ def test_loading_leaves_the_data_and_the_global_seed_alone(folder):
     assert (np.random.get_state()[1] == state).all()
 
 
-def test_a_changed_event_is_packed_again(folder):
+def test_a_changed_event_is_packed_again_even_with_its_old_size_and_time(folder):
+    os.utime(folder / "4" / "cluster_index.npy", (1, 1))
     assert next(iter(hits(folder))).y.max() == 1
     np.save(folder / "4" / "cluster_index.npy", np.arange(5))
     os.utime(folder / "4" / "cluster_index.npy", (1, 1))

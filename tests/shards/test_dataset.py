@@ -165,6 +165,14 @@ def test_workers_do_not_change_a_seeded_order(dataset):
     assert [batch.temperature for batch in loader] == [batch.temperature for batch in stream]
 
 
+def test_set_epoch_reaches_persistent_workers(dataset):
+    stream = dataset.shuffled(seed=1)
+    loader = DataLoader(stream, batch_size=None, num_workers=2, persistent_workers=True)
+    for epoch in range(2):
+        stream.set_epoch(epoch)
+        assert numbers(loader) == numbers(dataset.shuffled(seed=1, epoch=epoch))
+
+
 def test_filter_and_map_apply_to_batches_and_to_random_access(dataset):
     def warmed(sample):
         return Reading(sample.waveform, sample.sensor_id, sample.temperature + 100, sample.anomaly)

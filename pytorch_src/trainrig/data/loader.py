@@ -13,7 +13,7 @@ from trainrig.config.factory import build
 from trainrig.config.schema import Spec
 from trainrig.data.batch import Batch, Gathered, collate_fields, stack
 from trainrig.data.field import Fields, has_volumes
-from trainrig.data.options import LoaderOptions
+from trainrig.data.options import ARGS, LoaderOptions
 from trainrig.data.plan import epoch_order, in_batches
 from trainrig.data.recipe import Recipe
 from trainrig.data.records import Records
@@ -39,7 +39,7 @@ class Loader:
 
     def __init__(self, source: Source, **options: Any) -> None:
         self.source = source
-        self.options = self.Options.parse(options, "data_loader.args")
+        self.options = self.Options.parse(options, ARGS)
         self.split = "train"
         self.epoch = 0
         self._workers: Workers | None = None

@@ -2,15 +2,17 @@
 
 import shutil
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from filelock import FileLock
-
-from trainrig.errors import ConfigError
+from trainrig.data.cache import cached
+from trainrig.data.options import ARGS
+from trainrig.errors import ConfigError, DataError
 from trainrig.files import absolute, cache_root
 from trainrig.terminal import log
 
-DATA_DIR_KEY = "data_loader.args.data_dir"
+SYNTHETIC_MARK = "SYNTHETIC.txt"
+"""The file that demo data holds, to say what it is."""
+DATA_DIR_KEY = f"{ARGS}.data_dir"
 """Inference knows by this key that an error is about the place of the data."""
 
 
@@ -23,15 +25,14 @@ def given_or_demo(
     # A run stores the demo's path, and must go on working after the cache is deleted.
     if given != demo and (data_dir is not None or given.exists()):
         return given
+
+    def write(partial: Path) -> None:
+        log.info(f"Writing synthetic demo data to {demo}")
+        shutil.rmtree(partial, ignore_errors=True)
+        write_demo(partial)
+
     try:
-        demo.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{demo}.lock"):
-            if not demo.exists():
-                log.info(f"Writing synthetic demo data to {demo}")
-                partial = Path(f"{demo}.partial")
-                shutil.rmtree(partial, ignore_errors=True)
-                write_demo(partial)
-                partial.rename(demo)
+        cached(demo, Path.stat, write)
     except OSError as error:
         raise ConfigError(
             f"it is unset, and demo data cannot be written to {demo} ({error.strerror}). "
@@ -39,3 +40,10 @@ def given_or_demo(
             DATA_DIR_KEY,
         ) from error
     return demo
+
+
+def require_inside(path: str, owner: str) -> None:
+    """Refuse a path, written in a file of the data, that leads out of the data's folder."""
+    parts = PurePosixPath(path.replace("\\", "/"))
+    if parts.is_absolute() or ".." in parts.parts or path[1:2] == ":":
+        raise DataError(f"{owner} names '{path}', which lies outside the data folder.")

@@ -8,6 +8,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from trainrig.config.schema import Seed, Settings, Spec
 from trainrig.data.where import Where
 
+ARGS = "data_loader.args"
+CACHE_GB = 20.0
 Share = NonNegativeInt | Annotated[float, pydantic.Field(ge=0, le=1)]
 """A whole number of records, or a fraction of them."""
 
@@ -39,7 +41,7 @@ class LoaderOptions(Settings):
     num_workers: NonNegativeInt = 0
     start_method: Literal["fork", "forkserver", "spawn"] | None = None
     cache: bool = True
-    cache_gb: NonNegativeFloat = 20.0
+    cache_gb: NonNegativeFloat = CACHE_GB
 
     @property
     def input_names(self) -> list[str]:

@@ -36,3 +36,8 @@ def epoch_order(
 
 def in_batches(items: Items, size: int) -> list[Items]:
     return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def share_of(batch: np.ndarray, rank: int, ranks: int) -> np.ndarray:
+    """A rank's part of a batch. One that a short batch leaves out gets a stand-in, to keep step."""
+    return batch[rank::ranks] if rank < len(batch) else batch[:1]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trainrig.data.batch import Gathered, require_one_shape, stack
-from trainrig.data.cache import Filling, open_store, refuse_damage
 from trainrig.data.field import Field, Fields, Record, is_missing
+from trainrig.data.filling import Filling, open_store, refuse_damage
 from trainrig.data.lengths import FitLength
 from trainrig.data.options import LoaderOptions
 from trainrig.data.reader import Prepared, Reader, digest_of

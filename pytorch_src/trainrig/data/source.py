@@ -12,7 +12,7 @@ from trainrig.data.field import Field, Fields, Record
 from trainrig.errors import DataError
 
 SPLITS = ("train", "val", "test")
-_SPLIT_SPELLINGS = {
+SPLIT_SPELLINGS = {
     "train": "train",
     "training": "train",
     "val": "val",
@@ -103,7 +103,7 @@ class Source(ABC):
         if "split" not in self.columns:
             return None
         written, inverse = np.unique(self.columns["split"], return_inverse=True)
-        marks = np.array([_SPLIT_SPELLINGS.get(str(mark).casefold(), "") for mark in written])
+        marks = np.array([SPLIT_SPELLINGS.get(str(mark).casefold(), "") for mark in written])
         for index in np.flatnonzero((marks == "")[inverse])[:1]:
             raise DataError(
                 f"{self.locate(int(index), 'split')}: the split '{written[inverse[index]]}' is "

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainrig.data.options import LoaderOptions
+from trainrig.data.options import ARGS, LoaderOptions
 from trainrig.data.source import Source
 from trainrig.errors import ConfigError
 from trainrig.phrases import counted, listed, suggestion
@@ -10,7 +10,6 @@ from trainrig.terminal import log
 
 DEFAULT_VALIDATION_SHARE = 0.1
 MOST_CLASSES_TO_STRATIFY = 50
-ARGS = "data_loader.args"
 
 
 def split_records(

@@ -17,6 +17,7 @@ import numpy as np
 from trainrig.data.batch import Ragged
 from trainrig.data.field import TEXT, Field, Fields
 from trainrig.data.reader import DIGEST_BYTES, Prepared
+from trainrig.data.rows import Rows, pointers
 
 JOURNAL = "journal.jsonl"
 INDEX = "index.npz"
@@ -37,7 +38,7 @@ class Column:
 
     @cached_property
     def offsets(self) -> np.ndarray:
-        return np.concatenate([[0], np.cumsum(self.shapes.prod(axis=1))])
+        return pointers(self.shapes.prod(axis=1))
 
     @cached_property
     def flat(self) -> np.ndarray:
@@ -63,17 +64,15 @@ class Column:
     def gather(self, rows: np.ndarray) -> np.ndarray | Ragged:
         if self.field.level in ("node", "edge"):
             items = self.flat.reshape(self._item_offsets[-1], *self.shapes[0, 1:])
-            counts = self.shapes[rows, 0]
-            offsets = np.concatenate([[0], np.cumsum(counts)])
-            shifts = np.repeat(self._item_offsets[rows] - offsets[:-1], counts)
-            return Ragged(items.take(np.arange(offsets[-1]) + shifts, axis=0), offsets)
+            runs = Rows(self._item_offsets[rows], self.shapes[rows, 0])
+            return Ragged(runs.of(items), runs.offsets)
         if self.stacked is None:
             return np.stack([self.record(row) for row in rows])
         return self.stacked.take(rows, axis=0)
 
     @cached_property
     def _item_offsets(self) -> np.ndarray:
-        return np.concatenate([[0], np.cumsum(self.shapes[:, 0])])
+        return pointers(self.shapes[:, 0])
 
 
 @dataclass(frozen=True)

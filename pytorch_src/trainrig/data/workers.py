@@ -5,9 +5,7 @@ import os
 import signal
 import threading
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,19 +54,6 @@ class Workers:
                 yield result
         finally:
             self._busy = False
-
-
-def in_order(
-    pool: Executor, work: Callable[[Any], Any], jobs: Iterable[Any], ahead: int
-) -> Iterator[Any]:
-    """Like `pool.map`, but with few results waiting, so that memory stays level."""
-    pending: deque[Future[Any]] = deque()
-    for job in jobs:
-        pending.append(pool.submit(work, job))
-        if len(pending) > ahead:
-            yield pending.popleft().result()
-    while pending:
-        yield pending.popleft().result()
 
 
 def die_with_parent() -> None:

@@ -21,6 +21,7 @@ from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.phrases import listed
 from trainrig.predictor.ranges import Ranges, widen
 from trainrig.predictor.scaling import Scaling, choose_scalers
+from trainrig.scalers import Scaler
 from trainrig.tasks.base import Outputs, Problem, Task
 
 FILLED_IN = ("in_features", "in_channels", "dims", "out_features")
@@ -61,21 +62,22 @@ class Predictor(nn.Module):
         predictor = cls(recipe, loader_spec, choose_scalers(scaling, recipe, has_classes), task)
         loader.carry_columns(predictor.task.columns)
 
-        scalers = predictor.scaling.by_name.values()
-        for batch in _fitting_batches(loader):
-            for scaler in scalers:
-                scaler.observe(batch)
-        for scaler in scalers:
-            scaler.finish()
+        predictor.survey(loader, list(predictor.scaling.by_name.values()))
         predictor.assemble(model)
-        predictor.survey(loader)
+        predictor.fit_baselines(loader)
         return predictor
 
-    def survey(self, loader: Loader) -> None:
-        """Fit the task's baselines to the training records, and take those into the ranges."""
+    def survey(self, loader: Loader, unfitted: Sequence[Scaler] = ()) -> None:
+        """Take the training records into the ranges, and fit the `unfitted` scalers to them."""
         numeric = [scaler.field for scaler in self.scaling.by_name.values() if scaler.has_range]
         for batch in _fitting_batches(loader):
+            for scaler in unfitted:
+                scaler.observe(batch)
             widen(self.ranges, numeric, batch)
+        for scaler in unfitted:
+            scaler.finish()
+
+    def fit_baselines(self, loader: Loader) -> None:
         self.task.fit(_fitting_batches(loader))
 
     def assemble(self, model: Spec) -> None:

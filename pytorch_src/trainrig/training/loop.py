@@ -13,7 +13,7 @@ from trainrig.compute.feed import Feed
 from trainrig.compute.ranks import Ranks
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Batch, Loader
-from trainrig.data.plan import in_batches
+from trainrig.data.plan import in_batches, share_of
 from trainrig.errors import ConfigError, RunError
 from trainrig.phrases import suggestion
 from trainrig.predictor import Predictor, evaluation, saving
@@ -83,13 +83,13 @@ class Loop:
 
         `on_step` is told whether the step finished an epoch. `save` writes a checkpoint.
         """
-        progress = self.progress
+        progress, rank, ranks = self.progress, self.ranks.rank, self.ranks.count
         while not self.is_done:
             self.predictor.train()
             self.training.loader.set_epoch(progress.epoch)
             steps = in_batches(self.training.loader.plan(), self.settings.accumulate)
             steps = steps[progress.step % self.steps_per_epoch :]
-            batches = self.training.batches([self.updater.my_share(b) for s in steps for b in s])
+            batches = self.training.batches([share_of(b, rank, ranks) for s in steps for b in s])
             for plan in steps:
                 signal, is_due = self._step(plan, batches)
                 if plan is steps[-1]:

@@ -54,15 +54,10 @@ class Updater:
         if not self.is_plain:
             self.forward, self.stepper = self.fabric.setup(predictor, self.optimizer)
 
-    def my_share(self, indices: np.ndarray) -> np.ndarray:
-        """This rank's part of a batch. Without one it runs a stand-in, to keep in step."""
-        has_share = self.ranks.rank < len(indices)
-        return indices[self.ranks.rank :: self.ranks.count] if has_share else indices[:1]
-
     def find_gradients(
         self, step: int, plan: Sequence[np.ndarray], batches: Iterator[Batch]
     ) -> tuple[float, float]:
-        """This rank's summed loss and count. `batches` yields `my_share` of each of `plan`."""
+        """This rank's summed loss and count. `batches` yields its `share_of` each of `plan`."""
         # Seeded anew at each step, dropout needs no saved state to resume.
         self.generator.manual_seed(zlib.crc32(struct.pack("<3q", self.seed, step, self.ranks.rank)))
         for parameter in self.parameters:

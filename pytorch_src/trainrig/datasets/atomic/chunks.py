@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import zarr
 
-from trainrig.datasets.atomic.packed import Rows
+from trainrig.data.rows import Rows
 from trainrig.errors import DamagedRecordError, DataError
 
 WINDOW_BYTES = 32 * 2**20

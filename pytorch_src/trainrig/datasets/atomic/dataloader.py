@@ -11,7 +11,7 @@ from trainrig.data.plan import epoch_order, in_batches
 from trainrig.datasets.atomic.batch import Batch
 from trainrig.datasets.atomic.datasets import BatchTransform
 from trainrig.datasets.atomic.prefetching import BatchDatasetProtocol, Stream
-from trainrig.errors import ConfigError
+from trainrig.errors import ConfigError, require_whole
 
 
 class DataLoader:
@@ -39,14 +39,10 @@ class DataLoader:
         seed: int | None = None,
         shuffle_block: int | None = None,
     ) -> None:
-        for key, value, least in (
-            ("batch_size", batch_size, 1),
-            ("prefetch_factor", prefetch_factor, 0),
-            ("num_streams", num_streams, 0),
-            ("shuffle_block", 1 if shuffle_block is None else shuffle_block, 1),
-        ):
-            if value < least:
-                raise ConfigError(f"got {value}, but it takes at least {least}.", key)
+        require_whole(batch_size, "batch_size", 1)
+        require_whole(prefetch_factor, "prefetch_factor")
+        require_whole(num_streams, "num_streams")
+        require_whole(1 if shuffle_block is None else shuffle_block, "shuffle_block", 1)
         if batch_sampler is not None and (sampler is not None or shuffle):
             raise ConfigError("it decides the order, so drop sampler and shuffle.", "batch_sampler")
         self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
@@ -89,8 +85,7 @@ class DataLoader:
 
     def set_epoch_step(self, step: int) -> None:
         """Start the next pass at its batch `step`, without reading those before."""
-        if step < 0:
-            raise ConfigError(f"got {step}, but it takes at least 0.", "step")
+        require_whole(step, "step")
         self._skipped = step
 
     def __iter__(self) -> Iterator[Batch]:

@@ -19,7 +19,7 @@ from trainrig.datasets.atomic.prefetching import (
 from trainrig.datasets.atomic.reader import Metadata, ReaderProtocol, reads_packed
 from trainrig.datasets.atomic.schema import NEIGHBORS
 from trainrig.datasets.atomic.validation import validated
-from trainrig.errors import ConfigError, DataError
+from trainrig.errors import ConfigError, DataError, require_whole
 
 SampleTransform = Callable[[AtomicData, Metadata], Sample]
 BatchTransform = Callable[[Batch], Batch]
@@ -147,8 +147,7 @@ class InMemoryDataset(PrefetchingDataset):
     ) -> None:
         if (in_memory_batch is None) == (reader is None):
             raise ConfigError("Give InMemoryDataset either a batch or a reader.")
-        if chunk_size < 1:
-            raise ConfigError(f"got {chunk_size}, but it takes at least 1.", "chunk_size")
+        require_whole(chunk_size, "chunk_size", 1)
         super().__init__(num_workers=1)
         self.reader, self.pin_memory = reader, False
         self.target_device = None if device is None else choose_device(device)

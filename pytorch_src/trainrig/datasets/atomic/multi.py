@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trainrig.data.rows import pointers
 from trainrig.datasets.atomic.batch import Batch
-from trainrig.datasets.atomic.packed import Packed, as_positions, join, pointers
+from trainrig.datasets.atomic.packed import Packed, as_positions, join
 from trainrig.datasets.atomic.prefetching import (
     BatchDatasetProtocol,
     IndexLists,

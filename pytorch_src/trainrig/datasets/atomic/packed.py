@@ -7,18 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from trainrig.data.rows import Rows, pointers
 from trainrig.datasets.atomic.schema import NEIGHBORS
 from trainrig.errors import DataError
-
-LONG_RUN = 48
-"""From this many rows per sample, copying slices is faster than indexing rows."""
-
-
-def pointers(counts: np.ndarray) -> np.ndarray:
-    """(n + 1,) offsets for (n,) counts."""
-    offsets = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=offsets[1:])
-    return offsets
 
 
 def as_positions(indices: Any, count: int) -> np.ndarray:
@@ -30,35 +21,6 @@ def as_positions(indices: Any, count: int) -> np.ndarray:
     for index in given[(given < -count) | (given >= count)][:1]:
         raise IndexError(f"Index {index} is out of range for {count:,} samples.")
     return np.where(given < 0, given + count, given)
-
-
-class Rows:
-    """Runs of rows, one run per sample. All the fields of a level share them."""
-
-    def __init__(self, starts: np.ndarray, counts: np.ndarray) -> None:
-        self.starts, self.counts = starts, counts
-        self.offsets = pointers(counts)
-        self.total = int(self.offsets[-1])
-
-    @cached_property
-    def index(self) -> np.ndarray:
-        return np.arange(self.total) + np.repeat(self.starts - self.offsets[:-1], self.counts)
-
-    @cached_property
-    def _slices(self) -> list[slice]:
-        return list(map(slice, self.starts.tolist(), (self.starts + self.counts).tolist()))
-
-    def of(self, values: Any) -> Any:
-        """A copy of these rows of an array or a tensor."""
-        if isinstance(values, np.ndarray):
-            if self.total > LONG_RUN * len(self.counts):
-                return np.concatenate([values[run] for run in self._slices])
-            return values.take(self.index, axis=0)
-        import torch
-
-        if values.is_cpu and not values.requires_grad and values.dtype != torch.bfloat16:
-            return torch.from_numpy(self.of(values.numpy()))
-        return values.index_select(0, torch.from_numpy(self.index).to(values.device))
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,20 @@
-"""What the three datasets share: reading now or ahead of time, on threads and CUDA streams."""
+"""What the three datasets share: nvalchemi's calls for reading ahead, and CUDA streams."""
 
+import copy
 import operator
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Protocol, Self, runtime_checkable
 
 import torch
 
+from trainrig.data.prefetch import Prefetcher
 from trainrig.datasets.atomic.batch import Batch
 from trainrig.datasets.atomic.data import AtomicData, Device
 from trainrig.datasets.atomic.reader import Metadata
-from trainrig.errors import ConfigError, DataError
+from trainrig.errors import ConfigError, DataError, require_whole
 
 Sample = tuple[AtomicData, Metadata]
 IndexLists = Sequence[Sequence[int]]
@@ -71,12 +73,9 @@ class PrefetchingDataset(ABC):
     """A subclass says how to read samples and batches. This runs either now, or on a thread."""
 
     def __init__(self, num_workers: int) -> None:
-        if num_workers < 1:
-            raise ConfigError(f"got {num_workers}, but it takes at least 1.", "num_workers")
+        require_whole(num_workers, "num_workers", 1)
         self.num_workers = num_workers
-        self._pool: ThreadPoolExecutor | None = None
-        self._singles: dict[int, Future[Any]] = {}
-        self._fused: deque[Future[Any]] = deque()
+        self._ahead = Prefetcher(partial(ThreadPoolExecutor, num_workers, "trainrig-atomic"))
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -90,8 +89,8 @@ class PrefetchingDataset(ABC):
 
     def __getitem__(self, index: int) -> Sample:
         index = operator.index(index)
-        ahead = self._singles.pop(index, None)
-        return (_arrived(*ahead.result()) if ahead else self.read_many([index]))[0]
+        is_begun = index in self._ahead.keyed
+        return (_arrived(*self._ahead.take(index)) if is_begun else self.read_many([index]))[0]
 
     def __iter__(self) -> Iterator[Sample]:
         for start in range(0, len(self), SAMPLES_PER_READ):
@@ -111,8 +110,7 @@ class PrefetchingDataset(ABC):
     def prefetch(self, index: int, stream: Stream = None) -> None:
         """Start reading one sample, for `dataset[index]` to pick up."""
         index = operator.index(index)
-        if index not in self._singles:
-            self._singles[index] = self._submit(self.read_many, [index], stream)
+        self._ahead.start(_on_stream, self.read_many, [index], stream, key=index)
 
     def prefetch_batch(
         self, indices: Sequence[int], streams: Sequence[Stream] | None = None
@@ -128,35 +126,28 @@ class PrefetchingDataset(ABC):
     def prefetch_fused_batches(self, batch_index_lists: IndexLists, stream: Stream = None) -> None:
         """Start one read for several batches. Reads are picked up in the order of their start."""
         lists = [list(indices) for indices in batch_index_lists]
-        self._fused.append(self._submit(self.load_batches, lists, stream))
+        self._ahead.start(_on_stream, self.load_batches, lists, stream)
 
     def has_pending_fused_batches(self) -> bool:
-        return bool(self._fused)
+        return bool(self._ahead.queued)
 
     def get_fused_batches(self) -> Iterator[Batch]:
         """Wait for the oldest fused read and yield its batches, or raise what it raised."""
-        if not self._fused:
+        if not self._ahead.queued:
             raise RuntimeError("No fused prefetch is pending. Call prefetch_fused_batches first.")
-        return iter(_arrived(*self._fused.popleft().result()))
+        return iter(_arrived(*self._ahead.take()))
 
     @property
     def prefetch_count(self) -> int:
-        return len(self._singles) + len(self._fused)
+        return len(self._ahead.keyed) + len(self._ahead.queued)
 
     def cancel_prefetch(self, index: int | None = None) -> None:
         """Drop the read of one sample, or else all pending reads."""
-        for wanted in list(self._singles) if index is None else [index]:
-            if ahead := self._singles.pop(wanted, None):
-                ahead.cancel()
-        while index is None and self._fused:
-            self._fused.pop().cancel()
+        self._ahead.cancel(index)
 
     def close(self) -> None:
         """Drop pending reads, and wait for those that have begun."""
-        self.cancel_prefetch()
-        if self._pool:
-            self._pool.shutdown()
-            self._pool = None
+        self._ahead.close()
 
     def __enter__(self) -> Self:
         return self
@@ -165,11 +156,7 @@ class PrefetchingDataset(ABC):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pool": None, "_singles": {}, "_fused": deque()}
-
-    def _submit(self, read: Callable[[Any], list[Any]], what: Any, stream: Stream) -> Future[Any]:
-        self._pool = self._pool or ThreadPoolExecutor(self.num_workers, "trainrig-atomic")
-        return self._pool.submit(_on_stream, read, what, stream)
+        return vars(self) | {"_ahead": copy.copy(self._ahead)}  # A copy has no pending reads.
 
 
 def _on_stream(

@@ -9,15 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainrig.data.options import LoaderOptions
+from trainrig.data.options import CACHE_GB
 from trainrig.datasets.atomic.packed import Packed, as_positions
 from trainrig.datasets.atomic.store import AtomicStore, local_path
 from trainrig.errors import DataError
 
 Metadata = dict[str, Any]
 RawSample = tuple[dict[str, Tensor], Metadata]
-
-CACHE_GB: float = LoaderOptions.model_fields["cache_gb"].default
 
 
 @runtime_checkable

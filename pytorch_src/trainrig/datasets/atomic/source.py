@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from trainrig.data import Field, Record, Source
-from trainrig.datasets.atomic.packed import pointers
+from trainrig.data.rows import pointers
+from trainrig.data.source import SPLIT_SPELLINGS
 from trainrig.datasets.atomic.schema import KNOWN, NEIGHBORS
 from trainrig.datasets.atomic.store import AtomicStore
 from trainrig.datasets.atomic.structure_files import (
@@ -21,7 +22,6 @@ from trainrig.datasets.atomic.structures import STEPS, as_record
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.phrases import listed
 
-SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _LEVELS: dict[str, Any] = {"atom": "node", "edge": "edge", "system": "record"}
 
 
@@ -113,7 +113,7 @@ class AtomicSource(Source):
             columns["file"] = np.repeat([part.path.name for part in parts], sizes)
             self.ids = np.char.add(np.char.add(columns["file"], ":"), self._numbers.astype(str))
             stems = [plain_name(part.path).stem for part in parts]
-            if set(stems) <= SPLIT_NAMES:
+            if set(stems) <= SPLIT_SPELLINGS.keys():
                 columns.setdefault("split", np.repeat(stems, sizes))
         self.columns = columns
 

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from trainrig.data import Field
-from trainrig.data.cache import CHUNK_BYTES, Filling, open_store
+from trainrig.data.filling import CHUNK_BYTES, Filling, open_store
 from trainrig.data.options import LoaderOptions
 from trainrig.data.reader import Prepared
 from trainrig.datasets.atomic.chunks import StoredArray, require_size
 from trainrig.datasets.atomic.packed import Packed, renumbered, rows_of
 from trainrig.datasets.atomic.schema import NEIGHBORS, REQUIRED, check_layout, check_level
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
-from trainrig.files import absolute, read_json
+from trainrig.files import absolute, read_json, stamp_of
 from trainrig.phrases import counted, listed
 from trainrig.terminal import log
 
@@ -239,15 +239,11 @@ def _pointers(array: StoredArray) -> np.ndarray:
     return offsets
 
 
-def _list_files(root: Path) -> dict[str, dict[str, tuple[int, int]]]:
-    """By array, the size and time of each of its files."""
-    found: dict[str, dict[str, tuple[int, int]]] = {}
+def _list_files(root: Path) -> dict[str, dict[str, object]]:
+    """By array, the stamp of each of its files."""
+    found: dict[str, dict[str, object]] = {}
     for path in sorted(root.glob("*/*/**/*")):
         if path.is_file():
             group, name, *key = path.parts[len(root.parts) :]
-            status = path.stat()
-            found.setdefault(f"{group}/{name}", {})["/".join(key)] = (
-                status.st_size,
-                status.st_mtime_ns,
-            )
+            found.setdefault(f"{group}/{name}", {})["/".join(key)] = stamp_of(path)
     return found

@@ -14,6 +14,7 @@ from ase.io.formats import open_with_compression
 from trainrig.data import Field, Record
 from trainrig.datasets.atomic.structures import as_record, fields_of
 from trainrig.errors import DamagedRecordError, DataError
+from trainrig.files import stamp_of
 
 XYZ_SUFFIXES = (".xyz", ".extxyz")
 SUFFIXES = (*XYZ_SUFFIXES, ".traj", ".db", ".cif")
@@ -44,8 +45,7 @@ class StructureFile:
     synthetic = False
 
     def __init__(self, path: Path, keys: Mapping[str, str]) -> None:
-        status = path.stat()
-        self.path, self.stamp = path, (status.st_size, status.st_mtime_ns)
+        self.path, self.stamp = path, stamp_of(path)
         self.names: set[str] = set()
         """Everything that might be a label, for messages."""
         self._frames: list[Record | DamagedRecordError] = []

@@ -13,7 +13,7 @@ from trainrig.data import Batch
 from trainrig.datasets.atomic.neighbors import GRAPH
 from trainrig.datasets.atomic.scalers import ForceScale, ReferenceEnergies
 from trainrig.errors import ConfigError
-from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, to_numpy
+from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, one_each, to_numpy
 
 INPUTS = ("atomic_numbers", *GRAPH)
 
@@ -152,9 +152,4 @@ def _miss(predicted: Tensor, true: Tensor) -> Tensor:
 
 
 def _by_structure(values: Tensor, batch: Batch) -> np.ndarray:
-    """An object array that holds each structure's rows."""
-    parts = np.empty(len(batch.ids), object)
-    offsets = to_numpy(batch["atomic_numbers_offsets"])
-    for place, part in enumerate(np.split(to_numpy(values), offsets[1:-1])):
-        parts[place] = part
-    return parts
+    return one_each(np.split(to_numpy(values), to_numpy(batch["atomic_numbers_offsets"])[1:-1]))

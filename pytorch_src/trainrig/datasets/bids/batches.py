@@ -11,12 +11,12 @@ import numpy as np
 from torch import distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
-from trainrig.data.plan import epoch_order, in_batches
-from trainrig.data.workers import in_order
-from trainrig.datasets.bids.records import RecordSet, require_whole
+from trainrig.data.plan import epoch_order, in_batches, share_of
+from trainrig.data.prefetch import Prefetcher
+from trainrig.datasets.bids.records import RecordSet
 from trainrig.datasets.bids.slots import Slots
 from trainrig.datasets.bids.stacking import mapped
-from trainrig.errors import ConfigError
+from trainrig.errors import ConfigError, require_whole
 
 
 @dataclass(eq=False)
@@ -59,11 +59,9 @@ class RecordLoader(IterableDataset[Any]):
         epoch, fresh_seed = self.records.clock.get()
         seed = fresh_seed if self.records.seed is None else self.records.seed
         order = epoch_order(len(self.records), shuffle=self.shuffle, seed=seed, epoch=epoch)
-        shares = [
-            # A rank that a short batch leaves out repeats a record, so as to keep in step.
-            batch[self.rank :: self.world_size].tolist() or batch[:1].tolist()
-            for batch in in_batches(order, self.batch_size)[: len(self)]
-        ]
+        assert self.rank is not None and self.world_size is not None
+        batches = in_batches(order, self.batch_size)[: len(self)]
+        shares = [share_of(batch, self.rank, self.world_size).tolist() for batch in batches]
         if worker := get_worker_info():
             shares = shares[worker.id :: worker.num_workers]
             if not self._slots.shared:
@@ -73,10 +71,9 @@ class RecordLoader(IterableDataset[Any]):
     def _batches(self, shares: Sequence[list[int]], epoch: int) -> Iterator[Any]:
         read = partial(self._read, epoch=epoch)
         if self.in_flight == 1:
-            yield from map(read, shares)
-            return
-        with ThreadPoolExecutor(self.in_flight) as pool:
-            yield from in_order(pool, read, shares, ahead=self.in_flight - 1)
+            return map(read, shares)
+        threads = Prefetcher(partial(ThreadPoolExecutor, self.in_flight))
+        return threads.map(read, shares, ahead=self.in_flight - 1)
 
     def _read(self, indices: list[int], epoch: int) -> Any:
         slots, positions = self._slots, itertools.count()

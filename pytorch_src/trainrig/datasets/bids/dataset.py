@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, Self
 
+from trainrig.data.options import CACHE_GB
 from trainrig.datasets.bids.entities import NOT_ENTITIES, long_name, require_known, spelled
 from trainrig.datasets.bids.joining import derive_key, entities_of, join
 from trainrig.datasets.bids.records import Entry, RecordSet
@@ -23,7 +24,7 @@ class NoMatchError(DataError):
 class BIDSDataset:
     """The files of a BIDS folder, as they were named when it was opened."""
 
-    def __init__(self, root: str | os.PathLike[str], *, cache_gb: float = 20.0) -> None:
+    def __init__(self, root: str | os.PathLike[str], *, cache_gb: float = CACHE_GB) -> None:
         self.root, self.cache_gb = absolute(root), cache_gb
         if not cache_gb >= 0:
             raise ConfigError(f"got {cache_gb!r}, but expected 0 or more.", "cache_gb")
@@ -42,7 +43,7 @@ class BIDSDataset:
             )
 
     @classmethod
-    def open(cls, root: str | os.PathLike[str], *, cache_gb: float = 20.0) -> Self:
+    def open(cls, root: str | os.PathLike[str], *, cache_gb: float = CACHE_GB) -> Self:
         """Index `root`. Inflated `.nii.gz` files may take up `cache_gb` of the shared cache."""
         return cls(root, cache_gb=cache_gb)
 

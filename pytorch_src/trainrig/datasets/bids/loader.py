@@ -11,7 +11,7 @@ from pydantic import PositiveFloat
 from trainrig.config.schema import Spec
 from trainrig.data import Loader
 from trainrig.data.location import DATA_DIR_KEY, given_or_demo
-from trainrig.data.options import LoaderOptions
+from trainrig.data.options import ARGS, LoaderOptions
 from trainrig.data.recipe import Recipe
 from trainrig.data.selection import Selection
 from trainrig.datasets.bids import demo
@@ -25,7 +25,6 @@ from trainrig.errors import ConfigError
 from trainrig.phrases import counted, listed, suggestion
 from trainrig.terminal import log
 
-ARGS = "data_loader.args"
 VOXEL_SIZE_TOLERANCE = 0.1
 
 VoxelSize = Annotated[list[PositiveFloat], pydantic.Field(min_length=3, max_length=3)]

@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import math
-import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +12,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from trainrig.data.unpacked import unpacked
+from trainrig.data.cache import cached_file
 from trainrig.datasets.bids.tree import fetched
 from trainrig.errors import DamagedRecordError
-from trainrig.files import cache_root
+from trainrig.files import cache_root, stamp_of
 from trainrig.terminal import log
 
 UNPACKED_VERSION = 1
@@ -36,7 +35,7 @@ class Volume:
     def __init__(self, path: Path, cache_gb: float = 0) -> None:
         self.path, self.cache_gb = path, cache_gb
         with self._reading():
-            self._status = path.stat()
+            self._size, self._stamp = path.stat().st_size, stamp_of(path)
             with path.open("rb") as file:
                 self.is_compressed = file.read(2) == b"\x1f\x8b"
             with self._open() as file:
@@ -89,9 +88,9 @@ class Volume:
         if not self.is_compressed:
             flat = self._bytes_of(self.path, self._offset + self.nbytes)[self._offset :]
             return flat.view(self.stored_dtype).reshape(self.shape, order="F")
-        stamp = (str(self.path.resolve()), self._status.st_size, self._status.st_mtime_ns)
+        stamp = (str(self.path.resolve()), self._stamp)
         key = f"{hashlib.sha256(repr(stamp).encode()).hexdigest()[:32]}-nifti-v{UNPACKED_VERSION}"
-        path = unpacked(key, self.nbytes, self._inflate, self.cache_gb)
+        path = cached_file(key, self.nbytes, self._inflate, self.cache_gb)
         if path is None:
             if self.cache_gb:
                 _warn_of_no_room(cache_root(), self.cache_gb)
@@ -139,10 +138,7 @@ class Volume:
             raise self._damage(f"unpacks to far more than the {self.nbytes:,} bytes it declares")
 
     def _require_room(self) -> None:
-        size, declared = (
-            self._status.st_size,
-            f"its header declares {self.nbytes:,} bytes of voxels",
-        )
+        size, declared = self._size, f"its header declares {self.nbytes:,} bytes of voxels"
         if self.nbytes > MOST_BYTES:
             raise self._damage(f"is too large: {declared}, and the limit is {MOST_BYTES:,}")
         if self._offset + self.nbytes > size * (BEST_DEFLATE_RATIO if self.is_compressed else 1):
@@ -199,14 +195,6 @@ def open_volume(path: Path, cache_gb: float) -> Volume:
     """This process's volume for `path`, opened anew if the file has changed."""
     name = str(path)
     return _open_volume(name, cache_gb, stamp_of(name))
-
-
-def stamp_of(path: str | Path) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)  # noqa: PTH116 (this runs once per window)
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns
 
 
 @lru_cache(MOST_OPEN)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from trainrig.data.clock import SEEDS, Clock
 from trainrig.datasets.bids.entities import Value
 from trainrig.datasets.bids.joining import Key
 from trainrig.datasets.bids.lazy_tensor import Allocate, LazyTensor, Origin
@@ -17,7 +18,7 @@ from trainrig.datasets.bids.reference import BIDSReference, ReturnType
 from trainrig.datasets.bids.region import PlanError
 from trainrig.datasets.bids.stacking import resolved, stacked
 from trainrig.datasets.bids.tree import BIDSFile, fetched
-from trainrig.errors import ConfigError, DamagedRecordError
+from trainrig.errors import DamagedRecordError, require_whole
 from trainrig.phrases import counted, suggestion
 
 if TYPE_CHECKING:
@@ -68,27 +69,6 @@ class BIDSRecord(Mapping[str, Any]):
         return len(self.files) + len(self._entry.fields)
 
 
-class Clock:
-    """The epoch, and the seed of its order where the record set has none."""
-
-    def __init__(self, epoch: int = 0) -> None:
-        self._values: Any = np.zeros(2, np.int64)
-        self.set(epoch)
-
-    def set(self, epoch: int) -> None:
-        require_whole(epoch, "epoch")
-        np.asarray(self._values)[:] = epoch, secrets.randbits(32)
-
-    def get(self) -> list[int]:
-        return self._values.tolist()
-
-    def share(self) -> None:
-        """Let workers that outlive an epoch see the next one."""
-        import torch
-
-        self._values = torch.as_tensor(self._values).share_memory_()
-
-
 @dataclass(eq=False, repr=False)
 class RecordSet:
     """Records in the order of their keys. Make one with `BIDSDataset.records`."""
@@ -116,7 +96,7 @@ class RecordSet:
 
     @property
     def epoch(self) -> int:
-        return self.clock.get()[0]
+        return self.clock.epoch
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -136,7 +116,7 @@ class RecordSet:
     def select(self, fn: Callable[[Any], Any], seed: int | None = 0) -> Self:
         """A record set whose values are `fn(record)`. With `seed=None`, windows are never alike."""
         if seed is not None:
-            require_whole(seed, "seed")
+            require_whole(seed, "seed", below=SEEDS)
         return self._changed(functions=(*self.functions, fn), seed=seed)
 
     def subset(self, indices: Iterable[int]) -> Self:
@@ -199,11 +179,6 @@ class RecordSet:
         changed = copy.copy(self)
         vars(changed).update(changes, clock=Clock(self.epoch))
         return changed
-
-
-def require_whole(value: object, key: str, least: int = 0) -> None:
-    if not isinstance(value, int | np.integer) or not least <= value < 2**32:
-        raise ConfigError(f"got {value!r}, but expected a whole number from {least}.", key)
 
 
 def _whole_file(file: BIDSFile, kind: ReturnType) -> Any:

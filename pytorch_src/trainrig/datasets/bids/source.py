@@ -11,11 +11,12 @@ from trainrig.data import Field, Record, Source
 from trainrig.datasets.bids import columns, demo
 from trainrig.datasets.bids.dataset import BIDSDataset, NoMatchError
 from trainrig.datasets.bids.joining import derive_key, join
-from trainrig.datasets.bids.nifti import Volume, stamp_of
+from trainrig.datasets.bids.nifti import Volume
 from trainrig.datasets.bids.orientation import axes_for, orientation_of, turned
 from trainrig.datasets.bids.reference import BIDSReference
 from trainrig.datasets.bids.tree import BIDSFile
 from trainrig.errors import DamagedRecordError, DataError
+from trainrig.files import stamp_of
 from trainrig.phrases import counted, listed
 from trainrig.terminal import log
 

@@ -20,7 +20,7 @@ from trainrig.datasets.bids.source import UNLABELLED, BIDSSource
 from trainrig.datasets.bids.transforms import Window, window_shape
 from trainrig.errors import ConfigError
 from trainrig.phrases import listed, measured
-from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, to_numpy
+from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, one_each, to_numpy
 
 MOST_CLASSES = 256
 
@@ -134,7 +134,7 @@ class Segmentation(Task):
     def decode(self, output: Tensor, batch: Batch) -> Outputs:
         """`prediction` holds an (i, j, k) array of labels for each record."""
         # On the CPU, `max` finds the place along a middle axis many times faster than `argmax`.
-        return {"prediction": _one_each(self.labels[to_numpy(output.max(dim=1).indices)])}
+        return {"prediction": one_each(self.labels[to_numpy(output.max(dim=1).indices)])}
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         tally: Tally = {}
@@ -152,7 +152,7 @@ class Segmentation(Task):
 
     def baselines(self, batch: Batch) -> dict[str, Outputs]:
         labels = np.array(self.fitted["label_of_bin"], np.int16)[self._bins(batch)]
-        return {"intensity_threshold": {"prediction": _one_each(labels)}}
+        return {"intensity_threshold": {"prediction": one_each(labels)}}
 
     def write_batch(self, folder: Path, source: Source, batch: Batch, outputs: Outputs) -> None:
         if isinstance(source, BIDSSource):
@@ -205,11 +205,3 @@ class Segmentation(Task):
     def _dice(self, predicted: np.ndarray, batch: Batch) -> list[dict[int, float]]:
         masks = to_numpy(batch[self.target.name])
         return [scores.dice_by_label(*pair) for pair in zip(predicted, masks, strict=True)]
-
-
-def _one_each(volumes: np.ndarray) -> np.ndarray:
-    """An object array, since the volumes of other batches have other shapes."""
-    each = np.empty(len(volumes), object)
-    for position, volume in enumerate(volumes):
-        each[position] = volume
-    return each

@@ -3,9 +3,10 @@
 import logging
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, Self
 
+from trainrig.data.location import require_inside
 from trainrig.data.table import Kind
 from trainrig.datasets.croissant.view import View, ViewField, from_json_path
 from trainrig.errors import ConfigError, DataError
@@ -101,12 +102,6 @@ class Manifest:
             advice = suggestion(name, self.views)
             raise ConfigError(f"view '{name}' not found. {advice}", "data_loader.args.view")
         return self.views[name]
-
-
-def require_inside(path: str, owner: str) -> None:
-    parts = PurePosixPath(path.replace("\\", "/"))
-    if parts.is_absolute() or ".." in parts.parts or path[1:2] == ":":
-        raise DataError(f"{owner} names '{path}', which lies outside the data folder.")
 
 
 def _view_field(field: Any, by_id: dict[str, ViewField]) -> ViewField:

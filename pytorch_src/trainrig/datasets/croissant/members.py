@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainrig.data.location import require_inside
 from trainrig.data.table import canonical_id
-from trainrig.datasets.croissant.manifest import require_inside
 from trainrig.errors import DataError
+from trainrig.files import stamp_of
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
 LOOSE = -1
@@ -79,20 +80,11 @@ def find_members(
 def folder_stamp(root: Path) -> object:
     """A value that changes whenever `find_members(root)` would, and is quick to get."""
     return tuple(
-        (entry.path, entry.name.lower().endswith(".zip") and file_stamp(Path(entry)))
+        (entry.path, entry.name.lower().endswith(".zip") and stamp_of(entry.path))
         for folder in (root, root / "h5")
         if folder.is_dir()
         for entry in os.scandir(folder)
     )
-
-
-def file_stamp(path: Path) -> tuple[int, ...]:
-    """The change time shows an edit that kept the size and put the modification time back."""
-    try:
-        status = path.stat()
-    except OSError:  # Such as a dangling link, which reading will report.
-        return ()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def visible_files(folder: Path) -> list[Path]:

@@ -14,9 +14,10 @@ from trainrig.data.field import TEXT
 from trainrig.data.table import Kind, Table, read_table
 from trainrig.datasets.croissant import hdf5
 from trainrig.datasets.croissant.manifest import Manifest
-from trainrig.datasets.croissant.members import Members, file_stamp, find_members, visible_files
+from trainrig.datasets.croissant.members import Members, find_members, visible_files
 from trainrig.datasets.croissant.view import View
 from trainrig.errors import DamagedRecordError, DataError
+from trainrig.files import stamp_of
 from trainrig.phrases import listed, suggestion
 
 DEFAULT_TABLE = "process_parameters.csv"
@@ -120,7 +121,7 @@ class CroissantSource(Source):
 
     def stamps(self, indices: Sequence[int]) -> list[object]:
         # A CRC alone would not notice that a damaged zip has been fetched again.
-        stamp = cache(file_stamp)
+        stamp = cache(stamp_of)
         members = [self.members[index] for index in indices if self.members.present[index]]
         return [(member.name, member.crc, stamp(member.path)) for member in members]
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from trainrig.data.location import SYNTHETIC_MARK
 from trainrig.datasets.nps.simulation import simulate_event
-from trainrig.datasets.nps.source import SYNTHETIC_MARK
 from trainrig.errors import ConfigError
 from trainrig.terminal import progress_bar
 

@@ -13,6 +13,7 @@ from trainrig.datasets.nps import scores
 from trainrig.files import atomic_file, write_json, write_text
 from trainrig.phrases import inert
 from trainrig.tasks import Outputs
+from trainrig.tasks.base import one_each
 
 Hits = dict[str, np.ndarray]
 """Columns with a value for each hit. `event` holds its event's place, from 0."""
@@ -52,10 +53,7 @@ class Side:
 def by_event(hits: Hits, ptr: np.ndarray) -> Outputs:
     """Each column as an array of arrays, cut where `ptr` says that an event begins."""
     cuts = [slice(*ends) for ends in pairwise(ptr.tolist())]
-    return {
-        name: np.fromiter(map(values.__getitem__, cuts), object, len(cuts))
-        for name, values in hits.items()
-    }
+    return {name: one_each(map(values.__getitem__, cuts)) for name, values in hits.items()}
 
 
 def by_hit(outputs: Outputs, names: Iterable[str] | None = None) -> Hits:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trainrig.tasks.roc import area_under, roc_curve
+
 CLUSTER_SCORES = ("adjusted_rand", "homogeneity", "completeness", "v_measure", "fowlkes_mallows")
 
 
@@ -89,11 +91,10 @@ def trigger_scores(matrix: np.ndarray, truth: np.ndarray, logit: np.ndarray) -> 
         "average_precision": None,
     }
     if len(recalls) == 2:
-        ranks = np.unique(-logit, return_inverse=True)[1]
-        ones, zeros = np.bincount(ranks, truth), np.bincount(ranks, 1 - truth)
-        above = ones.cumsum()
-        scores["roc_auc"] = float(zeros @ (above - ones / 2) / (ones.sum() * zeros.sum()))
-        scores["average_precision"] = float(ones @ (above / (above + zeros.cumsum())) / ones.sum())
+        false, true = curve = roc_curve(logit, truth == 1)
+        precision = true[1:] / (true[1:] + false[1:])
+        scores["roc_auc"] = area_under(curve)
+        scores["average_precision"] = float(np.diff(true).astype(float) @ precision / true[-1])
     return scores
 
 

@@ -11,15 +11,14 @@ from typing import Any
 import numpy as np
 
 from trainrig.data import Field, Fields, Record, Source
-from trainrig.data.location import DATA_DIR_KEY
+from trainrig.data.location import DATA_DIR_KEY, SYNTHETIC_MARK
 from trainrig.datasets.nps import graphs
 from trainrig.datasets.nps.arrays import read_npy, read_pt
 from trainrig.datasets.nps.detector import NTIME
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
-from trainrig.files import absolute
+from trainrig.files import absolute, stamp_of
 from trainrig.phrases import listed
 
-SYNTHETIC_MARK = "SYNTHETIC.txt"
 READING_VERSION = 1
 """Raise it when a change outside this module alters what is read: it keys the cache."""
 WAVEFORMS = Field("x", "float32", (None, NTIME), "node")
@@ -165,7 +164,7 @@ class NpyEvents(Events):
 
     def stamps(self, indices: Sequence[int]) -> Sequence[object]:
         files = self.files.values()
-        return [[_stamp(f"{self.paths[index]}/{file}") for file in files] for index in indices]
+        return [[stamp_of(f"{self.paths[index]}/{file}") for file in files] for index in indices]
 
     def identity(self) -> Any:
         return READING_VERSION, self.files
@@ -203,7 +202,7 @@ class TorchEvents(Events):
         return graphs.as_graph(arrays, graphs.fields_like(arrays), {})
 
     def stamps(self, indices: Sequence[int]) -> Sequence[object]:
-        return [_stamp(self.paths[index]) for index in indices]
+        return [stamp_of(self.paths[index]) for index in indices]
 
     def identity(self) -> Any:
         return READING_VERSION
@@ -221,11 +220,3 @@ def _as_ids(names: list[str]) -> np.ndarray:
     """Numbers, if that loses nothing."""
     are_numbers = all(n.isdecimal() and len(n) < 19 and str(int(n)) == n for n in names)
     return np.array([int(name) for name in names] if are_numbers else names)
-
-
-def _stamp(path: str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns

@@ -12,6 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from trainrig.data.location import SYNTHETIC_MARK
 from trainrig.datasets.rddac import layout
 from trainrig.datasets.rddac.simulation import BLOCK, FAULT_LOSS, Part
 from trainrig.errors import ConfigError
@@ -51,7 +52,7 @@ def write_demo(folder: Path, records: int = DEFAULT_RECORDS, seed: int = 0) -> N
             archive = archives[str(part.settings()["geometry"])]
             archive.writestr(zipfile.ZipInfo(f"{part.id:04d}.h5"), hdf5_bytes(part))
             update(done)
-    (folder / "SYNTHETIC.txt").write_text(
+    (folder / SYNTHETIC_MARK).write_text(
         "Synthetic data in the layout of RDDAC. Nothing here was measured.\n"
         f"Scans are {SMALL_SCAN[0]} x {SMALL_SCAN[1]}, not 2000 x 3200.\n"
         f"In these parts one load cell loses {FAULT_LOSS:.0%} of its drawing force: "

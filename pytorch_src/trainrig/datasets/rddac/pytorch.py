@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from trainrig.data import Record
+from trainrig.data.clock import SEEDS, Clock
 from trainrig.data.plan import epoch_order
 from trainrig.data.where import Where
 from trainrig.datasets.rddac.experiments import DEFAULT_DATA_DIR, PathLike, select_experiments
@@ -52,13 +53,13 @@ class RDDACDataset(IterableDataset[Record]):
                 "yields only HDF5 fields. iter_view and RDDACDataLoader yield both."
             )
         self._field_specs = {name: (part.path, part.index) for name, part in parts.items()}
-        # In shared memory, so that persistent workers see `set_epoch`.
-        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+        self._clock = Clock()
+        self._clock.share()
         self._ranks_by_process: dict[int | None, tuple[int, int]] = {}
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the shuffled order of the next pass."""
-        self._epoch.fill_(epoch)
+        self._clock.set(int(epoch) % SEEDS)
 
     def __iter__(self) -> Iterator[Record]:
         return map(self._experiments.source.read_as_stored, self._share().tolist())
@@ -67,10 +68,6 @@ class RDDACDataset(IterableDataset[Record]):
         # `where` has done its work, and may be a lambda. A spawned worker is in no process
         # group, so it has to be told its parent's rank.
         return vars(self) | {"where": None, "_ranks_by_process": {os.getpid(): self._rank()}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._epoch.share_memory_()
 
     @cached_property
     def _sim_ids(self) -> list[int]:
@@ -103,8 +100,8 @@ class RDDACDataset(IterableDataset[Record]):
             )
         # Shares are cut before the shuffle, so they are disjoint even if ranks differ in seed.
         share = readable[rank::ranks][worker::workers]
-        seed = (self.seed + SEEDS_APART * (rank * workers + worker)) % 2**32
-        epoch = int(self._epoch) % 2**32
+        seed = (self.seed + SEEDS_APART * (rank * workers + worker)) % SEEDS
+        epoch = self._clock.epoch
         return share[epoch_order(len(share), shuffle=self.shuffle, seed=seed, epoch=epoch)]
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
+from trainrig.data.clock import Clock
 from trainrig.datasets.shards.batches import SampleBatch
 from trainrig.datasets.shards.errors import SampleIndexError, SampleKeyError, SampleTypeError
 from trainrig.datasets.shards.index import Index, list_shard
@@ -137,7 +138,11 @@ class Dataset(Generic[T]):
         `shuffle_block`, runs of that many neighbours stay together, which suits slow disks.
         """
         return self._stream(
-            batch_size=batch_size, shuffle=True, seed=seed, epoch=epoch, shuffle_block=shuffle_block
+            batch_size=batch_size,
+            shuffle=True,
+            seed=seed,
+            shuffle_block=shuffle_block,
+            clock=Clock(epoch),
         )
 
     def head(self, n: int = 5) -> list[T]:

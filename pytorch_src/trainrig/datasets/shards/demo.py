@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from trainrig.data.location import SYNTHETIC_MARK
 from trainrig.datasets.shards.samples import packable
-from trainrig.datasets.shards.source import SYNTHETIC_MARK
 from trainrig.datasets.shards.writing import write_keyed
 from trainrig.errors import ConfigError
 

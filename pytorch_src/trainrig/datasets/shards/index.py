@@ -1,7 +1,6 @@
 """Random access to the samples of several shards."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,18 +11,17 @@ import msgpack
 import numpy as np
 
 from trainrig.data import Field
-from trainrig.data.cache import Filling, open_store
-from trainrig.data.options import LoaderOptions
+from trainrig.data.filling import Filling, open_store
+from trainrig.data.options import CACHE_GB, LoaderOptions
 from trainrig.data.reader import Prepared
 from trainrig.datasets.shards.tars import list_samples
 from trainrig.errors import DamagedRecordError, DataError
+from trainrig.files import Stamp, stamp_of
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 BYTES_WORTH_CACHING = 2**24
 RUN_BYTES, RUN_SAMPLES = 2**22, 1024
 
-Stamp = tuple[int, int]
-"""A file's size and modification time."""
 Listing = dict[str, Any]
 """What a scan finds in one shard, as msgpack values. It has `keys`, `offsets` and `sizes`."""
 
@@ -34,25 +32,16 @@ def list_shard(path: Path) -> Listing:
     return {"stamp": stamp, "keys": keys, "offsets": offsets, "sizes": sizes}
 
 
-def stamp_of(path: Path | int) -> Stamp:
-    try:
-        status = os.stat(path)  # noqa: PTH116 (it takes a descriptor too)
-    except OSError as cause:
-        raise DamagedRecordError(f"Cannot read the shard {path}: {cause.strerror}.") from cause
-    return status.st_size, status.st_mtime_ns
-
-
 def scan_once(
     scan: Callable[[Path], Listing], paths: Sequence[Path], options: LoaderOptions
 ) -> Iterator[Listing | DamagedRecordError]:
     """`scan` of each shard. The shared cache keeps the results for as long as no shard changes."""
-    statuses = [path.stat() for path in paths if path.exists()]
+    stamps = [stamp_of(path) for path in paths]
     store = None
-    if options.cache and sum(status.st_size for status in statuses) >= BYTES_WORTH_CACHING:
-        stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
+    if options.cache and sum(stamp[0] for stamp in stamps if stamp) >= BYTES_WORTH_CACHING:
         key = repr([INDEX_VERSION, scan.__name__, list(map(str, paths)), stamps])
         # An index is small, and most needed when the samples are beyond the budget.
-        budget = max(options.cache_gb, LoaderOptions().cache_gb)
+        budget = max(options.cache_gb, CACHE_GB)
         filling = Filling(
             partial(_scan_for_store, scan, paths),
             range(len(paths)),
@@ -189,7 +178,8 @@ class Index:
             file = path.open("rb", buffering=0)
         except OSError as cause:
             raise DataError(f"Cannot read the shard {path}: {cause.strerror}.") from cause
-        if stamp_of(file.fileno()) != self.stamps[shard]:
+        # A new owner or link alters the change time, and must not end an epoch.
+        if (stamp_of(file.fileno()) or ())[:2] != self.stamps[shard][:2]:
             file.close()
             raise DataError(f"The shard {path} has changed since it was indexed. Open it anew.")
         return file

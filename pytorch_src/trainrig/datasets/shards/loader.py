@@ -6,6 +6,7 @@ from typing import Any
 
 from trainrig.data import Loader
 from trainrig.data.location import DATA_DIR_KEY, given_or_demo
+from trainrig.data.options import ARGS
 from trainrig.datasets.shards import demo
 from trainrig.datasets.shards.arrays import looks_like_array
 from trainrig.datasets.shards.patterns import as_location, find_shards
@@ -14,8 +15,6 @@ from trainrig.datasets.shards.source import ShardSource
 from trainrig.errors import ConfigError, DataError
 from trainrig.phrases import counted, listed, suggestion
 from trainrig.terminal import log
-
-ARGS = "data_loader.args"
 
 
 class ShardDataLoader(Loader):

@@ -9,14 +9,13 @@ import numpy as np
 
 from trainrig.data import Record, Source
 from trainrig.data.field import TEXT
+from trainrig.data.location import SYNTHETIC_MARK
 from trainrig.data.options import LoaderOptions
 from trainrig.datasets.shards.arrays import looks_like_array
 from trainrig.datasets.shards.index import Index, scan_once
 from trainrig.datasets.shards.samples import decode_array, unpack
 from trainrig.datasets.shards.survey import Survey, numbers_in, survey_shard
 from trainrig.errors import DamagedRecordError, DataError
-
-SYNTHETIC_MARK = "SYNTHETIC.txt"
 
 
 class ShardSource(Source):

@@ -5,14 +5,15 @@ import secrets
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
 
+from trainrig.data.clock import SEEDS, Clock
 from trainrig.data.plan import epoch_order
 from trainrig.datasets.shards.batches import SampleBatch
-from trainrig.errors import ConfigError
+from trainrig.errors import require_whole
 
 
 @dataclass(eq=False)
@@ -29,20 +30,32 @@ class Stream:
     batch_size: int | None = None
     shuffle: bool = False
     seed: int | None = None
-    epoch: int = 0
     shuffle_block: int | None = None
+    clock: Clock = field(default_factory=Clock)
 
     def __post_init__(self) -> None:
-        for name, least in (("batch_size", 1), ("shuffle_block", 1), ("seed", 0), ("epoch", 0)):
-            require_whole(name, getattr(self, name), least)
+        for name in ("batch_size", "shuffle_block"):
+            if (value := getattr(self, name)) is not None:
+                require_whole(value, name, 1)
+        if self.seed is not None:
+            require_whole(self.seed, "seed", below=SEEDS)
         self._entropy, self._passes = secrets.randbits(32), 0
         # Subclassing would make everyone wait for torch, which only DataLoader's users need.
         if torch_data := sys.modules.get("torch.utils.data"):
             torch_data.IterableDataset.register(Stream)
+            if self.seed is not None:
+                self.clock.share()
+
+    @property
+    def epoch(self) -> int:
+        return self.clock.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self.clock.set(epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """With a seed, choose the order of the next pass."""
-        require_whole("epoch", epoch, 0)
+        """With a seed, choose the order of the next pass, in persistent workers too."""
         self.epoch = epoch
 
     def __iter__(self) -> Iterator[Any]:
@@ -80,12 +93,3 @@ class Stream:
     def _batches(self, samples: Iterator[Any]) -> Iterator[Any]:
         while batch := list(itertools.islice(samples, self.batch_size)):
             yield SampleBatch(batch)
-
-
-def require_whole(name: str, value: object, least: int) -> None:
-    """`value` is None, or a whole number that NumPy's generators take."""
-    is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
-    if value is not None and not (is_whole and least <= value < 2**32):  # type: ignore[operator]
-        raise ConfigError(
-            f"got {value!r}, but expected a whole number from {least} to 2**32 - 1.", name
-        )

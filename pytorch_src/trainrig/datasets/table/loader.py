@@ -5,6 +5,7 @@ from typing import Any
 
 from trainrig.data import Loader
 from trainrig.data.location import DATA_DIR_KEY
+from trainrig.data.options import ARGS
 from trainrig.data.table import Kind, kind_of
 from trainrig.datasets.table.source import SUFFIXES, TableSource
 from trainrig.errors import ConfigError
@@ -30,7 +31,7 @@ class TableDataLoader(Loader):
         columns: dict[str, Kind] | None = None,
         **options: Any,
     ) -> None:
-        given = self.Options.parse(options, "data_loader.args")
+        given = self.Options.parse(options, ARGS)
         named = [*given.input_names, *given.target_names, *(columns or ())]
         source = TableSource(_find_table(data_dir), id_column, columns or {}, named)
         if given.target_names and not given.input_names:

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from trainrig.data import Field, Record, Source
+from trainrig.data.location import require_inside
 from trainrig.data.table import Kind, Table, read_table
 from trainrig.datasets.table.parquet import read_parquet
 from trainrig.errors import DamagedRecordError, DataError
+from trainrig.files import stamp_of
 
 PARQUET = (".parquet", ".pq")
 SUFFIXES = (".csv", ".tsv", *PARQUET)
@@ -36,6 +38,9 @@ class TableSource(Source):
         self.ids, self.names = np.array(self.table.ids), list(self.table.columns)
         self.files = {n: cells for n, cells in self.table.columns.items() if _names_arrays(cells)}
         self.columns = {n: c for n, c in self.table.columns.items() if n not in self.files}
+        for cells in self.files.values():
+            for index, cell in enumerate(cells.tolist()):
+                require_inside(cell, self.locate(index))
 
     @cached_property
     def fields(self) -> dict[str, Field]:  # type: ignore[override]
@@ -52,8 +57,7 @@ class TableSource(Source):
 
     def stamps(self, indices: Sequence[int]) -> list[object]:
         paths = [self._path(name, index) for index in indices for name in self.files]
-        found = [(path, path.stat()) for path in paths if path.is_file()]
-        return [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in found]
+        return [(path, stamp_of(path)) for path in paths]
 
     def split_order(self) -> np.ndarray:
         return np.argsort(self.ids, kind="stable")
@@ -66,10 +70,7 @@ class TableSource(Source):
         return self.columns[name]
 
     def _path(self, name: str, index: int) -> Path:
-        written = Path(str(self.files[name][index]).replace("\\", "/"))
-        if written.is_absolute() or ".." in written.parts:
-            raise DataError(f"{self.locate(index)}: '{written}' lies outside the table's folder.")
-        return self.location.parent / written
+        return self.location.parent / str(self.files[name][index]).replace("\\", "/")
 
     def _describe(self, name: str) -> Field:
         failure = "none of its files is on disk."

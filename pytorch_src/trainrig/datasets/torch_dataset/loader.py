@@ -11,6 +11,7 @@ from trainrig.config import Spec
 from trainrig.config.factory import build
 from trainrig.data import Field, Loader, Record, Source
 from trainrig.data.field import TEXT
+from trainrig.data.options import ARGS
 from trainrig.errors import ConfigError, DamagedRecordError
 
 KEY = "data_loader.args.dataset"
@@ -32,7 +33,7 @@ class TorchDatasetLoader(Loader):
         source = _Items(dataset)
         if "target" in source.fields:
             options["target"] = options.get("target") or "target"
-        given = self.Options.parse(options, "data_loader.args")
+        given = self.Options.parse(options, ARGS)
         if given.target_names and not given.input_names:
             options["inputs"] = [name for name in source.fields if name not in given.target_names]
         super().__init__(source, **options)
