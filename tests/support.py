@@ -50,8 +50,9 @@ class Result:
         assert "Traceback" not in self.err
         assert self.err.count("error: ") == 1, self.err
         message = self.err.partition("error: ")[2]
-        for word in words:
-            assert str(word) in message
+        for word in map(str, words):
+            # A path in the message holds the test's own name, and so words that it looks for.
+            assert word in (message if "/test_" in word else re.sub(r"/test_\w+", "", message))
         return self
 
 

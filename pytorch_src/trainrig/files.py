@@ -46,12 +46,15 @@ def read_text(path: Path, error: type[TrainrigError]) -> str:
 
 
 def read_json(path: Path, error: type[TrainrigError]) -> dict[str, Any]:
+    text = read_text(path, error)
     try:
-        content = json.loads(read_text(path, error))
+        content = json.loads(text)
     except json.JSONDecodeError as cause:
         raise error(
             f"{path}, line {cause.lineno}: the JSON is broken or cut short ({cause.msg})."
         ) from cause
+    except ValueError as cause:
+        raise error(f"{path} holds a number with too many digits.") from cause
     except RecursionError:
         raise error(f"{path} is nested too deeply.") from None
     if not isinstance(content, dict):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainrig.data import Batch, Field
+from trainrig.data.field import TEXT, as_text
 from trainrig.errors import ConfigError
 from trainrig.phrases import listed
 from trainrig.tasks.base import to_numpy, valid_of
@@ -213,7 +214,8 @@ class CategoryScaler(Scaler):
     def codes(self, values: np.ndarray) -> np.ndarray:
         """A value in another letter case counts, if only one category can be meant."""
         if self._vocabulary is None:
-            self._vocabulary = np.array(self.categories)
+            is_text = self.field.dtype == TEXT
+            self._vocabulary = as_text(self.categories) if is_text else np.array(self.categories)
         codes = np.minimum(self._vocabulary.searchsorted(values), len(self._vocabulary) - 1)
         for place in np.flatnonzero(self._vocabulary[codes] != values):
             folded = str(values[place]).casefold()

@@ -1,6 +1,7 @@
 """The commands, and the one place where errors become messages."""
 
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ COMMANDS = {
     "compare": "set runs side by side",
     "export": "write a trained model as ONNX",
 }
+_OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|MemoryError")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -45,6 +47,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if advice := missing_extra(error):
             return explain(ConfigError(advice))
         raise
+    except (MemoryError, RuntimeError) as error:
+        cause = str(error).strip().rpartition("\n")[2]  # That of a rank ends its traceback.
+        is_memory = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(cause)
+        if not is_memory or os.environ.get("TRAINRIG_TRACEBACK"):
+            raise
+        advice = "Try a smaller batch_size, length or model, or a lower trainer.resident_gb."
+        print(f"error: Out of memory. {advice}\n{cause}".strip(), file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT

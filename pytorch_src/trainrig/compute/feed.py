@@ -21,7 +21,7 @@ class Feed:
     def __init__(self, loader: Loader, predictor: Predictor, resident_gb: float = 0) -> None:
         self.loader, self.device = loader, predictor.device
         self._resident: dict[str, Any] | None = None
-        if _resident_bytes(loader) <= resident_gb * 1e9:
+        if _resident_bytes(loader, predictor) <= resident_gb * 1e9:
             whole = next(loader.batches([loader.indices])).to(self.device)
             if type(whole) is FieldBatch:
                 self._resident = dict(whole.items()) | predictor.scaling.in_advance(whole)
@@ -72,7 +72,7 @@ class _Rows:
         return self
 
 
-def _resident_bytes(loader: Loader) -> float:
+def _resident_bytes(loader: Loader, predictor: Predictor) -> float:
     """Infinite if the records change each epoch, are ragged, or were asked to come from workers."""
     fields = loader.fields.values()
     if loader.options.augment or loader.options.num_workers:
@@ -80,7 +80,8 @@ def _resident_bytes(loader: Loader) -> float:
     if any(field.level in ("node", "edge") or None in field.shape for field in fields):
         return math.inf
     raw_and_scaled, sizes = 8 + 4, [math.prod(size or 0 for size in f.shape) for f in fields]
-    return raw_and_scaled * len(loader.indices) * sum(sizes)
+    one_hot = [len(predictor.scaling.categories(name) or ()) for name in predictor.recipe.inputs]
+    return raw_and_scaled * len(loader.indices) * (sum(sizes) + sum(one_hot))
 
 
 def _copied_ahead(batches: Iterable[Any], device: torch.device) -> Iterator[Batch]:

@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.types import Override
-from hydra.core.utils import setup_globals
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from trainrig.config import presets
 from trainrig.config.formats import FORMATS
+from trainrig.config.interpolation import resolved
 from trainrig.config.layers import flatten, lay_over
 from trainrig.config.overrides import as_layers
 from trainrig.config.reading import read_settings
@@ -34,7 +32,7 @@ class Composition:
 
     def settings(self) -> dict[str, Any]:
         merged: dict[str, Any] = reduce(lay_over, (layer for _, layer in self.layers), {})
-        return _resolved(merged) if self.interpolate else merged
+        return resolved(merged) if self.interpolate else merged
 
     @contextmanager
     def naming_files(self) -> Iterator[None]:
@@ -144,19 +142,6 @@ def _frozen_layers(
     chosen = Composition(presets.preset_layers(choices)).settings() if choices else {}
     kept = {key: value for key, value in settings.items() if key not in {*choices, "run_dir"}}
     return [(file, kept), (None, {group: chosen.get(group) for group in choices})]
-
-
-def _resolved(settings: dict[str, Any]) -> dict[str, Any]:
-    if "${" not in repr(settings):
-        return settings
-    setup_globals()  # Hydra's `${now:...}`.
-    try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(settings), resolve=True)
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"{str(error).splitlines()[0]}.", error.full_key or None) from None
-    except RecursionError:
-        raise ConfigError("Settings refer to each other in a circle, through ${...}.") from None
-    return resolved
 
 
 def _overlaps(written: str, blamed: str | None) -> bool:

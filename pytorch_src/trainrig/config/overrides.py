@@ -1,12 +1,14 @@
 """`key=value` arguments, in Hydra's grammar but without its need for quotes and `+`."""
 
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from trainrig.config.reading import MAX_DEPTH
 from trainrig.errors import ConfigError
 
 PATH_KEYS = {"data_dir", "run_dir", "runs_dir", "run", "data", "out", "resume", "init_from"}
@@ -48,6 +50,9 @@ def _parse(argument: str, sweep: bool) -> Override:
     is_path = key.split(".")[-1].lstrip("+") in PATH_KEYS and not (sweep and "," in value)
     if "=" not in argument and not argument.startswith("~"):
         raise ConfigError(f"'{argument}' is not of the form key=value. A file needs -c before it.")
+    nesting = accumulate((letter in "[{") - (letter in "]}") for letter in value)
+    if key.count(".") + max(nesting, default=0) > MAX_DEPTH:
+        raise ConfigError(f"'{argument[:40]}...' is nested over {MAX_DEPTH} deep.")
     try:
         return parser.parse_overrides([as_text if is_path and is_plain else argument])[0]
     except HydraException as error:

@@ -62,6 +62,12 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings or {}
 
 
+def depth_of(value: object) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
+
+
 def to_yaml(settings: object) -> str:
     """Text that `read_settings`, and any other YAML reader, reads back as `settings`."""
 
@@ -84,7 +90,10 @@ def _parse_json(text: str) -> Any:
             mapping[key] = value
         return mapping
 
-    return json.loads(text, object_pairs_hook=without_repeats)
+    settings = json.loads(text, object_pairs_hook=without_repeats)
+    if depth_of(settings) > MAX_DEPTH:
+        raise RecursionError
+    return settings
 
 
 def _parse_yaml(text: str) -> Any:

@@ -1,6 +1,6 @@
 """What a named value of a record is: its type, shape, channels and units."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
@@ -101,6 +101,13 @@ Fields = Mapping[str, Field]
 
 def has_volumes(fields: Fields) -> bool:
     return any(field.level == "voxel" for field in fields.values())
+
+
+def as_text(values: Sequence[str]) -> np.ndarray:
+    """NumPy pads all texts to the longest. Where that would waste much, they stay objects."""
+    lengths = list(map(len, values))
+    padded = len(lengths) * max(lengths, default=0)
+    return np.array(values, object if padded > max(2**26, 20 * sum(lengths)) else str)
 
 
 def is_missing(values: np.ndarray) -> np.ndarray:

@@ -1,13 +1,16 @@
 """Bringing tables of unequal length to one number of rows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from trainrig.data.field import Field, Fields, Record
+from trainrig.data.field import TEXT, Field, Fields, Record
 from trainrig.data.transform import Transform
-from trainrig.errors import DamagedRecordError
+from trainrig.errors import ConfigError, DamagedRecordError
+
+MOST_BYTES = 2 * 2**30
 
 
 def resample(values: np.ndarray, length: int) -> np.ndarray:
@@ -34,6 +37,14 @@ class FitLength(Transform):
 
     def __init__(self, field: Field, length: int, padded: bool) -> None:
         self.name, self.length, self.padded = field.name, length, padded
+        itemsize = 1 if field.dtype == TEXT else np.dtype(field.dtype).itemsize
+        row_bytes = math.prod(size or 1 for size in field.shape[1:]) * itemsize
+        if length * row_bytes > MOST_BYTES:
+            raise ConfigError(
+                f"with {length:,} rows, each '{field.name}' takes {length * row_bytes:,} bytes, "
+                f"and the limit is {MOST_BYTES:,}.",
+                "data_loader.args.length",
+            )
         self.old_mask = field.mask
         self.mask = field.mask or (f"{field.name}_mask" if padded else None)
         self.reads = [name for name in (self.name, self.old_mask) if name]

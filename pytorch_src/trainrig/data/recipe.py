@@ -88,8 +88,8 @@ class Pipeline:
             record = record | transform(record, fields)
         prepared = {name: _as_declared(record[name], field) for name, field in self.fields.items()}
         for name, values in prepared.items():
-            if self.fields[name].level == "row" and not len(values):
-                raise DamagedRecordError(f"'{name}' has no rows.")
+            if self.fields[name].level == "row" and not values.size:
+                raise DamagedRecordError(f"'{name}' has no {'values' if len(values) else 'rows'}.")
         for name in self._finite:
             missing, mask = is_missing(prepared[name]), self.fields[name].mask
             if (missing[prepared[mask]] if mask else missing).any():

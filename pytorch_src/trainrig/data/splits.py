@@ -98,7 +98,7 @@ def _classes(source: Source, options: LoaderOptions) -> np.ndarray:
     target = next(iter(options.target_names), "")
     if target in source.columns:
         labels, classes = np.unique(source.columns[target], return_inverse=True)
-        if labels.dtype.kind in "Ub" or len(labels) <= min(
+        if labels.dtype.kind in "UOb" or len(labels) <= min(
             MOST_CLASSES_TO_STRATIFY, len(source) / 2
         ):
             return classes

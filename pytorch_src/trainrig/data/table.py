@@ -5,6 +5,7 @@ import io
 import itertools
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Literal
 
 import numpy as np
 
-from trainrig.data.field import TEXT, Field
+from trainrig.data.field import TEXT, Field, as_text
 from trainrig.errors import DataError
 from trainrig.files import read_text
 from trainrig.phrases import listed, suggestion
@@ -109,7 +110,7 @@ def read_table(
         except DataError as error:
             if name in kinds:
                 raise
-            columns[name], doubts[name] = np.array(column, str), str(error)
+            columns[name], doubts[name] = as_text(column), str(error)
     return Table(path, ids, columns, lines, doubts)
 
 
@@ -122,18 +123,17 @@ def _find_header(
 ) -> tuple[str, int, str]:
     """The separator, the header's line and the name that it was known by, below any title."""
     top = text.split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES]
+    readings = [
+        (separator, number, _names_in(line, separator))
+        for number, line in enumerate(top, start=1)
+        for separator in sorted(SEPARATORS, key=line.count, reverse=True)
+    ]
     # A title may be the id column's name, so a line with no other name is the last resort.
     for fewest_names, id_name in itertools.product((2, 1), [*id_names, *(landmarks or ())]):
-        for number, line in enumerate(top, start=1):
-            for separator in sorted(SEPARATORS, key=line.count, reverse=True):
-                names = next(
-                    csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), []
-                )
-                if (
-                    _folded(id_name) in map(_folded, names)
-                    and sum(map(bool, names)) >= fewest_names
-                ):
-                    return separator, number, id_name
+        folded = _folded(id_name)
+        for separator, number, names in readings:
+            if folded in names and names.total() >= fewest_names:
+                return separator, number, id_name
     first = next((line for line in top if line.strip()), "")
     if landmarks is not None and not landmarks and first:
         return max(SEPARATORS, key=first.count), top.index(first) + 1, ""
@@ -142,6 +142,14 @@ def _find_header(
         f"{path} has no header with the {wanted}, separated by commas, "
         f"semicolons or tabs. The file starts: {first[:80]!r}."
     )
+
+
+def _names_in(line: str, separator: str) -> Counter[str]:
+    try:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:  # With the wrong separator, a wide line is one cell that is too long.
+        cells = []
+    return Counter(_folded(cell) for cell in cells if cell)
 
 
 def _rows(path: Path, text: str, separator: str, first: int) -> Iterator[tuple[int, list[str]]]:
@@ -162,8 +170,7 @@ def _rows(path: Path, text: str, separator: str, first: int) -> Iterator[tuple[i
 def _by_column(
     path: Path, header: list[str], header_line: int, rows: list[tuple[int, list[str]]]
 ) -> dict[str, list[str]]:
-    named = [name for name in header if name]
-    if repeated := sorted({name for name in named if named.count(name) > 1}):
+    if repeated := sorted(name for name, count in Counter(header).items() if name and count > 1):
         raise DataError(f"{path}, line {header_line}: the header has {listed(repeated)} twice.")
     width = max(place for place, name in enumerate(header) if name) + 1
     for line, cells in rows:
@@ -175,6 +182,9 @@ def _by_column(
 
 
 def _ids(path: Path, cells: list[str], lines: np.ndarray, whole: bool) -> list[int | str]:
+    if as_text(cells).dtype == object:
+        length, line = max(zip(map(len, cells), lines, strict=True))
+        raise DataError(f"{path}, line {line}: an id of {length:,} characters is not usable.")
     first_line: dict[int | str, int] = {}
     for cell, line in zip(cells, lines, strict=True):
         id = canonical_id(cell)
@@ -205,7 +215,7 @@ class _Parser:
 
     def parse(self, name: str, cells: list[str], kind: Kind) -> np.ndarray:
         if kind == "text":
-            return np.array(cells, str)
+            return as_text(cells)
         by_cell = {cell: self._value(name, cells, cell, kind) for cell in dict.fromkeys(cells)}
         self._refuse_thousands(name, cells, list(by_cell))
         values = np.array([by_cell[cell] for cell in cells], float)

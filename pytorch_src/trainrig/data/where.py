@@ -50,7 +50,7 @@ def _meets(values: np.ndarray, condition: Any, key: str) -> np.ndarray:
         return passing
     listed = condition if isinstance(condition, list | tuple | set) else [condition]
     wanted = [_like(values, value, key) for value in listed]
-    if values.dtype.kind == "U":
+    if values.dtype.kind in "UO":
         for value in np.setdiff1d(np.array(wanted, str), values):
             raise ConfigError(f"no row has '{value}'. {suggestion(value, np.unique(values))}", key)
     return np.isin(values, wanted)
@@ -58,7 +58,7 @@ def _meets(values: np.ndarray, condition: Any, key: str) -> np.ndarray:
 
 def _like(values: np.ndarray, value: Any, key: str) -> Any:
     """`value` in the type of the column, so that a comparison means what it says."""
-    if values.dtype.kind == "U":
+    if values.dtype.kind in "UO":
         return str(value)
     try:
         return float(_SWITCH_WORDS.get(str(value).casefold(), value))

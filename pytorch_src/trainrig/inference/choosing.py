@@ -122,7 +122,7 @@ def _as_far_as_it_applies(where: Mapping[str, Any], source: Source) -> dict[str,
     """Training's filter, less the columns and the listed values that this data lacks."""
     kept = {name: condition for name, condition in where.items() if name in source.columns}
     for name, condition in kept.items():
-        if isinstance(condition, list) and source.columns[name].dtype.kind == "U":
+        if isinstance(condition, list) and source.columns[name].dtype.kind in "UO":
             kept[name] = [value for value in condition if str(value) in source.columns[name]]
     return kept
 

@@ -30,6 +30,10 @@ def load_checkpoint(run: Path) -> dict[str, Any]:
         raise RunError(f"{run / 'checkpoints'} holds no checkpoint, so the run cannot be resumed.")
     try:
         with zipfile.ZipFile(paths[-1]) as archive:
+            if any(member.compress_type for member in archive.infolist()):
+                raise RunError(
+                    f"The checkpoint {paths[-1]} is compressed, so trainrig did not write it."
+                )
             if archive.testzip():
                 raise zipfile.BadZipFile
         state = torch.load(paths[-1], map_location="cpu", weights_only=True)

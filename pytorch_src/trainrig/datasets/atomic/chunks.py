@@ -10,6 +10,7 @@ import numpy as np
 import zarr
 
 from trainrig.data.rows import Rows
+from trainrig.datasets.atomic.codecs import bounded
 from trainrig.errors import DamagedRecordError, DataError
 
 WINDOW_BYTES = 32 * 2**20
@@ -36,7 +37,7 @@ class StoredArray:
 
     def __init__(self, root: Path, key: str, rows: int) -> None:
         self.key, self.rows = key, rows
-        self._array = array = open_array(root, key)
+        self._array = array = bounded(open_array(root, key))
         if array.dtype.kind not in "biuf" or not array.shape or not all(array.chunks):
             raise DataError(f"{key} is not an array of numbers.")
         if array.shape[0] < rows:

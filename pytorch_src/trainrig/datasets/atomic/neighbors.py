@@ -72,6 +72,8 @@ def find_neighbors(
     box = np.where(pbc[:, None], cell, 0.0)
     if pbc.any():
         _require_room(box[pbc], len(positions), cutoff)
+    if len(positions) > MOST_NEIGHBORS:
+        _require_spread(positions, cutoff)
     finder = vesin.NeighborList(cutoff=cutoff, full_list=True, n_threads=1)
     try:
         pairs, steps = finder.compute(positions, box, pbc, "PS")
@@ -93,5 +95,16 @@ def _require_room(vectors: np.ndarray, atoms: int, cutoff: float) -> None:
     if expected > MOST_NEIGHBORS:
         raise DamagedRecordError(
             f"its cell is so small that an atom has some {expected:,.0f} neighbours within "
+            f"{cutoff:g} Å, and the limit is {MOST_NEIGHBORS:,}. Are its lengths in Å?"
+        )
+
+
+def _require_spread(positions: np.ndarray, cutoff: float) -> None:
+    """Refuse a clump of atoms. They are counted in cubes of the volume that the cutoff reaches."""
+    cubes = np.floor(positions / (cutoff * (4 / 3 * np.pi) ** (1 / 3)))
+    counts = np.unique(cubes, axis=0, return_counts=True)[1]
+    if (expected := counts @ counts / len(positions)) > MOST_NEIGHBORS:
+        raise DamagedRecordError(
+            f"its atoms lie so close that each has some {expected:,.0f} neighbours within "
             f"{cutoff:g} Å, and the limit is {MOST_NEIGHBORS:,}. Are its lengths in Å?"
         )

@@ -19,6 +19,7 @@ from trainrig.files import stamp_of
 XYZ_SUFFIXES = (".xyz", ".extxyz")
 SUFFIXES = (*XYZ_SUFFIXES, ".traj", ".db", ".cif")
 """What counts as a structure file in a folder. A file that is named may be of any format."""
+COMPRESSED = (".gz", ".bz2", ".xz")
 MOST_TEXT_BYTES = 2 * 2**30
 
 GEOMETRY = {
@@ -36,7 +37,7 @@ LABELS = {
 def plain_name(path: Path) -> Path:
     """The file's name in lower case, without the suffix of its compression."""
     name = Path(path.name.lower())
-    return name.with_suffix("") if name.suffix in (".gz", ".bz2", ".xz") else name
+    return name.with_suffix("") if name.suffix in COMPRESSED else name
 
 
 class StructureFile:
@@ -51,9 +52,10 @@ class StructureFile:
         self._frames: list[Record | DamagedRecordError] = []
         self._lines: list[int | None] = []
         scalars: list[dict[str, Any] | None] = []
-        for line, atoms in (
-            _xyz_frames(path) if plain_name(path).suffix in XYZ_SUFFIXES else _frames(path)
-        ):
+        is_xyz = plain_name(path).suffix in XYZ_SUFFIXES
+        if is_xyz or path.suffix.lower() in COMPRESSED:
+            _require_readable(path)
+        for line, atoms in _xyz_frames(path) if is_xyz else _frames(path):
             self._lines.append(line)
             try:
                 if isinstance(atoms, DamagedRecordError):
@@ -130,19 +132,23 @@ def _parse(lines: list[str], atoms: int) -> Any:
 
 
 def _text(path: Path) -> str:
-    content = bytearray()
     try:
         with open_with_compression(str(path), "rb") as file:
-            while len(content) <= MOST_TEXT_BYTES and (block := file.read(2**24)):
-                content += block
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise DataError(f"Cannot read {path}: {error}.") from error
-    if len(content) > MOST_TEXT_BYTES:
-        raise DataError(f"{path} holds over 2 GiB of text, the limit. Write it to a store.")
-    try:
-        text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+            text = io.TextIOWrapper(file, "utf-8-sig").read()
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
         raise DataError(f"{path} is not UTF-8 text. Save this file as UTF-8.")
     return text
+
+
+def _require_readable(path: Path) -> None:
+    """Measure a file that is read as a whole, without holding any of it."""
+    try:
+        with open_with_compression(str(path), "rb") as file:
+            file.seek(MOST_TEXT_BYTES)
+            is_too_long = bool(file.read(1))
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise DataError(f"Cannot read {path}: {error}.") from error
+    if is_too_long:
+        raise DataError(f"{path} holds over 2 GiB of text, the limit. Write it to a store.")

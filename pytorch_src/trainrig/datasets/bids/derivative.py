@@ -15,6 +15,7 @@ from trainrig.datasets.bids.nifti import Volume
 from trainrig.datasets.bids.orientation import orientation_of, turned
 from trainrig.errors import RunError
 from trainrig.files import write_bytes, write_json, write_text
+from trainrig.phrases import inert
 
 if TYPE_CHECKING:
     from trainrig.datasets.bids.source import BIDSSource
@@ -61,7 +62,9 @@ def describe(root: Path, name: str, kind: str, **more: Any) -> None:
 
 
 def write_labels(root: Path, names: Mapping[int, str]) -> None:
-    write_tsv(root / "dseg.tsv", [("index", "name"), *names.items()])
+    write_tsv(
+        root / "dseg.tsv", [("index", "name"), *zip(names, map(inert, names.values()), strict=True)]
+    )
 
 
 def write_tsv(path: Path, rows: Iterable[Sequence[object]]) -> None:

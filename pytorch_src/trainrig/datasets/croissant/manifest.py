@@ -120,12 +120,13 @@ def _local_path(file: Any, or_name: bool) -> str | None:
     return path
 
 
-def _has_remote_context(node: Any) -> bool:
-    if isinstance(node, list):
-        return any(map(_has_remote_context, node))
-    if not isinstance(node, dict):
-        return False
-    context = node.get("@context")
-    contexts = context if isinstance(context, list) else [context]
-    is_remote = "@import" in node or any(isinstance(entry, str) for entry in contexts)
-    return is_remote or _has_remote_context(list(node.values()))
+def _has_remote_context(content: Any) -> bool:
+    nodes = [content]
+    for node in nodes:  # It grows on the way, since recursion would end at a deep manifest.
+        if isinstance(node, dict):
+            context = node.get("@context")
+            contexts = context if isinstance(context, list) else [context]
+            if "@import" in node or any(isinstance(entry, str) for entry in contexts):
+                return True
+        nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return False

@@ -1,5 +1,6 @@
 """A zip member as a seekable file that reads no more of the archive than it must."""
 
+import bz2
 import io
 import struct
 import zipfile
@@ -7,6 +8,7 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -32,8 +34,7 @@ def open_member(member: Member, *, whole: bool = False) -> Iterator[Path | IO[by
             f"it unpacks to {member.size:,} bytes; the limit is {MAX_UNPACKED_BYTES:,}."
         )
     if member.method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        with zipfile.ZipFile(member.container) as archive:
-            yield io.BytesIO(archive.read(member.name))
+        yield io.BytesIO(_unpacked(member))
         return
     with member.path.open("rb", buffering=0) as file:
         kind = _Stored if member.method == zipfile.ZIP_STORED else _Deflated
@@ -43,6 +44,18 @@ def open_member(member: Member, *, whole: bool = False) -> Iterator[Path | IO[by
             _check_crc(zlib.crc32(content), member)
             stream = io.BytesIO(content)
         yield stream
+
+
+def _unpacked(member: Member) -> bytes:
+    """A member in one of the rarer methods. It may hold far more than its headers say."""
+    if member.method == zipfile.ZIP_BZIP2:  # Here zipfile would make gigabytes of one small read.
+        with member.path.open("rb", buffering=0) as file:
+            packed: Any = _Stored(file, member._replace(size=member.packed_size))
+            content = bz2.BZ2File(packed).read(member.size)
+        _check_crc(zlib.crc32(content), member)
+        return content
+    with zipfile.ZipFile(member.container) as archive, archive.open(member.name) as stream:
+        return b"".join(iter(partial(stream.read, LEAST_PIECE), b""))
 
 
 class _MemberFile(io.RawIOBase):

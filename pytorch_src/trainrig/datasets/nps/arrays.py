@@ -4,9 +4,9 @@ import io
 import math
 import os
 import pickle
-import zipfile
 from functools import lru_cache
 from tokenize import TokenError
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 import numpy as np
 
@@ -95,8 +95,10 @@ def _parse_header(header: bytes) -> tuple[tuple[int, ...], str, np.dtype]:
 
 def _check_archive(content: io.BytesIO) -> None:
     """Torch checks neither the members' sizes nor their checksums."""
-    with zipfile.ZipFile(content) as archive:
+    with ZipFile(content) as archive:
         members = archive.infolist()
+        if {member.compress_type for member in members} - {ZIP_STORED, ZIP_DEFLATED}:
+            raise DamagedRecordError("it is compressed in a way that torch cannot read.")
         _refuse_size("the file, unpacked,", sum(member.file_size for member in members))
         # Torch can be told to write no checksums, and then writes zeros.
         if all(m.CRC for m in members if m.file_size) and (member := archive.testzip()):

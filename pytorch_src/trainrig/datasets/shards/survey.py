@@ -12,9 +12,12 @@ from trainrig.data.field import TEXT
 from trainrig.datasets.shards.arrays import array_from_bytes, layout_of, looks_like_array
 from trainrig.datasets.shards.index import Index, Listing, list_shard
 from trainrig.datasets.shards.samples import unpack
-from trainrig.errors import DamagedRecordError
+from trainrig.errors import DamagedRecordError, DataError
 
 MOST_COLUMN_CHARACTERS = 200
+MOST_SPARE_NAMES = 1000
+"""Field names beyond those of the widest sample. Each takes a value for every sample."""
+HARMLESS_GAPS = 10**7
 NUMBERS, SHORT_TEXT, LONG_TEXT, ARRAYS = "numbers", "text", "long text", "arrays"
 _NUMERIC = "biuf"
 _WIDER_FOR_TORCH = {"uint16": "int32", "uint32": "int64", "uint64": "float64"}
@@ -30,7 +33,7 @@ def survey_shard(path: Path) -> Listing:
     kinds: dict[str, dict[str, str]] = defaultdict(dict)
     scalars: dict[str, list[Any]] = defaultdict(lambda: [None] * len(index))
     layouts: dict[str, Counter[Any]] = defaultdict(Counter)
-    damage = []
+    damage, widest = [], 0
     for position, packed in index.read(np.arange(len(index))):
         try:
             values = unpack(packed)
@@ -39,6 +42,8 @@ def survey_shard(path: Path) -> Listing:
         except DamagedRecordError as cause:
             damage.append((position, str(cause)))
             continue
+        widest = max(widest, len(values))
+        _require_shared_names(len(kinds), widest, len(index), f"The samples of {path}")
         for name, value in values.items():
             kind, found = _inspect(value)
             seen = kinds[name]
@@ -49,7 +54,16 @@ def survey_shard(path: Path) -> Listing:
             elif found is not None:
                 scalars[name][position] = found
     counted = {name: list(found.items()) for name, found in layouts.items()}
-    return listing | {"kinds": kinds, "scalars": scalars, "layouts": counted, "damage": damage}
+    found = {"kinds": kinds, "scalars": scalars, "layouts": counted, "damage": damage}
+    return listing | found | {"widest": widest}
+
+
+def _require_shared_names(names: int, widest: int, samples: int, whose: str) -> None:
+    if names - widest > max(MOST_SPARE_NAMES, HARMLESS_GAPS / max(1, samples)):
+        raise DataError(
+            f"{whose} have {names:,} field names or more, but none has over {widest:,} fields. The "
+            f"limit is {MOST_SPARE_NAMES:,} names more than that. Is a value used as a name?"
+        )
 
 
 def _inspect(value: Any) -> tuple[str, Any]:
@@ -98,6 +112,7 @@ class Survey:
     """The surveys of several shards, added up."""
 
     count: int = 0
+    widest: int = 0
     damage: dict[int, str] = field(default_factory=dict)
     kinds: dict[str, dict[str, str]] = field(default_factory=dict)
     scalars: dict[str, list[Any]] = field(default_factory=dict)
@@ -108,6 +123,10 @@ class Survey:
         self.damage |= {self.count + position: cause for position, cause in listing["damage"]}
         for name, seen in listing["kinds"].items():
             self.kinds[name] = seen | self.kinds.get(name, {})
+        self.widest = max(self.widest, listing["widest"])
+        _require_shared_names(
+            len(self.kinds), self.widest, self.count + size, "The shards' samples"
+        )
         for name in self.scalars.keys() | listing["scalars"].keys():
             if name not in self.scalars:
                 self.scalars[name] = [None] * self.count
