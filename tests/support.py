@@ -112,6 +112,11 @@ def capped(gigabytes=1, seconds=30, files=256):
     resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
 
 
+def hide_package(name):
+    """As a command's `before`: importing it fails, as if it were not installed."""
+    sys.modules[name] = None
+
+
 def read_json(path):
     return json.loads(Path(path).read_text(encoding="utf-8"))
 

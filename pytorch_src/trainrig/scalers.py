@@ -21,6 +21,7 @@ __all__ = [
     "FixedScaler",
     "MinMaxScaler",
     "NoScaler",
+    "OpenCategoryScaler",
     "RobustScaler",
     "Scaler",
     "StandardScaler",
@@ -227,6 +228,10 @@ class CategoryScaler(Scaler):
 
     def forward(self, batch: Batch) -> Tensor:
         return torch.from_numpy(self.codes(to_numpy(batch[self.field.name]))).to(self.anchor.device)
+
+
+class OpenCategoryScaler(CategoryScaler):
+    """For an input with rare values. One that training never saw is all zeros, and no error."""
 
 
 def samples_of(field: Field, batch: Batch, per_row: bool = False) -> np.ndarray:

@@ -104,3 +104,13 @@ def test_a_task_without_a_graph_is_refused():
     run("demo", "atomic", "data", "--records", "20").ok()
     trained = train("data_loader=atomic", "trainer.epochs=1", "report=false")
     run("export", trained).refused("cannot be exported")
+
+
+def test_an_empty_cell_and_an_unseen_category_have_their_codes(series):
+    args = "data_loader.args={target:height,inputs:[subject,colour],fill_missing:true}"
+    table = "data_loader=table", f"data_loader.args.data_dir={series}", args
+    trained = train(*table, "scaling.colour=open_category", "trainer.epochs=2", "report=false")
+    feed = {"subject": [0.0], "subject_mask": [False], "colour": [-1]}
+    (found,) = exported(trained)[0].run(None, {name: np.array(v) for name, v in feed.items()})
+    expected = trainrig.load_model(trained).predict({"subject": np.nan, "colour": "pink"})
+    assert found == pytest.approx(expected["prediction"], rel=1e-5)

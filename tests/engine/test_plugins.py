@@ -40,6 +40,10 @@ class Dicts(Pairs):
     def __getitem__(self, index):
         return {"x": np.array([index, 1.0]), "kind": "ab"[index % 2], "y": 2.0 * index}
 
+class Noisy(Pairs):
+    def __getitem__(self, index):
+        return torch.rand(8, 9, 3), float(index)
+
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         yield 1, 2
@@ -187,3 +191,27 @@ def test_the_manuals_task_learns_and_predicts_in_the_targets_units(series):
 
     Path("huber.py").write_text(Path("huber.py").read_text().replace('score = "mae"', ""))
     run("train", *config).refused("task", "`score`")
+
+
+def test_the_manuals_transform_is_applied_and_a_later_edit_is_noticed(series):
+    page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
+    code = re.findall(r"```python\n(.*?)```", page, re.S)[1]
+    Path("logs.py").write_text(code)
+    step = {"module": "logs", "type": "Log", "args": {"field": "signal"}}
+    trained = train(*series_config(series, transforms=[step]))
+    assert read_json(trained / "model/model.json")["ranges"]["signal"]["high"][0] < np.log(18)
+
+    Path("logs.py").write_bytes(code.replace("\n", "\r\n").encode())
+    assert "changed" not in run("infer", "run=run", "trust=true", "report=false").ok().err
+    Path("logs.py").write_text(code.replace("log1p", "sqrt"))
+    for command in (["infer", "run=run", "report=false"], ["train", "resume=run"]):
+        assert "The code of logs has changed" in run(*command, "trust=true").ok().err
+
+
+@pytest.mark.parametrize("kind", ["Pairs", "Noisy"])
+def test_random_items_and_images_with_their_colours_last_are_warned_of(mine, kind, caplog):
+    dataset = {"module": "mine", "type": kind, "args": {"n": 5}}
+    spec = {"module": "datasets.torch_dataset", "type": "TorchDatasetLoader"}
+    trainrig.build_loader(spec | {"args": {"dataset": dataset}}).warn_of_traps()
+    for words in ("other values each time", "read as 8 channels"):
+        assert (words in caplog.text) == (kind == "Noisy")

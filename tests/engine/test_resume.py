@@ -122,7 +122,8 @@ def test_more_epochs_end_as_if_they_had_been_asked_for_at_first(series):
 
 def test_more_epochs_stretch_a_schedule_that_spans_the_run(series):
     train(*series_config(series), "lr_scheduler=onecycle")
-    run("train", "resume=run", "trainer.epochs=9").ok()
+    assert "stretched" in run("train", "resume=run", "trainer.epochs=9").ok().out
+    assert "stretched the learning-rate schedule" in run("verify", "run").out
     long = train(*series_config(series), "lr_scheduler=onecycle", "trainer.epochs=9", to="long")
     assert [line["lr"] for line in history("run")[3:]] == [line["lr"] for line in history(long)[3:]]
 

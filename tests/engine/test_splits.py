@@ -11,7 +11,7 @@ from support import (
     train,
     write_rows,
 )
-from trainrig import ConfigError, TrainrigError
+from trainrig import ConfigError, TrainrigError, load_model
 from trainrig.datasets.croissant import CroissantDataLoader
 
 TEST_IDS = [18, 19, 38, 39]
@@ -105,7 +105,11 @@ def test_an_input_category_seen_only_in_validation_is_refused_before_training(se
     edit_table(
         series, lambda rows: [r | {"colour": "pink"} if r["index"] == "16" else r for r in rows]
     )
-    run("train", *series_config(series, inputs=["colour"])).refused("Record 16", "colour", "pink")
+    config = series_config(series, inputs=["colour"])
+    run("train", *config).refused("colour 'pink' (record 16)", "scaling.colour=open_category")
+    predictor = load_model(train(*config, "scaling.colour=open_category"))
+    batch = predictor.collate([predictor.prepare({"colour": c}) for c in ("pink", "green")])
+    assert predictor.scaling.model_inputs(batch)[0].tolist() == [[0, 0, 0], [0, 1, 0]]
 
 
 def test_with_no_validation_the_training_loss_picks_the_best_epoch(series):

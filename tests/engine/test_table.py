@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from sklearn import datasets
 
+import trainrig
 from support import infer, read_json, read_rows, run, train, weights, write_rows
 
 TABLE = ["data_loader=table", "report=false"]
@@ -96,9 +97,10 @@ def test_an_array_that_cannot_be_trusted_is_refused(waves, fault):
     ("content", "words"),
     [
         ("x,y\n1,2\n2,3\noops,4\n", ["line 4", "oops"]),
-        ("x,y\n1,2\n,3\n3,4\n", ["line 3", "'x'", "FillMissing"]),
-        ("x,y\n" + "".join(f"part {n},{n}\n" for n in range(20)), ["x 'part", "id_column"]),
+        ("x,z,y\n1,1,2\n,,3\n3,,4\n", ["line 3", "x (1), z (2)", "fill_missing=true"]),
+        ("x,y\n" + "".join(f"part {n},{n}\n" for n in range(20)), ["x 'part", "out of the inputs"]),
         ("x,z\n1,2\n", ["'y'"]),
+        ("x,y_\n1,2\n", ["'y'", "The choices are: x, y_"]),
         ("x,y\n", ["no record in"]),
     ],
 )
@@ -107,3 +109,38 @@ def test_a_mistake_in_the_table_is_named(content, words):
     run("train", *TABLE, "data_loader.args.data_dir=t.csv", "data_loader.args.target=y").refused(
         *words
     )
+
+
+def test_empty_cells_can_be_filled_and_columns_left_out():
+    rows = [
+        {"x": n if n % 5 else "", "site": "AB"[n % 2] if n % 7 else "", "note": f"no. {n}", "y": n}
+        for n in range(1, 21)
+    ]
+    write_rows("t.csv", rows)
+    args = "data_loader.args={target:y,validation_split:0,exclude:note,fill_missing:true}"
+    trained = train(*TABLE, "data_loader.args.data_dir=t.csv", args, "trainer.epochs=2")
+    assert "Empty cells were filled in: x (4), site (2)." in read_json("run/run.json")["warnings"]
+    predictor = trainrig.load_model(trained)
+    assert predictor.scaling.categories("site") == ["(empty)", "A", "B"]
+
+    Path("new.csv").write_text("id,x,site\n1,,\n2,,A\n")
+    Path("mean.csv").write_text("id,x,site\n1,10,\n2,10,A\n")
+    found, expected = (infer(trained, f"data={n}.csv", to=n) for n in ("new", "mean"))
+    assert read_rows(found / "predictions.csv") == read_rows(expected / "predictions.csv")
+    assert "Empty cells were filled in: x (2), site (1)." in read_json("new/run.json")["warnings"]
+
+
+def test_each_of_several_targets_is_scored_by_name(series):
+    data = f"data_loader.args.data_dir={series}", "data_loader.args.target=[height,subject]"
+    said = run("train", *TABLE, *data, "trainer.epochs=1", "run_dir=run").ok().out
+    scores = read_json("run/run.json")["scores"]["test"]["metrics"]
+    each = f"height {scores['mae_height']:.4g}, subject {scores['mae_subject']:.4g}"
+    assert f"mae by target: {each}. The score is that of height." in said
+
+
+@pytest.mark.parametrize("classes", [2, 11])
+def test_regression_of_a_few_whole_values_suggests_classification(classes):
+    write_rows("t.csv", [{"x": n, "y": n % classes} for n in range(60)])
+    data = "data_loader.args.data_dir=t.csv", "data_loader.args.target=y"
+    said = run("train", *TABLE, *data, "trainer.epochs=1").ok().err
+    assert ("task=classification" in said) == (classes == 2)

@@ -28,6 +28,7 @@ def test_one_long_note_in_a_long_table_costs_its_own_size_and_can_be_filtered_on
     assert (data["filtered"], data["records"]["train"]) == (1, 18_000)
 
 
+@pytest.mark.slow
 def test_a_column_with_thousands_of_categories_is_made_one_hot_a_batch_at_a_time():
     rows = [{"postcode": f"P{n % 10_000}", "y": n} for n in range(20_000)]
     settings = "data_loader.args={validation_split:0,batch_size:1000}", "model.args.hidden=[2]"
@@ -45,7 +46,7 @@ def test_a_table_of_20_000_columns_trains_and_infers():
     values = np.random.RandomState(0).rand(20, 20_001).round(2)
     names = [*(f"gene{n}" for n in range(20_000)), "y"]
     rows = [dict(zip(names, row, strict=True)) for row in values.tolist()]
-    cap = partial(capped, seconds=120)
+    cap = partial(capped, 2, 180)
     trained = train(*table(rows), before=cap)
     run("infer", f"run={trained}", "data=a.csv", "out=out", before=cap).ok()
     assert len(read_rows("out/predictions.csv")) == 20

@@ -13,6 +13,7 @@ from shards.readings import members_of, readings, write_tar
 from support import read_json, shared_data
 from trainrig import ConfigError, DamagedRecordError, DataError
 from trainrig.datasets.shards import DictSample, write_samples
+from trainrig.runs.census import account
 
 
 def loader(data_dir="x", **args):
@@ -52,6 +53,8 @@ def test_data_dir_is_a_folder_a_glob_a_brace_pattern_or_a_shard(forty, data_dir,
 def test_absent_shards_are_counted_and_none_at_all_is_an_error(forty, caplog):
     assert len(values(loader("x/x-{000001..000004}.tar"))) == 25
     assert "absent from disk: 2 of 4 shards (x-000003.tar, x-000004.tar)" in caplog.text
+    absent = account(loader("x/x-{000002..000003}.tar"))["absent_files"]
+    assert absent == [str(Path("x/x-000003.tar").resolve())]
     with pytest.raises(ConfigError, match=r"data_dir: There is no shard at .*x/y-\{1,2\}"):
         loader("x/y-{1,2}.tar")
 

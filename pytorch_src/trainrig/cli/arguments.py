@@ -54,6 +54,11 @@ def peek(overrides: Sequence[Override], key: str) -> Any:
     return values[-1] if values else None
 
 
+def refuse_bare_data_key(overrides: Sequence[Override]) -> None:
+    for key in {"data", "data_dir"} & {override.key_or_group for override in overrides}:
+        raise ConfigError("in training, the key is data_loader.args.data_dir.", key)
+
+
 def as_switch(value: object, key: str) -> bool:
     if not isinstance(value, bool | None):
         raise ConfigError(f"got {value!r}, but expected true or false.", key)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainrig.cli.arguments import PresetParser, as_switch, take
+from trainrig.cli.arguments import PresetParser, as_switch, refuse_bare_data_key, take
 from trainrig.config.compose import compose_training
 from trainrig.config.factory import build
 from trainrig.config.overrides import parse_overrides
@@ -23,7 +23,7 @@ from trainrig.phrases import counted, listed
 from trainrig.runs.census import SYNTHETIC, in_words
 from trainrig.terminal import log, print_table, progress_bar
 
-MOST_DAMAGE_SHOWN = 100
+MOST_DAMAGE_SHOWN = MOST_FIELDS_SHOWN = 100
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -31,6 +31,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.take_settings()
     given = parser.parse_intermixed_args(arguments)
     overrides = parse_overrides(given.overrides)
+    refuse_bare_data_key(overrides)
     deep = as_switch(take(overrides, "deep"), "deep")
     composition = compose_training(given.config, overrides)
     with composition.naming_files():
@@ -54,7 +55,8 @@ def _pipeline(loader: Loader) -> Pipeline:
 
 def _show_fields(loader: Loader, pipeline: Pipeline) -> None:
     source, options = loader.source, loader.options
-    log.info(f"Data: {source.location}")
+    if source.location:
+        log.info(f"Data: {source.location}")
     if source.synthetic:
         log.warning(SYNTHETIC)
     roles = dict.fromkeys(options.input_names, "input") | dict.fromkeys(
@@ -64,6 +66,9 @@ def _show_fields(loader: Loader, pipeline: Pipeline) -> None:
     for name, field in {**source.fields, **source.column_fields()}.items():
         if field != pipeline.fields.get(name):
             rows.append(_row(field, "read" if name in pipeline.raw else ""))
+    if len(rows) > MOST_FIELDS_SHOWN:
+        rows.sort(key=lambda row: row[1] != "target")
+        rows[MOST_FIELDS_SHOWN:] = [[f"and {len(rows) - MOST_FIELDS_SHOWN:,} more"]]
     print_table(["field", "role", "type", "shape", "channels and units"], rows)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from hydra.core.override_parser.types import Override
 
-from trainrig.cli.arguments import PresetParser, as_switch, peek, take
+from trainrig.cli.arguments import PresetParser, as_switch, peek, refuse_bare_data_key, take
 from trainrig.config.compose import chooses_preset, compose_training
 from trainrig.config.factory import require_trust
 from trainrig.config.overrides import parse_overrides
@@ -54,8 +54,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def train_once(file: Path | None, overrides: list[Override]) -> Folder:
-    for key in {"data", "data_dir"} & {override.key_or_group for override in overrides}:
-        raise ConfigError("in training, the key is data_loader.args.data_dir.", key)
+    refuse_bare_data_key(overrides)
     resume = take(overrides, "resume")
     run = None if resume is None else Folder.open(str(resume), "training")
     if run and file:

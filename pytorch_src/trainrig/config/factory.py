@@ -1,9 +1,12 @@
 """The one factory for `{module, type, args}`."""
 
+import hashlib
 import inspect
 import sys
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -80,6 +83,18 @@ def strangers_in(settings: object) -> list[str]:
         if MODULE_ALIASES.get(module, module).split(".")[0] not in TRUSTED_PACKAGES
         or "__main__" in module
     )
+
+
+def code_of(settings: object) -> dict[str, str]:
+    """A digest of the file of each stranger's module that trusted `settings` name."""
+    digests = {}
+    for name in strangers_in(settings):
+        _look_in_working_folder(name)
+        with suppress(ImportError, ValueError, OSError):
+            if (found := find_spec(name)) and found.origin:
+                lines = Path(found.origin).read_bytes().splitlines()  # Their endings may differ.
+                digests[name] = hashlib.sha256(b"\n".join(lines)).hexdigest()[:16]
+    return digests
 
 
 def require_trust(settings: object, origin: Path) -> None:
@@ -163,9 +178,13 @@ def _converted(value: Any, expected: Any, key: str) -> Any:
     return converted
 
 
-def _import(name: str, key: str) -> ModuleType:
+def _look_in_working_folder(name: str) -> None:
     if name.split(".")[0] not in TRUSTED_PACKAGES and str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
+
+
+def _import(name: str, key: str) -> ModuleType:
+    _look_in_working_folder(name)
     try:
         return import_module(name)
     except (ImportError, TypeError, ValueError) as cause:

@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from trainrig.errors import ConfigError
 
 MOST_REFERENCES = 10_000
-MOST_CHARACTERS = 10_000_000
+MOST_CHARACTERS = 20_000_000
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([^\s${}:]+)\s*\}")
 
 Place = tuple[str, ...]

@@ -59,4 +59,5 @@ def _parse(argument: str, sweep: bool) -> Override:
         if is_plain and value and argument != as_text:
             return _parse(as_text, sweep)
         reason = str(error).splitlines()[0]
-        raise ConfigError(f"Cannot understand '{argument}': {reason}.") from None
+        advice = ' In a list, quote names as in [a,"b (kg)"].' if value.startswith("[") else ""
+        raise ConfigError(f"Cannot understand '{argument}': {reason}.{advice}") from None

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import yaml
 from trainrig.errors import ConfigError
 from trainrig.files import read_text
 
-MAX_BYTES = 1_000_000
+MAX_BYTES = 10_000_000
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
 
@@ -97,6 +98,9 @@ def _parse_json(text: str) -> Any:
 
 
 def _parse_yaml(text: str) -> Any:
+    too_many = ValueError(f"it expands to over {MAX_VALUES:,} values")
+    if len(text) > MAX_VALUES and any(islice(yaml.parse(text, _Loader), 2 * MAX_VALUES, None)):
+        raise too_many
     # Aliases are measured on the node graph, before anything is built from them.
     pending = [(yaml.compose(text, _Loader), 0)]
     for _ in range(MAX_VALUES):
@@ -109,4 +113,4 @@ def _parse_yaml(text: str) -> Any:
             pending += [(child, depth + 1) for pair in node.value for child in pair]
         elif isinstance(node, yaml.SequenceNode):
             pending += [(child, depth + 1) for child in node.value]
-    raise ValueError(f"it expands to over {MAX_VALUES:,} values")
+    raise too_many

@@ -113,3 +113,9 @@ def as_text(values: Sequence[str]) -> np.ndarray:
 def is_missing(values: np.ndarray) -> np.ndarray:
     """Where `values` holds NaN, an infinity or empty text."""
     return values == "" if values.dtype.kind in "UO" else ~np.isfinite(values)
+
+
+def describe_missing(name: str) -> str:
+    return (
+        f"'{name}' is empty, NaN or infinite. In training, the FillMissing transform can fill it."
+    )

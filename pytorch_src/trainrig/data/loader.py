@@ -68,6 +68,10 @@ class Loader:
         """What batches hold when neither `inputs` nor `target` is given."""
         return list(self.source.fields)
 
+    def places(self) -> dict[str, Any]:
+        """The arguments that say where the data is, as absolute paths, for a run to store."""
+        return {"data_dir": str(self.source.location)} if self.source.location else {}
+
     def args_for_other_data(self) -> dict[str, Any]:
         """Arguments to store with a model, so that other data is read as this data was."""
         return {}

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainrig.config.factory import build
 from trainrig.config.schema import Spec
-from trainrig.data.field import TEXT, Field, Fields, Record, is_missing
+from trainrig.data.field import TEXT, Field, Fields, Record, describe_missing, is_missing
 from trainrig.data.lengths import FitLength
 from trainrig.data.transform import FieldTransform, Transform
 from trainrig.errors import DamagedRecordError, DataError
@@ -80,7 +80,7 @@ class Pipeline:
             if name in recipe.lengths:
                 self._add(FitLength(self._current[name], recipe.lengths[name], recipe.padded))
         self.fields = _with_masks(self._current, names)
-        self._finite = [name for name in (*recipe.inputs, *recipe.targets) if name in names]
+        self._finite = [n for n in (*recipe.inputs, *recipe.targets) if n in self.fields]
         self.signature = repr([recipe.transforms, recipe.lengths, recipe.padded, self._finite])
 
     def __call__(self, record: Record) -> Record:
@@ -140,10 +140,6 @@ class PickChannels(FieldTransform):
 
     def apply(self, values: np.ndarray, field: Field) -> np.ndarray:
         return values[..., field.find_channels(self.channels)]
-
-
-def describe_missing(name: str) -> str:
-    return f"'{name}' is empty, NaN or infinite. The FillMissing transform can set a value for it."
 
 
 def _work_back(

@@ -11,7 +11,7 @@ from trainrig.data.filling import Filling, open_store, refuse_damage
 from trainrig.data.lengths import FitLength
 from trainrig.data.options import LoaderOptions
 from trainrig.data.reader import Prepared, Reader, digest_of
-from trainrig.data.recipe import Pipeline, Recipe, describe_missing
+from trainrig.data.recipe import Pipeline, Recipe
 from trainrig.data.source import Source
 from trainrig.errors import DamagedRecordError, DataError
 
@@ -38,7 +38,8 @@ class Records:
         whole = Pipeline(recipe, self._available, names)
         self.raw, self.fields = whole.raw, whole.fields
         written = {name for transform, _ in whole.steps for name in transform.writes}
-        self.columns = {n: source.column(n) for n in names if n in source.columns.keys() - written}
+        plain = source.columns.keys() - written
+        self.columns = {n: source.column(n) for n in names if n in plain}
         self._stored = [name for name in names if name not in self.columns]
         self._reader = Reader(source, Pipeline(recipe, self._available, self._stored))
 
@@ -143,9 +144,8 @@ class Records:
                 }
                 continue
             for index in indices[missing[indices]].tolist():
-                self._note_damage(
-                    index, f"{self.source.locate(index, name)}: {describe_missing(name)}"
-                )
+                cause = self.source.explain_empty(name)
+                self._note_damage(index, f"{self.source.locate(index, name)}: {cause}")
 
     def _note_damage(self, index: int, cause: str) -> None:
         if self.options.on_error == "raise":

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trainrig.data.field import Field, Fields, Record
+from trainrig.data.field import Field, Fields, Record, describe_missing
 from trainrig.errors import DataError
 
 SPLITS = ("train", "val", "test")
@@ -45,6 +45,8 @@ class Source(ABC):
     """What is wrong with each container, such as a zip, whose records cannot even be listed."""
     damaged: Mapping[int, str] = MappingProxyType({})
     """What is wrong with each record whose columns could not be read, by index."""
+    absent_files: Sequence[str] = ()
+    """Containers, such as shards, that are named but not on disk. Their records are unknown."""
     unlisted: Sequence[str] = ()
     """Files that belong to no record."""
 
@@ -84,6 +86,10 @@ class Source(ABC):
     def explain_missing(self, name: str) -> str | None:
         """Why there is no field or column `name`, if there is more to say than that."""
         return None
+
+    def explain_empty(self, name: str) -> str:
+        """What to say of a record that has no value in the column `name`."""
+        return describe_missing(name)
 
     def check_deeply(self, index: int) -> None:  # noqa: B027
         """Raise `DamagedRecordError` for damage in parts of a record that `read` passes over."""

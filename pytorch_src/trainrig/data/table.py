@@ -138,9 +138,11 @@ def _find_header(
     if landmarks is not None and not landmarks and first:
         return max(SEPARATORS, key=first.count), top.index(first) + 1, ""
     wanted = f"column '{landmarks[0]}'" if landmarks else f"id column '{id_names[0]}'"
+    names = max((names for _, number, names in readings if number < 5), key=len)
+    advice = f" {suggestion(landmarks[0], names)}" if landmarks and len(names) > 1 else ""
     raise DataError(
         f"{path} has no header with the {wanted}, separated by commas, "
-        f"semicolons or tabs. The file starts: {first[:80]!r}."
+        f"semicolons or tabs. The file starts: {first[:80]!r}.{advice}"
     )
 
 

@@ -45,7 +45,7 @@ class Predictor(nn.Module):
         self.ranges: Ranges = {}
         self._pipelines: dict[frozenset[str], Pipeline] = {}
         self.about: dict[str, Any] = {}
-        """How it was trained: `synthetic` and `threads`."""
+        """How it was trained: `synthetic`, `threads`, and digests of any plug-ins' `code`."""
 
     @classmethod
     def fit(
@@ -90,7 +90,15 @@ class Predictor(nn.Module):
             raise ConfigError("a task needs a `score`, and `out_features` as a property.", "task")
         sizes["out_features"] = self.task.out_features
         self.specs["model"] = model
-        self.model = factory.build(model, nn.Module, "model", offered=self.task.model_sizes(sizes))
+        offered = self.task.model_sizes(sizes)
+        for name in sorted(named.keys() & sizes.keys() - offered.keys() - model.args.keys()):
+            if named[name].default is inspect.Parameter.empty:
+                raise ConfigError(
+                    f"{model.type} needs {name}, which the task {type(self.task).__name__} does "
+                    "not give. Leave the model to the loader's preset, or set it in model.args.",
+                    "model",
+                )
+        self.model = factory.build(model, nn.Module, "model", offered=offered)
         self._takes_mask = "mask" in inspect.signature(self.model.forward).parameters
 
     @property

@@ -9,12 +9,14 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from trainrig.config.factory import require_trust
+from trainrig.config.factory import code_of, require_trust
 from trainrig.config.schema import Spec
 from trainrig.data.recipe import Recipe
 from trainrig.errors import RunError, TrainrigError
 from trainrig.files import absolute, check_version, read_json, write_bytes, write_json
+from trainrig.phrases import listed
 from trainrig.predictor.predictor import Predictor
+from trainrig.terminal import log
 
 MODEL_VERSION = 1
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
@@ -64,6 +66,17 @@ def restore(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Pr
     return predictor
 
 
+def warn_of_changed_code(predictor: Predictor) -> None:
+    """A model keeps the names of its user's modules, but not their code."""
+    trained = predictor.about.get("code", {})
+    now = code_of(describe(predictor)) if trained else {}
+    if changed := [name for name in now if trained.get(name, now[name]) != now[name]]:
+        log.warning(
+            f"The code of {listed(changed)} has changed since training, and the results may have "
+            "changed with it."
+        )
+
+
 def with_specs(predictor: Predictor, **specs: Spec) -> Predictor:
     """A copy whose `model` or `task` is built from other arguments, but holds the same values."""
     changed = {key: spec.model_dump() for key, spec in specs.items()}
@@ -75,7 +88,17 @@ def load_tensors(predictor: Predictor, tensors: Mapping[str, Tensor]) -> None:
     for name, buffer in predictor.named_buffers():
         if name in tensors and not name.startswith("model."):
             buffer.data = buffer.new_empty(tensors[name].shape)
-    predictor.load_state_dict(tensors)
+    # Loaded as one module, the time would grow with the square of the number of columns.
+    parts = {f"scaling.{name}": scaler for name, scaler in predictor.scaling.named_children()}
+    parts |= {"model": predictor.model, "task": predictor.task}
+    states: dict[str, dict[str, Tensor]] = {owner: {} for owner in parts}
+    for name, tensor in tensors.items():
+        owner = ".".join(name.split(".")[: 2 if name.startswith("scaling.") else 1])
+        if owner not in states:
+            raise RuntimeError(f"'{name}' belongs to no part of the model.")
+        states[owner][name.removeprefix(f"{owner}.")] = tensor
+    for owner, part in parts.items():
+        part.load_state_dict(states[owner])
 
 
 def save_model(predictor: Predictor, folder: Path) -> None:
@@ -137,4 +160,5 @@ def load_model(path: str | Path, *, trust: bool = False) -> Predictor:
     except (OSError, RuntimeError, TypeError, safetensors.SafetensorError) as error:
         cause = " ".join(str(error).split())
         raise RunError(f"Cannot load the weights and scaling in {folder}: {cause}") from error
+    warn_of_changed_code(predictor)
     return predictor.eval()

@@ -15,7 +15,7 @@ from trainrig.data.field import TEXT
 from trainrig.data.recipe import Recipe
 from trainrig.errors import ConfigError, DataError
 from trainrig.phrases import listed, suggestion
-from trainrig.scalers import CategoryScaler, Scaler
+from trainrig.scalers import CategoryScaler, OpenCategoryScaler, Scaler
 from trainrig.tasks.base import to_numpy, valid_of
 
 SCALED, MODEL_INPUT = "scaled:", "model input:"
@@ -25,6 +25,7 @@ SHORT_NAMES = {
     "robust": "RobustScaler",
     "none": "NoScaler",
     "category": "CategoryScaler",
+    "open_category": "OpenCategoryScaler",
 }
 
 
@@ -43,7 +44,10 @@ def choose_scalers(
             name if name in config else "target" if is_target and "target" in config else "default"
         )
         specs[name] = _spec(config.get(key, "standard"), f"scaling.{key}")
-        if recipe.fields[name].dtype == TEXT or (is_target and has_class_targets):
+        if specs[name].type == "OpenCategoryScaler":
+            if is_target or key != name:
+                raise ConfigError("open_category is for an input, by its name.", f"scaling.{key}")
+        elif recipe.fields[name].dtype == TEXT or (is_target and has_class_targets):
             if key == name and specs[name].type != "CategoryScaler":
                 raise ConfigError("it holds categories, not numbers.", f"scaling.{name}")
             specs[name] = _spec("category", "")
@@ -89,9 +93,11 @@ class Scaling(nn.Module):
         return scaler.categories if isinstance(scaler, CategoryScaler) else None
 
     def unseen(self, name: str, values: np.ndarray) -> np.ndarray:
-        """Which of a field's values are categories that training did not see."""
+        """Which of a field's values are categories that training did not see, if that matters."""
         scaler = self.by_name[name]
-        return scaler.codes(values) < 0 if isinstance(scaler, CategoryScaler) else np.zeros(0, bool)
+        if isinstance(scaler, OpenCategoryScaler) or not isinstance(scaler, CategoryScaler):
+            return np.zeros(0, bool)
+        return scaler.codes(values) < 0
 
     def refuse_unseen(self, name: str, values: np.ndarray, ids: Sequence[Any]) -> None:
         for place in np.flatnonzero(self.unseen(name, values))[:1]:
@@ -150,6 +156,8 @@ class Scaling(nn.Module):
         categories = self.categories(field.name)
         if categories is None:
             return scaled[:, None]
+        if isinstance(self.by_name[field.name], OpenCategoryScaler):
+            return (scaled[:, None] == torch.arange(len(categories), device=scaled.device)).float()
         try:
             return nn.functional.one_hot(scaled.cpu(), len(categories)).to(
                 scaled.device, torch.float32

@@ -82,6 +82,7 @@ def account(loader: Loader) -> dict[str, Any]:
         "filtered": int((~selection.wanted).sum()),
         "absent": count_by_split(source, selection.absent),
         "absent_records": source.ids[selection.absent][:MOST_NAMED].tolist(),
+        "absent_files": list(source.absent_files)[:MOST_NAMED],
         "skipped": len(loader.records.damage),
         "skipped_records": {str(source.ids[i]): why for i, why in loader.records.damage.items()},
         "unreadable": list(source.unreadable),

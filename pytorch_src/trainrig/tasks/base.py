@@ -69,6 +69,8 @@ class Task(nn.Module, ABC):
     adjustable: ClassVar[Sequence[str]] = ()
     """The arguments that an inference may override, since nothing fitted depends on them."""
 
+    fitting_packages: ClassVar[Sequence[str]] = ()
+    """What `fit` imports, so that training can miss it before it has read any data."""
     problem: Problem
     columns: Sequence[str] = ()
     """Table columns that batches should carry for the task's own use, where the data has them."""

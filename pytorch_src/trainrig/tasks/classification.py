@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trainrig.data import Batch, FieldBatch
+from trainrig.data.field import is_missing
 from trainrig.errors import ConfigError
 from trainrig.phrases import counted, listed, measured, suggestion
 from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, to_numpy, valid_of
@@ -147,7 +148,7 @@ class Classification(Task):
     def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
         from trainrig.tasks import figures
 
-        if "target" not in outputs:
+        if "target" not in outputs or is_missing(outputs["target"]).all():
             return [figures.class_counts(outputs["prediction"], self.target)]
         charts = [figures.confusion_matrix(outputs["target"], outputs["prediction"], self.target)]
         codes = self._codes_of(outputs["target"])

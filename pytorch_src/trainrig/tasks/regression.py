@@ -11,7 +11,11 @@ from torch.nn.functional import mse_loss
 
 from trainrig.data import Batch, Field
 from trainrig.errors import ConfigError
+from trainrig.phrases import counted, listed, measured
 from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, to_numpy, valid_of
+from trainrig.terminal import log
+
+FEW_VALUES = 10
 
 
 class Regression(Task):
@@ -44,13 +48,21 @@ class Regression(Task):
 
     def fit(self, batches: Iterable[Batch]) -> None:
         totals, counts = np.zeros((2, self.out_features))
+        labels: set[float] = set()
         for batch in batches:
             measured = np.hstack(
                 [self.measured(t, batch).reshape(len(batch.ids), -1) for t in self.targets]
             )
+            if self._may_be_classes and len(labels) <= FEW_VALUES:
+                labels.update(measured.ravel().tolist())
             totals += np.nansum(measured, axis=0, dtype=float)
             counts += (~np.isnan(measured)).sum(axis=0)
         self.mean = torch.from_numpy(totals / np.maximum(counts, 1))
+        if 0 < len(labels) <= min(FEW_VALUES, counts[0] / 4):
+            log.warning(
+                f"'{self.targets[0].name}' takes only {counted(len(labels), 'whole value')}. If "
+                "those are classes, set task=classification."
+            )
 
     def loss(self, output: Tensor, batch: Batch) -> tuple[Tensor, float]:
         totals, count = [], 0.0
@@ -103,6 +115,17 @@ class Regression(Task):
         named = [target for target in self.targets if metric.partition("_")[2] == target.name]
         return (named or self.targets)[0].unit if metric.startswith(("mae", "rmse")) else ""
 
+    def findings(self, outputs: Outputs) -> list[str]:
+        if len(self.targets) == 1 or self._key("target", self.targets[0]) not in outputs:
+            return []
+        each = []
+        for target in self.targets:
+            errors = outputs[self._key("prediction", target)] - outputs[self._key("target", target)]
+            if len(known := np.abs(errors[~np.isnan(errors)])):
+                each.append(f"{target.name} {measured(known.mean(), target.unit)}")
+        first = self.targets[0].name
+        return [f"mae by target: {listed(each)}. The score is that of {first}."] if each else []
+
     def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
         from trainrig.tasks import figures
 
@@ -118,6 +141,10 @@ class Regression(Task):
         """The target's values, with NaN where they are masked."""
         values, valid = to_numpy(batch[target.name]), valid_of(target, batch)
         return values if valid is None else np.where(to_numpy(valid), values, np.nan)
+
+    @property
+    def _may_be_classes(self) -> bool:
+        return self.shapes == [()] and np.dtype(self.targets[0].dtype).kind in "biu"
 
     def _key(self, stem: str, target: Field) -> str:
         return stem if len(self.targets) == 1 else f"{stem}_{target.name}"

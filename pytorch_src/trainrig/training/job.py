@@ -14,7 +14,7 @@ from trainrig.compute import hardware
 from trainrig.compute.launch import on_ranks
 from trainrig.compute.ranks import Ranks
 from trainrig.compute.stopping import on_stop_signal
-from trainrig.config.factory import build, require_trust
+from trainrig.config.factory import build, code_of, require_trust
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Loader
 from trainrig.errors import DataError, Stopped, TrainrigError
@@ -93,6 +93,8 @@ def _prepare(config: TrainConfig) -> tuple[TrainConfig, Loader, Predictor]:
         predictor = preparing.new_predictor(config, loader)
     synthetic = loader.source.synthetic or predictor.about.get("synthetic", False)
     predictor.about = {"synthetic": synthetic, "threads": config.trainer.threads}
+    if code := code_of(saving.describe(predictor)):
+        predictor.about["code"] = code
     return config, loader, predictor
 
 
@@ -104,6 +106,7 @@ def _prepare_again(
         require_trust(state["predictor"], run.path)
     config, loader = preparing.open_loader(config)
     predictor = saving.restore(state["predictor"], state["tensors"])
+    saving.warn_of_changed_code(predictor)
     if config.init_from:
         loader.adopt(predictor.recipe)
     loader.carry_columns(predictor.task.columns)
@@ -152,13 +155,16 @@ def _note_start(
 
 def _note_resume(run: Folder, config: TrainConfig, loop: Loop, entry: dict[str, Any]) -> None:
     progress = loop.progress
-    resume = {
+    resume: dict[str, Any] = {
         "started": now(),
         "step": progress.step,
         "ranks": loop.ranks.count,
         "changed": resuming.changed_settings(run, config),
         **entry,
     }
+    if "trainer.epochs" in resume["changed"] and loop.schedule.spans_the_run:
+        resume["stretched"] = True
+        log.info("The learning-rate schedule spans the run, so it is stretched to the new epochs.")
     run.note(resumes=[*run.record["resumes"], resume])
     run.write_config(_as_stored(config, run))
     log.info(f"Resuming {short(run.path)} at step {progress.step}, after epoch {progress.epoch}.")

@@ -1,6 +1,7 @@
 """From a config to a loader and an untrained predictor, with every mistake found on the way."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from trainrig.errors import ConfigError, DataError
 from trainrig.files import absolute
 from trainrig.phrases import listed
 from trainrig.predictor import Predictor, load_model, saving
-from trainrig.predictor.evaluation import refuse_unseen_inputs
 from trainrig.predictor.predictor import FILLED_IN
 from trainrig.tasks import Task
 from trainrig.terminal import log
@@ -35,6 +35,8 @@ _PLUG_INS: dict[str, tuple[type, tuple[str, ...]]] = {
 def completed(config: TrainConfig) -> TrainConfig:
     """`config` with each plug-in checked and its defaults spelled out. No data is read."""
     specs = {key: getattr(config, key) for key in _PLUG_INS}
+    for package in factory.find_class(config.task, Task, "task").fitting_packages:  # type: ignore[type-abstract]
+        import_module(package)
     return config.model_copy(
         update={
             key: factory.complete(specs[key], base, key, supplied=supplied)
@@ -47,10 +49,8 @@ def completed(config: TrainConfig) -> TrainConfig:
 def open_loader(config: TrainConfig) -> tuple[TrainConfig, Loader]:
     """The loader, and `config` with the place where it found its data."""
     loader = factory.build(config.data_loader, Loader, "data_loader", offered={"seed": config.seed})
-    if "data_dir" in config.data_loader.args and loader.source.location:
-        spec = config.data_loader.with_args(data_dir=str(loader.source.location))
-        config = config.model_copy(update={"data_loader": spec})
-    return config, loader
+    places = {k: v for k, v in loader.places().items() if k in config.data_loader.args}
+    return config.model_copy(update={"data_loader": config.data_loader.with_args(**places)}), loader
 
 
 def new_predictor(config: TrainConfig, loader: Loader) -> Predictor:
@@ -101,11 +101,7 @@ def carry_on(predictor: Predictor, spec: Spec, loader: Loader) -> None:
 
 def check_categories(predictor: Predictor, loader: Loader) -> None:
     """Before training: refuse categories that the model cannot take, and name unknown classes."""
-    try:
-        refuse_unseen_inputs(predictor, loader, np.concatenate(list(loader.splits.values())))
-    except DataError as error:
-        advice = "A column that only names records belongs in id_column, not among the inputs."
-        raise DataError(f"{error} {advice}") from error
+    _refuse_unseen_inputs(predictor, loader)
     for name in loader.records.columns.keys() & set(predictor.recipe.targets):
         for split, indices in loader.splits.items():
             labels = loader.records.columns[name][indices]
@@ -114,3 +110,19 @@ def check_categories(predictor: Predictor, loader: Loader) -> None:
                     f"The {split} split has classes of '{name}' that the model does not know: "
                     f"{listed(np.unique(labels[unseen]))}. Their records count as misclassified."
                 )
+
+
+def _refuse_unseen_inputs(predictor: Predictor, loader: Loader) -> None:
+    """All such columns are named at once, since a table with one often has more."""
+    used, source, found = np.concatenate(list(loader.splits.values())), loader.source, {}
+    for name in predictor.recipe.inputs:
+        if name in loader.records.columns:
+            values = loader.records.columns[name][used]
+            for place in np.flatnonzero(predictor.scaling.unseen(name, values))[:1]:
+                found[name] = f"{name} '{values[place]}' (record {source.ids[used[place]]})"
+    if found:
+        raise DataError(
+            f"No training record has {listed(found.values())}. Leave names, dates and free text "
+            "out of the inputs. If the values are merely rare, allow them, as in "
+            f"scaling.{next(iter(found))}=open_category."
+        )

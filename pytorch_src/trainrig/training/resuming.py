@@ -12,8 +12,8 @@ HARMLESS = (
     *("runs_dir", "run_dir", "report", "trust", "logger"),
     *("trainer.keep_checkpoints", "trainer.resident_gb"),
     *("trainer.checkpoint_every_steps", "trainer.checkpoint_every_seconds"),
-    *(f"data_loader.args.{key}" for key in ("data_dir", "num_workers", "start_method")),
-    *(f"data_loader.args.{key}" for key in ("cache", "cache_gb")),
+    *(f"data_loader.args.{key}" for key in ("data_dir", "paths", "num_workers")),
+    *(f"data_loader.args.{key}" for key in ("start_method", "cache", "cache_gb")),
 )
 """Settings that do not change a result. Data that has moved is checked by its content."""
 CHANGEABLE = (

@@ -7,7 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from trainrig.config.factory import build
+from trainrig.config.factory import build, parameters
 from trainrig.config.schema import SchedulerSpec
 from trainrig.training.progress import Monitor, Progress
 
@@ -28,7 +28,7 @@ class Schedule:
     ) -> None:
         self.monitor = monitor
         self.scheduler: Any = None
-        self.interval = "never"
+        self.interval, self.spans_the_run = "never", False
         if spec is not None:
             length = epochs * (steps_per_epoch if spec.interval == "step" else 1)
             offered: dict[str, Any] = {"T_max": length}
@@ -37,6 +37,8 @@ class Schedule:
             if "Plateau" in spec.type:
                 offered["mode"] = "max" if monitor.maximised else "min"
             self.scheduler = build(spec, LRScheduler, "lr_scheduler", optimizer, offered=offered)
+            filled_in = offered.keys() & parameters(type(self.scheduler)).keys() - spec.args.keys()
+            self.spans_the_run = bool(filled_in - {"mode"})
             on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
             self.interval = "plateau" if on_plateau else spec.interval
 

@@ -61,6 +61,8 @@ def _repeat_training(run: Folder, scratch: Path, findings: Findings, trust: bool
         changes = _changes(
             "Config key", *({k: v[n] for k, v in resume["changed"].items()} for n in (0, 1))
         )
+        if resume.get("stretched"):
+            changes.append("That stretched the learning-rate schedule, unlike in an unbroken run.")
         findings.circumstances += [f"At a resume at step {resume['step']}: {c}" for c in changes]
     here = {"run_dir": str(scratch / "run"), "report": False, "logger": None, "trust": trust}
     config = TrainConfig.parse(settings | here)

@@ -45,6 +45,11 @@ class CroissantDataLoader(Loader):
 
     def find_data(self, data_dir: str | Path | None) -> Path:
         root = absolute("data" if data_dir is None else data_dir)
+        if root.is_file():
+            advice = "For a CSV or Parquet file, choose data_loader=table."
+            raise ConfigError(
+                f"{root} is a file, but this loader reads a folder. {advice}", DATA_DIR_KEY
+            )
         if not root.is_dir():
             unset = "it is unset, and " if data_dir is None else ""
             raise ConfigError(f"{unset}there is no folder {root}.", DATA_DIR_KEY)

@@ -80,8 +80,9 @@ class NPSDataLoader(Loader):
     def collate(ids: Sequence[int | str], gathered: Gathered) -> Batch:
         return torch_batch(ids, gathered)
 
-    def args_for_other_data(self) -> dict[str, Any]:
-        return {"paths": list(self.dataset.events.paths)} if self._has_paths else {}
+    def places(self) -> dict[str, Any]:
+        paths = {"paths": list(self.dataset.events.paths)} if self._has_paths else {}
+        return super().places() | paths
 
     def gains_from_workers(self) -> bool:
         """Sending a batch between processes costs more than gathering it from the cache."""

@@ -37,6 +37,7 @@ class ObjectCondensation(Task):
         "trigger_roc_auc",
         "trigger_accuracy",
     )
+    fitting_packages = ("sklearn",)
     outside_the_graph = ("Clustering the hits, and pooling each cluster's trigger logit",)
     adjustable = (
         *("q_min", "beta_thres", "dist_thres", "sig_thres", "empty_idx", "clustering"),

@@ -46,6 +46,7 @@ class ShardDataLoader(Loader):
                 f"{counted(len(named), 'shard')} ({names})."
             )
         super().__init__(ShardSource(location, paths, vectors, settings), **options)
+        self.source.absent_files = list(map(str, absent))
         self._check_names(vectors)
 
     @staticmethod

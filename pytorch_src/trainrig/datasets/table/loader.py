@@ -3,6 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from trainrig.config import Spec
 from trainrig.data import Loader
 from trainrig.data.location import DATA_DIR_KEY
 from trainrig.data.options import ARGS
@@ -10,18 +13,24 @@ from trainrig.data.table import Kind, kind_of
 from trainrig.datasets.table.source import SUFFIXES, TableSource
 from trainrig.errors import ConfigError
 from trainrig.files import absolute
-from trainrig.phrases import listed
+from trainrig.phrases import listed, suggestion
+from trainrig.terminal import log
+
+EMPTY = "(empty)"
 
 
 class TableDataLoader(Loader):
     """Batches from the table that `data_dir` names. A column may name `.npy` files.
 
-    `inputs` defaults to all columns but the target, the id, `split` and `split_by`. The id is
-    `id_column`, else a column called `id` or `index`, else the row's number from 0. `columns`
-    gives the kind of any column that would be misjudged, such as labels written as numbers.
+    `inputs` defaults to all columns but the target, the id, `split`, `split_by` and `exclude`.
+    The id is `id_column`, else a column called `id` or `index`, else the row's number from 0.
+    `columns` gives the kind of any column that would be misjudged, such as labels written as
+    numbers. With `fill_missing`, an empty cell of an input is no damage: a number is masked, and
+    text becomes a category of its own.
     """
 
     source: TableSource
+    tied_to_data = ("exclude",)
 
     def __init__(
         self,
@@ -29,14 +38,25 @@ class TableDataLoader(Loader):
         *,
         id_column: str | None = None,
         columns: dict[str, Kind] | None = None,
+        exclude: str | list[str] | None = None,
+        fill_missing: bool = False,
         **options: Any,
     ) -> None:
         given = self.Options.parse(options, ARGS)
         named = [*given.input_names, *given.target_names, *(columns or ())]
         source = TableSource(_find_table(data_dir), id_column, columns or {}, named)
-        if given.target_names and not given.input_names:
+        excluded = {exclude} if isinstance(exclude, str) else set(exclude or ())
+        for name in sorted(excluded - set(source.names)):
+            advice = suggestion(name, source.names)
+            raise ConfigError(f"there is no column '{name}'. {advice}", f"{ARGS}.exclude")
+        inputs = given.input_names
+        if given.target_names and not inputs:
             others = {*given.target_names, source.id_column, "split", given.split_by}
-            options["inputs"] = [name for name in source.names if name not in others]
+            inputs = [name for name in source.names if name not in others]
+        options["inputs"] = inputs = [name for name in inputs if name not in excluded]
+        if fill_missing:
+            fills = [_fill(name, source.column(name)) for name in inputs if name in source.columns]
+            options["transforms"] = [*given.transforms, *fills]
         super().__init__(source, **options)
 
     def default_names(self) -> list[str]:
@@ -46,6 +66,23 @@ class TableDataLoader(Loader):
         raw, columns = self.records.raw, self.source.columns
         kinds = {name: kind_of(field) if name in columns else "text" for name, field in raw.items()}
         return {"inputs": self.options.input_names, "columns": kinds}
+
+    def warn_of_traps(self) -> None:
+        """Empty cells that are no damage have been filled, by `fill_missing` or a transform."""
+        used, recipe = np.concatenate(list(self.splits.values())), self.records.recipe
+        if filled := self.source.empty_cells(recipe.needs(recipe.inputs), used):
+            log.warning(f"Empty cells were filled in: {filled}.")
+
+    def follow(self, *arguments: Any) -> None:
+        super().follow(*arguments)
+        self.warn_of_traps()
+
+
+def _fill(name: str, column: np.ndarray) -> Spec:
+    if column.dtype.kind in "UO":
+        args = {"field": name, "value": EMPTY}
+        return Spec(module="trainrig.transforms", type="FillMissing", args=args)
+    return Spec(module="trainrig.transforms", type="MaskMissing", args={"field": name})
 
 
 def _find_table(data_dir: str | Path | None) -> Path:

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from trainrig.data import Field, Record, Source
+from trainrig.data.field import is_missing
 from trainrig.data.location import require_inside
+from trainrig.data.options import ARGS
 from trainrig.data.table import Kind, Table, read_table
 from trainrig.datasets.table.parquet import read_parquet
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.files import stamp_of
+from trainrig.phrases import listed
 
 PARQUET = (".parquet", ".pq")
 SUFFIXES = (".csv", ".tsv", *PARQUET)
@@ -68,6 +71,25 @@ class TableSource(Source):
     def column(self, name: str) -> np.ndarray:
         self.table.refuse_doubts(name)
         return self.columns[name]
+
+    def explain_empty(self, name: str) -> str:
+        return (
+            f"'{name}' is empty, NaN or infinite. The table's empty cells are in: {self._gaps}. In "
+            f"training, {ARGS}.fill_missing=true fills those of the inputs, and "
+            f"{ARGS}.exclude=[...] leaves columns out."
+        )
+
+    def empty_cells(self, names: Collection[str], rows: np.ndarray) -> str:
+        """`weight (3), site (2)`, or nothing if there are none."""
+        counts = {
+            n: is_missing(cells[rows]).sum() for n, cells in self.columns.items() if n in names
+        }
+        found = [f"{name} ({count:,})" for name, count in counts.items() if count]
+        return listed(found) if found else ""
+
+    @cached_property
+    def _gaps(self) -> str:
+        return self.empty_cells(self.columns, np.arange(len(self)))
 
     def _path(self, name: str, index: int) -> Path:
         return self.location.parent / str(self.files[name][index]).replace("\\", "/")

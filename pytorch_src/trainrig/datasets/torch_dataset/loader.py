@@ -12,9 +12,13 @@ from trainrig.config.factory import build
 from trainrig.data import Field, Loader, Record, Source
 from trainrig.data.field import TEXT
 from trainrig.data.options import ARGS
+from trainrig.data.reader import digest_of
 from trainrig.errors import ConfigError, DamagedRecordError
+from trainrig.terminal import log
 
 KEY = "data_loader.args.dataset"
+ITEMS_TRIED = 8
+MOST_COLOURS = 4
 
 
 class TorchDatasetLoader(Loader):
@@ -37,6 +41,26 @@ class TorchDatasetLoader(Loader):
         if given.target_names and not given.input_names:
             options["inputs"] = [name for name in source.fields if name not in given.target_names]
         super().__init__(source, **options)
+
+    def warn_of_traps(self) -> None:
+        source, names = self.source, sorted(self.records.raw)
+        tried = self.indices[:ITEMS_TRIED].tolist()
+        first, again = (
+            digest_of(record[name] for record in source.read_many(tried, names) for name in names)
+            for _ in range(2)
+        )
+        if first != again:
+            log.warning(
+                "The Dataset gives other values each time that an item is asked for, so scores "
+                "and runs cannot be repeated. Move random changes to data_loader.args.augment."
+            )
+        for name in names:
+            shape = source.fields[name].shape
+            if len(shape) == 3 and (shape[1] or 0) <= MOST_COLOURS < (shape[2] or 0):
+                log.warning(
+                    f"'{name}' is read as {shape[2]} channels, since channels come first. If it "
+                    "is an image with its colours last, return it after permute(2, 0, 1)."
+                )
 
     @staticmethod
     def as_record(given: Any) -> Record:
