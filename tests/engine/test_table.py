@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +10,7 @@ from sklearn import datasets
 
 import trainrig
 from support import infer, read_json, read_rows, run, train, weights, write_rows
+from trainrig.datasets.table import TableDataLoader
 
 TABLE = ["data_loader=table", "report=false"]
 
@@ -144,3 +148,23 @@ def test_regression_of_a_few_whole_values_suggests_classification(classes):
     data = "data_loader.args.data_dir=t.csv", "data_loader.args.target=y"
     said = run("train", *TABLE, *data, "trainer.epochs=1").ok().err
     assert ("task=classification" in said) == (classes == 2)
+
+
+def test_any_argument_finds_its_column_in_another_letter_case():
+    Path("t.csv").write_text("X,NOTE,SITE,KIND,Y\n1,a,p,u,2\n2,b,q,u,3\n3,c,q,v,4\n")
+    args = {"exclude": ["note", "kind"], "split_by": "site", "where": {"kind": "u"}}
+    loader = TableDataLoader("t.csv", target="y", validation_split=0, **args)
+    assert (list(loader.fields), loader.ids) == (["X", "y"], [0, 1])
+
+
+def test_a_row_of_totals_is_pointed_out(caplog):
+    Path("t.csv").write_text("id,x,y\n1,1,2\n2,2,3\nTotal,3,5\n")
+    TableDataLoader("t.csv", target="y").warn_of_traps()
+    assert "The last row's id is 'Total'" in caplog.text
+
+
+def test_a_terminal_without_utf_8_still_gets_the_output():
+    Path("t.csv").write_text("Größe,y\n1,2\n", encoding="utf-8")
+    command = [sys.executable, "-m", "trainrig", "check", *TABLE, "data_loader.args.data_dir=t.csv"]
+    said = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert rb"Gr\xf6\xdfe" in said

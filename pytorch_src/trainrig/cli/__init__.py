@@ -1,5 +1,6 @@
 """The commands, and the one place where errors become messages."""
 
+import io
 import os
 import re
 import signal
@@ -34,6 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"trainrig {trainrig.__version__}" if command == "--version" else _usage())
         return 0
     show_log()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A score in eV/Å must not end a run in ASCII.
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises against a setting we need.
     try:
         if command not in COMMANDS:

@@ -79,7 +79,7 @@ class Segmentation(Task):
         """Of each label but the background."""
         known = self.fitted.get("names", {})
         return {
-            label: known.get(str(label), f"label {label}") for label in self.labels[1:].tolist()
+            label: known.get(str(label)) or f"label {label}" for label in self.labels[1:].tolist()
         }
 
     def fit(self, batches: Iterable[Batch]) -> None:

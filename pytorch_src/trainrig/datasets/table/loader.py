@@ -1,5 +1,6 @@
 """The loader for those who would write no Python."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,11 @@ class TableDataLoader(Loader):
         **options: Any,
     ) -> None:
         given = self.Options.parse(options, ARGS)
-        named = [*given.input_names, *given.target_names, *(columns or ())]
-        source = TableSource(_find_table(data_dir), id_column, columns or {}, named)
         excluded = {exclude} if isinstance(exclude, str) else set(exclude or ())
+        named = [*given.input_names, *given.target_names, *(columns or ()), *sorted(excluded)]
+        named += [given.split_by] if given.split_by else []
+        named += given.where if isinstance(given.where, Mapping) else []
+        source = TableSource(_find_table(data_dir), id_column, columns or {}, named)
         for name in sorted(excluded - set(source.names)):
             advice = suggestion(name, source.names)
             raise ConfigError(f"there is no column '{name}'. {advice}", f"{ARGS}.exclude")
@@ -68,7 +71,10 @@ class TableDataLoader(Loader):
         return {"inputs": self.options.input_names, "columns": kinds}
 
     def warn_of_traps(self) -> None:
-        """Empty cells that are no damage have been filled, by `fill_missing` or a transform."""
+        *others, last = self.source.table.ids
+        if isinstance(last, str) and {*map(type, others)} == {int}:
+            log.warning(f"The last row's id is '{last}'. If it is a row of totals, remove it.")
+        # Empty cells that are no damage have been filled, by `fill_missing` or a transform.
         used, recipe = np.concatenate(list(self.splits.values())), self.records.recipe
         if filled := self.source.empty_cells(recipe.needs(recipe.inputs), used):
             log.warning(f"Empty cells were filled in: {filled}.")
