@@ -122,7 +122,8 @@ def time_windows(root: Path, paths: list[Path]) -> bool:
             "files": lambda: run_epochs(files, 1),
             "usual": lambda: (set_track_meta(True), run_epochs(usual, EPOCHS)),
             "tuned": lambda: (set_track_meta(False), run_epochs(tuned, EPOCHS)),
-        }
+        },
+        repeats=15,
     )
     each = {
         name: taken / TIMED / (1 if name == "files" else EPOCHS) for name, taken in seconds.items()

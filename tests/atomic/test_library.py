@@ -329,3 +329,12 @@ def test_passes_that_overlap_or_are_abandoned_do_not_mix(store):
     assert loader.dataset.prefetch_count == 0
     pairs = [(numbers_in(a), numbers_in(b)) for a, b in zip(loader, loader, strict=True)]
     assert pairs == [([n, n + 1],) * 2 for n in range(0, 12, 2)]
+
+
+def test_a_property_gets_the_level_that_it_is_added_at():
+    data = AtomicData(**fields(2))  # As many edges as atoms, so their number tells nothing.
+    data.add_node_property("a", torch.zeros(3))
+    data.add_edge_property("b", torch.zeros(3))
+    data.add_system_property("c", torch.zeros(1))
+    keys = Batch.from_data_list([data]).keys
+    assert [keys[level] & {*"abc"} for level in ("node", "edge", "system")] == [{"a"}, {"b"}, {"c"}]

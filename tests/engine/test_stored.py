@@ -1,7 +1,8 @@
 """What earlier releases stored must open for good. Never change the files in tests/stored.
 
-Each run there was made on its own `series/` and trained to its end. All checkpoints after one in
-mid-epoch were then deleted. `expected.json` holds what that release gave.
+Each run there was made on the synthetic data beside it and trained to its end. All checkpoints but
+an early one were then deleted. `expected.json` holds what that release gave. `surface.txt` only
+ever grows.
 """
 
 import json
@@ -11,9 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from engine.surface import surface
 from support import ROOT, history, infer, read_json, read_rows, run
 
 VERSIONS = sorted((ROOT / "tests" / "stored").glob("v*"))
+FORMATS = sorted((ROOT / "tests" / "stored").glob("formats-v*/*"))
 
 
 @pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
@@ -46,3 +49,25 @@ def test_a_newer_format_is_refused(expected, name):
     else:
         torch.save({"format_version": 99}, max(path.iterdir()))
     run("train", "resume=run").refused(name, "version 99", "Upgrade")
+
+
+@pytest.mark.parametrize("stored", FORMATS, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_each_formats_stored_run_scores_as_it_did_and_resumes(stored, tmp_path):
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
+    expected = read_json("expected.json")
+    without_figures = ["task.args.figures=false"] * (stored.name == "nps_hits")
+    found = read_json(infer("run/model", "data=data", *without_figures) / "metrics.json")
+    assert found["metrics"] == pytest.approx(expected["metrics"], rel=1e-3)
+    for name, scores in expected["baselines"].items():
+        assert found["baselines"][name] == pytest.approx(scores, rel=1e-3)
+
+    run("train", "resume=run", "data_loader.args.data_dir=data").ok()
+    losses = [line["train/loss"] for line in history("run")]
+    assert losses == pytest.approx(expected["train/loss"], rel=1e-3)
+
+
+def test_no_released_name_argument_key_or_preset_is_gone():
+    today = surface()
+    for line in (ROOT / "tests/stored/surface.txt").read_text().splitlines():
+        name, *parts = line.split()
+        assert set(parts) <= today[name], name

@@ -62,22 +62,14 @@ class Predictor(nn.Module):
         predictor = cls(recipe, loader_spec, choose_scalers(scaling, recipe, has_classes), task)
         loader.carry_columns(predictor.task.columns)
 
-        predictor.survey(loader, list(predictor.scaling.by_name.values()))
+        predictor._take_in(loader, unfitted=list(predictor.scaling.by_name.values()))
         predictor.assemble(model)
-        predictor.fit_baselines(loader)
+        predictor.task.fit(_fitting_batches(loader))
         return predictor
 
-    def survey(self, loader: Loader, unfitted: Sequence[Scaler] = ()) -> None:
-        """Take the training records into the ranges, and fit the `unfitted` scalers to them."""
-        numeric = [scaler.field for scaler in self.scaling.by_name.values() if scaler.has_range]
-        for batch in _fitting_batches(loader):
-            for scaler in unfitted:
-                scaler.observe(batch)
-            widen(self.ranges, numeric, batch)
-        for scaler in unfitted:
-            scaler.finish()
-
-    def fit_baselines(self, loader: Loader) -> None:
+    def survey(self, loader: Loader) -> None:
+        """Fit the task's baselines to the training records, and take those into the ranges."""
+        self._take_in(loader, unfitted=[])
         self.task.fit(_fitting_batches(loader))
 
     def assemble(self, model: Spec) -> None:
@@ -159,6 +151,16 @@ class Predictor(nn.Module):
             with torch.no_grad():
                 parts.append(self.task.decode(self(batch), batch))
         return join_outputs(parts)
+
+    def _take_in(self, loader: Loader, unfitted: Sequence[Scaler]) -> None:
+        """One pass over the training records, for the ranges and the `unfitted` scalers."""
+        numeric = [scaler.field for scaler in self.scaling.by_name.values() if scaler.has_range]
+        for batch in _fitting_batches(loader):
+            for scaler in unfitted:
+                scaler.observe(batch)
+            widen(self.ranges, numeric, batch)
+        for scaler in unfitted:
+            scaler.finish()
 
     def _pipeline_for(self, given: frozenset[str]) -> Pipeline:
         recipe = self.recipe

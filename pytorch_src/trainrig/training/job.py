@@ -88,7 +88,6 @@ def _prepare(config: TrainConfig) -> tuple[TrainConfig, Loader, Predictor]:
     if predictor:
         preparing.carry_on(predictor, config.data_loader, loader)
         predictor.survey(loader)
-        predictor.fit_baselines(loader)
     else:
         predictor = preparing.new_predictor(config, loader)
     synthetic = loader.source.synthetic or predictor.about.get("synthetic", False)

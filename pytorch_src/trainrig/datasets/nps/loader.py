@@ -81,8 +81,10 @@ class NPSDataLoader(Loader):
         return torch_batch(ids, gathered)
 
     def places(self) -> dict[str, Any]:
-        paths = {"paths": list(self.dataset.events.paths)} if self._has_paths else {}
-        return super().places() | paths
+        return super().places() | self.args_for_other_data()
+
+    def args_for_other_data(self) -> dict[str, Any]:
+        return {"paths": list(self.dataset.events.paths)} if self._has_paths else {}
 
     def gains_from_workers(self) -> bool:
         """Sending a batch between processes costs more than gathering it from the cache."""
