@@ -190,6 +190,14 @@ def test_a_deflated_member_that_ends_early_is_damaged(series):
     assert_damaged(series, "cut short")
 
 
+def test_a_deflated_member_that_cannot_be_inflated_is_damaged(series):
+    archive = pack_large(series, DEFLATED)
+    content = bytearray(archive.read_bytes())
+    content[content.index(b"0.h5") + 4] = 0b111  # A last block, of the reserved type.
+    archive.write_bytes(content)
+    assert_damaged(series, "invalid block type")
+
+
 @pytest.mark.parametrize("name", ["../0.h5", "/tmp/0.h5", "C:\\0.h5", "link"])
 def test_a_member_that_leads_out_of_the_folder_is_refused(series, name):
     entry = zipfile.ZipInfo("0.h5" if name == "link" else name)

@@ -4,13 +4,13 @@ import lzma
 import math
 import posixpath
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import h5py
 import numpy as np
+from zlib_ng import zlib_ng
 
 from trainrig.data.field import TEXT, Field
 from trainrig.datasets.croissant.members import Member
@@ -45,8 +45,8 @@ def as_damage() -> Iterator[None]:
         yield
     except TrainrigError:
         raise
-    except (
-        *(OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile),
+    except (  # type: ignore[misc]
+        *(OSError, EOFError, zlib_ng.error, lzma.LZMAError, zipfile.BadZipFile),
         # What h5py makes of the errors of the HDF5 library.
         *(KeyError, ValueError, TypeError, RuntimeError, OverflowError),
     ) as error:

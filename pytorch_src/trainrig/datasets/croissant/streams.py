@@ -4,13 +4,14 @@ import bz2
 import io
 import struct
 import zipfile
-import zlib
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
+
+from zlib_ng import zlib_ng  # Inflating is most of the time, and this is quicker at it than zlib.
 
 from trainrig.datasets.croissant.members import LOOSE, Member
 from trainrig.errors import DamagedRecordError
@@ -41,7 +42,7 @@ def open_member(member: Member, *, whole: bool = False) -> Iterator[Path | IO[by
         stream: Any = kind(file, member)
         if whole:
             content = stream.read(member.size)
-            _check_crc(zlib.crc32(content), member)
+            _check_crc(zlib_ng.crc32(content), member)
             stream = io.BytesIO(content)
         yield stream
 
@@ -52,7 +53,7 @@ def _unpacked(member: Member) -> bytes:
         with member.path.open("rb", buffering=0) as file:
             packed: Any = _Stored(file, member._replace(size=member.packed_size))
             content = bz2.BZ2File(packed).read(member.size)
-        _check_crc(zlib.crc32(content), member)
+        _check_crc(zlib_ng.crc32(content), member)
         return content
     with zipfile.ZipFile(member.container) as archive, archive.open(member.name) as stream:
         return b"".join(iter(partial(stream.read, LEAST_PIECE), b""))
@@ -108,7 +109,7 @@ class _Deflated(_MemberFile):
 
     def __init__(self, file: io.FileIO, member: Member) -> None:
         super().__init__(file, member)
-        self.inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        self.inflater = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
         self.unread, self.crc = member.packed_size, 0
         # Joining the pieces would copy each byte once more.
         self.pieces: list[bytes] = []
@@ -136,7 +137,7 @@ class _Deflated(_MemberFile):
             raise DamagedRecordError("it is cut short.")
         self.pieces.append(piece)
         self.bounds.append(self.bounds[-1] + len(piece))
-        self.crc = zlib.crc32(piece, self.crc)
+        self.crc = zlib_ng.crc32(piece, self.crc)
         if self.bounds[-1] == self.member.size:
             _check_crc(self.crc, self.member)
 
