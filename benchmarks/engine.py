@@ -149,7 +149,8 @@ def time_epochs(data: Path, scratch: Path, repeats: int) -> None:
         contenders["trainrig"] = on_threads(config.trainer.threads or 1, ours)
         seconds = median_seconds(contenders, repeats)
     seconds |= {n: min(seconds[f"{n} 1"], seconds[f"{n} 2"]) for n in ("bare", "lightning")}
-    ratios = [f"{seconds[name] / seconds['bare']:.2f}x" for name in ("trainrig", "lightning")]
+    pairs = ("trainrig", "bare"), ("lightning", "bare"), ("trainrig", "bare 1")
+    ratios = [f"{seconds[one] / seconds[other]:.2f}x" for one, other in pairs]
     print(
         f"| {len(loader.source):,} | {duration(seconds['bare'] / epochs)} | {' | '.join(ratios)} |"
     )
@@ -189,8 +190,10 @@ def main() -> None:
             if not (path / "SYNTHETIC.txt").exists():
                 write_demo(path, size)
         print(describe_machine("torch", "lightning"), end="\n\n")
-        print("| Records | Bare epoch | trainrig (target: 1.15x) | Lightning's Trainer |")
-        print("|---|---|---|---|")
+        print(
+            "| Records | Bare epoch | trainrig (target: 1.15x) | Lightning's Trainer "
+            "| trainrig, with the bare loop on 1 thread too |\n|---|---|---|---|---|"
+        )
         for size in (9000, 720) if given.only != "start-up" else ():
             time_epochs(data[size], scratch, given.repeats)
         if given.only != "epoch":

@@ -20,4 +20,4 @@ data_loader:
     validation_split: official
     batch_size: 64
 trainer:
-  threads: 1  # The model is too small to gain from more, and they stall on a busy machine.
+  threads: 1  # The model is too small to gain much from more, and they stall on a busy machine.

@@ -12,4 +12,4 @@ data_loader:
     target: null
     batch_size: 32
 trainer:
-  threads: 1  # The model is too small to gain from more, and they stall on a busy machine.
+  threads: 1  # The model is too small to gain much from more, and they stall on a busy machine.
