@@ -19,7 +19,7 @@ from trainrig.data.recipe import Recipe
 from trainrig.data.records import Records
 from trainrig.data.selection import Selection, select
 from trainrig.data.source import Source
-from trainrig.data.splits import split_records
+from trainrig.data.splits import all_indices, split_records
 from trainrig.data.transform import Augmentation
 from trainrig.data.workers import Workers
 from trainrig.errors import ConfigError, DataError
@@ -154,7 +154,7 @@ class Loader:
 
     @cached_property
     def records(self) -> Records:
-        used = np.sort(np.concatenate(list(self.assigned.values())))
+        used = np.sort(all_indices(self.assigned))
         records = Records(self.source, self.draft_recipe, self.names, used, self.options)
         training = records.sound(self.assigned["train"])
         if not len(training):

@@ -45,12 +45,12 @@ class LoaderOptions(Settings):
 
     @property
     def input_names(self) -> list[str]:
-        return _as_list(self.inputs)
+        return as_list(self.inputs)
 
     @property
     def target_names(self) -> list[str]:
-        return _as_list(self.target)
+        return as_list(self.target)
 
 
-def _as_list(names: Any) -> list[str]:
+def as_list(names: Any) -> list[str]:
     return [names] if isinstance(names, str) else list(names or [])

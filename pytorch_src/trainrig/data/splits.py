@@ -1,5 +1,7 @@
 """Dividing records into training, validation and test."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from trainrig.data.options import ARGS, LoaderOptions
@@ -50,6 +52,10 @@ def split_records(
     if options.split_by:
         _check_groups(splits, source.columns[options.split_by], options.split_by)
     return splits
+
+
+def all_indices(splits: Mapping[str, np.ndarray]) -> np.ndarray:
+    return np.concatenate(list(splits.values()))
 
 
 def _groups(source: Source, column: str | None) -> np.ndarray | None:

@@ -111,14 +111,22 @@ def interleave(by_rank: Sequence[Sequence[BatchResult]]) -> list[BatchResult]:
     return [by_rank[n % len(by_rank)][n // len(by_rank)] for n in range(count)]
 
 
+def unseen_inputs(predictor: Predictor, loader: Loader, indices: np.ndarray) -> dict[str, int]:
+    """For each input column with an unknown category, the first of `indices` that has one."""
+    columns = loader.records.columns
+    return {
+        name: indices[place]
+        for name in predictor.recipe.inputs
+        if name in columns
+        for place in np.flatnonzero(predictor.scaling.unseen(name, columns[name][indices]))[:1]
+    }
+
+
 def refuse_unseen_inputs(predictor: Predictor, loader: Loader, indices: np.ndarray) -> None:
     """Find an unknown category in the table now, and not after the work is done."""
-    ids = loader.source.ids[indices]
-    for name in predictor.recipe.inputs:
-        if name in loader.records.columns:
-            predictor.scaling.refuse_unseen(
-                name, loader.records.columns[name][indices], ids.tolist()
-            )
+    for name, index in unseen_inputs(predictor, loader, indices).items():
+        values, ids = loader.records.columns[name][[index]], loader.source.ids[[index]]
+        predictor.scaling.refuse_unseen(name, values, ids.tolist())
 
 
 def _added(tallies: Iterable[Tally]) -> Tally:

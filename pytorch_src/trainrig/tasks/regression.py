@@ -50,13 +50,13 @@ class Regression(Task):
         totals, counts = np.zeros((2, self.out_features))
         labels: set[float] = set()
         for batch in batches:
-            measured = np.hstack(
+            values = np.hstack(
                 [self.measured(t, batch).reshape(len(batch.ids), -1) for t in self.targets]
             )
             if self._may_be_classes and len(labels) <= FEW_VALUES:
-                labels.update(measured.ravel().tolist())
-            totals += np.nansum(measured, axis=0, dtype=float)
-            counts += (~np.isnan(measured)).sum(axis=0)
+                labels.update(values.ravel().tolist())
+            totals += np.nansum(values, axis=0, dtype=float)
+            counts += (~np.isnan(values)).sum(axis=0)
         self.mean = torch.from_numpy(totals / np.maximum(counts, 1))
         if 0 < len(labels) <= min(FEW_VALUES, counts[0] / 4):
             log.warning(

@@ -12,10 +12,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from trainrig.config import factory
 from trainrig.config.schema import Spec, TrainConfig
 from trainrig.data import Loader
+from trainrig.data.splits import all_indices
 from trainrig.errors import ConfigError, DataError
 from trainrig.files import absolute
 from trainrig.phrases import listed
 from trainrig.predictor import Predictor, load_model, saving
+from trainrig.predictor.evaluation import unseen_inputs
 from trainrig.predictor.predictor import FILLED_IN
 from trainrig.tasks import Task
 from trainrig.terminal import log
@@ -114,15 +116,11 @@ def check_categories(predictor: Predictor, loader: Loader) -> None:
 
 def _refuse_unseen_inputs(predictor: Predictor, loader: Loader) -> None:
     """All such columns are named at once, since a table with one often has more."""
-    used, source, found = np.concatenate(list(loader.splits.values())), loader.source, {}
-    for name in predictor.recipe.inputs:
-        if name in loader.records.columns:
-            values = loader.records.columns[name][used]
-            for place in np.flatnonzero(predictor.scaling.unseen(name, values))[:1]:
-                found[name] = f"{name} '{values[place]}' (record {source.ids[used[place]]})"
-    if found:
+    if found := unseen_inputs(predictor, loader, all_indices(loader.splits)):
+        columns, ids = loader.records.columns, loader.source.ids
+        cases = [f"{name} '{columns[name][at]}' (record {ids[at]})" for name, at in found.items()]
         raise DataError(
-            f"No training record has {listed(found.values())}. Leave names, dates and free text "
+            f"No training record has {listed(cases)}. Leave names, dates and free text "
             "out of the inputs. If the values are merely rare, allow them, as in "
             f"scaling.{next(iter(found))}=open_category."
         )

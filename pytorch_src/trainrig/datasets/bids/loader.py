@@ -14,6 +14,7 @@ from trainrig.data.location import DATA_DIR_KEY, given_or_demo
 from trainrig.data.options import ARGS, LoaderOptions
 from trainrig.data.recipe import Recipe
 from trainrig.data.selection import Selection
+from trainrig.data.splits import all_indices
 from trainrig.datasets.bids import demo
 from trainrig.datasets.bids.columns import table_fields
 from trainrig.datasets.bids.dataset import BIDSDataset
@@ -79,7 +80,7 @@ class BIDSDataLoader(Loader):
         return {"orientation": self.source.orientation, "voxel_size": self._usual_voxel_size()}
 
     def warn_of_traps(self) -> None:
-        self._warn_of_voxel_sizes(np.concatenate(list(self.splits.values())))
+        self._warn_of_voxel_sizes(all_indices(self.splits))
         if not self.records.is_packed:
             log.warning(
                 "The scans are not in the cache, so every window costs a read of its whole "
@@ -122,7 +123,7 @@ class BIDSDataLoader(Loader):
         return {label for mask in masks for label in np.unique(mask).tolist()}
 
     def _cached_gb(self) -> float:
-        used = np.concatenate(list(self.splits.values()))
+        used = all_indices(self.splits)
         volumes = [field for field in self.fields.values() if field.level == "voxel"]
         return 1e-9 * sum(
             self.records.shapes(field.name, used).prod(axis=1).sum()

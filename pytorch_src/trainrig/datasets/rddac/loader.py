@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from trainrig.data.location import given_or_demo
+from trainrig.data.splits import all_indices
 from trainrig.data.table import Kind
 from trainrig.datasets.croissant.loader import CroissantDataLoader
 from trainrig.datasets.croissant.manifest import Manifest
@@ -53,7 +52,7 @@ class RDDACDataLoader(CroissantDataLoader):
 
     def warn_of_traps(self) -> None:
         source, raw = self.source, self.records.raw
-        used = np.concatenate(list(self.splits.values()))
+        used = all_indices(self.splits)
         if doubt := source.release_warning(used, raw):
             log.warning(doubt)
         if source.is_simulated or not _SETTINGS & set(self.options.target_names):

@@ -1,6 +1,6 @@
 """The loader for those who would write no Python."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,10 @@ import numpy as np
 from trainrig.config import Spec
 from trainrig.data import Loader
 from trainrig.data.location import DATA_DIR_KEY
-from trainrig.data.options import ARGS
+from trainrig.data.options import ARGS, as_list
+from trainrig.data.recipe import Recipe
+from trainrig.data.selection import Selection
+from trainrig.data.splits import all_indices
 from trainrig.data.table import Kind, kind_of
 from trainrig.datasets.table.source import SUFFIXES, TableSource
 from trainrig.errors import ConfigError
@@ -44,7 +47,7 @@ class TableDataLoader(Loader):
         **options: Any,
     ) -> None:
         given = self.Options.parse(options, ARGS)
-        excluded = {exclude} if isinstance(exclude, str) else set(exclude or ())
+        excluded = set(as_list(exclude))
         named = [*given.input_names, *given.target_names, *(columns or ()), *sorted(excluded)]
         named += [given.split_by] if given.split_by else []
         named += given.where if isinstance(given.where, Mapping) else []
@@ -75,12 +78,14 @@ class TableDataLoader(Loader):
         if isinstance(last, str) and {*map(type, others)} == {int}:
             log.warning(f"The last row's id is '{last}'. If it is a row of totals, remove it.")
         # Empty cells that are no damage have been filled, by `fill_missing` or a transform.
-        used, recipe = np.concatenate(list(self.splits.values())), self.records.recipe
+        used, recipe = all_indices(self.splits), self.records.recipe
         if filled := self.source.empty_cells(recipe.needs(recipe.inputs), used):
             log.warning(f"Empty cells were filled in: {filled}.")
 
-    def follow(self, *arguments: Any) -> None:
-        super().follow(*arguments)
+    def follow(
+        self, recipe: Recipe, targets: Sequence[str], selection: Selection, indices: np.ndarray
+    ) -> None:
+        super().follow(recipe, targets, selection, indices)
         self.warn_of_traps()
 
 
