@@ -33,7 +33,7 @@ from trainrig.datasets.rddac.demo import write_demo
 from trainrig.predictor import Predictor
 from trainrig.runs.folder import Folder
 from trainrig.training import preparing
-from trainrig.training.journal import journal
+from trainrig.training.logging import journal
 from trainrig.training.loop import Loop
 
 ROOT = Path(__file__).parents[1]

@@ -9,8 +9,8 @@ import numpy as np
 
 from trainrig.config import Spec
 from trainrig.data import Loader, build_loader
-from trainrig.phrases import listed
-from trainrig.tasks.base import to_numpy
+from trainrig.data.batch import to_numpy
+from trainrig.formatting import listed
 
 __all__ = [
     "ContractError",

@@ -14,7 +14,7 @@ from trainrig.datasets.nps import (
     cluster_hits,
     condensation_terms,
 )
-from trainrig.datasets.nps.model import EventTable, GravNet
+from trainrig.models.gravnet import EventTable, GravNet
 
 A = {
     "x_c": [(0, 0), (0.15, 0.2), (-0.2, 0), (0.6, 0), (1.2, 0.2), (0, -0.8)],

@@ -13,7 +13,7 @@ from shards.readings import members_of, readings, write_tar
 from support import read_json, shared_data
 from trainrig import ConfigError, DamagedRecordError, DataError
 from trainrig.datasets.shards import DictSample, write_samples
-from trainrig.runs.census import account
+from trainrig.runs.inventory import account
 
 
 def loader(data_dir="x", **args):
@@ -219,7 +219,7 @@ def test_a_shard_cut_between_members_is_damaged_and_can_be_skipped(forty):
     with pytest.raises(DamagedRecordError, match=r"x-000001\.tar is damaged.*on_error=skip"):
         loader()
     assert values(loader(on_error="skip")) == [*range(15), *range(30, 40)]
-    with pytest.raises(DataError, match=r"holds no sound sample.* is damaged"):
+    with pytest.raises(DataError, match=r"holds no valid sample.* is damaged"):
         loader(shard, on_error="skip")
 
 

@@ -11,7 +11,7 @@ from importlib import import_module
 import trainrig
 from trainrig.config.formats import missing_extra
 from trainrig.errors import ConfigError, Stopped, TrainrigError
-from trainrig.phrases import suggestion
+from trainrig.formatting import suggestion
 from trainrig.terminal import show_log
 
 __all__ = ["main"]

@@ -9,7 +9,7 @@ from hydra.core.override_parser.types import Override
 
 from trainrig.config import presets
 from trainrig.errors import ConfigError
-from trainrig.files import absolute
+from trainrig.io.files import absolute
 
 
 class Parser(argparse.ArgumentParser):

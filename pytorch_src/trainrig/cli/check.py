@@ -19,8 +19,8 @@ from trainrig.data.recipe import Pipeline
 from trainrig.data.records import available_fields
 from trainrig.data.selection import count_by_split
 from trainrig.errors import DamagedRecordError
-from trainrig.phrases import counted, listed
-from trainrig.runs.census import SYNTHETIC, in_words
+from trainrig.formatting import counted, listed
+from trainrig.runs.inventory import SYNTHETIC, in_words
 from trainrig.terminal import log, print_table, progress_bar
 
 MOST_DAMAGE_SHOWN = MOST_FIELDS_SHOWN = 100

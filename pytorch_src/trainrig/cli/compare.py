@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainrig.cli.arguments import Parser, as_switch, names_for, take
 from trainrig.config.overrides import parse_overrides
-from trainrig.files import absolute
+from trainrig.io.files import absolute
 from trainrig.runs import ranking
 from trainrig.runs.folder import RECORD, REPORT, Folder
 from trainrig.terminal import log, print_table, short

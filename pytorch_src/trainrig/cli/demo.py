@@ -6,7 +6,7 @@ from importlib import import_module
 from trainrig.cli.arguments import Parser
 from trainrig.config.formats import FORMATS
 from trainrig.errors import RunError
-from trainrig.files import absolute
+from trainrig.io.files import absolute
 from trainrig.runs.folder import Folder
 from trainrig.terminal import command_to_type, log, short
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from trainrig.cli.arguments import Parser, as_switch, take
 from trainrig.config.overrides import parse_overrides
-from trainrig.files import absolute
-from trainrig.phrases import listed
+from trainrig.formatting import listed
+from trainrig.io.files import absolute
 from trainrig.terminal import log, print_table, short
 
 

@@ -22,8 +22,8 @@ from trainrig.config import presets
 from trainrig.config.compose import chooses_preset, compose_training
 from trainrig.config.overrides import parse_overrides
 from trainrig.errors import ConfigError, Stopped, TrainrigError
-from trainrig.files import absolute, write_text
-from trainrig.phrases import counted
+from trainrig.formatting import counted
+from trainrig.io.files import absolute, write_text
 from trainrig.runs.folder import RECORD, Folder, new_folder
 from trainrig.terminal import log, short
 

@@ -20,7 +20,7 @@ from trainrig.config.overrides import parse_overrides
 from trainrig.config.reading import read_settings
 from trainrig.config.schema import TrainConfig
 from trainrig.errors import ConfigError
-from trainrig.files import absolute
+from trainrig.io.files import absolute
 from trainrig.runs.folder import CONFIG, Folder
 from trainrig.terminal import command_to_type, is_log_shown, log
 

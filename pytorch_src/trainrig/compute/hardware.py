@@ -8,7 +8,7 @@ import torch
 
 from trainrig.compute.ranks import Ranks
 from trainrig.errors import ConfigError
-from trainrig.phrases import counted
+from trainrig.formatting import counted
 
 _THREADS_OF_MACHINE = torch.get_num_threads()  # Before one job of a sweep sets it for the next.
 

@@ -18,8 +18,8 @@ from trainrig.config.overrides import as_layers
 from trainrig.config.reading import read_settings
 from trainrig.config.schema import CONFIG_VERSION
 from trainrig.errors import ConfigError
-from trainrig.files import check_version
-from trainrig.phrases import suggestion
+from trainrig.formatting import suggestion
+from trainrig.io.files import check_version
 
 Choices = dict[str, str | None]
 

@@ -16,7 +16,7 @@ import pydantic
 from trainrig.config.formats import MODULE_ALIASES, missing_extra
 from trainrig.config.schema import Spec, explain
 from trainrig.errors import ConfigError, TrainrigError
-from trainrig.phrases import listed, suggestion
+from trainrig.formatting import listed, suggestion
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Spec)
@@ -75,7 +75,7 @@ def find_class(spec: Spec, base: type[T], key: str) -> type[T]:
     return found
 
 
-def strangers_in(settings: object) -> list[str]:
+def untrusted_modules(settings: object) -> list[str]:
     """The modules that `settings` name outside trainrig and its dependencies."""
     return sorted(
         module
@@ -86,9 +86,9 @@ def strangers_in(settings: object) -> list[str]:
 
 
 def code_of(settings: object) -> dict[str, str]:
-    """A digest of the file of each stranger's module that trusted `settings` name."""
+    """A digest of the file of each outside module that trusted `settings` name."""
     digests = {}
-    for name in strangers_in(settings):
+    for name in untrusted_modules(settings):
         _look_in_working_folder(name)
         with suppress(ImportError, ValueError, OSError):
             if (found := find_spec(name)) and found.origin:
@@ -98,10 +98,10 @@ def code_of(settings: object) -> dict[str, str]:
 
 
 def require_trust(settings: object, origin: Path) -> None:
-    """Refuse stored settings that name a module whose import would run a stranger's code."""
-    if strangers := strangers_in(settings):
+    """Refuse stored settings that name a module whose import would run untrusted code."""
+    if untrusted := untrusted_modules(settings):
         raise ConfigError(
-            f"{origin} names code outside trainrig ({listed(strangers)}), and importing it runs "
+            f"{origin} names code outside trainrig ({listed(untrusted)}), and importing it runs "
             "it. If you trust it, add trust=true (in Python: trust=True)."
         )
 

@@ -12,8 +12,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainrig.config.reading import read_settings
 from trainrig.errors import ConfigError
-from trainrig.files import read_text
-from trainrig.phrases import suggestion
+from trainrig.formatting import suggestion
+from trainrig.io.files import read_text
 
 
 def folders() -> list[Path]:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from trainrig.errors import ConfigError
-from trainrig.files import read_text
+from trainrig.io.files import read_text
 
 MAX_BYTES = 10_000_000
 MAX_VALUES = 100_000

@@ -7,7 +7,7 @@ import pydantic
 from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from trainrig.errors import ConfigError
-from trainrig.phrases import suggestion
+from trainrig.formatting import suggestion
 
 CONFIG_VERSION = 1
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from trainrig.data.field import Fields, Record
+from trainrig.data.field import Field, Fields, Record
 from trainrig.errors import DataError
 
 _EVEN_OUT = (
@@ -113,3 +113,17 @@ def require_one_shape(
             f"'{name}' has shape {tuple(sizes[0].tolist())} in record {ids[0]}, but "
             f"{tuple(sizes[other].tolist())} in record {ids[other]}. {advice}"
         )
+
+
+def to_numpy(values: Any) -> np.ndarray:
+    """A tensor's values as an array on the CPU. An array is returned as it is."""
+    return values.detach().cpu().numpy() if hasattr(values, "detach") else values
+
+
+def valid_of(field: Field, batch: Batch) -> Any:
+    """The field's mask with axes added to broadcast against it, or None if it has none."""
+    name = field.mask if field.mask and field.mask in batch else f"{field.name}_mask"
+    if name not in batch:
+        return None
+    mask = batch[name]
+    return mask.reshape(*mask.shape, *[1] * (batch[field.name].ndim - mask.ndim))

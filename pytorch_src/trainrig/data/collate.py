@@ -11,7 +11,7 @@ import numpy as np
 from trainrig.data.batch import collate_fields, require_one_shape
 from trainrig.data.lengths import pad, resample
 from trainrig.errors import ConfigError, DataError
-from trainrig.phrases import suggestion
+from trainrig.formatting import suggestion
 
 __all__ = ["pad_collate", "resample_collate"]
 

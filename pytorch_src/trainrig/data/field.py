@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from trainrig.errors import DataError
-from trainrig.phrases import listed
+from trainrig.formatting import listed
 
 Record = dict[str, Any]
 """One record's NumPy arrays and scalars, by field name."""

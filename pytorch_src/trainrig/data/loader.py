@@ -23,7 +23,7 @@ from trainrig.data.splits import all_indices, split_records
 from trainrig.data.transform import Augmentation
 from trainrig.data.workers import Workers
 from trainrig.errors import ConfigError, DataError
-from trainrig.phrases import counted, suggestion
+from trainrig.formatting import counted, suggestion
 
 
 class Loader:
@@ -129,7 +129,7 @@ class Loader:
     @cached_property
     def splits(self) -> dict[str, np.ndarray]:
         """The source's indices in each split, without the damaged records."""
-        return {name: self.records.sound(indices) for name, indices in self.assigned.items()}
+        return {name: self.records.valid(indices) for name, indices in self.assigned.items()}
 
     @cached_property
     def names(self) -> list[str]:
@@ -156,15 +156,15 @@ class Loader:
     def records(self) -> Records:
         used = np.sort(all_indices(self.assigned))
         records = Records(self.source, self.draft_recipe, self.names, used, self.options)
-        training = records.sound(self.assigned["train"])
+        training = records.valid(self.assigned["train"])
         if not len(training):
             raise DataError(
                 f"No record is left to train on: of {counted(len(used), 'record')} on disk, "
                 f"{len(records.damage)} are damaged and the rest are for validation or test."
             )
         if not self.draft_recipe.fields:
-            records.fit_lengths(self._lengths(records, training), records.sound(used))
-        records.settle_shapes(records.sound(used))
+            records.fit_lengths(self._lengths(records, training), records.valid(used))
+        records.settle_shapes(records.valid(used))
         return records
 
     @property

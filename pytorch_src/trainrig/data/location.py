@@ -4,10 +4,10 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
-from trainrig.data.cache import cached
+from trainrig.data.cache.folder import cached
 from trainrig.data.options import ARGS
 from trainrig.errors import ConfigError, DataError
-from trainrig.files import absolute, cache_root
+from trainrig.io.files import absolute, cache_root
 from trainrig.terminal import log
 
 SYNTHETIC_MARK = "SYNTHETIC.txt"

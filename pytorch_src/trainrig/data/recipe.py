@@ -12,7 +12,7 @@ from trainrig.data.field import TEXT, Field, Fields, Record, describe_missing, i
 from trainrig.data.lengths import FitLength
 from trainrig.data.transform import FieldTransform, Transform
 from trainrig.errors import DamagedRecordError, DataError
-from trainrig.phrases import suggestion
+from trainrig.formatting import suggestion
 
 
 @dataclass(frozen=True)

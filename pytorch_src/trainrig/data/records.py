@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trainrig.data.batch import Gathered, require_one_shape, stack
+from trainrig.data.cache.filling import Filling, open_store, refuse_damage
 from trainrig.data.field import Field, Fields, Record, is_missing
-from trainrig.data.filling import Filling, open_store, refuse_damage
 from trainrig.data.lengths import FitLength
 from trainrig.data.options import LoaderOptions
 from trainrig.data.reader import Prepared, Reader, digest_of
@@ -56,7 +56,7 @@ class Records:
         """Whether batches come from the cache, and not from the source."""
         return self._store.has_values
 
-    def sound(self, indices: np.ndarray) -> np.ndarray:
+    def valid(self, indices: np.ndarray) -> np.ndarray:
         """Those of `indices` that are not damaged."""
         return indices[~np.isin(indices, list(self.damage))]
 
@@ -106,7 +106,7 @@ class Records:
             stored = self._store.columns.items()
             records = [{n: c.record(row) for n, c in stored} for row in self._row[indices]]
         else:
-            records = [_sound_values(prepared) for prepared in self._reader(indices.tolist())]
+            records = [_valid_values(prepared) for prepared in self._reader(indices.tolist())]
         return [
             record | {name: column[index] for name, column in self.columns.items()}
             for index, record in zip(indices, records, strict=True)
@@ -183,7 +183,7 @@ class _Refit:
         return refitted
 
 
-def _sound_values(prepared: Prepared) -> Record:
+def _valid_values(prepared: Prepared) -> Record:
     if prepared.damage:
-        raise DamagedRecordError(f"{prepared.damage} It was sound when the run began.")
+        raise DamagedRecordError(f"{prepared.damage} It was valid when the run began.")
     return prepared.values

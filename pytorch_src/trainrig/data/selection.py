@@ -6,12 +6,12 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from trainrig.data.filling import refuse_damage
+from trainrig.data.cache.filling import refuse_damage
 from trainrig.data.options import LoaderOptions
 from trainrig.data.source import SPLITS, Source
 from trainrig.data.where import Where, matching_rows
 from trainrig.errors import DataError
-from trainrig.phrases import counted
+from trainrig.formatting import counted
 from trainrig.terminal import log
 
 

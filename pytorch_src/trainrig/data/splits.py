@@ -7,7 +7,7 @@ import numpy as np
 from trainrig.data.options import ARGS, LoaderOptions
 from trainrig.data.source import Source
 from trainrig.errors import ConfigError
-from trainrig.phrases import counted, listed, suggestion
+from trainrig.formatting import counted, listed, suggestion
 from trainrig.terminal import log
 
 DEFAULT_VALIDATION_SHARE = 0.1

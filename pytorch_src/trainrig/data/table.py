@@ -15,8 +15,8 @@ import numpy as np
 
 from trainrig.data.field import TEXT, Field, as_text
 from trainrig.errors import DataError
-from trainrig.files import read_text
-from trainrig.phrases import listed, suggestion
+from trainrig.formatting import listed, suggestion
+from trainrig.io.files import read_text
 
 Kind = Literal["integer", "number", "boolean", "text"]
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trainrig.errors import ConfigError
-from trainrig.phrases import suggestion
+from trainrig.formatting import suggestion
 
 Where = Mapping[str, Any] | Callable[[Any], Any]
 

@@ -13,9 +13,9 @@ from trainrig.data.location import DATA_DIR_KEY
 from trainrig.data.selection import Selection, select
 from trainrig.data.splits import split_records
 from trainrig.errors import ConfigError, DataError
-from trainrig.phrases import counted, listed
+from trainrig.formatting import counted, listed
 from trainrig.predictor import Predictor
-from trainrig.runs.census import Census
+from trainrig.runs.inventory import RecordInventory
 from trainrig.terminal import log
 
 SET_BY_THE_MODEL = ("inputs", "target", "transforms", "length", "variable_length")
@@ -48,7 +48,7 @@ def open_loader(config: InferConfig, predictor: Predictor) -> Loader:
 
 
 def choose_records(
-    config: InferConfig, predictor: Predictor, loader: Loader, run: Census | None
+    config: InferConfig, predictor: Predictor, loader: Loader, run: RecordInventory | None
 ) -> str:
     """Set `loader` to serve the chosen records, and return the name of their split."""
     source, recipe, where = loader.source, predictor.recipe, loader.options.where
@@ -62,7 +62,7 @@ def choose_records(
     is_drawn_anew = bool(config.data_loader.args.keys() & set(DRAW_A_SPLIT))
     if is_drawn_anew:
         drawn = split_records(source, selection.usable, loader.options)
-        run = Census({name: source.ids[at].tolist() for name, at in drawn.items()}, {})
+        run = RecordInventory({name: source.ids[at].tolist() for name, at in drawn.items()}, {})
     split = config.split or "all"
     if config.split is None and run and (is_drawn_anew or not is_new):
         split = next((name for name in ("test", "val") if run.splits[name]), "all")
@@ -91,7 +91,9 @@ def choose_records(
     return split
 
 
-def warn_of_overlap(here: Census, run: Census, *, scored: bool, is_new: bool) -> None:
+def warn_of_overlap(
+    here: RecordInventory, run: RecordInventory, *, scored: bool, is_new: bool
+) -> None:
     """Records are compared by content, since new parts may well reuse old ids."""
 
     has_files = any(digest.partition("-")[0] for digest in run.digests.values())
@@ -127,7 +129,7 @@ def _as_far_as_it_applies(where: Mapping[str, Any], source: Source) -> dict[str,
     return kept
 
 
-def _in_split(source: Source, split: str, run: Census | None, is_new: bool) -> np.ndarray:
+def _in_split(source: Source, split: str, run: RecordInventory | None, is_new: bool) -> np.ndarray:
     """A record that the run knows keeps its split. In other data the rest go by their column."""
     marks = source.own_split() if is_new or run is None else None
     if marks is None and run is None:
@@ -143,7 +145,7 @@ def _in_split(source: Source, split: str, run: Census | None, is_new: bool) -> n
     )
 
 
-def _warn_of_drift(source: Source, selection: Selection, run: Census, split: str) -> None:
+def _warn_of_drift(source: Source, selection: Selection, run: RecordInventory, split: str) -> None:
     split_of = run.split_of
     on_disk = set(map(str, source.ids[~selection.absent].tolist()))
     if gone := [id for id, s in split_of.items() if split in (s, "all") and id not in on_disk]:

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from trainrig.data import Field, FieldBatch
+from trainrig.data.batch import to_numpy
 from trainrig.errors import RunError
-from trainrig.files import write_bytes
+from trainrig.io.files import write_bytes
 from trainrig.predictor import Predictor
 from trainrig.predictor.scaling import SCALED
-from trainrig.tasks.base import Task, to_numpy
+from trainrig.tasks.base import Task
 
 EXPORT_VERSION = 1
 GRAPH_OF_NODE = Field("batch", "int64", (None,), "node")

@@ -10,22 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from trainrig.compute import hardware
-from trainrig.compute.feed import Feed
+from trainrig.compute.device_batches import DeviceBatches
 from trainrig.compute.launch import on_ranks
 from trainrig.compute.ranks import Ranks
 from trainrig.config import factory
 from trainrig.config.schema import InferConfig
 from trainrig.data import Batch, Loader
 from trainrig.errors import ConfigError
-from trainrig.files import absolute, write_json
 from trainrig.inference import choosing
 from trainrig.inference.writing import TABLE, write_predictions
+from trainrig.io.files import absolute, write_json
 from trainrig.predictor import Predictor, evaluation, saving
 from trainrig.predictor.ranges import RangeWatch
 from trainrig.report.scores import verdict
 from trainrig.runs import provenance
-from trainrig.runs.census import SPLITS_FILE, Census, account, warn_of_gaps
 from trainrig.runs.folder import REPORT, Folder, now
+from trainrig.runs.inventory import SPLITS_FILE, RecordInventory, account, warn_of_gaps
 from trainrig.tasks import Outputs, Task
 from trainrig.terminal import collected_warnings, log, progress_bar, short
 
@@ -53,7 +53,7 @@ def _infer(config: InferConfig, command: list[str], ranks: Ranks) -> Folder:
             Folder.refuse_used(config.out)
         device = hardware.choose_device(config.trainer.accelerator, ranks)
         predictor, run = _load(config), _run_of(config)
-        trained_on = Census.read(run) if run else None
+        trained_on = RecordInventory.read(run) if run else None
         loader = choosing.open_loader(config, predictor)
         split = choosing.choose_records(config, predictor, loader, trained_on)
         # With the run's own number of threads, its scores come out the same to the last digit.
@@ -62,11 +62,11 @@ def _infer(config: InferConfig, command: list[str], ranks: Ranks) -> Folder:
         if device.type == "cuda":
             hardware.use_deterministic_kernels(True)
 
-        census, data = Census.of(loader), account(loader)
+        inventory, data = RecordInventory.of(loader), account(loader)
         _warn_before(predictor, loader, data)
         if trained_on:
             scored = set(predictor.recipe.targets) <= loader.fields.keys()
-            choosing.warn_of_overlap(census, trained_on, scored=scored, is_new=bool(config.data))
+            choosing.warn_of_overlap(inventory, trained_on, scored=scored, is_new=bool(config.data))
 
         folder = None
         if ranks.is_first:
@@ -82,9 +82,9 @@ def _infer(config: InferConfig, command: list[str], ranks: Ranks) -> Folder:
                 model=saving.identify(config.run) | predictor.about,
                 hardware=hardware.describe(device, ranks),
                 **provenance.software(),
-                data=data | {"fingerprint": census.fingerprint},
+                data=data | {"fingerprint": inventory.fingerprint},
             )
-            census.write(folder.path)
+            inventory.write(folder.path)
             stack.enter_context(folder.running(warnings))
         folder = ranks.from_first(folder)
         found = _predict(predictor.to(device), loader, folder, ranks)
@@ -115,7 +115,7 @@ def _predict(
         update(next(done))
 
     with progress_bar("Predicting", len(plan)) as update:
-        batches = Feed(loader, predictor).batches(plan)
+        batches = DeviceBatches(loader, predictor).batches(plan)
         mine = evaluation.apply(predictor, batches, full=True, on_batch=on_batch)
     results, watches = zip(*ranks.gather((mine, watch)), strict=True)
     for other in watches[1:]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from trainrig.files import atomic_file, write_text
-from trainrig.phrases import inert
+from trainrig.formatting import inert
+from trainrig.io.files import atomic_file, write_text
 from trainrig.tasks import Outputs
 
 TABLE, ARRAYS = "predictions.csv", "predictions.npz"

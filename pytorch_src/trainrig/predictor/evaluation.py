@@ -9,7 +9,7 @@ import torch
 
 from trainrig.data import Batch, Loader
 from trainrig.errors import ConfigError, TrainrigError
-from trainrig.phrases import listed
+from trainrig.formatting import listed
 from trainrig.predictor.predictor import Predictor, join_outputs
 from trainrig.tasks.base import Outputs, Tally, Task
 

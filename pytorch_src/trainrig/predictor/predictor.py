@@ -18,7 +18,7 @@ from trainrig.data.field import TEXT, has_volumes
 from trainrig.data.plan import in_batches
 from trainrig.data.recipe import Pipeline, Recipe
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
-from trainrig.phrases import listed
+from trainrig.formatting import listed
 from trainrig.predictor.ranges import Ranges, widen
 from trainrig.predictor.scaling import Scaling, choose_scalers
 from trainrig.scalers import Scaler

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from trainrig.data import Batch, Field
-from trainrig.phrases import counted, listed, measured
-from trainrig.scalers import samples_of
-from trainrig.tasks.base import to_numpy
+from trainrig.data.batch import to_numpy
+from trainrig.formatting import counted, listed, measured
+from trainrig.scalers.base import samples_of
 
 Ranges = dict[str, dict[str, list[float]]]
 """By field and channel: the lowest value, the highest, and the least of the records' peaks."""

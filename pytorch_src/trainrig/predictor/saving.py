@@ -13,8 +13,8 @@ from trainrig.config.factory import code_of, require_trust
 from trainrig.config.schema import Spec
 from trainrig.data.recipe import Recipe
 from trainrig.errors import RunError, TrainrigError
-from trainrig.files import absolute, check_version, read_json, write_bytes, write_json
-from trainrig.phrases import listed
+from trainrig.formatting import listed
+from trainrig.io.files import absolute, check_version, read_json, write_bytes, write_json
 from trainrig.predictor.predictor import Predictor
 from trainrig.terminal import log
 

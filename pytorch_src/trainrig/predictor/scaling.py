@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from trainrig.config.factory import build
 from trainrig.config.schema import Spec
 from trainrig.data import Batch, Field
+from trainrig.data.batch import to_numpy, valid_of
 from trainrig.data.field import TEXT
 from trainrig.data.recipe import Recipe
 from trainrig.errors import ConfigError, DataError
-from trainrig.phrases import listed, suggestion
+from trainrig.formatting import listed, suggestion
 from trainrig.scalers import CategoryScaler, OpenCategoryScaler, Scaler
-from trainrig.tasks.base import to_numpy, valid_of
 
 SCALED, MODEL_INPUT = "scaled:", "model input:"
 SHORT_NAMES = {

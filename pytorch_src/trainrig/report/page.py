@@ -10,7 +10,7 @@ from pathlib import Path
 import jinja2
 import matplotlib
 
-from trainrig.files import write_text
+from trainrig.io.files import write_text
 from trainrig.runs.ranking import Table
 from trainrig.tasks import Chart
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from trainrig.config.reading import to_yaml
 from trainrig.data import Source
-from trainrig.phrases import counted
+from trainrig.formatting import counted
 from trainrig.predictor.evaluation import Evaluation
 from trainrig.report import learning
 from trainrig.report.page import Page
 from trainrig.report.scores import score_table, verdict
 from trainrig.runs import ranking
-from trainrig.runs.census import SYNTHETIC, in_words
 from trainrig.runs.folder import REPORT, Folder
+from trainrig.runs.inventory import SYNTHETIC, in_words
 from trainrig.tasks import Chart, Task
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainrig.data import Source
-from trainrig.phrases import counted, measured
+from trainrig.formatting import counted, measured
 from trainrig.runs.ranking import Table
 from trainrig.tasks import Task
 

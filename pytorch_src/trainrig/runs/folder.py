@@ -11,10 +11,10 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from trainrig.config.factory import strangers_in
+from trainrig.config.factory import untrusted_modules
 from trainrig.config.reading import to_yaml
 from trainrig.errors import RunError, Stopped, TrainrigError
-from trainrig.files import absolute, check_version, read_json, read_text, write_json, write_text
+from trainrig.io.files import absolute, check_version, read_json, read_text, write_json, write_text
 from trainrig.terminal import short
 
 RUN_VERSION = 1
@@ -71,7 +71,7 @@ class Folder:
 
     def as_argument(self, key: str) -> list[str]:
         """The arguments with which a command opens this run."""
-        trust = ["trust=true"] if strangers_in(self.record["config"]) else []
+        trust = ["trust=true"] if untrusted_modules(self.record["config"]) else []
         return [f"{key}={short(self.path)}", *trust]
 
     def write_config(self, settings: Mapping[str, Any]) -> None:

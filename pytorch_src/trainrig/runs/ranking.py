@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainrig.config.layers import flatten
-from trainrig.phrases import measured
+from trainrig.formatting import measured
 from trainrig.runs.folder import Folder
 
 REPEATS = ("seed", "data_loader.args.seed", "data_loader.args.fold")

@@ -176,19 +176,6 @@ class Task(nn.Module, ABC):
             )
 
 
-def to_numpy(values: Any) -> np.ndarray:
-    return values.detach().cpu().numpy() if isinstance(values, Tensor) else values
-
-
 def one_each(arrays: Iterable[np.ndarray]) -> np.ndarray:
     """An entry of `Outputs` for records that differ in size, from an array for each."""
     return np.fromiter(arrays, object)
-
-
-def valid_of(field: Field, batch: Batch) -> Any:
-    """The field's mask with axes added to broadcast against it, or None if it has none."""
-    name = field.mask if field.mask and field.mask in batch else f"{field.name}_mask"
-    if name not in batch:
-        return None
-    mask = batch[name]
-    return mask.reshape(*mask.shape, *[1] * (batch[field.name].ndim - mask.ndim))

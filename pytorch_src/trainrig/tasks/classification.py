@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from trainrig.data import Batch, FieldBatch
+from trainrig.data.batch import to_numpy, valid_of
 from trainrig.data.field import is_missing
 from trainrig.errors import ConfigError
-from trainrig.phrases import counted, listed, measured, suggestion
-from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, to_numpy, valid_of
+from trainrig.formatting import counted, listed, measured, suggestion
+from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task
 from trainrig.tasks.roc import area_under, roc_auc, roc_curve
 
 MOST_NUMERIC_CLASSES = 1000

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from trainrig.data import Batch
+from trainrig.data.batch import to_numpy
 from trainrig.errors import ConfigError
-from trainrig.phrases import counted
-from trainrig.tasks.base import Chart, Outputs, Problem, to_numpy
+from trainrig.formatting import counted
+from trainrig.tasks.base import Chart, Outputs, Problem
 from trainrig.tasks.regression import Regression
 
 EXPECTED_ALARMS_FOR_A_GOOD_FIT = 5

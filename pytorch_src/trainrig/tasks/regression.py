@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from trainrig.data import Batch, Field
+from trainrig.data.batch import to_numpy, valid_of
 from trainrig.errors import ConfigError
-from trainrig.phrases import counted, listed, measured
-from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, to_numpy, valid_of
+from trainrig.formatting import counted, listed, measured
+from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task
 from trainrig.terminal import log
 
 FEW_VALUES = 10

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from trainrig.errors import RunError
-from trainrig.files import check_version, write_bytes
+from trainrig.io.files import check_version, write_bytes
 
 CHECKPOINT_VERSION = 1
 

@@ -18,16 +18,16 @@ from trainrig.config.factory import build, code_of, require_trust
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Loader
 from trainrig.errors import DataError, Stopped, TrainrigError
-from trainrig.files import absolute
+from trainrig.io.files import absolute
 from trainrig.predictor import Predictor, saving
 from trainrig.runs import provenance
-from trainrig.runs.census import Census, account, in_words, warn_of_gaps
 from trainrig.runs.folder import Folder, now
+from trainrig.runs.inventory import RecordInventory, account, in_words, warn_of_gaps
 from trainrig.terminal import collected_warnings, command_to_type, log, short
 from trainrig.training import preparing, resuming
 from trainrig.training.checkpoints import load_checkpoint, save_checkpoint
 from trainrig.training.finishing import finish, keep_best_model
-from trainrig.training.journal import journal
+from trainrig.training.logging import journal
 from trainrig.training.loop import DivergedError, Loop
 
 
@@ -55,9 +55,9 @@ def _train(config: TrainConfig, resume: Folder | None, command: list[str], ranks
             if ranks.is_first:
                 Folder.refuse_used(config.run_dir)
             config, loader, predictor = _prepare(config)
-        census = _take_census(loader, ranks)
+        inventory = _take_inventory(loader, ranks)
         if resume:
-            resuming.require_same_data(resume, census)
+            resuming.require_same_data(resume, inventory)
         preparing.check_categories(predictor, loader)
         loop = Loop(config, predictor.to(device), loader, ranks, state)
 
@@ -72,7 +72,7 @@ def _train(config: TrainConfig, resume: Folder | None, command: list[str], ranks
                 _note_resume(run, config, loop, entry)
             else:
                 stack.enter_context(run.locked())
-                _note_start(run, config, loop, census, entry)
+                _note_start(run, config, loop, inventory, entry)
             stack.enter_context(run.running(warnings))
         run = ranks.from_first(run)
         ending = _run_loop(loop, run, config, warnings)
@@ -113,19 +113,19 @@ def _prepare_again(
     return config, loader, predictor
 
 
-def _take_census(loader: Loader, ranks: Ranks) -> Census:
-    census, data = Census.of(loader), account(loader)
-    if len(set(ranks.gather(census.fingerprint))) > 1:
+def _take_inventory(loader: Loader, ranks: Ranks) -> RecordInventory:
+    inventory, data = RecordInventory.of(loader), account(loader)
+    if len(set(ranks.gather(inventory.fingerprint))) > 1:
         raise DataError(f"The ranks do not all find the same records in {data['location']}.")
     place = f" in {short(loader.source.location)}" if loader.source.location else ""
     log.info(f"Records{place}: {in_words(data['records'])}")
     warn_of_gaps(data)
     loader.warn_of_traps()
-    return census
+    return inventory
 
 
 def _note_start(
-    run: Folder, config: TrainConfig, loop: Loop, census: Census, entry: dict[str, Any]
+    run: Folder, config: TrainConfig, loop: Loop, inventory: RecordInventory, entry: dict[str, Any]
 ) -> None:
     Folder.refuse_used(run.path)  # Another process may have been quicker to the lock.
     task = loop.predictor.task
@@ -136,7 +136,7 @@ def _note_start(
         seed=config.seed,
         **entry,
         **provenance.software(),
-        data=account(loop.training.loader) | {"fingerprint": census.fingerprint},
+        data=account(loop.training.loader) | {"fingerprint": inventory.fingerprint},
         score={
             "name": task.score,
             "unit": task.unit_of(task.score),
@@ -146,7 +146,7 @@ def _note_start(
         **({"model": saving.identify(config.init_from)} if config.init_from else {}),
     )
     run.write_config(_as_stored(config, run))
-    census.write(run.path)
+    inventory.write(run.path)
     run.write_history([])
     _save(loop, run)
     log.info(f"Run: {short(run.path)}")

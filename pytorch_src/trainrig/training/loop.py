@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainrig.compute.feed import Feed
+from trainrig.compute.device_batches import DeviceBatches
 from trainrig.compute.ranks import Ranks
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Batch, Loader
 from trainrig.data.plan import in_batches, share_of
 from trainrig.errors import ConfigError, RunError
-from trainrig.phrases import suggestion
+from trainrig.formatting import suggestion
 from trainrig.predictor import Predictor, evaluation, saving
 from trainrig.training.progress import Monitor, Progress
 from trainrig.training.schedule import Schedule
@@ -44,10 +44,10 @@ class Loop:
         state: dict[str, Any] | None = None,
     ) -> None:
         self.settings, self.predictor, self.ranks = config.trainer, predictor, ranks
-        self.training = Feed(loader, predictor, self.settings.resident_gb)
+        self.training = DeviceBatches(loader, predictor, self.settings.resident_gb)
         validation = loader.subset("val")
         self.validation = (
-            Feed(validation, predictor, self.settings.resident_gb) if validation else None
+            DeviceBatches(validation, predictor, self.settings.resident_gb) if validation else None
         )
         self.monitor = self._choose_monitor()
         self.steps_per_epoch = math.ceil(len(loader) / self.settings.accumulate)
@@ -96,7 +96,7 @@ class Loop:
                     self._finish_epoch()
                 on_step(plan is steps[-1])
                 if signal or is_due or self.is_done:
-                    self._require_sound_weights()
+                    self._require_finite_weights()
                     save()
                     self._saved_at = time.monotonic()
                 if signal and not self.is_done:
@@ -135,7 +135,7 @@ class Loop:
         is_due = late > 0 or (every is not None and progress.step % every == 0)
         return int(signals // (stopping or 1)), is_due
 
-    def _require_sound_weights(self) -> None:
+    def _require_finite_weights(self) -> None:
         if not all(parameter.isfinite().all() for parameter in self.updater.parameters):
             raise DivergedError(f"The weights are NaN or infinite after step {self.progress.step}.")
 
@@ -153,7 +153,7 @@ class Loop:
         if (key := self.monitor.key) not in line:
             raise ConfigError(f"the validation records give no {key}.", "trainer.monitor")
         if self.validation is None:
-            self._require_sound_weights()
+            self._require_finite_weights()
         progress.finish_epoch(line, self.monitor, self.settings.min_delta)
         if progress.best_epoch == progress.epoch:
             self.best_tensors = saving.tensors_of(self.predictor)

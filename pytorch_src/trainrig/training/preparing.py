@@ -14,8 +14,8 @@ from trainrig.config.schema import Spec, TrainConfig
 from trainrig.data import Loader
 from trainrig.data.splits import all_indices
 from trainrig.errors import ConfigError, DataError
-from trainrig.files import absolute
-from trainrig.phrases import listed
+from trainrig.formatting import listed
+from trainrig.io.files import absolute
 from trainrig.predictor import Predictor, load_model, saving
 from trainrig.predictor.evaluation import unseen_inputs
 from trainrig.predictor.predictor import FILLED_IN

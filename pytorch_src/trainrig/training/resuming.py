@@ -5,8 +5,8 @@ from typing import Any
 from trainrig.config.layers import differences
 from trainrig.config.schema import TrainConfig
 from trainrig.errors import ConfigError, DataError
-from trainrig.runs.census import Census
 from trainrig.runs.folder import Folder
+from trainrig.runs.inventory import RecordInventory
 
 HARMLESS = (
     *("runs_dir", "run_dir", "report", "trust", "logger"),
@@ -43,8 +43,8 @@ def changed_settings(run: Folder, config: TrainConfig) -> dict[str, tuple[Any, A
     return changes
 
 
-def require_same_data(run: Folder, census: Census) -> None:
-    if changes := Census.read(run).changes_in(census):
+def require_same_data(run: Folder, inventory: RecordInventory) -> None:
+    if changes := RecordInventory.read(run).changes_in(inventory):
         raise DataError(
             f"The data differs from what the run began with: {'; '.join(changes)}. To train on "
             f"from its model with the data as it is now, use init_from={run.path}."

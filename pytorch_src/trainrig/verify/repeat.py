@@ -16,8 +16,8 @@ from trainrig.data.recipe import Recipe
 from trainrig.errors import DataError, RunError
 from trainrig.predictor import saving
 from trainrig.runs import provenance
-from trainrig.runs.census import Census
 from trainrig.runs.folder import CONFIG, Folder
+from trainrig.runs.inventory import RecordInventory
 from trainrig.terminal import is_log_shown, log, show_log
 from trainrig.verify.results import differing_results
 
@@ -74,7 +74,7 @@ def _repeat_training(run: Folder, scratch: Path, findings: Findings, trust: bool
         if not trust:
             require_trust(described, run.path)
         loader.adopt(Recipe.from_json(described["recipe"]))
-    if not _same_data(run, Census.of(loader), findings):
+    if not _same_data(run, RecordInventory.of(loader), findings):
         return None
     log.info("The records are the same. Training again...")
     with _quiet_and_cold(scratch):
@@ -92,7 +92,7 @@ def _repeat_inference(
     settings["data_loader"]["args"] |= _no_cache(stored)
     with _quiet_and_cold(None):
         again = infer(InferConfig.parse(settings))
-    _same_data(folder, Census.read(again), findings)
+    _same_data(folder, RecordInventory.read(again), findings)
     return again
 
 
@@ -101,8 +101,8 @@ def _no_cache(args: dict[str, Any]) -> dict[str, Any]:
     return {"cache": False} if "cache" in args else {}
 
 
-def _same_data(folder: Folder, census: Census, findings: Findings) -> bool:
-    changes = Census.read(folder).changes_in(census)
+def _same_data(folder: Folder, inventory: RecordInventory, findings: Findings) -> bool:
+    changes = RecordInventory.read(folder).changes_in(inventory)
     findings.differences += [f"Data: {change}." for change in changes]
     return not changes
 

@@ -8,12 +8,12 @@ import numpy as np
 import safetensors.torch
 
 from trainrig.errors import RunError
-from trainrig.files import read_json, read_text
+from trainrig.formatting import counted, listed
 from trainrig.inference.writing import ARRAYS, TABLE
-from trainrig.phrases import counted, listed
+from trainrig.io.files import read_json, read_text
 from trainrig.predictor.saving import DESCRIPTION, WEIGHTS
-from trainrig.runs.census import DIGESTS_FILE, SPLITS_FILE
 from trainrig.runs.folder import LOCK, METRICS, RECORD, Folder
+from trainrig.runs.inventory import DIGESTS_FILE, SPLITS_FILE
 
 
 def differing_results(stored: Folder, again: Folder) -> list[str]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from trainrig.data import Field
-from trainrig.phrases import measured
+from trainrig.formatting import measured
 from trainrig.tasks.base import Chart, Outputs
 from trainrig.tasks.figures import BLUE, GREY, MOST_POINTS, RED, histogram, new_axes
 

@@ -18,7 +18,7 @@ from trainrig.datasets.atomic.schema import KNOWN, NEIGHBORS
 from trainrig.datasets.atomic.source import AtomicSource
 from trainrig.datasets.atomic.structures import as_record
 from trainrig.errors import ConfigError, DataError
-from trainrig.phrases import listed
+from trainrig.formatting import listed
 
 
 class AtomicDataLoader(Loader):

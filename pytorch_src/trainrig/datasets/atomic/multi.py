@@ -14,7 +14,7 @@ from trainrig.datasets.atomic.prefetching import (
     Sample,
 )
 from trainrig.errors import ConfigError, DataError
-from trainrig.phrases import listed
+from trainrig.formatting import listed
 
 
 class MultiDataset(PrefetchingDataset):

@@ -8,11 +8,11 @@ from ase.data import chemical_symbols
 from torch import Tensor
 
 from trainrig.data import Batch
+from trainrig.data.batch import to_numpy
 from trainrig.datasets.atomic.schema import ELEMENTS
 from trainrig.errors import DataError
-from trainrig.phrases import listed
+from trainrig.formatting import listed
 from trainrig.scalers import Scaler
-from trainrig.tasks.base import to_numpy
 
 SMALLEST_SCALE = 1e-6
 

@@ -20,7 +20,7 @@ from trainrig.datasets.atomic.structure_files import (
 )
 from trainrig.datasets.atomic.structures import STEPS, as_record
 from trainrig.errors import DamagedRecordError, DataError
-from trainrig.phrases import listed
+from trainrig.formatting import listed
 
 _LEVELS: dict[str, Any] = {"atom": "node", "edge": "edge", "system": "record"}
 

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from trainrig.data import Field
-from trainrig.data.filling import CHUNK_BYTES, Filling, open_store
+from trainrig.data.cache.filling import CHUNK_BYTES, Filling, open_store
 from trainrig.data.options import LoaderOptions
 from trainrig.data.reader import Prepared
 from trainrig.datasets.atomic.chunks import StoredArray, require_size
 from trainrig.datasets.atomic.packed import Packed, renumbered, rows_of
 from trainrig.datasets.atomic.schema import NEIGHBORS, REQUIRED, check_layout, check_level
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
-from trainrig.files import absolute, read_json, stamp_of
-from trainrig.phrases import counted, listed
+from trainrig.formatting import counted, listed
+from trainrig.io.files import absolute, read_json, stamp_of
 from trainrig.terminal import log
 
 FORMAT_VERSION = 1

@@ -14,7 +14,7 @@ from ase.io.formats import open_with_compression
 from trainrig.data import Field, Record
 from trainrig.datasets.atomic.structures import as_record, fields_of
 from trainrig.errors import DamagedRecordError, DataError
-from trainrig.files import stamp_of
+from trainrig.io.files import stamp_of
 
 XYZ_SUFFIXES = (".xyz", ".extxyz")
 SUFFIXES = (*XYZ_SUFFIXES, ".traj", ".db", ".cif")
@@ -68,13 +68,13 @@ class StructureFile:
             self.names.update(atoms.info, atoms.arrays, getattr(atoms.calc, "results", ()))
             own = {key: value for key, value in atoms.info.items() if np.isscalar(value)}
             scalars.append(own | {"num_atoms": len(atoms)})
-        sound = [frame for frame in self._frames if isinstance(frame, dict)]
-        if not sound:
+        valid = [frame for frame in self._frames if isinstance(frame, dict)]
+        if not valid:
             cause = f": {self._frames[0]}" if self._frames else "."
             raise DataError(f"{path} holds no structure that can be read{cause}")
         self.numbers = np.arange(len(self._frames))
-        self.fields = GEOMETRY | {n: f for n, f in LABELS.items() if any(n in s for s in sound)}
-        # A damaged frame borrows a sound one's values, so that it is reported as damaged.
+        self.fields = GEOMETRY | {n: f for n, f in LABELS.items() if any(n in s for s in valid)}
+        # A damaged frame borrows a valid one's values, so that it is reported as damaged.
         stand_in = next(row for row in scalars if row)
         rows = [row or stand_in for row in scalars]
         shared = [name for name in stand_in if all(name in row for row in rows)]

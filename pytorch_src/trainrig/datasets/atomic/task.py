@@ -10,10 +10,11 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from trainrig.data import Batch
+from trainrig.data.batch import to_numpy
 from trainrig.datasets.atomic.neighbors import GRAPH
 from trainrig.datasets.atomic.scalers import ForceScale, ReferenceEnergies
 from trainrig.errors import ConfigError
-from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, one_each, to_numpy
+from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, one_each
 
 INPUTS = ("atomic_numbers", *GRAPH)
 

@@ -15,9 +15,9 @@ from trainrig.datasets.bids.tree import BIDSFile
 from trainrig.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from trainrig.datasets.bids.model import UNet
     from trainrig.datasets.bids.pipelines import MONAIDataset
     from trainrig.datasets.bids.task import Segmentation
+    from trainrig.models.unet import UNet
 
 __all__ = [
     "BIDSDataLoader",
@@ -36,4 +36,6 @@ __all__ = [
     "UNet",
 ]
 
-__getattr__ = lazy_names(__name__, MONAIDataset=".pipelines", Segmentation=".task", UNet=".model")
+__getattr__ = lazy_names(
+    __name__, MONAIDataset=".pipelines", Segmentation=".task", UNet="trainrig.models.unet"
+)

@@ -12,8 +12,8 @@ from trainrig.datasets.bids.reference import BIDSReference, Query, as_query, in_
 from trainrig.datasets.bids.relations import ID_COLUMNS, Relation, find_field
 from trainrig.datasets.bids.tree import IMAGE_EXTENSIONS, BIDSFile, Tree, entries_of
 from trainrig.errors import ConfigError, DataError
-from trainrig.files import absolute
-from trainrig.phrases import counted, listed, suggestion
+from trainrig.formatting import counted, listed, suggestion
+from trainrig.io.files import absolute
 from trainrig.terminal import log
 
 

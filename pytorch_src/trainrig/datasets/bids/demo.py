@@ -6,7 +6,7 @@ import numpy as np
 
 from trainrig.datasets.bids import derivative
 from trainrig.errors import ConfigError, DataError
-from trainrig.files import read_json, write_json, write_text
+from trainrig.io.files import read_json, write_json, write_text
 from trainrig.terminal import progress_bar
 
 CACHED_NAME = "bids-synthetic-v1"

@@ -14,8 +14,8 @@ from trainrig.datasets.bids.entities import schema
 from trainrig.datasets.bids.nifti import Volume
 from trainrig.datasets.bids.orientation import orientation_of, turned
 from trainrig.errors import RunError
-from trainrig.files import write_bytes, write_json, write_text
-from trainrig.phrases import inert
+from trainrig.formatting import inert
+from trainrig.io.files import write_bytes, write_json, write_text
 
 if TYPE_CHECKING:
     from trainrig.datasets.bids.source import BIDSSource

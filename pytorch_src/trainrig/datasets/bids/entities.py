@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from trainrig.errors import ConfigError
-from trainrig.phrases import suggestion
+from trainrig.formatting import suggestion
 
 Value = str | int
 """A label is text, such as `01`. An index, such as a run, is a whole number."""

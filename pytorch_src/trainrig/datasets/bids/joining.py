@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from trainrig.datasets.bids.entities import NOT_ENTITIES, Value, in_schema_order, spelled
 from trainrig.datasets.bids.tree import BIDSFile
 from trainrig.errors import DataError
-from trainrig.phrases import listed
+from trainrig.formatting import listed
 
 Files = Mapping[str, Sequence[BIDSFile]]
 """What each reference selects, by its name."""

@@ -23,7 +23,7 @@ from trainrig.datasets.bids.reference import BIDSReference
 from trainrig.datasets.bids.source import UNLABELLED, BIDSSource
 from trainrig.datasets.bids.transforms import Share, Window
 from trainrig.errors import ConfigError
-from trainrig.phrases import counted, listed, suggestion
+from trainrig.formatting import counted, listed, suggestion
 from trainrig.terminal import log
 
 VOXEL_SIZE_TOLERANCE = 0.1

@@ -12,10 +12,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from trainrig.data.cache import cached_file
+from trainrig.data.cache.folder import cached_file
 from trainrig.datasets.bids.tree import fetched
 from trainrig.errors import DamagedRecordError
-from trainrig.files import cache_root, stamp_of
+from trainrig.io.files import cache_root, stamp_of
 from trainrig.terminal import log
 
 UNPACKED_VERSION = 1

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from trainrig.data.clock import SEEDS, Clock
+from trainrig.data.clock import SEEDS, EpochCounter
 from trainrig.datasets.bids.entities import Value
 from trainrig.datasets.bids.joining import Key
 from trainrig.datasets.bids.lazy_tensor import Allocate, LazyTensor, Origin
@@ -19,7 +19,7 @@ from trainrig.datasets.bids.region import PlanError
 from trainrig.datasets.bids.stacking import resolved, stacked
 from trainrig.datasets.bids.tree import BIDSFile, fetched
 from trainrig.errors import DamagedRecordError, require_whole
-from trainrig.phrases import counted, suggestion
+from trainrig.formatting import counted, suggestion
 
 if TYPE_CHECKING:
     from trainrig.datasets.bids.batches import RecordLoader
@@ -82,7 +82,7 @@ class RecordSet:
     cache_gb: float
     functions: tuple[Callable[[Any], Any], ...] = ()
     seed: int | None = 0
-    clock: Clock = field(default_factory=Clock)
+    clock: EpochCounter = field(default_factory=EpochCounter)
 
     @property
     def keys(self) -> list[Key]:
@@ -177,7 +177,7 @@ class RecordSet:
 
     def _changed(self, **changes: Any) -> Self:
         changed = copy.copy(self)
-        vars(changed).update(changes, clock=Clock(self.epoch))
+        vars(changed).update(changes, clock=EpochCounter(self.epoch))
         return changed
 
 

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from trainrig.datasets.bids.entities import Value, long_name, schema
 from trainrig.errors import ConfigError
-from trainrig.phrases import suggestion
+from trainrig.formatting import suggestion
 
 Query = Mapping[str, frozenset[Value | None]]
 """The values that each entity may have. None stands for a file without that entity."""

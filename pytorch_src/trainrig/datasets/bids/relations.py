@@ -11,7 +11,7 @@ from typing import Any
 from trainrig.data.table import Kind, Table, read_table
 from trainrig.datasets.bids.tree import BIDSFile, Tree, fetched
 from trainrig.errors import ConfigError, DataError
-from trainrig.phrases import listed, suggestion
+from trainrig.formatting import listed, suggestion
 
 ID_COLUMNS = {"participants": "participant_id", "sessions": "session_id", "scans": "filename"}
 _PREFIXES = {"participants": "sub-", "sessions": "ses-"}

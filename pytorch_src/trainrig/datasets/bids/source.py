@@ -16,8 +16,8 @@ from trainrig.datasets.bids.orientation import axes_for, orientation_of, turned
 from trainrig.datasets.bids.reference import BIDSReference
 from trainrig.datasets.bids.tree import BIDSFile
 from trainrig.errors import DamagedRecordError, DataError
-from trainrig.files import stamp_of
-from trainrig.phrases import counted, listed
+from trainrig.formatting import counted, listed
+from trainrig.io.files import stamp_of
 from trainrig.terminal import log
 
 UNLABELLED = -1

@@ -14,13 +14,14 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from trainrig.data import Batch, Source
+from trainrig.data.batch import to_numpy
 from trainrig.datasets.bids import derivative, previews, scores
 from trainrig.datasets.bids.columns import LABEL_NAMES
 from trainrig.datasets.bids.source import UNLABELLED, BIDSSource
 from trainrig.datasets.bids.transforms import Window, window_shape
 from trainrig.errors import ConfigError
-from trainrig.phrases import listed, measured
-from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, one_each, to_numpy
+from trainrig.formatting import listed, measured
+from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, one_each
 
 MOST_CLASSES = 256
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from trainrig.datasets.bids.entities import NOT_ENTITIES, Value, parse_name
 from trainrig.errors import DataError
-from trainrig.files import read_json
-from trainrig.phrases import counted, listed
+from trainrig.formatting import counted, listed
+from trainrig.io.files import read_json
 from trainrig.terminal import log
 
 IMAGE_EXTENSIONS = (".nii", ".nii.gz")

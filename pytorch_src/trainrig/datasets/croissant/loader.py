@@ -11,7 +11,7 @@ from trainrig.datasets.croissant.manifest import MANIFEST_NAME, Manifest, read_m
 from trainrig.datasets.croissant.source import CroissantSource, home_of
 from trainrig.datasets.croissant.view import View, needs_manifest, view_from_config
 from trainrig.errors import ConfigError
-from trainrig.files import absolute
+from trainrig.io.files import absolute
 
 
 class CroissantDataLoader(Loader):

@@ -12,7 +12,7 @@ import numpy as np
 from trainrig.data.location import require_inside
 from trainrig.data.table import canonical_id
 from trainrig.errors import DataError
-from trainrig.files import stamp_of
+from trainrig.io.files import stamp_of
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
 LOOSE = -1

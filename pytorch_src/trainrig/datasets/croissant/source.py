@@ -17,8 +17,8 @@ from trainrig.datasets.croissant.manifest import Manifest
 from trainrig.datasets.croissant.members import Members, find_members, visible_files
 from trainrig.datasets.croissant.view import View
 from trainrig.errors import DamagedRecordError, DataError
-from trainrig.files import stamp_of
-from trainrig.phrases import listed, suggestion
+from trainrig.formatting import listed, suggestion
+from trainrig.io.files import stamp_of
 
 DEFAULT_TABLE = "process_parameters.csv"
 PROCESSED_MARKER = ".rddac-processed"

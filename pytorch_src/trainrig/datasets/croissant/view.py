@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt, PositiveInt, StrictInt
 
 from trainrig.config.schema import Settings
 from trainrig.errors import ConfigError, DataError
-from trainrig.phrases import suggestion
+from trainrig.formatting import suggestion
 
 Index = int | list[int] | slice | None
 """A choice along axis 0. A whole number drops the axis."""

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from trainrig.datasets.nps.downsampling import DownsampleNoise
     from trainrig.datasets.nps.loader import NPSDataLoader
     from trainrig.datasets.nps.loss import condensation_terms
-    from trainrig.datasets.nps.model import HitGnnOcModel
     from trainrig.datasets.nps.scaling import HitScaler, LabelScaler
     from trainrig.datasets.nps.task import ObjectCondensation
+    from trainrig.models.gravnet import HitGnnOcModel
 
 __all__ = [
     "NCOLS",
@@ -38,7 +38,7 @@ __all__ = [
 __getattr__ = lazy_names(
     __name__,
     DownsampleNoise=".downsampling",
-    HitGnnOcModel=".model",
+    HitGnnOcModel="trainrig.models.gravnet",
     HitScaler=".scaling",
     LabelScaler=".scaling",
     NPSDataLoader=".loader",

@@ -13,7 +13,7 @@ from trainrig.datasets.nps.batches import TorchGraphBatch, has_pyg
 from trainrig.datasets.nps.detector import NCOLS, NROWS, NTIME
 from trainrig.datasets.nps.source import FEATURES, Events, NoEventsError, NpyEvents, TorchEvents
 from trainrig.errors import ConfigError, DamagedRecordError
-from trainrig.phrases import counted, suggestion
+from trainrig.formatting import counted, suggestion
 from trainrig.terminal import log
 
 GRAPH_FIELDS = ("x", "pos", "y", "cluster_type", "edge_index", "edge_attr")

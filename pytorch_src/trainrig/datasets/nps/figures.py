@@ -17,7 +17,7 @@ from matplotlib.ticker import MaxNLocator
 from trainrig.datasets.nps import results, scores
 from trainrig.datasets.nps.detector import NCOLS, NROWS
 from trainrig.datasets.nps.results import Hits, Marks, Side
-from trainrig.files import write_bytes
+from trainrig.io.files import write_bytes
 from trainrig.tasks import Chart, Outputs
 from trainrig.tasks.figures import BLUE, GREY, RED, new_axes
 

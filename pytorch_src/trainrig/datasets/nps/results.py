@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from trainrig.datasets.nps import scores
-from trainrig.files import atomic_file, write_json, write_text
-from trainrig.phrases import inert
+from trainrig.formatting import inert
+from trainrig.io.files import atomic_file, write_json, write_text
 from trainrig.tasks import Outputs
 from trainrig.tasks.base import one_each
 

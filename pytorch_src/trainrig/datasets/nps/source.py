@@ -16,8 +16,8 @@ from trainrig.datasets.nps import graphs
 from trainrig.datasets.nps.arrays import read_npy, read_pt
 from trainrig.datasets.nps.detector import NTIME
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
-from trainrig.files import absolute, stamp_of
-from trainrig.phrases import listed
+from trainrig.formatting import listed
+from trainrig.io.files import absolute, stamp_of
 
 READING_VERSION = 1
 """Raise it when a change outside this module alters what is read: it keys the cache."""
@@ -185,7 +185,7 @@ class TorchEvents(Events):
 
     @cached_property
     def fields(self) -> Fields:  # type: ignore[override]
-        """Those of the first sound event. The number of features differs between converters."""
+        """Those of the first valid event. The number of features differs between converters."""
         causes = []
         for index in np.flatnonzero(self.present()).tolist():
             try:

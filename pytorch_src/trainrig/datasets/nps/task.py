@@ -11,12 +11,13 @@ from torch import Tensor
 
 from trainrig.config.schema import Seed
 from trainrig.data import Batch, Source
+from trainrig.data.batch import to_numpy
 from trainrig.datasets.nps import baseline, results, scores
 from trainrig.datasets.nps.clustering import Rule, cluster_hits
 from trainrig.datasets.nps.loss import condensation_terms
 from trainrig.errors import ConfigError
-from trainrig.phrases import counted
-from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, to_numpy
+from trainrig.formatting import counted
+from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task
 
 Probability = Annotated[float, pydantic.Field(ge=0, le=1)]
 TUNING_EVENTS = 400

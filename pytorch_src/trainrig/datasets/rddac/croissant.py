@@ -20,8 +20,8 @@ from trainrig.datasets.rddac.experiments import (
     find_manifest,
 )
 from trainrig.errors import ConfigError, DataError
-from trainrig.files import absolute, read_json
-from trainrig.phrases import suggestion
+from trainrig.formatting import suggestion
+from trainrig.io.files import absolute, read_json
 
 __all__ = ["add_view", "field_map", "load"]
 

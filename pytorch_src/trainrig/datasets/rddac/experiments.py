@@ -15,8 +15,8 @@ from trainrig.datasets.croissant.manifest import MANIFEST_NAME, Manifest, read_m
 from trainrig.datasets.croissant.source import home_of
 from trainrig.datasets.rddac.source import RDDACSource, published_view
 from trainrig.errors import DamagedRecordError, DataError
-from trainrig.files import absolute
-from trainrig.phrases import counted, listed
+from trainrig.formatting import counted, listed
+from trainrig.io.files import absolute
 from trainrig.terminal import log
 
 PathLike = str | os.PathLike[str]

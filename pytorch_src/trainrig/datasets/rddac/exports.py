@@ -13,8 +13,8 @@ import numpy as np
 from trainrig.data import Record
 from trainrig.datasets.rddac.experiments import MissingFileError, PathLike
 from trainrig.errors import DataError
-from trainrig.files import atomic_file
-from trainrig.phrases import counted, listed, suggestion
+from trainrig.formatting import counted, listed, suggestion
+from trainrig.io.files import atomic_file
 from trainrig.terminal import log
 
 IDS = "sim_ids"

@@ -12,7 +12,7 @@ from trainrig.datasets.croissant.manifest import Manifest
 from trainrig.datasets.croissant.view import View, view_from_config
 from trainrig.datasets.rddac import demo
 from trainrig.datasets.rddac.source import PUBLISHED_FIELDS, RDDACSource, published_view
-from trainrig.phrases import listed
+from trainrig.formatting import listed
 from trainrig.terminal import log
 
 _SETTINGS = {"category", "geometry", "blankholder_force", "oil_type"}

@@ -12,12 +12,12 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from trainrig.data import Record
-from trainrig.data.clock import SEEDS, Clock
+from trainrig.data.epochs import SEEDS, EpochCounter
 from trainrig.data.plan import epoch_order
 from trainrig.data.where import Where
 from trainrig.datasets.rddac.experiments import DEFAULT_DATA_DIR, PathLike, select_experiments
 from trainrig.errors import ConfigError
-from trainrig.phrases import counted
+from trainrig.formatting import counted
 
 __all__ = ["DDACSDataset", "RDDACDataset"]
 
@@ -53,13 +53,13 @@ class RDDACDataset(IterableDataset[Record]):
                 "yields only HDF5 fields. iter_view and RDDACDataLoader yield both."
             )
         self._field_specs = {name: (part.path, part.index) for name, part in parts.items()}
-        self._clock = Clock()
-        self._clock.share()
+        self._epochs = EpochCounter()
+        self._epochs.share()
         self._ranks_by_process: dict[int | None, tuple[int, int]] = {}
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the shuffled order of the next pass."""
-        self._clock.set(int(epoch) % SEEDS)
+        self._epochs.set(int(epoch) % SEEDS)
 
     def __iter__(self) -> Iterator[Record]:
         return map(self._experiments.source.read_as_stored, self._share().tolist())
@@ -101,7 +101,7 @@ class RDDACDataset(IterableDataset[Record]):
         # Shares are cut before the shuffle, so they are disjoint even if ranks differ in seed.
         share = readable[rank::ranks][worker::workers]
         seed = (self.seed + SEEDS_APART * (rank * workers + worker)) % SEEDS
-        epoch = self._clock.epoch
+        epoch = self._epochs.epoch
         return share[epoch_order(len(share), shuffle=self.shuffle, seed=seed, epoch=epoch)]
 
 

@@ -14,7 +14,7 @@ from trainrig.datasets.croissant.source import CroissantSource
 from trainrig.datasets.croissant.view import View, ViewField
 from trainrig.datasets.rddac import layout
 from trainrig.errors import ConfigError, DamagedRecordError
-from trainrig.phrases import counted, listed, suggestion
+from trainrig.formatting import counted, listed, suggestion
 
 ROWS_OF_FIRST_CONVEX_IN_RELEASE_1 = 720
 WRONG_IN_RELEASE_1 = {"force/data", "mean_punch_temp"}

@@ -15,7 +15,7 @@ from trainrig.datasets.rddac.experiments import (
 )
 from trainrig.datasets.rddac.exports import load_export, write_arrays, write_records
 from trainrig.errors import ConfigError, DataError
-from trainrig.phrases import suggestion
+from trainrig.formatting import suggestion
 from trainrig.terminal import progress_bar
 
 __all__ = [

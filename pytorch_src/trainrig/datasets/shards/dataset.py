@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from trainrig.data.clock import Clock
+from trainrig.data.epochs import EpochCounter
 from trainrig.datasets.shards.batches import SampleBatch
 from trainrig.datasets.shards.errors import SampleIndexError, SampleKeyError, SampleTypeError
 from trainrig.datasets.shards.index import Index, list_shard
@@ -22,7 +22,7 @@ from trainrig.datasets.shards.samples import DictSample, builder, convert, unpac
 from trainrig.datasets.shards.schema import annotations_of
 from trainrig.datasets.shards.streams import Stream
 from trainrig.errors import ConfigError, DamagedRecordError
-from trainrig.phrases import counted
+from trainrig.formatting import counted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -142,7 +142,7 @@ class Dataset(Generic[T]):
             shuffle=True,
             seed=seed,
             shuffle_block=shuffle_block,
-            clock=Clock(epoch),
+            epochs=EpochCounter(epoch),
         )
 
     def head(self, n: int = 5) -> list[T]:

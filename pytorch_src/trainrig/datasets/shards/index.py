@@ -11,12 +11,12 @@ import msgpack
 import numpy as np
 
 from trainrig.data import Field
-from trainrig.data.filling import Filling, open_store
+from trainrig.data.cache.filling import Filling, open_store
 from trainrig.data.options import CACHE_GB, LoaderOptions
 from trainrig.data.reader import Prepared
 from trainrig.datasets.shards.tars import list_samples
 from trainrig.errors import DamagedRecordError, DataError
-from trainrig.files import Stamp, stamp_of
+from trainrig.io.files import Stamp, stamp_of
 
 INDEX_VERSION = 2
 BYTES_WORTH_CACHING = 2**24

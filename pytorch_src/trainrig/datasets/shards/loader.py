@@ -13,7 +13,7 @@ from trainrig.datasets.shards.patterns import as_location, find_shards
 from trainrig.datasets.shards.samples import decode_array, values_of
 from trainrig.datasets.shards.source import ShardSource
 from trainrig.errors import ConfigError, DataError
-from trainrig.phrases import counted, listed, suggestion
+from trainrig.formatting import counted, listed, suggestion
 from trainrig.terminal import log
 
 

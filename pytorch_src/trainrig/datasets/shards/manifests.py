@@ -11,7 +11,7 @@ from typing import Any
 
 from trainrig.datasets.shards.samples import DictSample
 from trainrig.datasets.shards.schema import annotations_of, array_fields, kinds_of
-from trainrig.files import write_bytes, write_json
+from trainrig.io.files import write_bytes, write_json
 
 MANIFEST_VERSION = SCHEMA_VERSION = "1.0.0"
 _KINDS = {str: "categorical", bool: "categorical", int: "numeric", float: "numeric", list: "set"}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainrig.errors import DataError
-from trainrig.phrases import listed
+from trainrig.formatting import listed
 
 MOST_SHARDS = 100_000
 _BRACES = re.compile(r"\{([^{}]*(?:,|\.\.)[^{}]*)\}")

@@ -14,7 +14,7 @@ from trainrig.data.options import LoaderOptions
 from trainrig.datasets.shards.arrays import looks_like_array
 from trainrig.datasets.shards.index import Index, scan_once
 from trainrig.datasets.shards.samples import decode_array, unpack
-from trainrig.datasets.shards.survey import Survey, numbers_in, survey_shard
+from trainrig.datasets.shards.schema_scan import SchemaScan, numbers_in, scan_shard_schema
 from trainrig.errors import DamagedRecordError, DataError
 
 
@@ -32,16 +32,16 @@ class ShardSource(Source):
     ) -> None:
         self.location = location
         self.synthetic = any((home / SYNTHETIC_MARK).exists() for home in {p.parent for p in paths})
-        survey, parts, unreadable = Survey(), [], []
-        for path, listing in zip(paths, scan_once(survey_shard, paths, options), strict=True):
+        schema, parts, unreadable = SchemaScan(), [], []
+        for path, listing in zip(paths, scan_once(scan_shard_schema, paths, options), strict=True):
             if isinstance(listing, DamagedRecordError):
                 unreadable.append(str(listing))
             else:
-                survey.add(listing)
+                schema.add(listing)
                 parts.append(Index.of_shard(path, listing))
-        if survey.count == len(survey.damage):
-            causes = [*unreadable, *(f"In the first, {cause}" for cause in survey.damage.values())]
-            raise DataError(" ".join([f"{location} holds no sound sample.", *causes[:1]]))
+        if schema.count == len(schema.damage):
+            causes = [*unreadable, *(f"In the first, {cause}" for cause in schema.damage.values())]
+            raise DataError(" ".join([f"{location} holds no valid sample.", *causes[:1]]))
 
         self.index = Index.joined(parts)
         if pair := self.index.repeated():
@@ -51,17 +51,17 @@ class ShardSource(Source):
                 "Is one a copy of the other? Each sample needs a key of its own."
             )
         self.ids = np.char.decode(self.index.keys, "utf-8", "backslashreplace")
-        self.unreadable, self.damaged = unreadable, survey.damage
-        self.columns = columns = survey.columns()
+        self.unreadable, self.damaged = unreadable, schema.damage
+        self.columns = columns = schema.columns()
         self._has_split = "split" in columns and columns["split"].dtype.kind == "U"
         if self._has_split:
             columns["split"] = np.char.strip(columns["split"])
         self.fields = {
             name: replace(field, level="record") if name in vectors else field
-            for name, field in survey.fields().items()
+            for name, field in schema.fields().items()
         }
-        self._contents = {name: survey.describe(name) for name in survey.kinds}
-        self.not_scalar = {n for n, seen in survey.kinds.items() if seen and n not in self.columns}
+        self._contents = {name: schema.describe(name) for name in schema.kinds}
+        self.not_scalar = {n for n, seen in schema.kinds.items() if seen and n not in self.columns}
 
     def read(self, index: int, names: Collection[str]) -> Record:
         return self.read_many([index], names)[0]

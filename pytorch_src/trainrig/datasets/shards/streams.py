@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from trainrig.data.clock import SEEDS, Clock
+from trainrig.data.epochs import SEEDS, EpochCounter
 from trainrig.data.plan import epoch_order
 from trainrig.datasets.shards.batches import SampleBatch
 from trainrig.errors import require_whole
@@ -31,7 +31,7 @@ class Stream:
     shuffle: bool = False
     seed: int | None = None
     shuffle_block: int | None = None
-    clock: Clock = field(default_factory=Clock)
+    epochs: EpochCounter = field(default_factory=EpochCounter)
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "shuffle_block"):
@@ -44,15 +44,15 @@ class Stream:
         if torch_data := sys.modules.get("torch.utils.data"):
             torch_data.IterableDataset.register(Stream)
             if self.seed is not None:
-                self.clock.share()
+                self.epochs.share()
 
     @property
     def epoch(self) -> int:
-        return self.clock.epoch
+        return self.epochs.epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        self.clock.set(epoch)
+        self.epochs.set(epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """With a seed, choose the order of the next pass, in persistent workers too."""

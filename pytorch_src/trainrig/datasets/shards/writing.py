@@ -18,7 +18,7 @@ from trainrig.datasets.shards.patterns import as_location, brace_pattern
 from trainrig.datasets.shards.samples import DictSample, new_keys, pack_values, storable
 from trainrig.datasets.shards.tars import BLOCK, END_MARKER, MOST_SAMPLE_BYTES, RECORD, header_for
 from trainrig.errors import ConfigError, DataError, RunError
-from trainrig.files import atomic_file
+from trainrig.io.files import atomic_file
 from trainrig.terminal import log
 
 T = TypeVar("T")

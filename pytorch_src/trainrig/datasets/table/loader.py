@@ -16,8 +16,8 @@ from trainrig.data.splits import all_indices
 from trainrig.data.table import Kind, kind_of
 from trainrig.datasets.table.source import SUFFIXES, TableSource
 from trainrig.errors import ConfigError
-from trainrig.files import absolute
-from trainrig.phrases import listed, suggestion
+from trainrig.formatting import listed, suggestion
+from trainrig.io.files import absolute
 from trainrig.terminal import log
 
 EMPTY = "(empty)"

@@ -14,8 +14,8 @@ from trainrig.data.options import ARGS
 from trainrig.data.table import Kind, Table, read_table
 from trainrig.datasets.table.parquet import read_parquet
 from trainrig.errors import DamagedRecordError, DataError
-from trainrig.files import stamp_of
-from trainrig.phrases import listed
+from trainrig.formatting import listed
+from trainrig.io.files import stamp_of
 
 PARQUET = (".parquet", ".pq")
 SUFFIXES = (".csv", ".tsv", *PARQUET)
@@ -47,7 +47,7 @@ class TableSource(Source):
 
     @cached_property
     def fields(self) -> dict[str, Field]:  # type: ignore[override]
-        """As the first sound file of each column has it. Axis 0 counts rows."""
+        """As the first valid file of each column has it. Axis 0 counts rows."""
         return {name: self._describe(name) for name in self.files}
 
     def present(self) -> np.ndarray:

@@ -25,7 +25,7 @@ INDEX = "index.npz"
 
 @dataclass
 class Column:
-    """One field of all sound records. Text is kept as UTF-8 bytes."""
+    """One field of all valid records. Text is kept as UTF-8 bytes."""
 
     field: Field
     shapes: np.ndarray
@@ -79,7 +79,7 @@ class Column:
 class Store:
     columns: dict[str, Column]
     digests: np.ndarray
-    """One for each sound record, as ASCII bytes."""
+    """One for each valid record, as ASCII bytes."""
     damage: dict[int, str]
     """What is wrong with each other record, by its place among those asked for."""
     has_values: bool
@@ -125,9 +125,9 @@ class StoreWriter:
             self._take_up(folder)
 
     def append(self, records: Sequence[Prepared]) -> None:
-        sound = [record for record in records if record.damage is None]
+        valid = [record for record in records if record.damage is None]
         arrays = [
-            [_as_stored(record.values[name], field) for record in sound]
+            [_as_stored(record.values[name], field) for record in valid]
             for name, field in self.fields.items()
         ]
         sizes = [
@@ -140,7 +140,7 @@ class StoreWriter:
             "sizes": sizes,
             "has_values": self.has_values and sum(sizes) / done * self.total <= self.budget,
             "shapes": [[array.shape for array in column] for column in arrays],
-            "digests": [record.digest for record in sound],
+            "digests": [record.digest for record in valid],
             "damage": [(self.done + n, r.damage) for n, r in enumerate(records) if r.damage],
         }
         if self.folder is not None:

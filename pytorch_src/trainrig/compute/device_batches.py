@@ -11,7 +11,7 @@ from trainrig.data import Batch, FieldBatch, Loader
 from trainrig.predictor import Predictor
 
 
-class Feed:
+class DeviceBatches:
     """Batches of one split on the predictor's device.
 
     Records that fit in `resident_gb` are scaled once and stay on the device, so that a batch is

@@ -23,7 +23,7 @@ _NUMERIC = "biuf"
 _WIDER_FOR_TORCH = {"uint16": "int32", "uint32": "int64", "uint64": "float64"}
 
 
-def survey_shard(path: Path) -> Listing:
+def scan_shard_schema(path: Path) -> Listing:
     """The shard's listing, with its scalars, its arrays' layouts and its damaged samples.
 
     `kinds` gives, for each field, the key of a sample with each kind of value.
@@ -108,8 +108,8 @@ def numbers_in(nested: list[Any]) -> np.ndarray | None:
 
 
 @dataclass
-class Survey:
-    """The surveys of several shards, added up."""
+class SchemaScan:
+    """The schemas of several shards, added up."""
 
     count: int = 0
     widest: int = 0

@@ -11,7 +11,7 @@ SEEDS = 2**32
 """NumPy's generators take seeds and epochs below this."""
 
 
-class Clock:
+class EpochCounter:
     """The epoch, and a fresh seed for its order where the user has given none."""
 
     def __init__(self, epoch: int = 0) -> None:

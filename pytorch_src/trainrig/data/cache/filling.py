@@ -10,15 +10,15 @@ from functools import partial
 from pathlib import Path
 
 import trainrig
-from trainrig.data.cache import cached
+from trainrig.data.cache.folder import cached
+from trainrig.data.cache.store import Store, StoreWriter
 from trainrig.data.field import Fields
 from trainrig.data.options import LoaderOptions
 from trainrig.data.prefetch import Prefetcher
 from trainrig.data.reader import Prepared
-from trainrig.data.store import Store, StoreWriter
 from trainrig.data.workers import die_with_parent
 from trainrig.errors import DamagedRecordError
-from trainrig.files import cache_root
+from trainrig.io.files import cache_root
 from trainrig.terminal import log, progress_bar
 
 STORE_VERSION = 1

@@ -15,7 +15,7 @@ from typing import IO, TypeVar
 
 from filelock import FileLock
 
-from trainrig.files import cache_root
+from trainrig.io.files import cache_root
 
 T = TypeVar("T")
 DAY = 86400

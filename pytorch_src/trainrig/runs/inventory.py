@@ -9,8 +9,8 @@ from typing import Any, Self
 from trainrig.data import Loader
 from trainrig.data.selection import count_by_split
 from trainrig.errors import RunError
-from trainrig.files import read_json, write_json
-from trainrig.phrases import counted, listed
+from trainrig.formatting import counted, listed
+from trainrig.io.files import read_json, write_json
 from trainrig.runs.folder import Folder
 from trainrig.terminal import log
 
@@ -20,7 +20,7 @@ SYNTHETIC = "The data is synthetic. A score on it says nothing of the real data 
 
 
 @dataclass(frozen=True)
-class Census:
+class RecordInventory:
     splits: dict[str, list[int | str]]
     digests: dict[str, str]
     """Of the values read, by id as text."""
@@ -54,7 +54,7 @@ class Census:
     def split_of(self) -> dict[str, str]:
         return {str(id): name for name, ids in self.splits.items() for id in ids}
 
-    def changes_in(self, later: "Census") -> list[str]:
+    def changes_in(self, later: "RecordInventory") -> list[str]:
         """A phrase for each way in which the data has changed, naming the records."""
         before, after = self.split_of, later.split_of
         both = [id for id in before if id in after]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from lightning_fabric.loggers import Logger
 
-from trainrig.phrases import measured
+from trainrig.formatting import measured
 from trainrig.runs.folder import Folder
 from trainrig.terminal import is_interactive, log, progress_bar
 from trainrig.training.loop import Loop

@@ -1,63 +1,17 @@
-"""Scalers: fitted in one pass over the training records, per channel, in float64."""
+"""Scalers that shift and stretch numbers."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from trainrig.data import Batch, Field
-from trainrig.data.field import TEXT, as_text
+from trainrig.data import Batch
 from trainrig.errors import ConfigError
-from trainrig.phrases import listed
-from trainrig.tasks.base import to_numpy, valid_of
-from trainrig.terminal import log
-
-__all__ = [
-    "AffineScaler",
-    "CategoryScaler",
-    "FixedScaler",
-    "MinMaxScaler",
-    "NoScaler",
-    "OpenCategoryScaler",
-    "RobustScaler",
-    "Scaler",
-    "StandardScaler",
-]
+from trainrig.scalers.base import Scaler, samples_of
 
 ROBUST_SAMPLE_VALUES = 4_000_000
-
-
-class Scaler(nn.Module, ABC):
-    """Scales one field, and may read others of the batch to do so.
-
-    What it learns goes into buffers, which may take any shape, and into `fitted`, as JSON
-    values. Both are saved with the model.
-    """
-
-    field: Field
-    has_range = True
-    """Whether inference should warn of values far outside those of training."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.fitted: dict[str, Any] = {}
-
-    def observe(self, batch: Batch) -> None:
-        """Take in one batch of training records."""
-
-    def finish(self) -> None:
-        """Settle the statistics, after the last batch."""
-
-    @abstractmethod
-    def forward(self, batch: Batch) -> Tensor:
-        """The scaled values, in the field's shape."""
-
-    def inverse(self, values: Tensor) -> Tensor:
-        """Scaled values back in the data's units. Only a target's scaler needs it."""
-        raise NotImplementedError
 
 
 class AffineScaler(Scaler):
@@ -179,66 +133,3 @@ class NoScaler(FixedScaler):
 
     def __init__(self) -> None:
         super().__init__()
-
-
-class CategoryScaler(Scaler):
-    """Each value's place in the sorted training vocabulary, or -1. Models get inputs one-hot."""
-
-    has_range = False
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._seen: set[Any] = set()
-        self._vocabulary: np.ndarray | None = None
-        self.anchor: Tensor
-        self.register_buffer("anchor", torch.zeros(0), persistent=False)  # Tells the device.
-
-    @property
-    def categories(self) -> list[Any]:
-        return self.fitted["categories"]
-
-    def observe(self, batch: Batch) -> None:
-        if self.field.shape and self.field.level != "voxel":
-            raise ConfigError(f"'{self.field.name}' is an array, so it cannot be a category.")
-        self._seen.update(np.unique(to_numpy(batch[self.field.name])).tolist())
-
-    def finish(self) -> None:
-        self.fitted["categories"] = sorted(self._seen)
-        folded = [str(category).casefold() for category in self.categories]
-        if len(set(folded)) < len(folded):
-            alike = [c for c, f in zip(self.categories, folded, strict=True) if folded.count(f) > 1]
-            log.warning(
-                f"In '{self.field.name}', {listed(map(repr, alike))} differ only in letter case, "
-                "and are taken as different categories."
-            )
-
-    def codes(self, values: np.ndarray) -> np.ndarray:
-        """A value in another letter case counts, if only one category can be meant."""
-        if self._vocabulary is None:
-            is_text = self.field.dtype == TEXT
-            self._vocabulary = as_text(self.categories) if is_text else np.array(self.categories)
-        codes = np.minimum(self._vocabulary.searchsorted(values), len(self._vocabulary) - 1)
-        for place in np.flatnonzero(self._vocabulary[codes] != values):
-            folded = str(values[place]).casefold()
-            alike = [
-                n for n, known in enumerate(self.categories) if str(known).casefold() == folded
-            ]
-            codes[place] = alike[0] if len(alike) == 1 else -1
-        return codes
-
-    def forward(self, batch: Batch) -> Tensor:
-        return torch.from_numpy(self.codes(to_numpy(batch[self.field.name]))).to(self.anchor.device)
-
-
-class OpenCategoryScaler(CategoryScaler):
-    """For an input with rare values. One that training never saw is all zeros, and no error."""
-
-
-def samples_of(field: Field, batch: Batch, per_row: bool = False) -> np.ndarray:
-    """A field as float64 (samples, channels) or (samples, rows, channels); NaN if masked."""
-    values, valid = to_numpy(batch[field.name]).astype(float), valid_of(field, batch)
-    if valid is not None:
-        values = np.where(to_numpy(valid), values, np.nan)
-    if per_row:
-        return values
-    return values.reshape(-1, values.shape[-1]) if field.has_channel_axis else values.ravel()

@@ -1,0 +1,1 @@
+"""Prepared records on disk: the cache folder, the columnar store, and filling it."""

@@ -1,0 +1,1 @@
+"""Bytes in, arrays out: tables and atomic writes, with no notion of training."""

@@ -1,0 +1,50 @@
+"""What a scaler is."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from trainrig.data import Batch, Field
+from trainrig.data.batch import to_numpy, valid_of
+
+
+class Scaler(nn.Module, ABC):
+    """Scales one field, and may read others of the batch to do so.
+
+    What it learns goes into buffers, which may take any shape, and into `fitted`, as JSON
+    values. Both are saved with the model.
+    """
+
+    field: Field
+    has_range = True
+    """Whether inference should warn of values far outside those of training."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fitted: dict[str, Any] = {}
+
+    def observe(self, batch: Batch) -> None:
+        """Take in one batch of training records."""
+
+    def finish(self) -> None:
+        """Settle the statistics, after the last batch."""
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Tensor:
+        """The scaled values, in the field's shape."""
+
+    def inverse(self, values: Tensor) -> Tensor:
+        """Scaled values back in the data's units. Only a target's scaler needs it."""
+        raise NotImplementedError
+
+
+def samples_of(field: Field, batch: Batch, per_row: bool = False) -> np.ndarray:
+    """A field as float64 (samples, channels) or (samples, rows, channels); NaN if masked."""
+    values, valid = to_numpy(batch[field.name]).astype(float), valid_of(field, batch)
+    if valid is not None:
+        values = np.where(to_numpy(valid), values, np.nan)
+    if per_row:
+        return values
+    return values.reshape(-1, values.shape[-1]) if field.has_channel_axis else values.ravel()
