@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup train test test-slow lint bench
+.PHONY: setup train test test-slow lint bench bench-quality
 
 setup: $(INSTALLED)
 
@@ -35,4 +35,10 @@ bench:
 		printf '\n## %s\n\n' $$name; $(MAKE) --silent bench-$$name || failed=1; \
 	done; exit $${failed:-0}
 
-include $(wildcard make/*.mk)
+# Scores on real data, beside the peers'. It trains for hours.
+bench-quality:
+	for name in $(basename $(notdir $(wildcard make/quality/*.mk))); do \
+		printf '\n## %s\n\n' $$name; $(MAKE) --silent quality-$$name || failed=1; \
+	done; exit $${failed:-0}
+
+include $(wildcard make/*.mk make/quality/*.mk)
