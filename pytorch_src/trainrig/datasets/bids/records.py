@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from trainrig.data.clock import SEEDS, EpochCounter
+from trainrig.data.epochs import SEEDS, EpochCounter
 from trainrig.datasets.bids.entities import Value
 from trainrig.datasets.bids.joining import Key
 from trainrig.datasets.bids.lazy_tensor import Allocate, LazyTensor, Origin
