@@ -36,7 +36,7 @@ def show(runs: Sequence[Folder], report_folder: Path | None) -> None:
     table = ranking.ranked(runs, names)
     print_table(table.header, table.rows)
     if report_folder:
-        from trainrig.report.reports import report_on_comparison
+        from trainrig.report.comparison import report_on_comparison
 
         report_on_comparison(runs, names, report_folder / REPORT)
         log.info(f"Report: {short(report_folder / REPORT)}")

@@ -1,20 +1,17 @@
-"""What goes into the report of a training, of an inference and of a comparison."""
+"""What goes into the report of a training and of an inference."""
 
 import shlex
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from trainrig.config.reading import to_yaml
 from trainrig.data import Source
-from trainrig.formatting import counted
 from trainrig.predictor.evaluation import Evaluation
 from trainrig.report import learning
 from trainrig.report.page import Page
 from trainrig.report.scores import score_table, verdict
-from trainrig.runs import ranking
 from trainrig.runs.folder import REPORT, Folder
-from trainrig.runs.inventory import SYNTHETIC, in_words
+from trainrig.runs.inventory import in_words
 from trainrig.tasks import Chart, Task
 
 
@@ -46,27 +43,6 @@ def report_on(
         facts=_facts(record),
         settings=to_yaml(record["config"]),
     ).write(folder.path / REPORT)
-
-
-def report_on_comparison(runs: Sequence[Folder], names: Sequence[str], path: Path) -> None:
-    records = [run.record for run in runs]
-    histories = {name: run.history for name, run in zip(names, runs, strict=True)}
-    units = dict.fromkeys(("train/loss", "val/loss"), "scaled units")
-    units |= {f"val/{r['score']['name']}": r["score"]["unit"] for r in records}
-    logged = {key for history in histories.values() for line in history[:1] for key in line}
-    synthetic = any(record["data"]["synthetic"] for record in records)
-    Page(
-        title="Comparison",
-        lead=f"{counted(len(runs), 'run')}, best first. Those that differ only in seed or fold "
-        "share a row, as mean ± standard deviation.",
-        synthetic=synthetic,
-        warnings=[SYNTHETIC] * synthetic,
-        tables={
-            "Scores": ranking.ranked(runs, names),
-            "Settings that differ": ranking.differences(runs, names),
-        },
-        charts=lambda: [learning.overlaid(histories, k, units[k]) for k in units if k in logged],
-    ).write(path)
 
 
 def _learning_curves(run: Folder, task: Task, validation: Evaluation | None) -> list[Chart]:
