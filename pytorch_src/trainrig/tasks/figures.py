@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from trainrig import formatting
 from trainrig.data import Field
 from trainrig.data.field import is_missing
 from trainrig.tasks.base import Chart
@@ -24,11 +25,25 @@ def with_unit(name: str, unit: str) -> str:
     return f"{name} ({unit})" if unit else name
 
 
-def parity(measured: np.ndarray, predicted: np.ndarray, field: Field) -> Chart:
+def parity(
+    measured: np.ndarray,
+    predicted: np.ndarray,
+    field: Field,
+    title: str = "Predicted against measured",
+    baseline: tuple[str, np.ndarray] | None = None,
+) -> Chart:
+    """A scatter plot of predictions against their targets. `baseline` is a name and its values."""
     known = np.flatnonzero(~np.isnan(measured))
     shown = np.random.RandomState(0).permutation(known)[:MOST_POINTS]
     figure, axes = new_axes()
-    axes.scatter(measured.flat[shown], predicted.flat[shown], s=9, alpha=0.5, color=BLUE, lw=0)
+    for series, colour in ((baseline, RED), (("model", predicted), BLUE)):
+        if series and len(known):
+            error = np.abs(series[1] - measured).flat[known].mean()
+            label = f"{series[0]}: MAE {formatting.measured(error, field.unit)}"
+            points = measured.flat[shown], series[1].flat[shown]
+            axes.scatter(*points, s=9, alpha=0.5, color=colour, lw=0, label=label)
+    if baseline and len(known):
+        axes.legend(loc="upper left", fontsize="small", markerscale=2)
     if len(shown):
         axes.axline((measured.flat[shown[0]],) * 2, slope=1, color=GREY, lw=1)
     axes.set_xlabel(with_unit(f"measured {field.name}", field.unit))
@@ -36,7 +51,7 @@ def parity(measured: np.ndarray, predicted: np.ndarray, field: Field) -> Chart:
     sample = (
         f" {len(shown):,} of {len(known):,} values are drawn." if len(shown) < len(known) else ""
     )
-    return Chart("Predicted against measured", f"A perfect model lies on the line.{sample}", figure)
+    return Chart(title, f"A perfect model lies on the line.{sample}", figure)
 
 
 def histogram(predicted: np.ndarray, field: Field) -> Chart:

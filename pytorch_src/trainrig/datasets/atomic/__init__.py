@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING
 from trainrig.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from trainrig.datasets.atomic.batch import Batch
-    from trainrig.datasets.atomic.data import AtomicData
-    from trainrig.datasets.atomic.dataloader import DataLoader
-    from trainrig.datasets.atomic.datasets import Dataset, InMemoryDataset
-    from trainrig.datasets.atomic.layout import ZarrArrayConfig, ZarrWriteConfig
+    from trainrig.datasets.atomic.compat.batch import Batch
+    from trainrig.datasets.atomic.compat.data import AtomicData
+    from trainrig.datasets.atomic.compat.dataloader import DataLoader
+    from trainrig.datasets.atomic.compat.datasets import Dataset, InMemoryDataset
+    from trainrig.datasets.atomic.compat.layout import ZarrArrayConfig, ZarrWriteConfig
+    from trainrig.datasets.atomic.compat.multi import MultiDataset
+    from trainrig.datasets.atomic.compat.prefetching import BatchDatasetProtocol
+    from trainrig.datasets.atomic.compat.reader import AtomicDataZarrReader, Reader, ReaderProtocol
+    from trainrig.datasets.atomic.compat.writer import AtomicDataZarrWriter
     from trainrig.datasets.atomic.loader import AtomicDataLoader
-    from trainrig.datasets.atomic.multi import MultiDataset
     from trainrig.datasets.atomic.neighbors import Neighbors
-    from trainrig.datasets.atomic.potential import Potential
-    from trainrig.datasets.atomic.prefetching import BatchDatasetProtocol
-    from trainrig.datasets.atomic.reader import AtomicDataZarrReader, Reader, ReaderProtocol
-    from trainrig.datasets.atomic.scalers import Elements, ForceScale, ReferenceEnergies, Unscaled
-    from trainrig.datasets.atomic.task import EnergyAndForces
-    from trainrig.datasets.atomic.writer import AtomicDataZarrWriter
+    from trainrig.models.potential import Potential
+    from trainrig.scalers.atomic import Elements, ForceScale, ReferenceEnergies, Unscaled
+    from trainrig.tasks.energy import EnergyAndForces
 
 __all__ = [
     "AtomicData",
@@ -49,25 +49,25 @@ __all__ = [
 
 __getattr__ = lazy_names(
     __name__,
-    AtomicData=".data",
+    AtomicData=".compat.data",
     AtomicDataLoader=".loader",
-    AtomicDataZarrReader=".reader",
-    AtomicDataZarrWriter=".writer",
-    Batch=".batch",
-    BatchDatasetProtocol=".prefetching",
-    DataLoader=".dataloader",
-    Dataset=".datasets",
-    Elements=".scalers",
-    EnergyAndForces=".task",
-    ForceScale=".scalers",
-    InMemoryDataset=".datasets",
-    MultiDataset=".multi",
+    AtomicDataZarrReader=".compat.reader",
+    AtomicDataZarrWriter=".compat.writer",
+    Batch=".compat.batch",
+    BatchDatasetProtocol=".compat.prefetching",
+    DataLoader=".compat.dataloader",
+    Dataset=".compat.datasets",
+    Elements="trainrig.scalers.atomic",
+    EnergyAndForces="trainrig.tasks.energy",
+    ForceScale="trainrig.scalers.atomic",
+    InMemoryDataset=".compat.datasets",
+    MultiDataset=".compat.multi",
     Neighbors=".neighbors",
-    Potential=".potential",
-    Reader=".reader",
-    ReaderProtocol=".reader",
-    ReferenceEnergies=".scalers",
-    Unscaled=".scalers",
-    ZarrArrayConfig=".layout",
-    ZarrWriteConfig=".layout",
+    Potential="trainrig.models.potential",
+    Reader=".compat.reader",
+    ReaderProtocol=".compat.reader",
+    ReferenceEnergies="trainrig.scalers.atomic",
+    Unscaled="trainrig.scalers.atomic",
+    ZarrArrayConfig=".compat.layout",
+    ZarrWriteConfig=".compat.layout",
 )

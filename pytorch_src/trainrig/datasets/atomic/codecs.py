@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import io
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -37,7 +38,12 @@ class _Bounded:
         """At most `size` bytes, or one more to show that there are more."""
         raise NotImplementedError
 
-    async def _decode_single(self, chunk: Any, spec: Any) -> Any:
+    async def decode(self, chunks_and_specs: Iterable[tuple[Any, Any]]) -> list[Any]:
+        return await asyncio.gather(*(self._decode_one(*pair) for pair in chunks_and_specs))
+
+    async def _decode_one(self, chunk: Any, spec: Any) -> Any:
+        if chunk is None:
+            return None
         size = math.prod(spec.shape) * spec.dtype.to_native_dtype().itemsize
         content = await asyncio.to_thread(self.unpack, chunk.as_numpy_array(), size)
         if len(content) != size:

@@ -23,7 +23,7 @@ def write_demo(folder: Path, records: int = 1000, seed: int = 0) -> None:
     """Write `train.zarr`, and a tenth of `records` each to `val.zarr` and `test.zarr`."""
     from ase.calculators.emt import EMT
 
-    from trainrig.datasets.atomic.writer import AtomicDataZarrWriter
+    from trainrig.datasets.atomic.compat.writer import AtomicDataZarrWriter
 
     if not 10 <= records <= MOST_RECORDS:
         raise ConfigError(f"Atomic demo data has 10 to {MOST_RECORDS:,} records, not {records:,}.")
@@ -64,7 +64,7 @@ def rattled_cell(number: int, seed: int = 0) -> Any:
 
 def with_neighbors(atoms: Any) -> Any:
     """The `AtomicData` of an `ase.Atoms`, with its neighbour list."""
-    from trainrig.datasets.atomic.data import AtomicData
+    from trainrig.datasets.atomic.compat.data import AtomicData
 
     pairs, steps = find_neighbors(atoms.positions, atoms.cell.array, atoms.pbc, CUTOFF)
     shifts = (steps @ atoms.cell.array).astype(np.float32)

@@ -7,10 +7,10 @@ import vesin
 from pydantic import PositiveFloat
 
 from trainrig.data import Field, Fields, Record, Transform
-from trainrig.datasets.atomic.schema import ELEMENTS, NEIGHBORS
+from trainrig.data.elements import ELEMENTS
+from trainrig.datasets.atomic.schema import NEIGHBORS
 from trainrig.errors import DamagedRecordError
 
-GRAPH = ("edges", "edge_vectors", "cutoff")
 MOST_NEIGHBORS = 5000
 """Per atom. Diamond has 92 within 5 Å, and 1,270 within 12 Å."""
 CLOSEST = 0.01
@@ -25,7 +25,7 @@ class Neighbors(Transform):
     With `stored`, the pairs come from the data's `neighbor_list`, less those beyond the cutoff.
     """
 
-    writes = GRAPH
+    writes = ("edges", "edge_vectors", "cutoff")
 
     def __init__(self, cutoff: PositiveFloat = 5.0, stored: bool = False) -> None:
         self.cutoff, self.stored = cutoff, stored
@@ -43,8 +43,8 @@ class Neighbors(Transform):
         numbers, positions = record["atomic_numbers"], np.asarray(record["positions"], float)
         if not len(numbers) or len(numbers) != len(positions):
             raise DamagedRecordError(f"it has {len(numbers)} atoms and {len(positions)} positions.")
-        for number in numbers[(numbers < 1) | (numbers > ELEMENTS)][:1]:
-            raise DamagedRecordError(f"there is no element with the atomic number {number}.")
+        if len(unknown := numbers[(numbers < 1) | (numbers > ELEMENTS)]):
+            raise DamagedRecordError(f"there is no element with the atomic number {unknown[0]}.")
         for name in ("positions", "shifts" if self.stored else "cell"):
             if not (np.abs(record[name]) < FARTHEST).all():
                 raise DamagedRecordError(f"'{name}' is NaN, infinite or beyond {FARTHEST:g} Å.")
@@ -58,7 +58,8 @@ class Neighbors(Transform):
         # In float64, since coordinates may be far larger than the distances between them.
         vectors = positions[edges[:, 1]] - positions[edges[:, 0]] + shifts
         lengths = np.linalg.norm(vectors, axis=1)
-        for first, second in edges[lengths < CLOSEST][:1]:
+        if len(overlapping := edges[lengths < CLOSEST]):
+            first, second = overlapping[0]
             raise DamagedRecordError(f"its atoms {first} and {second} lie on top of each other.")
         near = lengths < self.cutoff
         return {"edges": edges[near], "edge_vectors": vectors[near], "cutoff": self.cutoff}

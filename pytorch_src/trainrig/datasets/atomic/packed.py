@@ -18,8 +18,8 @@ def as_positions(indices: Any, count: int) -> np.ndarray:
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
         raise TypeError(f"Expected a sequence of whole numbers, not {indices!r:.80}.")
     given = given.astype(np.int64)
-    for index in given[(given < -count) | (given >= count)][:1]:
-        raise IndexError(f"Index {index} is out of range for {count:,} samples.")
+    if len(outside := given[(given < -count) | (given >= count)]):
+        raise IndexError(f"Index {outside[0]} is out of range for {count:,} samples.")
     return np.where(given < 0, given + count, given)
 
 
@@ -88,7 +88,8 @@ class Packed:
         first, atoms = self.ptr["atom"][filled], self.atoms[filled]
         low = np.minimum.reduceat(flat, starts) - first
         high = np.maximum.reduceat(flat, starts) - first
-        for at in np.flatnonzero((low < 0) | (high >= atoms))[:1]:
+        if (is_stray := (low < 0) | (high >= atoms)).any():
+            at = is_stray.argmax()
             return int(filled[at]), (
                 f"its neighbour list has the atoms {low[at]} to {high[at]}, but its own are "
                 f"0 to {atoms[at] - 1}."

@@ -8,7 +8,6 @@ from trainrig.errors import DataError
 LEVELS = ("atom", "edge", "system")
 REQUIRED = ("atomic_numbers", "positions")
 NEIGHBORS = "neighbor_list"
-ELEMENTS = 118
 
 _KINDS = {"f": "floats", "iu": "integers", "b": "booleans", "fiu": "numbers"}
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from trainrig.data import Batch
 from trainrig.data.batch import to_numpy
-from trainrig.datasets.atomic.schema import ELEMENTS
+from trainrig.data.elements import ELEMENTS
 from trainrig.errors import DataError
 from trainrig.formatting import listed
-from trainrig.scalers import Scaler
+from trainrig.scalers.base import Scaler
 
 SMALLEST_SCALE = 1e-6
 

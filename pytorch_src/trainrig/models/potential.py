@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing
 
-from trainrig.datasets.atomic.schema import ELEMENTS
+from trainrig.data.elements import ELEMENTS
 
 
 class Potential(nn.Module):

@@ -9,14 +9,14 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from trainrig.data import Batch
+from trainrig.data import Batch, Field
 from trainrig.data.batch import to_numpy
-from trainrig.datasets.atomic.neighbors import GRAPH
-from trainrig.datasets.atomic.scalers import ForceScale, ReferenceEnergies
 from trainrig.errors import ConfigError
+from trainrig.scalers.atomic import ForceScale, ReferenceEnergies
 from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, one_each
 
-INPUTS = ("atomic_numbers", *GRAPH)
+INPUTS = ("atomic_numbers", "edges", "edge_vectors", "cutoff")
+ENERGY, FORCE = Field("energy", units=("eV/atom",)), Field("force component", units=("eV/Å",))
 
 
 class EnergyAndForces(Task):
@@ -134,9 +134,18 @@ class EnergyAndForces(Task):
         return [] if self.has_forces else [untrained]
 
     def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
-        from trainrig.datasets.atomic import figures
+        from trainrig.tasks.figures import histogram, parity
 
-        return figures.charts(outputs)
+        atoms, forces = outputs["atoms"], np.concatenate(outputs["prediction_forces"].tolist())
+        energies = outputs["prediction"] / atoms
+        if "target" not in outputs:
+            return [histogram(energies, ENERGY), histogram(forces, FORCE)]
+        baseline = "reference energies alone", outputs["reference_energy"] / atoms
+        drawn = [parity(outputs["target"] / atoms, energies, ENERGY, "Energy per atom", baseline)]
+        if "target_forces" in outputs:
+            true = np.concatenate(outputs["target_forces"].tolist())
+            drawn.append(parity(true, forces, FORCE, "Forces", ("zero forces", 0 * forces)))
+        return drawn
 
     @property
     def _scale(self) -> Tensor:

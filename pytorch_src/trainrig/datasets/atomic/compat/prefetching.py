@@ -11,9 +11,9 @@ from typing import Any, Protocol, Self, runtime_checkable
 import torch
 
 from trainrig.data.prefetch import Prefetcher
-from trainrig.datasets.atomic.batch import Batch
-from trainrig.datasets.atomic.data import AtomicData, Device
-from trainrig.datasets.atomic.reader import Metadata
+from trainrig.datasets.atomic.compat.batch import Batch
+from trainrig.datasets.atomic.compat.data import AtomicData, Device
+from trainrig.datasets.atomic.compat.reader import Metadata
 from trainrig.errors import ConfigError, DataError, require_whole
 
 Sample = tuple[AtomicData, Metadata]

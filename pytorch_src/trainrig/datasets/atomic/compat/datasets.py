@@ -7,18 +7,18 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from trainrig.datasets.atomic.batch import Batch, pack_samples
-from trainrig.datasets.atomic.data import AtomicData, Device, Graphs
-from trainrig.datasets.atomic.packed import Packed, as_positions, join
-from trainrig.datasets.atomic.prefetching import (
+from trainrig.datasets.atomic.compat.batch import Batch, pack_samples
+from trainrig.datasets.atomic.compat.data import AtomicData, Device, Graphs
+from trainrig.datasets.atomic.compat.prefetching import (
     IndexLists,
     PrefetchingDataset,
     Sample,
     choose_device,
 )
-from trainrig.datasets.atomic.reader import Metadata, ReaderProtocol, reads_packed
+from trainrig.datasets.atomic.compat.reader import Metadata, ReaderProtocol, reads_packed
+from trainrig.datasets.atomic.compat.validation import validated
+from trainrig.datasets.atomic.packed import Packed, as_positions, join
 from trainrig.datasets.atomic.schema import NEIGHBORS
-from trainrig.datasets.atomic.validation import validated
 from trainrig.errors import ConfigError, DataError, require_whole
 
 SampleTransform = Callable[[AtomicData, Metadata], Sample]

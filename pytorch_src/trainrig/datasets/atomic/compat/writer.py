@@ -12,10 +12,11 @@ import numpy as np
 import zarr
 from filelock import FileLock
 
-from trainrig.datasets.atomic.batch import Batch
 from trainrig.datasets.atomic.chunks import WINDOW_BYTES, open_array
-from trainrig.datasets.atomic.data import AtomicData
-from trainrig.datasets.atomic.layout import ZarrWriteConfig, create_array, writable
+from trainrig.datasets.atomic.compat.batch import Batch
+from trainrig.datasets.atomic.compat.data import AtomicData
+from trainrig.datasets.atomic.compat.layout import ZarrWriteConfig, create_array, writable
+from trainrig.datasets.atomic.compat.validation import as_tensor, validated
 from trainrig.datasets.atomic.packed import Packed, as_positions, implied_rows
 from trainrig.datasets.atomic.schema import KNOWN, NEIGHBORS, check_layout, check_level
 from trainrig.datasets.atomic.store import (
@@ -27,7 +28,6 @@ from trainrig.datasets.atomic.store import (
     check_name,
     local_path,
 )
-from trainrig.datasets.atomic.validation import as_tensor, validated
 from trainrig.errors import DataError, RunError
 
 Data = AtomicData | Batch | Sequence[AtomicData]

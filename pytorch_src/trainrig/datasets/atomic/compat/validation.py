@@ -9,15 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainrig.data.elements import ELEMENTS
 from trainrig.datasets.atomic.packed import Packed
-from trainrig.datasets.atomic.schema import (
-    ELEMENTS,
-    KNOWN,
-    NEIGHBORS,
-    REQUIRED,
-    check_layout,
-    check_level,
-)
+from trainrig.datasets.atomic.schema import KNOWN, NEIGHBORS, REQUIRED, check_layout, check_level
 from trainrig.errors import DataError
 
 
@@ -86,8 +80,8 @@ def validated(packed: Packed, *, check_neighbors: bool = True) -> Packed:
 
     numbers = arrays["atomic_numbers"]
     if "atomic_masses" not in arrays:
-        for number in numbers[(numbers < 0) | (numbers > ELEMENTS)][:1] if numbers.is_cpu else ():
-            raise DataError(f"There is no element with the atomic number {int(number)}.")
+        if numbers.is_cpu and len(unknown := numbers[(numbers < 0) | (numbers > ELEMENTS)]):
+            raise DataError(f"There is no element with the atomic number {int(unknown[0])}.")
         arrays["atomic_masses"] = _masses().to(positions)[numbers.long()]
     if "atom_categories" not in arrays:
         arrays["atom_categories"] = torch.zeros_like(numbers, dtype=torch.int64)

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainrig.data.rows import pointers
-from trainrig.datasets.atomic.batch import Batch
-from trainrig.datasets.atomic.packed import Packed, as_positions, join
-from trainrig.datasets.atomic.prefetching import (
+from trainrig.datasets.atomic.compat.batch import Batch
+from trainrig.datasets.atomic.compat.prefetching import (
     BatchDatasetProtocol,
     IndexLists,
     PrefetchingDataset,
     Sample,
 )
+from trainrig.datasets.atomic.packed import Packed, as_positions, join
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed
 

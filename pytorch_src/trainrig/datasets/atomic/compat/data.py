@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainrig.datasets.atomic.compat.validation import pack_sample, validated
 from trainrig.datasets.atomic.packed import Packed
 from trainrig.datasets.atomic.schema import KNOWN
-from trainrig.datasets.atomic.validation import pack_sample, validated
 
 Device = str | torch.device
 

@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import BatchSampler
 
 from trainrig.data.plan import epoch_order, in_batches
-from trainrig.datasets.atomic.batch import Batch
-from trainrig.datasets.atomic.datasets import BatchTransform
-from trainrig.datasets.atomic.prefetching import BatchDatasetProtocol, Stream
+from trainrig.datasets.atomic.compat.batch import Batch
+from trainrig.datasets.atomic.compat.datasets import BatchTransform
+from trainrig.datasets.atomic.compat.prefetching import BatchDatasetProtocol, Stream
 from trainrig.errors import ConfigError, require_whole
 
 
