@@ -8,7 +8,7 @@ import pytest
 
 from bids.studies import OBLIQUE, mask_path, save, scan_path, whole, write
 from trainrig import ConfigError, DataError, build_loader
-from trainrig.datasets.bids.scores import class_of_each_bin, dice_by_label
+from trainrig.tasks.segmentation.scores import class_of_each_bin, dice_by_label
 
 
 def loader_for(root, **args):

@@ -5,19 +5,19 @@ Torch and MONAI are imported only by the names that need them.
 
 from typing import TYPE_CHECKING
 
-from trainrig.datasets.bids.dataset import BIDSDataset
-from trainrig.datasets.bids.lazy_tensor import LazyTensor
+from trainrig.datasets.bids.compat.dataset import BIDSDataset
+from trainrig.datasets.bids.compat.lazy_tensor import LazyTensor
+from trainrig.datasets.bids.compat.records import BIDSRecord, RecordSet
 from trainrig.datasets.bids.loader import BIDSDataLoader
-from trainrig.datasets.bids.records import BIDSRecord, RecordSet
 from trainrig.datasets.bids.reference import BIDSReference, Codes, ReturnType
 from trainrig.datasets.bids.transforms import NormaliseIntensity, RandomWindow
 from trainrig.datasets.bids.tree import BIDSFile
 from trainrig.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from trainrig.datasets.bids.pipelines import MONAIDataset
-    from trainrig.datasets.bids.task import Segmentation
+    from trainrig.datasets.bids.compat.monai_data import MONAIDataset
     from trainrig.models.unet import UNet
+    from trainrig.tasks.segmentation.task import Segmentation
 
 __all__ = [
     "BIDSDataLoader",
@@ -37,5 +37,8 @@ __all__ = [
 ]
 
 __getattr__ = lazy_names(
-    __name__, MONAIDataset=".pipelines", Segmentation=".task", UNet="trainrig.models.unet"
+    __name__,
+    MONAIDataset=".compat.monai_data",
+    Segmentation="trainrig.tasks.segmentation.task",
+    UNet="trainrig.models.unet",
 )

@@ -13,9 +13,6 @@ from trainrig.datasets.bids.relations import ID_COLUMNS, Relation, RelationField
 from trainrig.datasets.bids.tree import BIDSFile, fetched
 from trainrig.errors import DataError
 
-LABEL_NAMES = "label_names"
-"""The column that holds, as JSON, the name of each label."""
-
 
 def table_fields(relations: Iterable[Relation]) -> dict[str, RelationField]:
     """Each column by its bare name, or as `sessions.age` if an earlier table has that name."""
@@ -47,7 +44,7 @@ def columns_for(
 
 
 def label_names(mask: BIDSFile) -> str:
-    """The content of `LABEL_NAMES`, from the table that BIDS puts beside or above a mask."""
+    """The name of each label as JSON, from the table that BIDS puts beside or above a mask."""
     names = {}
     if path := mask.nearest(".tsv"):
         table = read_table(fetched(path), ["index"], {"index": "integer", "name": "text"})

@@ -5,7 +5,7 @@ import gzip
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,24 +13,23 @@ import trainrig
 from trainrig.datasets.bids.entities import schema
 from trainrig.datasets.bids.nifti import Volume
 from trainrig.datasets.bids.orientation import orientation_of, turned
+from trainrig.datasets.bids.tree import BIDSFile
 from trainrig.errors import RunError
 from trainrig.formatting import inert
 from trainrig.io.files import write_bytes, write_json, write_text
-
-if TYPE_CHECKING:
-    from trainrig.datasets.bids.source import BIDSSource
 
 PIPELINE = Path("derivatives", "trainrig")
 DESCRIPTION = "dataset_description.json"
 
 
-def write_mask(folder: Path, source: "BIDSSource", id: object, labels: np.ndarray) -> None:
-    """Write `labels`, which are in the source's orientation, on the grid of the scan `id`."""
+def write_mask(
+    folder: Path, scan: BIDSFile, root: Path, labels: np.ndarray, orientation: str
+) -> None:
+    """Write `labels`, which are in `orientation`, on the grid of `scan`, a file under `root`."""
     import nibabel
 
-    scan = source.scan_of(id)
-    volume = Volume(scan.path)
-    labels = turned(labels, source.orientation, orientation_of(volume.affine))
+    volume, id = Volume(scan.path), scan.path.name.rpartition("_")[0]
+    labels = turned(labels, orientation, orientation_of(volume.affine))
     header = volume.header.copy()  # It holds the qform, the sform, their codes and the units.
     header.set_data_dtype(np.uint8 if labels.max() < 256 else np.int16)
     header.set_intent("label")
@@ -38,17 +37,8 @@ def write_mask(folder: Path, source: "BIDSSource", id: object, labels: np.ndarra
     kind = nibabel.Nifti2Image if isinstance(header, nibabel.Nifti2Header) else nibabel.Nifti1Image
     stem = folder / PIPELINE / scan.path.parent.relative_to(scan.tree.root) / f"{id}_dseg"
     write_image(stem, kind(labels.astype(header.get_data_dtype()), None, header))
-    assert source.location is not None
-    sources = [f"bids:source:{scan.path.relative_to(source.location).as_posix()}"]
+    sources = [f"bids:source:{scan.path.relative_to(root).as_posix()}"]
     write_json(stem.with_suffix(".json"), {"Sources": sources, "SpatialReference": sources[0]})
-
-
-def write_description(folder: Path, source: "BIDSSource", names: Mapping[int, str]) -> None:
-    assert source.location is not None
-    name = f"Segmentations of {'synthetic data' if source.synthetic else source.location.name}"
-    links = {"source": source.location.as_uri()}
-    describe(folder / PIPELINE, name, "derivative", DatasetLinks=links)
-    write_labels(folder / PIPELINE, names)
 
 
 def describe(root: Path, name: str, kind: str, **more: Any) -> None:

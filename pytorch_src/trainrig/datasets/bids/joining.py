@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from trainrig.datasets.bids.entities import NOT_ENTITIES, Value, in_schema_order, spelled
 from trainrig.datasets.bids.tree import BIDSFile
 from trainrig.errors import DataError
-from trainrig.formatting import listed
+from trainrig.formatting import counted, listed
 
 Files = Mapping[str, Sequence[BIDSFile]]
 """What each reference selects, by its name."""
@@ -70,6 +70,13 @@ def join(selected: Files, key: Sequence[str]) -> Joined:
         for label, files in sorted(left.items())
     ]
     return Joined(records, incomplete)
+
+
+def describe_incomplete(sentences: Sequence[str], most: int = 5) -> str:
+    rest = [f"and {len(sentences) - most:,} more"] if len(sentences) > most else []
+    return (
+        f"{counted(len(sentences), 'incomplete record')}: {'; '.join([*sentences[:most], *rest])}."
+    )
 
 
 def _by_key(

@@ -15,13 +15,14 @@ from trainrig.data.options import ARGS, LoaderOptions
 from trainrig.data.recipe import Recipe
 from trainrig.data.selection import Selection
 from trainrig.data.splits import all_indices
+from trainrig.data.volumes import UNLABELLED, Window
 from trainrig.datasets.bids import demo
 from trainrig.datasets.bids.columns import table_fields
-from trainrig.datasets.bids.dataset import BIDSDataset
+from trainrig.datasets.bids.index import BIDSIndex
 from trainrig.datasets.bids.orientation import require_orientation
 from trainrig.datasets.bids.reference import BIDSReference
-from trainrig.datasets.bids.source import UNLABELLED, BIDSSource
-from trainrig.datasets.bids.transforms import Share, Window
+from trainrig.datasets.bids.source import BIDSSource
+from trainrig.datasets.bids.transforms import Share
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed, suggestion
 from trainrig.terminal import log
@@ -62,7 +63,7 @@ class BIDSDataLoader(Loader):
         root = given_or_demo(data_dir, demo.CACHED_NAME, demo.write_demo)
         if not root.exists():
             raise ConfigError(f"there is no folder {root}.", DATA_DIR_KEY)
-        dataset = BIDSDataset.open(root)
+        dataset = BIDSIndex(root)
         images, masks = _references(dataset, given, references or {})
         source = BIDSSource(dataset, images, masks, orientation, bool(labelled_only))
         if window is not None:
@@ -133,7 +134,7 @@ class BIDSDataLoader(Loader):
 
 
 def _references(
-    dataset: BIDSDataset, options: LoaderOptions, given: dict[str, dict[str, Any]]
+    dataset: BIDSIndex, options: LoaderOptions, given: dict[str, dict[str, Any]]
 ) -> tuple[list[BIDSReference], list[BIDSReference]]:
     """The images and the masks that the inputs and the target are made from."""
     recipe = Recipe(options.input_names, options.target_names, options.transforms)

@@ -1,27 +1,26 @@
 """A BIDS folder as the engine's source: whole volumes, with the mask of each."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trainrig.data import Field, Record, Source
-from trainrig.datasets.bids import columns, demo
-from trainrig.datasets.bids.dataset import BIDSDataset, NoMatchError
-from trainrig.datasets.bids.joining import derive_key, join
+from trainrig.data.volumes import LABEL_NAMES, UNLABELLED
+from trainrig.datasets.bids import columns, demo, derivative
+from trainrig.datasets.bids.index import BIDSIndex, NoMatchError
+from trainrig.datasets.bids.joining import derive_key, describe_incomplete, join
 from trainrig.datasets.bids.nifti import Volume
 from trainrig.datasets.bids.orientation import axes_for, orientation_of, turned
 from trainrig.datasets.bids.reference import BIDSReference
-from trainrig.datasets.bids.tree import BIDSFile
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.formatting import counted, listed
 from trainrig.io.files import stamp_of
 from trainrig.terminal import log
 
-UNLABELLED = -1
-"""Fills the mask of a scan that has none."""
 MOST_LABEL = np.iinfo(np.int16).max
 LABEL_TOLERANCE = 0.02
 
@@ -33,10 +32,11 @@ class BIDSSource(Source):
     """
 
     noun = "scan"
+    location: Path
 
     def __init__(
         self,
-        dataset: BIDSDataset,
+        dataset: BIDSIndex,
         images: Sequence[BIDSReference],
         masks: Sequence[BIDSReference],
         orientation: str | None,
@@ -44,7 +44,11 @@ class BIDSSource(Source):
     ) -> None:
         self.location, self.synthetic = dataset.root, demo.is_synthetic(dataset.root)
         self.first, self.labelled_only = images[0].name, labelled_only
-        self.files = [dict(entry.files) for entry in dataset.records(*images).entries]
+        selected = {image.name: dataset.images(image) for image in images}
+        joined = join(selected, derive_key(selected))
+        if joined.incomplete:
+            log.warning(f"Dropped {describe_incomplete(joined.incomplete)}")
+        self.files = [files for _, files in joined.records]
         if not self.files:
             names = listed(image.name for image in images)
             raise DataError(f"No subject in {dataset.root} has all of {names}.")
@@ -71,7 +75,7 @@ class BIDSSource(Source):
         for mask in [files[name] for name in self.masks for files in self.files if name in files][
             :1
         ]:
-            found[columns.LABEL_NAMES] = np.full(len(scans), columns.label_names(mask), object)
+            found[LABEL_NAMES] = np.full(len(scans), columns.label_names(mask), object)
         self.columns = {name: values for name, values in found.items() if name not in self.fields}
 
     def read(self, index: int, names: Collection[str]) -> Record:
@@ -121,9 +125,15 @@ class BIDSSource(Source):
             indices = indices[~lacking]
         return indices, omissions
 
-    def scan_of(self, id: object) -> BIDSFile:
-        """The first image of the record `id`."""
-        return self.files[self._index_of[id]][self.first]
+    def write_mask(self, folder: Path, id: object, labels: np.ndarray) -> None:
+        scan = self.files[self._index_of[id]][self.first]
+        derivative.write_mask(folder, scan, self.location, labels, self.orientation)
+
+    def describe_masks(self, folder: Path, names: Mapping[int, str]) -> None:
+        name = f"Segmentations of {'synthetic data' if self.synthetic else self.location.name}"
+        links = {"source": self.location.as_uri()}
+        derivative.describe(folder / derivative.PIPELINE, name, "derivative", DatasetLinks=links)
+        derivative.write_labels(folder / derivative.PIPELINE, names)
 
     def voxel_sizes(self, indices: Iterable[int]) -> np.ndarray:
         """(records, 3) in mm, on the axes of `orientation`."""
@@ -142,7 +152,7 @@ class BIDSSource(Source):
         return {id: index for index, id in enumerate(self.ids.tolist())}
 
     def _add_masks(
-        self, dataset: BIDSDataset, images: Sequence[BIDSReference], mask: BIDSReference
+        self, dataset: BIDSIndex, images: Sequence[BIDSReference], mask: BIDSReference
     ) -> bool:
         """Put each mask among its scan's files. False if the data has none, and may have none."""
         try:

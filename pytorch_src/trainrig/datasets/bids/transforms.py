@@ -5,19 +5,13 @@ from typing import Annotated
 
 import numpy as np
 import pydantic
-from pydantic import PositiveInt
 
 from trainrig.data import Augmentation, Field, Fields, Record, Transform
+from trainrig.data.volumes import Window, window_shape
 
-Window = PositiveInt | Annotated[list[PositiveInt], pydantic.Field(min_length=3, max_length=3)]
-"""Voxels on each of i, j and k, or one number for a cube."""
 Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 PROBES = 4096
-
-
-def window_shape(window: int | Sequence[int]) -> tuple[int, ...]:
-    return (window,) * 3 if isinstance(window, int) else tuple(window)
 
 
 class NormaliseIntensity(Transform):

@@ -15,13 +15,11 @@ from torch import Tensor
 
 from trainrig.data import Batch, Source
 from trainrig.data.batch import to_numpy
-from trainrig.datasets.bids import derivative, previews, scores
-from trainrig.datasets.bids.columns import LABEL_NAMES
-from trainrig.datasets.bids.source import UNLABELLED, BIDSSource
-from trainrig.datasets.bids.transforms import Window, window_shape
+from trainrig.data.volumes import LABEL_NAMES, UNLABELLED, MaskWriter, Window, window_shape
 from trainrig.errors import ConfigError
 from trainrig.formatting import listed, measured
 from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, one_each
+from trainrig.tasks.segmentation import previews, scores
 
 MOST_CLASSES = 256
 
@@ -156,9 +154,9 @@ class Segmentation(Task):
         return {"intensity_threshold": {"prediction": one_each(labels)}}
 
     def write_batch(self, folder: Path, source: Source, batch: Batch, outputs: Outputs) -> None:
-        if isinstance(source, BIDSSource):
+        if isinstance(source, MaskWriter):
             for id, labels in zip(batch.ids, outputs["prediction"], strict=True):
-                derivative.write_mask(folder, source, id, labels)
+                source.write_mask(folder, id, labels)
 
     def keep(self, outputs: Outputs, batch: Batch) -> Outputs:
         """Each label's voxel count and Dice, and small slices for the report. No volume stays."""
@@ -180,8 +178,8 @@ class Segmentation(Task):
     def write_summary(
         self, folder: Path, source: Source, ids: Sequence[Any], outputs: Outputs
     ) -> dict[str, Any]:
-        if isinstance(source, BIDSSource):
-            derivative.write_description(folder, source, self.names)
+        if isinstance(source, MaskWriter):
+            source.describe_masks(folder, self.names)
         return {"labels": self.names}
 
     def findings(self, outputs: Outputs) -> list[str]:
@@ -190,7 +188,7 @@ class Segmentation(Task):
         return [f"Dice per class: {listed(each)}."] if scored else []
 
     def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
-        from trainrig.datasets.bids import figures
+        from trainrig.tasks.segmentation import figures
 
         return figures.charts(ids, outputs, self.names)
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from trainrig.datasets.bids.compat.region import PlanError, Region
 from trainrig.datasets.bids.nifti import Volume, open_volume
 from trainrig.datasets.bids.reference import BIDSReference, Codes, ReturnType
-from trainrig.datasets.bids.region import PlanError, Region
 from trainrig.datasets.bids.tree import BIDSFile
 from trainrig.errors import DataError
 
@@ -168,7 +168,7 @@ class LazyTensor:
         if self.reference.dequantize == "attach":
             return Codes(values, volume.slope, volume.inter)
         if self.reference.return_type == ReturnType.METATENSOR:
-            from trainrig.datasets.bids.pipelines import as_metatensor
+            from trainrig.datasets.bids.compat.monai_data import as_metatensor
 
             return as_metatensor(values, self._region, volume)
         return values

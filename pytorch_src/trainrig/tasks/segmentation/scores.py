@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from trainrig.datasets.bids.source import UNLABELLED
+from trainrig.data.volumes import UNLABELLED
 
 BINS = 256
 

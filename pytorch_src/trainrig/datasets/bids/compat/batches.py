@@ -13,9 +13,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from trainrig.data.plan import epoch_order, in_batches, share_of
 from trainrig.data.prefetch import Prefetcher
-from trainrig.datasets.bids.records import RecordSet
-from trainrig.datasets.bids.slots import Slots
-from trainrig.datasets.bids.stacking import mapped
+from trainrig.datasets.bids.compat.records import RecordSet
+from trainrig.datasets.bids.compat.slots import Slots
+from trainrig.datasets.bids.compat.stacking import mapped
 from trainrig.errors import ConfigError, require_whole
 
 

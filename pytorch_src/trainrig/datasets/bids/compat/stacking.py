@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainrig.data.batch import require_one_shape
-from trainrig.datasets.bids.lazy_tensor import Allocate, LazyTensor, read_stacked
+from trainrig.datasets.bids.compat.lazy_tensor import Allocate, LazyTensor, read_stacked
 from trainrig.datasets.bids.reference import Codes, ReturnType
 from trainrig.errors import DataError
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainrig.datasets.bids.source import UNLABELLED
+from trainrig.data.volumes import UNLABELLED
 
 SIDE = 96
 WHITE = 255

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from monai.data import Dataset, MetaTensor
 
+from trainrig.datasets.bids.compat.records import RecordSet
+from trainrig.datasets.bids.compat.region import Region
 from trainrig.datasets.bids.nifti import Volume
-from trainrig.datasets.bids.records import RecordSet
 from trainrig.datasets.bids.reference import BIDSReference, ReturnType
-from trainrig.datasets.bids.region import Region
 
 
 class MONAIDataset(Dataset):

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from trainrig.data.epochs import SEEDS, EpochCounter
+from trainrig.datasets.bids.compat.lazy_tensor import Allocate, LazyTensor, Origin
+from trainrig.datasets.bids.compat.region import PlanError
+from trainrig.datasets.bids.compat.stacking import resolved, stacked
 from trainrig.datasets.bids.entities import Value
 from trainrig.datasets.bids.joining import Key
-from trainrig.datasets.bids.lazy_tensor import Allocate, LazyTensor, Origin
 from trainrig.datasets.bids.nifti import Volume
 from trainrig.datasets.bids.reference import BIDSReference, ReturnType
-from trainrig.datasets.bids.region import PlanError
-from trainrig.datasets.bids.stacking import resolved, stacked
 from trainrig.datasets.bids.tree import BIDSFile, fetched
 from trainrig.errors import DamagedRecordError, require_whole
 from trainrig.formatting import counted, suggestion
 
 if TYPE_CHECKING:
-    from trainrig.datasets.bids.batches import RecordLoader
+    from trainrig.datasets.bids.compat.batches import RecordLoader
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class RecordSet:
         Each process reads up to `in_flight` batches at once, and reuses up to `slots` buffers for
         each image. Ranks, by default those of `torch.distributed`, share each batch.
         """
-        from trainrig.datasets.bids.batches import RecordLoader
+        from trainrig.datasets.bids.compat.batches import RecordLoader
 
         return RecordLoader(
             self, batch_size, shuffle, drop_last, stack, in_flight, slots, rank, world_size

@@ -8,11 +8,11 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from trainrig.datasets.bids import scores
-from trainrig.datasets.bids.previews import WHITE
-from trainrig.datasets.bids.source import UNLABELLED
+from trainrig.data.volumes import UNLABELLED
 from trainrig.tasks import Chart, Outputs
 from trainrig.tasks.figures import BLUE, GREY, MOST_CLASSES, new_axes
+from trainrig.tasks.segmentation import scores
+from trainrig.tasks.segmentation.previews import WHITE
 
 OPACITY = 0.5
 

@@ -1,0 +1,1 @@
+"""The record interface of tensorbids, on the BIDS index and the NIfTI reader."""

@@ -1,0 +1,1 @@
+"""Giving each voxel a label. Only `task` imports MONAI, and only `figures` matplotlib."""
