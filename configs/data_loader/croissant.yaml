@@ -6,4 +6,5 @@ data_loader:
   type: CroissantDataLoader
   args:
     data_dir: null
+    stratify: auto
     batch_size: 32

@@ -13,4 +13,5 @@ data_loader:
     data_dir: null
     inputs: [waveform]
     target: anomaly
+    stratify: auto
     batch_size: 64

@@ -10,6 +10,7 @@ data_loader:
   args:
     data_dir: null
     target: null
+    stratify: auto
     batch_size: 32
 trainer:
   threads: 1  # The model is too small to gain much from more, and they stall on a busy machine.

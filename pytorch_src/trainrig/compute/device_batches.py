@@ -23,10 +23,10 @@ class DeviceBatches:
         self._resident: dict[str, Any] | None = None
         if _resident_bytes(loader, predictor) <= resident_gb * 1e9:
             whole = next(loader.batches([loader.indices])).to(self.device)
-            if type(whole) is FieldBatch:
-                self._resident = dict(whole.items()) | predictor.scaling.in_advance(whole)
-                self._row = np.full(len(loader.source), -1)
-                self._row[loader.indices] = np.arange(len(loader.indices))
+            assert isinstance(whole, FieldBatch)
+            self._resident = dict(whole.items()) | predictor.scaling.in_advance(whole)
+            self._row = np.full(len(loader.source), -1)
+            self._row[loader.indices] = np.arange(len(loader.indices))
 
     def batches(self, plan: Sequence[np.ndarray]) -> Iterator[Batch]:
         if self._resident is not None:
@@ -73,9 +73,11 @@ class _Rows:
 
 
 def _resident_bytes(loader: Loader, predictor: Predictor) -> float:
-    """Infinite if the records change each epoch, are ragged, or were asked to come from workers."""
+    """Return the bytes needed to keep the split on the device, or infinity if it cannot stay."""
     fields = loader.fields.values()
-    if loader.options.augment or loader.options.num_workers:
+    # A format's own way of making batches may depend on which records share one.
+    is_plain = loader.collate is Loader.collate and type(loader).batches is Loader.batches
+    if loader.options.augment or loader.options.num_workers or not is_plain:
         return math.inf
     if any(field.level in ("node", "edge") or None in field.shape for field in fields):
         return math.inf

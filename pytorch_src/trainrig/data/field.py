@@ -33,7 +33,8 @@ class Field:
     axis 0 counts: nothing in particular (`record`), a series' or an image's rows, or a graph's
     nodes or edges. Channels lie on the last axis; a scalar or a plain series has one. `units`
     holds one unit for all channels, or one each. `mask` names a boolean field that is False
-    where this one holds no measurement; its shape is the start of this field's.
+    where this one holds no measurement; its shape is the start of this field's. `extent` names
+    a field that keeps what resampling would lose, such as the number of rows as measured.
 
     A `voxel` field is a volume, whose first three axes may all differ between records. Whole
     volumes come one to a batch; in training, an augmentation cuts windows of one size.
@@ -47,6 +48,7 @@ class Field:
     units: tuple[str, ...] = ()
     axis: Axis | None = None
     mask: str | None = None
+    extent: str | None = None
 
     @classmethod
     def of_column(cls, name: str, values: np.ndarray, unit: str = "") -> Self:

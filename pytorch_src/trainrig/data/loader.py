@@ -16,14 +16,13 @@ from trainrig.data.field import Fields, has_volumes
 from trainrig.data.options import ARGS, LoaderOptions
 from trainrig.data.plan import epoch_order, in_batches
 from trainrig.data.recipe import Recipe
-from trainrig.data.records import Records
+from trainrig.data.records import Records, prepare
 from trainrig.data.selection import Selection, select
 from trainrig.data.source import Source
-from trainrig.data.splits import all_indices, split_records
+from trainrig.data.splits import Split, split_records
 from trainrig.data.transform import Augmentation
 from trainrig.data.workers import Workers
-from trainrig.errors import ConfigError, DataError
-from trainrig.formatting import counted, suggestion
+from trainrig.errors import ConfigError
 
 
 class Loader:
@@ -36,6 +35,8 @@ class Loader:
     Options: ClassVar[type[LoaderOptions]] = LoaderOptions
     tied_to_data: ClassVar[Sequence[str]] = ("table",)
     """Arguments that pick out the training data, and are unset when other data is given."""
+    settled_by_training: ClassVar[Sequence[str]] = ()
+    """The format's own arguments that shape what a model sees, which inference cannot change."""
 
     def __init__(self, source: Source, **options: Any) -> None:
         self.source = source
@@ -79,6 +80,9 @@ class Loader:
     def warn_of_traps(self) -> None:
         """Log whatever someone who trains on this data should know."""
 
+    def warn_at_inference(self) -> None:
+        """Log whatever someone who predicts for these records should know."""
+
     # What users call.
 
     def __iter__(self) -> Iterator[Batch]:
@@ -99,12 +103,7 @@ class Loader:
 
     def subset(self, split: str) -> Self | None:
         """A loader over one split, in order and without augmentation. None if it is empty."""
-        if not len(self.splits[split]):
-            return None
-        loader = copy.copy(self)
-        loader.split = split
-        loader.options = self.options.model_copy(update={"shuffle": False, "augment": []})
-        return loader
+        return self._in_order(split) if len(self.splits[split]) else None
 
     @property
     def ids(self) -> list[int | str]:
@@ -154,44 +153,14 @@ class Loader:
 
     @cached_property
     def records(self) -> Records:
-        used = np.sort(all_indices(self.assigned))
-        records = Records(self.source, self.draft_recipe, self.names, used, self.options)
-        training = records.valid(self.assigned["train"])
-        if not len(training):
-            raise DataError(
-                f"No record is left to train on: of {counted(len(used), 'record')} on disk, "
-                f"{len(records.damage)} are damaged and the rest are for validation or test."
-            )
-        if not self.draft_recipe.fields:
-            records.fit_lengths(self._lengths(records, training), records.valid(used))
-        records.settle_shapes(records.valid(used))
-        return records
+        split = Split(self.selection, self.assigned)
+        return prepare(self.source, split, self.draft_recipe, self.names, self.options)
 
     @property
     def recipe(self) -> Recipe:
-        return replace(self.records.recipe, raw=self.records.raw, fields=dict(self.fields))
-
-    def adopt(self, recipe: Recipe) -> None:
-        """Prepare records as a trained model's `recipe` does, but split them by the options."""
-        self.draft_recipe = recipe
-
-    def follow(
-        self, recipe: Recipe, targets: Sequence[str], selection: Selection, indices: np.ndarray
-    ) -> None:
-        """Serve `indices` in order, prepared by a trained model's `recipe`. Nothing is fitted."""
-        self.options = self.options.model_copy(update={"shuffle": False, "augment": []})
-        self.split, self.selection, self.assigned = "all", selection, {"all": indices}
-        self.names = [*recipe.inputs, *targets]
-        self.records = Records(self.source, recipe, self.names, indices, self.options, targets)
-        if len(self.indices):
-            self.records.settle_shapes(self.indices)
-
-    def carry_columns(self, names: Sequence[str]) -> None:
-        """Add to each batch those of the columns `names` that the data has."""
-        for name in names:
-            if name in self.source.columns and name not in self.fields:
-                self.records.columns[name] = self.source.columns[name]
-                self.records.fields[name] = self.source.column_fields()[name]
+        records = self.records
+        fields = {name: f for name, f in records.fields.items() if name not in records.carried}
+        return replace(records.recipe, raw=records.raw, fields=fields)
 
     def plan(self) -> list[np.ndarray]:
         """The source's indices for each batch of this epoch. Repeat n adds n * len(source)."""
@@ -232,24 +201,42 @@ class Loader:
         ]
         return _Fetcher(self.records, augmentations, self.options.seed, self.collate)
 
-    def _lengths(self, records: Records, training: np.ndarray) -> dict[str, int]:
-        """The rows of each table: as given, or else as in the longest training record."""
-        masks = {field.mask for field in records.fields.values()}
-        tables = [n for n, f in records.fields.items() if f.level == "row" and n not in masks]
-        given = self.options.length
-        if isinstance(given, Mapping):
-            for name in given.keys() - set(tables):
-                advice = suggestion(name, tables)
-                raise ConfigError(f"no such table. {advice}", f"data_loader.args.length.{name}")
-        else:
-            given = dict.fromkeys(tables, given) if given else {}
-        if self.options.variable_length == "error":
-            if given:
-                raise ConfigError(
-                    "needs variable_length=resample or pad.", "data_loader.args.length"
-                )
-            return {}
-        return {n: given.get(n) or int(records.shapes(n, training)[:, 0].max()) for n in tables}
+    def _over(self, split: Split, records: Records) -> Self:
+        """Return a copy that serves `records`. Whatever a format overrides still applies."""
+        loader = copy.copy(self)
+        vars(loader).pop("splits", None)
+        loader.selection, loader.assigned = split.selection, split.indices
+        loader.records = records
+        return loader
+
+    def _in_order(self, split: str) -> Self:
+        loader = copy.copy(self)
+        loader.split = split
+        loader.options = self.options.model_copy(update={"shuffle": False, "augment": []})
+        return loader
+
+    def __copy__(self) -> Self:
+        loader = object.__new__(type(self))  # The default goes by `__getstate__`, which reads.
+        vars(loader).update(vars(self), _workers=None)
+        return loader
+
+    # For programs that change a loader in place. The engine uses `data.stages`, which does not.
+
+    def adopt(self, recipe: Recipe) -> None:
+        """Prepare records as a trained model's `recipe` does, but split them by the options."""
+        self.draft_recipe = recipe
+
+    def follow(
+        self, recipe: Recipe, targets: Sequence[str], selection: Selection, indices: np.ndarray
+    ) -> None:
+        """Serve `indices` in order, prepared by a trained model's `recipe`. Nothing is fitted."""
+        split, self.names = Split(selection, {"all": indices}), [*recipe.inputs, *targets]
+        records = prepare(self.source, split, recipe, self.names, self.options, (), targets)
+        vars(self).update(vars(self._over(split, records)._in_order("all")))
+
+    def carry_columns(self, names: Sequence[str]) -> None:
+        """Add to each batch those of the columns `names` that the data has."""
+        self.records.carry(names)
 
 
 @dataclass(frozen=True)

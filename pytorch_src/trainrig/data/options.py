@@ -31,6 +31,8 @@ class LoaderOptions(Settings):
     test_split: Share = 0
     split_seed: Seed = 0
     split_by: str | None = None
+    split_in_order: str | None = None
+    stratify: bool | str | None = None
     folds: Annotated[int, pydantic.Field(ge=2)] | None = None
     fold: NonNegativeInt | None = None
 

@@ -69,7 +69,7 @@ class Pipeline:
         for name in sorted(needed - available.keys()):
             known = [*available, *(name for t in transforms for name in t.writes)]
             raise DataError(f"The data has no field or column '{name}'. {suggestion(name, known)}")
-        self.raw = _with_masks(available, [name for name in available if name in needed])
+        self.raw = _with_companions(available, [name for name in available if name in needed])
         self.steps: list[tuple[Transform, Fields]] = []
         self._current = dict(self.raw)
         for transform in active:
@@ -79,7 +79,7 @@ class Pipeline:
                 self._match(recipe.fields[name])
             if name in recipe.lengths:
                 self._add(FitLength(self._current[name], recipe.lengths[name], recipe.padded))
-        self.fields = _with_masks(self._current, names)
+        self.fields = _with_companions(self._current, names)
         self._finite = [n for n in (*recipe.inputs, *recipe.targets) if n in self.fields]
         self.signature = repr([recipe.transforms, recipe.lengths, recipe.padded, self._finite])
 
@@ -155,9 +155,10 @@ def _work_back(
     return active, needed
 
 
-def _with_masks(fields: Fields, names: Iterable[str]) -> dict[str, Field]:
+def _with_companions(fields: Fields, names: Iterable[str]) -> dict[str, Field]:
     chosen = {name: fields[name] for name in names}
-    return chosen | {f.mask: fields[f.mask] for f in chosen.values() if f.mask}
+    companions = (name for field in chosen.values() for name in (field.mask, field.extent))
+    return chosen | {name: fields[name] for name in companions if name}
 
 
 def _as_declared(values: Any, field: Field) -> np.ndarray:

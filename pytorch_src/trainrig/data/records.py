@@ -1,6 +1,6 @@
 """Prepared records: gathered from the cache, or read directly, with the same result."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +13,41 @@ from trainrig.data.options import LoaderOptions
 from trainrig.data.reader import Prepared, Reader, digest_of
 from trainrig.data.recipe import Pipeline, Recipe
 from trainrig.data.source import Source
-from trainrig.errors import DamagedRecordError, DataError
+from trainrig.data.splits import Split, all_indices
+from trainrig.errors import ConfigError, DamagedRecordError, DataError
+from trainrig.formatting import counted, suggestion
+
+
+def prepare(
+    source: Source,
+    split: Split,
+    recipe: Recipe,
+    names: Sequence[str],
+    options: LoaderOptions,
+    carried: Sequence[str] = (),
+    optional: Collection[str] = (),
+) -> "Records":
+    """Read the values `names` of a split's records, and prepare them by `recipe`.
+
+    Lengths that the recipe leaves open are fitted to the training records. Those of the columns
+    `carried` that the data has come along as they are. An `optional` target may have empty cells.
+    """
+    used = np.sort(all_indices(split.indices))
+    records = Records(source, recipe, names, used, options, optional)
+    valid = records.valid(used)
+    if "train" in split.indices:
+        training = records.valid(split.indices["train"])
+        if not len(training):
+            raise DataError(
+                f"No record is left to train on: of {counted(len(used), 'record')} on disk, "
+                f"{len(records.damage)} are damaged and the rest are for validation or test."
+            )
+        if not recipe.fields.keys() >= set(names):
+            records.fit_lengths(_open_lengths(records, training), valid)
+    if len(valid):
+        records.settle_shapes(valid)
+    records.carry(carried)
+    return records
 
 
 class Records:
@@ -43,6 +77,7 @@ class Records:
         self._stored = [name for name in names if name not in self.columns]
         self._reader = Reader(source, Pipeline(recipe, self._available, self._stored))
 
+        self.carried: set[str] = set()
         self.damage: dict[int, str] = {}
         for index in np.intersect1d(indices, np.array(list(source.damaged), int)).tolist():
             self._note_damage(index, f"{source.locate(index)}: {source.damaged[index]}")
@@ -99,6 +134,14 @@ class Records:
                     shapes[:, 0] = field.shape[0]
                 require_one_shape(name, shapes, ids)
                 self.fields[name] = replace(field, shape=tuple(shapes[0].tolist()))
+
+    def carry(self, names: Sequence[str]) -> None:
+        """Add to each batch those of the columns `names` that the data has."""
+        for name in names:
+            if name in self.source.columns and name not in self.fields:
+                self.columns[name] = self.source.columns[name]
+                self.fields[name] = self.source.column_fields()[name]
+                self.carried.add(name)
 
     def read(self, indices: np.ndarray) -> list[Record]:
         """One record each. From the cache these are read-only views."""
@@ -163,6 +206,27 @@ def available_fields(source: Source, needed: Collection[str]) -> Fields:
         if explanation := source.explain_missing(name):
             raise DataError(explanation)
     return available
+
+
+def _open_lengths(records: Records, training: np.ndarray) -> dict[str, int]:
+    """The rows of each table that the recipe has not settled: as given, or the most in training."""
+    masks = {field.mask for field in records.fields.values()}
+    tables = [n for n, f in records.fields.items() if f.level == "row" and n not in masks]
+    given = records.options.length
+    if not isinstance(given, Mapping):
+        given = dict.fromkeys(tables, given) if given else {}
+    if unknown := sorted(given.keys() - set(tables)):
+        advice = suggestion(unknown[0], tables)
+        raise ConfigError(f"no such table. {advice}", f"data_loader.args.length.{unknown[0]}")
+    if records.options.variable_length == "error":
+        if given:
+            raise ConfigError("needs variable_length=resample or pad.", "data_loader.args.length")
+        return {}
+    return {
+        name: given.get(name) or int(records.shapes(name, training)[:, 0].max())
+        for name in tables
+        if name not in records.recipe.fields
+    }
 
 
 @dataclass(frozen=True)

@@ -1,42 +1,92 @@
 """Dividing records into training, validation and test."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
+from trainrig.data.drawing import draw_at_random, draw_by_class, draw_latest, fold_of_each
+from trainrig.data.field import is_missing
 from trainrig.data.options import ARGS, LoaderOptions
+from trainrig.data.selection import Selection
 from trainrig.data.source import Source
-from trainrig.errors import ConfigError
+from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted, listed, suggestion
 from trainrig.terminal import log
 
 DEFAULT_VALIDATION_SHARE = 0.1
+DEFAULT_TEST_SHARE = 0.2
+"""Where a split makes no sense without test records: in order, or beside known faults."""
 MOST_CLASSES_TO_STRATIFY = 50
 
 
+@dataclass(frozen=True)
+class Split:
+    """Which records go where. It is known without reading one."""
+
+    selection: Selection
+    indices: dict[str, np.ndarray]
+    """The source's indices in each split, sorted."""
+
+
 def split_records(
-    source: Source, usable: np.ndarray, options: LoaderOptions
+    source: Source, usable: np.ndarray, options: LoaderOptions, held_out: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
-    """The sorted indices of `train`, `val` and `test`, among the records that are `usable`."""
+    """Return the sorted indices of `train`, `val` and `test`, among the records that are `usable`.
+
+    Those that the mask `held_out` marks take no part in the draw, and all go to `test`.
+    """
+    held_out = np.zeros(len(source), bool) if held_out is None else held_out & usable
     order = source.split_order()
-    pool = order[usable[order]]
+    pool = order[(usable & ~held_out)[order]]
+    groups = _codes(source, options.split_by, "split_by") if options.split_by else None
+    if options.split_in_order:
+        splits = _split_in_order(source, pool, groups, options)
+    else:
+        splits = _split_by_marks_or_chance(source, pool, groups, options, bool(held_out.any()))
+    if options.split_by:
+        _check_groups(splits, source.columns[options.split_by], options.split_by)
+    splits["test"] = np.concatenate([splits["test"], np.flatnonzero(held_out)])
+    return {name: np.sort(indices) for name, indices in splits.items()}
+
+
+def all_indices(splits: Mapping[str, np.ndarray]) -> np.ndarray:
+    return np.concatenate(list(splits.values()))
+
+
+def _split_by_marks_or_chance(
+    source: Source,
+    pool: np.ndarray,
+    groups: np.ndarray | None,
+    options: LoaderOptions,
+    needs_test: bool,
+) -> dict[str, np.ndarray]:
     marks = source.own_split()
     marks = np.full(len(source), "") if marks is None else marks
-    groups = _groups(source, options.split_by)
+    classes = _classes_to_stratify(source, options)
+
+    def draw(share: float, key: str) -> tuple[np.ndarray, np.ndarray]:
+        wanted, units = _count(share, pool, groups, options, key), _units(pool, groups)
+        taken = draw_at_random(units, wanted, options.split_seed)
+        if classes is not None and (
+            options.stratify != "auto" or _misses_a_class(classes[pool], taken)
+        ):
+            taken = draw_by_class(units, classes[pool], wanted, options.split_seed)
+        return pool[taken], pool[~taken]
 
     if options.test_split and (marks == "test").any() and options.split_by is None:
         raise ConfigError("the data marks its own test records.", f"{ARGS}.test_split")
-    if options.test_split:
-        test, pool = _draw(pool, groups, options.test_split, options.split_seed, "test_split")
-    else:
-        test = pool[marks[pool] == "test"]
+    test = pool[marks[pool] == "test"]
+    if options.test_split or (needs_test and not len(test)):
+        test, pool = draw(options.test_split or DEFAULT_TEST_SHARE, "test_split")
     pool = pool[marks[pool] != "test"]
 
     share = options.validation_split
     if share is None:
         share = "official" if (marks == "val").any() else DEFAULT_VALIDATION_SHARE
     if options.folds is not None or options.fold is not None:
-        val, train = _fold(pool, groups, _classes(source, options), options)
+        strata = _target_classes(source, options) if classes is None else classes
+        val, train = _fold(pool, groups, strata, options)
     elif share == "official":
         if not (marks != "").any():
             raise ConfigError(
@@ -45,99 +95,130 @@ def split_records(
             )
         val, train = pool[marks[pool] == "val"], pool[marks[pool] == "train"]
     else:
-        chosen = options.validation_split is not None
-        val, train = _draw(pool, groups, share, options.split_seed, "validation_split", chosen)
-
-    splits = {"train": np.sort(train), "val": np.sort(val), "test": np.sort(test)}
-    if options.split_by:
-        _check_groups(splits, source.columns[options.split_by], options.split_by)
-    return splits
+        val, train = draw(share, "validation_split")
+    return {"train": train, "val": val, "test": test}
 
 
-def all_indices(splits: Mapping[str, np.ndarray]) -> np.ndarray:
-    return np.concatenate(list(splits.values()))
+def _split_in_order(
+    source: Source, pool: np.ndarray, groups: np.ndarray | None, options: LoaderOptions
+) -> dict[str, np.ndarray]:
+    """The latest records test, and those before them validate. Ties and groups stay together."""
+    name, key = str(options.split_in_order), f"{ARGS}.split_in_order"
+    if options.folds is not None or options.stratify not in (None, False, "auto"):
+        raise ConfigError("a split in order cannot have folds or be stratified.", key)
+    values = _column(source, name, "split_in_order")[pool]
+    if values.dtype.kind in "UO":
+        try:
+            values = values.astype("datetime64[us]")
+        except ValueError:
+            raise ConfigError(f"'{name}' holds text, not dates or numbers.", key) from None
+    if len(empty := pool[is_missing(values)]):
+        raise DataError(f"{source.locate(empty[0], name)}: '{name}' is empty, so it has no place.")
+    places = np.unique(values, return_inverse=True)[1]
+    if groups is not None:
+        last = np.zeros(groups.max() + 1, int)
+        np.maximum.at(last, groups[pool], places)
+        places = last[groups[pool]]
+    moments = np.zeros(len(source), int)
+    moments[pool] = places
+
+    validation = options.validation_split
+    if validation is None or validation == "official":
+        validation = DEFAULT_VALIDATION_SHARE
+    splits = {}
+    for split, setting, share in (
+        ("test", "test_split", options.test_split or DEFAULT_TEST_SHARE),
+        ("val", "validation_split", validation),
+    ):
+        taken = draw_latest(_units(pool, moments), _count(share, pool, moments, options, setting))
+        splits[split], pool = pool[taken], pool[~taken]
+    return {"train": pool, "val": splits["val"], "test": splits["test"]}
 
 
-def _groups(source: Source, column: str | None) -> np.ndarray | None:
-    if column is None:
-        return None
-    if column not in source.columns:
-        advice = suggestion(column, source.columns)
-        raise ConfigError(f"there is no column '{column}'. {advice}", f"{ARGS}.split_by")
-    return np.unique(source.columns[column], return_inverse=True)[1]
+def _column(source: Source, name: str, key: str) -> np.ndarray:
+    if name not in source.columns:
+        advice = suggestion(name, source.columns)
+        raise ConfigError(f"there is no column '{name}'. {advice}", f"{ARGS}.{key}")
+    return source.columns[name]
+
+
+def _codes(source: Source, name: str, key: str) -> np.ndarray:
+    """Number a column's distinct values from 0, and return each record's number."""
+    return np.unique(_column(source, name, key), return_inverse=True)[1]
 
 
 def _units(pool: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
-    """For each record of the pool, the number of the unit that it moves with, from 0."""
+    """Number the units that move together (groups, or else single records) from 0, in order."""
     if groups is None:
         return np.arange(len(pool))
     return np.unique(groups[pool], return_inverse=True)[1]
 
 
-def _draw(
-    pool: np.ndarray,
-    groups: np.ndarray | None,
-    share: float,
-    seed: int,
-    key: str,
-    must_draw: bool = True,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Take `share` of the pool, or the whole groups that come nearest. Returns (taken, rest)."""
+def _count(
+    share: float, pool: np.ndarray, groups: np.ndarray | None, options: LoaderOptions, key: str
+) -> int:
+    """Return the number of records that `share` of the pool comes to, if some are left over."""
     wanted = share if isinstance(share, int) else int(len(pool) * share)
     if not wanted or not len(pool):
-        if share and must_draw and len(pool):
+        if getattr(options, key) == share and share and len(pool):
             log.warning(f"{key}={share} of {counted(len(pool), 'record')} comes to none.")
-        return pool[:0], pool
-    units = _units(pool, groups)
-    sizes = np.bincount(units)
-    if wanted >= len(pool) or len(sizes) == 1:
+        return 0
+    if wanted >= len(pool) or (groups is not None and not np.ptp(groups[pool])):
         of = counted(len(pool), "record") + (" in one group" if wanted < len(pool) else "")
         raise ConfigError(f"{share} of {of} leaves nothing to train on.", f"{ARGS}.{key}")
-    order = np.random.RandomState(seed).permutation(len(sizes))
-    count = np.abs(np.cumsum(sizes[order])[:-1] - wanted).argmin() + 1
-    taken = np.isin(units, order[:count])
-    return pool[taken], pool[~taken]
+    return wanted
 
 
-def _classes(source: Source, options: LoaderOptions) -> np.ndarray:
-    """Each record's class number if the target is a column of few values, else all zeros."""
+def _target_classes(source: Source, options: LoaderOptions) -> np.ndarray | None:
+    """Each record's class number, if the first target is a column of few values."""
     target = next(iter(options.target_names), "")
-    if target in source.columns:
-        labels, classes = np.unique(source.columns[target], return_inverse=True)
-        if labels.dtype.kind in "UOb" or len(labels) <= min(
-            MOST_CLASSES_TO_STRATIFY, len(source) / 2
-        ):
-            return classes
-    return np.zeros(len(source), int)
+    if target not in source.columns:
+        return None
+    labels, classes = np.unique(source.columns[target], return_inverse=True)
+    are_few = len(labels) <= min(MOST_CLASSES_TO_STRATIFY, len(source) / 2)
+    return classes if are_few or labels.dtype.kind in "UOb" else None
+
+
+def _classes_to_stratify(source: Source, options: LoaderOptions) -> np.ndarray | None:
+    if not options.stratify:
+        return None
+    if isinstance(options.stratify, str) and options.stratify != "auto":
+        return _codes(source, options.stratify, "stratify")
+    classes = _target_classes(source, options)
+    if classes is None and options.stratify != "auto":
+        raise ConfigError(
+            "the target is no column of classes. Name the column to go by, as in stratify=label.",
+            f"{ARGS}.stratify",
+        )
+    return classes
+
+
+def _misses_a_class(classes: np.ndarray, taken: np.ndarray) -> bool:
+    """Whether one side lacks a class that could be on both."""
+    totals, drawn = np.bincount(classes), np.bincount(classes, taken)
+    lacking = ((drawn == 0) & (totals > 1)) | ((drawn == totals) & (totals > 0))
+    return bool(lacking.any()) and np.count_nonzero(totals > 1) <= taken.sum()
 
 
 def _fold(
-    pool: np.ndarray, groups: np.ndarray | None, classes: np.ndarray, options: LoaderOptions
+    pool: np.ndarray, groups: np.ndarray | None, classes: np.ndarray | None, options: LoaderOptions
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Deal whole groups out to the folds, largest first, each to where its classes are scarcest."""
-    folds, fold = options.folds, options.fold
+    """Return the records of the chosen fold, and those of the others."""
+    folds, fold, units = options.folds, options.fold, _units(pool, groups)
     if folds is None:
         raise ConfigError("fold needs folds, the number of folds.", f"{ARGS}.folds")
     if fold is None or fold >= folds:
         raise ConfigError(f"choose a fold from 0 to {folds - 1}.", f"{ARGS}.fold")
-    units = _units(pool, groups)
-    counts = np.zeros((units.max(initial=-1) + 1, classes.max() + 1), int)
-    np.add.at(counts, (units, classes[pool]), 1)
-    if len(counts) < folds:
-        available = counted(len(counts), "record" if groups is None else "group")
+    if (count := units.max(initial=-1) + 1) < folds:
+        available = counted(count, "record" if groups is None else "group")
         raise ConfigError(f"{available} cannot fill {folds} folds.", f"{ARGS}.folds")
-    order = np.random.RandomState(options.split_seed).permutation(len(counts))
-    order = order[np.argsort(-counts.sum(axis=1)[order], kind="stable")]
-    filled = np.zeros((folds, counts.shape[1]), int)
-    fold_of = np.empty(len(counts), int)
-    for unit in order:
-        fold_of[unit] = np.lexsort((filled.sum(axis=1), filled @ counts[unit]))[0]
-        filled[fold_of[unit]] += counts[unit]
-    return pool[fold_of[units] == fold], pool[fold_of[units] != fold]
+    strata = np.zeros(len(pool), int) if classes is None else classes[pool]
+    taken = fold_of_each(units, strata, folds, options.split_seed) == fold
+    return pool[taken], pool[~taken]
 
 
 def _check_groups(splits: dict[str, np.ndarray], values: np.ndarray, column: str) -> None:
-    """Drawn splits keep groups whole. The data's own marks may not."""
+    """Refuse or warn of a group on two sides, which only the data's own marks can cause."""
     trained = values[splits["train"]]
     if len(shared := np.intersect1d(trained, values[splits["val"]])):
         raise ConfigError(

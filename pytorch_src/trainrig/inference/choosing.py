@@ -11,7 +11,9 @@ from trainrig.config.schema import InferConfig
 from trainrig.data import Loader, Source
 from trainrig.data.location import DATA_DIR_KEY
 from trainrig.data.selection import Selection, select
-from trainrig.data.splits import split_records
+from trainrig.data.splits import Split, split_records
+from trainrig.data.stages import for_inference
+from trainrig.data.where import matching_rows
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted, listed
 from trainrig.predictor import Predictor
@@ -20,13 +22,16 @@ from trainrig.terminal import log
 
 SET_BY_THE_MODEL = ("inputs", "target", "transforms", "length", "variable_length")
 SETTLED = "training settled this, so inference cannot change it."
-DRAW_A_SPLIT = ("validation_split", "test_split", "split_seed", "split_by", "folds", "fold")
+DRAW_A_SPLIT = (
+    *("validation_split", "test_split", "split_seed", "split_by"),
+    *("split_in_order", "stratify", "folds", "fold"),
+)
 
 
 def open_loader(config: InferConfig, predictor: Predictor) -> Loader:
-    """The training's loader, with the inference's data and overrides."""
+    """Open the data as training did, but for the inference's overrides. No record is read."""
     spec, overrides = predictor.specs["data_loader"], config.data_loader.args
-    for key in SET_BY_THE_MODEL:
+    for key in (*SET_BY_THE_MODEL, *predictor.loader_class.settled_by_training):
         if overrides.get(key, spec.args.get(key)) != spec.args.get(key):
             raise ConfigError(SETTLED, f"data_loader.args.{key}")
     if config.data is not None:
@@ -48,20 +53,27 @@ def open_loader(config: InferConfig, predictor: Predictor) -> Loader:
 
 
 def choose_records(
-    config: InferConfig, predictor: Predictor, loader: Loader, run: RecordInventory | None
-) -> str:
-    """Set `loader` to serve the chosen records, and return the name of their split."""
-    source, recipe, where = loader.source, predictor.recipe, loader.options.where
-    is_new = config.data is not None
+    config: InferConfig, predictor: Predictor, opened: Loader, run: RecordInventory | None
+) -> tuple[str, Loader]:
+    """Return the name of the chosen split, and a loader over its records."""
+    source, recipe, where = opened.source, predictor.recipe, opened.options.where
+    is_new, lifted = config.data is not None, {}
     if is_new and isinstance(where, Mapping) and "where" not in config.data_loader.args:
-        where = _as_far_as_it_applies(where, source)
+        lifted = _as_far_as_it_applies(where, source)
+        # A filter on training must not hide new faults. Unknown categories cannot be scored.
+        where = {
+            name: lifted.pop(name)
+            for name in recipe.inputs
+            if name in lifted and predictor.scaling.categories(name)
+        }
     has_targets = not is_new or _has_all(source, recipe.needs(recipe.targets))
     targets = list(recipe.targets) if has_targets else []
-    selection = select(source, where, recipe.needs([*recipe.inputs, *targets]), loader.options)
+    selection = select(source, where, recipe.needs([*recipe.inputs, *targets]), opened.options)
 
     is_drawn_anew = bool(config.data_loader.args.keys() & set(DRAW_A_SPLIT))
     if is_drawn_anew:
-        drawn = split_records(source, selection.usable, loader.options)
+        held_out = predictor.task.held_out(source)
+        drawn = split_records(source, selection.usable, opened.options, held_out)
         run = RecordInventory({name: source.ids[at].tolist() for name, at in drawn.items()}, {})
     split = config.split or "all"
     if config.split is None and run and (is_drawn_anew or not is_new):
@@ -75,8 +87,8 @@ def choose_records(
     available = counted(int(selection.usable.sum()), source.noun)
     log.info(f"Split {split}: {(chosen & selection.usable).sum():,} of {available}")
     selection = Selection(selection.wanted | ~chosen, selection.usable | ~chosen)
-    loader.follow(recipe, targets, selection, np.flatnonzero(chosen & selection.usable))
-    loader.carry_columns(predictor.task.columns)
+    served = Split(selection, {"all": np.flatnonzero(chosen & selection.usable)})
+    loader = for_inference(opened, served, recipe, targets, predictor.task.columns)
     if not len(loader.indices):
         raise DataError(f"Every record is damaged. {next(iter(loader.records.damage.values()))}")
     if is_new and selection.absent.any():
@@ -88,7 +100,18 @@ def choose_records(
         )
     if is_new and where and (filtered := int((~selection.wanted).sum())):
         log.warning(f"Filtered out: {counted(filtered, source.noun)} (where={where}).")
-    return split
+    if len(outside := _outside(lifted, source, loader.indices)):
+        log.warning(
+            f"Scored, though training's filter (where={lifted}) would leave them out: "
+            f"{counted(len(outside), source.noun)} ({listed(source.ids[outside], 5)}). To filter "
+            "this data too, give data_loader.args.where."
+        )
+    loader.warn_at_inference()
+    return split, loader
+
+
+def _outside(where: Mapping[str, Any], source: Source, indices: np.ndarray) -> np.ndarray:
+    return indices[~matching_rows(where, source.columns, len(source))[indices]]
 
 
 def warn_of_overlap(
@@ -124,8 +147,9 @@ def _as_far_as_it_applies(where: Mapping[str, Any], source: Source) -> dict[str,
     """Training's filter, less the columns and the listed values that this data lacks."""
     kept = {name: condition for name, condition in where.items() if name in source.columns}
     for name, condition in kept.items():
-        if isinstance(condition, list) and source.columns[name].dtype.kind in "UO":
-            kept[name] = [value for value in condition if str(value) in source.columns[name]]
+        if not isinstance(condition, Mapping) and source.columns[name].dtype.kind in "UO":
+            values = condition if isinstance(condition, list) else [condition]
+            kept[name] = [value for value in values if str(value) in source.columns[name]]
     return kept
 
 

@@ -54,8 +54,8 @@ def _infer(config: InferConfig, command: list[str], ranks: Ranks) -> Folder:
         device = hardware.choose_device(config.trainer.accelerator, ranks)
         predictor, run = _load(config), _run_of(config)
         trained_on = RecordInventory.read(run) if run else None
-        loader = choosing.open_loader(config, predictor)
-        split = choosing.choose_records(config, predictor, loader, trained_on)
+        opened = choosing.open_loader(config, predictor)
+        split, loader = choosing.choose_records(config, predictor, opened, trained_on)
         # With the run's own number of threads, its scores come out the same to the last digit.
         as_in_training = min(predictor.about["threads"], os.cpu_count() or 1)
         threads = hardware.use_threads(config.trainer.threads or as_in_training, ranks)
@@ -110,12 +110,11 @@ def _predict(
     done = itertools.count(1)
 
     def on_batch(batch: Batch, outputs: Outputs) -> None:
-        watch.observe(batch)
         predictor.task.write_batch(folder.path, loader.source, batch, outputs)
         update(next(done))
 
     with progress_bar("Predicting", len(plan)) as update:
-        batches = DeviceBatches(loader, predictor).batches(plan)
+        batches = watch.over(DeviceBatches(loader, predictor).batches(plan))
         mine = evaluation.apply(predictor, batches, full=True, on_batch=on_batch)
     results, watches = zip(*ranks.gather((mine, watch)), strict=True)
     for other in watches[1:]:

@@ -1,8 +1,9 @@
 """Applying a predictor to a loader's records. Validation and inference both come through here."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -10,8 +11,10 @@ import torch
 from trainrig.data import Batch, Loader
 from trainrig.errors import ConfigError, TrainrigError
 from trainrig.formatting import listed
-from trainrig.predictor.predictor import Predictor, join_outputs
 from trainrig.tasks.base import Outputs, Tally, Task
+
+if TYPE_CHECKING:
+    from trainrig.predictor.predictor import Predictor
 
 
 @dataclass
@@ -36,21 +39,36 @@ class Evaluation:
         return {"records": len(self.ids), "metrics": self.metrics, "baselines": self.baselines}
 
 
-def decoded(predictor: Predictor, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Any, Outputs]]:
-    """Each batch on the predictor's device, the model's output for it, and that decoded."""
+def decoded(
+    predictor: "Predictor", batches: Iterable[Batch]
+) -> Iterator[tuple[Batch, Any, Outputs]]:
+    """Yield each batch on the predictor's device, the model's output, and that decoded."""
     if predictor.training:
         predictor.eval()
     device = predictor.device
     for batch in batches:
         batch = batch if device.type == "cpu" else batch.to(device)
-        with torch.no_grad():
+        with torch.no_grad(), _seeded(device):
             output = predictor(batch)
             outputs = predictor.task.decode(output, batch)
         yield batch, output, outputs
 
 
+@contextmanager
+def _seeded(device: torch.device) -> Iterator[None]:
+    """Let a model that draws random numbers give the same answer each time."""
+    on_gpu = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+    state = generator.get_state()
+    generator.manual_seed(0)
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
 def apply(
-    predictor: Predictor,
+    predictor: "Predictor",
     batches: Iterable[Batch],
     *,
     full: bool,
@@ -87,11 +105,15 @@ def combine(task: Task, results: Sequence[BatchResult]) -> Evaluation:
     )
 
 
-def evaluate(predictor: Predictor, loader: Loader) -> Evaluation:
+def join_outputs(parts: Sequence[Outputs]) -> Outputs:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def evaluate(predictor: "Predictor", loader: Loader) -> Evaluation:
     return combine(predictor.task, apply(predictor, loader, full=True))
 
 
-def try_out(predictor: Predictor, batches: Iterable[Batch]) -> Evaluation:
+def try_out(predictor: "Predictor", batches: Iterable[Batch]) -> Evaluation:
     """Evaluate a first batch. A failure here is that of a config whose parts do not fit."""
     try:
         return combine(predictor.task, apply(predictor, batches, full=False))
@@ -111,7 +133,7 @@ def interleave(by_rank: Sequence[Sequence[BatchResult]]) -> list[BatchResult]:
     return [by_rank[n % len(by_rank)][n // len(by_rank)] for n in range(count)]
 
 
-def unseen_inputs(predictor: Predictor, loader: Loader, indices: np.ndarray) -> dict[str, int]:
+def unseen_inputs(predictor: "Predictor", loader: Loader, indices: np.ndarray) -> dict[str, int]:
     """For each input column with an unknown category, the first of `indices` that has one."""
     columns = loader.records.columns
     return {
@@ -122,7 +144,7 @@ def unseen_inputs(predictor: Predictor, loader: Loader, indices: np.ndarray) -> 
     }
 
 
-def refuse_unseen_inputs(predictor: Predictor, loader: Loader, indices: np.ndarray) -> None:
+def refuse_unseen_inputs(predictor: "Predictor", loader: Loader, indices: np.ndarray) -> None:
     """Find an unknown category in the table now, and not after the work is done."""
     for name, index in unseen_inputs(predictor, loader, indices).items():
         values, ids = loader.records.columns[name][[index]], loader.source.ids[[index]]

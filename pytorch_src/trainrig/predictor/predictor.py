@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -17,12 +17,15 @@ from trainrig.data.batch import stack
 from trainrig.data.field import TEXT, has_volumes
 from trainrig.data.plan import in_batches
 from trainrig.data.recipe import Pipeline, Recipe
+from trainrig.data.stages import for_training
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import listed
+from trainrig.predictor.prediction import predict_raw
 from trainrig.predictor.ranges import Ranges, widen
 from trainrig.predictor.scaling import Scaling, choose_scalers
 from trainrig.scalers import Scaler
 from trainrig.tasks.base import Outputs, Problem, Task
+from trainrig.terminal import log
 
 FILLED_IN = ("in_features", "in_channels", "dims", "out_features")
 """The arguments that a model gets without the config naming them."""
@@ -44,6 +47,7 @@ class Predictor(nn.Module):
         self.task = factory.build(task, Task, "task")  # type: ignore[type-abstract]
         self.ranges: Ranges = {}
         self._pipelines: dict[frozenset[str], Pipeline] = {}
+        self._has_cautioned = False
         self.about: dict[str, Any] = {}
         """How it was trained: `synthetic`, `threads`, and digests of any plug-ins' `code`."""
 
@@ -52,16 +56,13 @@ class Predictor(nn.Module):
         cls, loader: Loader, loader_spec: Spec, scaling: Mapping[str, Any], task: Spec, model: Spec
     ) -> Self:
         """An untrained predictor, with scalers and baselines fitted to the training records."""
-        for key in ("inputs", "target"):
-            if not getattr(loader.options, key):
-                choices = listed([*loader.source.fields, *loader.source.columns], 30)
-                raise ConfigError(f"name one or more of: {choices}.", f"data_loader.args.{key}")
-        recipe = loader.recipe
-        has_classes = factory.find_class(task, Task, "task").has_class_targets  # type: ignore[type-abstract]
+        task_class = factory.find_class(task, Task, "task")  # type: ignore[type-abstract]
+        require_names(loader, task_class)
+        recipe, has_classes = loader.recipe, task_class.has_class_targets
         loader_spec = loader_spec.with_args(**loader.args_for_other_data())
         predictor = cls(recipe, loader_spec, choose_scalers(scaling, recipe, has_classes), task)
-        loader.carry_columns(predictor.task.columns)
-
+        if set(predictor.task.columns) & loader.source.columns.keys() - loader.fields.keys():
+            loader = for_training(loader, columns=predictor.task.columns)
         predictor._take_in(loader, unfitted=list(predictor.scaling.by_name.values()))
         predictor.assemble(model)
         predictor.task.fit(_fitting_batches(loader))
@@ -75,11 +76,11 @@ class Predictor(nn.Module):
     def assemble(self, model: Spec) -> None:
         """Set up the task and build the model, once the scalers know their categories."""
         targets = [self.recipe.fields[name] for name in self.recipe.targets]
-        self.task.setup(Problem(targets, self.scaling))
+        self.task.setup(Problem(targets, self.scaling, self.scaling.inputs))
         named = factory.parameters(factory.find_class(model, nn.Module, "model"))
         sizes = self.scaling.input_sizes(series_apart="in_channels" in named)
-        if callable(self.task.out_features) or not hasattr(self.task, "score"):
-            raise ConfigError("a task needs a `score`, and `out_features` as a property.", "task")
+        if callable(self.task.out_features):
+            raise ConfigError("a task needs `out_features` as a property.", "task")
         sizes["out_features"] = self.task.out_features
         self.specs["model"] = model
         offered = self.task.model_sizes(sizes)
@@ -128,29 +129,16 @@ class Predictor(nn.Module):
         return self.task.call(model, self.scaling.model_inputs(batch), batch)
 
     def predict(self, records: Any, batch_size: int = 64) -> Outputs:
-        """Raw records in; arrays in the data's units out, named as `infer.py` names them."""
-        if isinstance(records, Mapping) or is_dataclass(records):
-            records = [records]
-        prepared = []
-        for position, record in enumerate(records):
-            try:
-                prepared.append(self.prepare(record))
-            except DataError as error:
-                raise type(error)(f"Record {position}: {error}") from error
-        if not prepared:
-            raise DataError("There is no record to predict for.")
-        names = set.intersection(*map(set, prepared))
-        if any(record.keys() - names for record in prepared):
-            raise DataError("Some records have targets and some do not. Predict for them apart.")
-        self.eval()
-        parts = []
-        batch_size = 1 if has_volumes(self.recipe.fields) else batch_size
-        for start in range(0, len(prepared), batch_size):
-            chunk = prepared[start : start + batch_size]
-            batch = self.collate(chunk, range(start, start + len(chunk))).to(self.device)
-            with torch.no_grad():
-                parts.append(self.task.decode(self(batch), batch))
-        return join_outputs(parts)
+        """Return arrays in the data's units for raw records, named as `infer.py` names them.
+
+        The warnings of `infer.py` go to the logger `trainrig`.
+        """
+        outputs, warnings = predict_raw(self, records, batch_size)
+        cautions = [] if self._has_cautioned else self.task.cautions()
+        self._has_cautioned = True
+        for warning in (*cautions, *warnings):
+            log.warning(warning)
+        return outputs
 
     def _take_in(self, loader: Loader, unfitted: Sequence[Scaler]) -> None:
         """One pass over the training records, for the ranges and the `unfitted` scalers."""
@@ -177,8 +165,12 @@ class Predictor(nn.Module):
         return Pipeline(recipe, raw, [*recipe.inputs, *targets])
 
 
-def join_outputs(parts: Sequence[Outputs]) -> Outputs:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+def require_names(loader: Loader, task: type[Task]) -> None:
+    """Refuse a config that lacks inputs or a target, if the task needs them."""
+    for key, is_needed in {"inputs": task.needs_inputs, "target": task.needs_target}.items():
+        if is_needed and not getattr(loader.options, key):
+            choices = listed([*loader.source.fields, *loader.source.columns], 30)
+            raise ConfigError(f"name one or more of: {choices}.", f"data_loader.args.{key}")
 
 
 def _as_array(values: Any, field: Field) -> np.ndarray:

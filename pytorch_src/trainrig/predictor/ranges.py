@@ -1,6 +1,6 @@
 """The range of each channel in training, and warnings about data far outside it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +38,12 @@ class RangeWatch:
     fields: Mapping[str, Field]
     outliers: dict[tuple[str, int], list[tuple[Any, float]]] = field(default_factory=dict)
 
+    def over(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Yield each batch, having observed it."""
+        for batch in batches:
+            self.observe(batch)
+            yield batch
+
     def observe(self, batch: Batch) -> None:
         for name, trained in self.ranges.items():
             if name not in batch:
@@ -56,7 +62,7 @@ class RangeWatch:
         for key, found in other.outliers.items():
             self.outliers.setdefault(key, []).extend(found)
 
-    def warnings(self) -> Sequence[str]:
+    def warnings(self) -> list[str]:
         return [self._warning(*key, found) for key, found in sorted(self.outliers.items())]
 
     def _warning(self, name: str, channel: int, found: list[tuple[Any, float]]) -> str:

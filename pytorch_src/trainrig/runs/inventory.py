@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from trainrig.data import Loader
 from trainrig.data.selection import count_by_split
+from trainrig.data.splits import all_indices
 from trainrig.errors import RunError
 from trainrig.formatting import counted, listed
 from trainrig.io.files import read_json, write_json
@@ -23,7 +24,7 @@ SYNTHETIC = "The data is synthetic. A score on it says nothing of the real data 
 class RecordInventory:
     splits: dict[str, list[int | str]]
     digests: dict[str, str]
-    """Of the values read, by id as text."""
+    """A digest of each record's values, keyed by its id."""
     passed_over: Collection[str] = ()
     """The ids that were skipped as damaged."""
 
@@ -75,10 +76,14 @@ class RecordInventory:
 def account(loader: Loader) -> dict[str, Any]:
     """For `run.json`: the number of records in use, and of each kind that is not."""
     source, selection = loader.source, loader.selection
+    unused = selection.usable.copy()
+    unused[all_indices(loader.assigned)] = False
     return {
         "location": source.location and str(source.location),
         "synthetic": source.synthetic,
         "records": {name: len(indices) for name, indices in loader.splits.items()},
+        "total": len(source),
+        "in_no_split": int(unused.sum()),
         "filtered": int((~selection.wanted).sum()),
         "absent": count_by_split(source, selection.absent),
         "absent_records": source.ids[selection.absent][:MOST_NAMED].tolist(),
@@ -102,6 +107,11 @@ def warn_of_gaps(data: Mapping[str, Any], *, absent: bool = True) -> None:
     if absent and (total := data["absent"]["total"]):
         by_split = f" ({in_words(data['absent'])})" if len(data["absent"]) > 1 else ""
         log.warning(f"Left out as absent from disk: {counted(total, 'record')}{by_split}.")
+    if absent and (unused := data["in_no_split"]):
+        log.warning(
+            f"Left out as marked for testing in the data's own split: {counted(unused, 'record')}. "
+            "test_split draws other test records, and these never train."
+        )
     for cause in data["unreadable"]:
         log.warning(f"Skipped: {cause}")
     if skipped := data["skipped_records"]:

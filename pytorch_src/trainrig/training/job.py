@@ -84,11 +84,16 @@ def _train(config: TrainConfig, resume: Folder | None, command: list[str], ranks
 
 def _prepare(config: TrainConfig) -> tuple[TrainConfig, Loader, Predictor]:
     config, predictor = preparing.inheriting(config) if config.init_from else (config, None)
-    config, loader = preparing.open_loader(preparing.completed(config))
+    config, opened = preparing.open_loader(preparing.completed(config))
     if predictor:
-        preparing.carry_on(predictor, config.data_loader, loader)
+        preparing.require_same_names(predictor, opened)
+        loader = preparing.training_data(config, opened, predictor.recipe)
+        predictor.specs["data_loader"] = config.data_loader.with_args(
+            **loader.args_for_other_data()
+        )
         predictor.survey(loader)
     else:
+        loader = preparing.training_data(config, opened)
         predictor = preparing.new_predictor(config, loader)
     synthetic = loader.source.synthetic or predictor.about.get("synthetic", False)
     predictor.about = {"synthetic": synthetic, "threads": config.trainer.threads}
@@ -103,12 +108,10 @@ def _prepare_again(
     resuming.changed_settings(run, config)
     if not config.trust:
         require_trust(state["predictor"], run.path)
-    config, loader = preparing.open_loader(config)
+    config, opened = preparing.open_loader(config)
     predictor = saving.restore(state["predictor"], state["tensors"])
     saving.warn_of_changed_code(predictor)
-    if config.init_from:
-        loader.adopt(predictor.recipe)
-    loader.carry_columns(predictor.task.columns)
+    loader = preparing.training_data(config, opened, predictor.recipe if config.init_from else None)
     predictor.specs["data_loader"] = config.data_loader.with_args(**loader.args_for_other_data())
     return config, loader, predictor
 

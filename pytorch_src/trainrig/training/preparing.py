@@ -10,15 +10,17 @@ from lightning_fabric.loggers import Logger
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainrig.config import factory
-from trainrig.config.schema import Spec, TrainConfig
+from trainrig.config.schema import TrainConfig
 from trainrig.data import Loader
+from trainrig.data.recipe import Recipe
 from trainrig.data.splits import all_indices
+from trainrig.data.stages import for_training
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed
 from trainrig.io.files import absolute
 from trainrig.predictor import Predictor, load_model, saving
 from trainrig.predictor.evaluation import unseen_inputs
-from trainrig.predictor.predictor import FILLED_IN
+from trainrig.predictor.predictor import FILLED_IN, require_names
 from trainrig.tasks import Task
 from trainrig.terminal import log
 from trainrig.training import schedule
@@ -55,6 +57,13 @@ def open_loader(config: TrainConfig) -> tuple[TrainConfig, Loader]:
     return config.model_copy(update={"data_loader": config.data_loader.with_args(**places)}), loader
 
 
+def training_data(config: TrainConfig, opened: Loader, recipe: Recipe | None = None) -> Loader:
+    """Split and prepare the data as the task asks, by a trained model's `recipe` if given."""
+    task = factory.build(config.task, Task, "task")  # type: ignore[type-abstract]
+    require_names(opened, type(task))
+    return for_training(opened, recipe, task.columns, task.held_out(opened.source))
+
+
 def new_predictor(config: TrainConfig, loader: Loader) -> Predictor:
     torch.manual_seed(config.seed)
     return Predictor.fit(loader, config.data_loader, config.scaling, config.task, config.model)
@@ -82,8 +91,8 @@ def inheriting(config: TrainConfig) -> tuple[TrainConfig, Predictor]:
     ), predictor
 
 
-def carry_on(predictor: Predictor, spec: Spec, loader: Loader) -> None:
-    """Set up `loader` to feed a predictor that is already trained, and that to learn from it."""
+def require_same_names(predictor: Predictor, loader: Loader) -> None:
+    """Refuse data settings with which a trained model would see other values."""
     recipe, options = predictor.recipe, loader.options
     kept: Mapping[str, tuple[Any, Any]] = {
         "inputs": (options.input_names, recipe.inputs),
@@ -96,9 +105,6 @@ def carry_on(predictor: Predictor, spec: Spec, loader: Loader) -> None:
                 f"the model of init_from was trained with {listed(trained)}.",
                 f"data_loader.args.{key}",
             )
-    loader.adopt(recipe)
-    loader.carry_columns(predictor.task.columns)
-    predictor.specs["data_loader"] = spec.with_args(**loader.args_for_other_data())
 
 
 def check_categories(predictor: Predictor, loader: Loader) -> None:
@@ -112,6 +118,21 @@ def check_categories(predictor: Predictor, loader: Loader) -> None:
                     f"The {split} split has classes of '{name}' that the model does not know: "
                     f"{listed(np.unique(labels[unseen]))}. Their records count as misclassified."
                 )
+        if predictor.scaling.categories(name) is not None:
+            _warn_of_absent_classes(name, loader)
+
+
+def _warn_of_absent_classes(name: str, loader: Loader) -> None:
+    labels = loader.records.columns[name]
+    trained = np.unique(labels[loader.splits["train"]])
+    for split in ("val", "test"):
+        held = labels[loader.splits[split]]
+        if len(held) and len(absent := np.setdiff1d(trained, held)):
+            log.warning(
+                f"The {split} split has no record where '{name}' is {listed(absent, 5)}, so its "
+                "scores say nothing of that. It needs more records, or "
+                "data_loader.args.stratify=true where the split is drawn."
+            )
 
 
 def _refuse_unseen_inputs(predictor: Predictor, loader: Loader) -> None:

@@ -68,12 +68,14 @@ def _repeat_training(run: Folder, scratch: Path, findings: Findings, trust: bool
     config = TrainConfig.parse(settings | here)
 
     uncached = config.data_loader.with_args(**_no_cache(config.data_loader.args))
-    _, loader = preparing.open_loader(config.model_copy(update={"data_loader": uncached}))
+    _, opened = preparing.open_loader(config.model_copy(update={"data_loader": uncached}))
+    recipe = None
     if config.init_from:
         described = saving.read_description(run.path)
         if not trust:
             require_trust(described, run.path)
-        loader.adopt(Recipe.from_json(described["recipe"]))
+        recipe = Recipe.from_json(described["recipe"])
+    loader = preparing.training_data(config, opened, recipe)
     if not _same_data(run, RecordInventory.of(loader), findings):
         return None
     log.info("The records are the same. Training again...")

@@ -30,6 +30,8 @@ class AtomicDataLoader(Loader):
     `check_neighbors` is off. Without `data_dir` it reads `./data`, or else synthetic demo data.
     """
 
+    settled_by_training = ("cutoff", "neighbors")
+
     def __init__(
         self,
         data_dir: str | Path | None = None,
@@ -71,19 +73,9 @@ class AtomicDataLoader(Loader):
     def as_record(given: Any) -> Mapping[str, Any]:
         return as_record(given)
 
-    def follow(self, recipe: Any, *rest: Any) -> None:
-        trained = recipe.transforms[-1].args
-        for key, name in (("cutoff", "cutoff"), ("neighbors", "stored")):
-            if self.options.transforms[-1].args[name] != trained[name]:
-                raise ConfigError(
-                    "training settled this, so inference cannot change it.",
-                    f"data_loader.args.{key}",
-                )
-        super().follow(recipe, *rest)
-
     def warn_of_traps(self) -> None:
         """An element that only the held-out structures have is refused now, not after training."""
-        if self.draft_recipe.fields or "atomic_numbers" not in self.options.input_names:
+        if self.records.recipe.fields or "atomic_numbers" not in self.options.input_names:
             return
         known = set(self._elements("train"))
         for split in ("val", "test"):

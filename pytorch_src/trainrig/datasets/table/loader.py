@@ -1,6 +1,6 @@
 """The loader for those who would write no Python."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,6 @@ from trainrig.config import Spec
 from trainrig.data import Loader
 from trainrig.data.location import DATA_DIR_KEY
 from trainrig.data.options import ARGS, as_list
-from trainrig.data.recipe import Recipe
-from trainrig.data.selection import Selection
 from trainrig.data.splits import all_indices
 from trainrig.data.table import Kind, kind_of
 from trainrig.datasets.table.source import SUFFIXES, TableSource
@@ -82,10 +80,7 @@ class TableDataLoader(Loader):
         if filled := self.source.empty_cells(recipe.needs(recipe.inputs), used):
             log.warning(f"Empty cells were filled in: {filled}.")
 
-    def follow(
-        self, recipe: Recipe, targets: Sequence[str], selection: Selection, indices: np.ndarray
-    ) -> None:
-        super().follow(recipe, targets, selection, indices)
+    def warn_at_inference(self) -> None:
         self.warn_of_traps()
 
 
