@@ -9,7 +9,7 @@ setup: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt \
-		--editable '.[atomic,bids,export,nps,shards,table,tensorboard,dev]'
+		--editable '.[atomic,bids,export,nps,serve,shards,table,tensorboard,tune,dev]'
 	@# pip would compile on one core. A few vendored files are for other versions of Python.
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib pytorch_src || true
 	touch $@
@@ -27,6 +27,7 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadscope -m 'not slow'
 
 test-slow: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[mlflow]'
 	$(BIN)/pytest -m slow --timeout 1200
 
 # One after the other, since each needs the machine to itself.

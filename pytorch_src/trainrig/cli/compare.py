@@ -10,8 +10,8 @@ from pathlib import Path
 from trainrig.cli.arguments import Parser, as_switch, names_for, take
 from trainrig.config.overrides import parse_overrides
 from trainrig.io.files import absolute
-from trainrig.runs import ranking
 from trainrig.runs.folder import RECORD, REPORT, Folder
+from trainrig.runs.ranking import Comparison
 from trainrig.terminal import log, print_table, short
 
 
@@ -31,14 +31,24 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def show(runs: Sequence[Folder], report_folder: Path | None) -> None:
-    names = names_for([run.path for run in runs])
-    table = ranking.ranked(runs, names)
-    print_table(table.header, table.rows)
+def show(
+    runs: Sequence[Folder],
+    report_folder: Path | None,
+    *,
+    is_sweep: bool = False,
+    by_loss: bool = False,
+) -> None:
+    """Print the ranking and the settings that differ, and write the report if it has a folder."""
+    comparison = Comparison(runs, names_for([run.path for run in runs]), by_loss)
+    for table in comparison.tables(is_sweep).values():
+        if table.rows:
+            print_table(table.header, table.rows)
+    for caution in comparison.cautions():
+        log.warning(caution)
     if report_folder:
         from trainrig.report.comparison import report_on_comparison
 
-        report_on_comparison(runs, names, report_folder / REPORT)
+        report_on_comparison(comparison, report_folder / REPORT)
         log.info(f"Report: {short(report_folder / REPORT)}")
 
 

@@ -1,4 +1,4 @@
-"""`train.py -m`: Hydra's sweeper and launcher choose and start the jobs."""
+"""`train.py -m`: a sweeper chooses the jobs, and Hydra's launcher starts them."""
 
 import math
 import traceback
@@ -6,26 +6,24 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from hydra import version
-from hydra._internal.hydra import Hydra
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException
 
 from trainrig.cli import explain
-from trainrig.cli.arguments import take
+from trainrig.cli.arguments import peek, take
 from trainrig.cli.compare import show
 from trainrig.cli.train import train_once
 from trainrig.compute.ranks import joined
 from trainrig.config import presets
 from trainrig.config.compose import chooses_preset, compose_training
+from trainrig.config.hydra_bridge import multirun
 from trainrig.config.overrides import parse_overrides
 from trainrig.errors import ConfigError, Stopped, TrainrigError
 from trainrig.formatting import counted
 from trainrig.io.files import absolute, write_text
 from trainrig.runs.folder import RECORD, Folder, new_folder
-from trainrig.terminal import log, short
+from trainrig.runs.ranking import Metric
+from trainrig.terminal import command_to_type, log, short
 
 FAILED = "{}.failed"
 """Jobs may run in other processes, so each that fails leaves its cause in the sweep's folder."""
@@ -35,32 +33,47 @@ def sweep(file: Path | None, overrides: list[Override]) -> int:
     if take(overrides, "resume"):
         raise ConfigError("resume the runs of a sweep one by one, without -m.", "resume")
     fixed = [o for o in overrides if not o.is_sweep_override() and not o.is_hydra_override()]
-    settings = compose_training(file, fixed).settings()
-    with joined() as ranks:
-        folder = ranks.from_first(_new_home(settings) if ranks.is_first else None)
     swept = [o for o in overrides if o.is_sweep_override() or o.is_hydra_override()]
-    job = partial(_job, file, [str(o.input_line) for o in fixed], folder)
+    settings = compose_training(file, fixed).settings()
+    is_tuning = peek(swept, "hydra/sweeper") == "optuna"
+    if is_tuning:
+        from trainrig.cli import tuning
+    with joined() as ranks:
+        if is_tuning and ranks.count > 1:
+            raise ConfigError("Tune from one process. trainer.devices=N gives a trial N ranks.")
+        folder = ranks.from_first(_new_home(settings) if ranks.is_first else None)
+    by_loss = peek(fixed, "trainer.monitor") is not None
+    job = partial(_job, file, [str(o.input_line) for o in fixed], folder, by_loss)
+    best = None
     try:
-        _hydra().multirun("train", job, [*map(_for_hydra, swept), *_housekeeping(folder)], False)
-    except HydraException as error:
-        raise ConfigError(str(error).split("\n\n")[0].replace("\n", " ")) from error
+        typed = [*map(_for_hydra, swept), *_housekeeping(folder)]
+        with multirun(presets.folders(), typed, job) as hydra:
+            if is_tuning:
+                best = tuning.tune(hydra, swept, folder, by_loss)
+            else:
+                hydra.run_sweeper()
     finally:
-        GlobalHydra.instance().clear()
         (folder / "multirun.yaml").unlink(missing_ok=True)  # Hydra saw only the swept settings.
 
     failures = sorted(folder.glob(FAILED.format("*")), key=lambda path: int(path.stem))
-    runs = sorted((path.parent for path in folder.glob(f"*/{RECORD}")), key=lambda p: int(p.name))
-    if ranks.is_first and runs:
+    paths = sorted((path.parent for path in folder.glob(f"*/{RECORD}")), key=lambda p: int(p.name))
+    if ranks.is_first and paths:
         log.info(f"\nSweep: {short(folder)}")
-        show([Folder(path) for path in runs], folder if settings.get("report", True) else None)
+        report_folder = folder if settings.get("report", True) else None
+        show([Folder(path) for path in paths], report_folder, is_sweep=True, by_loss=by_loss)
     for path in failures:
         log.warning(f"Job {path.stem} failed: {path.read_text(encoding='utf-8').strip()}")
     if failures:
         log.warning(f"{counted(len(failures), 'job')} failed.")
-    return 1 if failures else 0
+    if best:
+        log.info(best)
+        arguments = ["-c", str(short(folder / tuning.BEST))]
+        log.info(f"Train with its settings: {command_to_type('train', *arguments)}")
+    has_failed = best is None if is_tuning else bool(failures)
+    return int(has_failed)
 
 
-def _job(file: Path | None, fixed: Sequence[str], folder: Path, _: object) -> float:
+def _job(file: Path | None, fixed: Sequence[str], folder: Path, by_loss: bool, _: object) -> float:
     """Train once. Returns the score on validation records, for sweepers that optimise it."""
     hydra = HydraConfig.get()
     own = [line.removeprefix("++") for line in hydra.overrides.task]
@@ -78,9 +91,7 @@ def _job(file: Path | None, fixed: Sequence[str], folder: Path, _: object) -> fl
             traceback.print_exc()
         write_text(folder / FAILED.format(hydra.job.num), f"{name}: {error}\n")
         return math.nan
-    scores = record["scores"]
-    split = "val" if "val" in scores else next(iter(scores))
-    return scores[split]["metrics"].get(record["score"]["name"], math.nan)
+    return Metric.objective(record, by_loss).value(record)
 
 
 def _new_home(settings: dict[str, object]) -> Path:
@@ -89,13 +100,6 @@ def _new_home(settings: dict[str, object]) -> Path:
     return new_folder(
         absolute(str(settings.get("runs_dir", "runs"))) / str(settings["name"]), "sweep_"
     )
-
-
-def _hydra() -> Hydra:
-    version.setbase("1.3")
-    hydra = Hydra("train", presets.hydra_loader())
-    GlobalHydra.instance().initialize(hydra)
-    return hydra
 
 
 def _for_hydra(override: Override) -> str:

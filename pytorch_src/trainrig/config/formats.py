@@ -55,6 +55,9 @@ FORMATS = {
 MODULE_ALIASES = {f"datasets.{name}": f"trainrig.datasets.{name}" for name in FORMATS}
 EXTRAS = {name: entry.packages for name, entry in FORMATS.items()} | {
     "export": ("onnx", "onnxruntime", "onnxscript"),
+    "mlflow": ("mlflow",),
+    "serve": ("fastapi", "uvicorn"),
+    "tune": ("optuna",),
 }
 
 

@@ -4,12 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.errors import HydraException
-from hydra.types import RunMode
-from omegaconf.errors import OmegaConfBaseException
-
+from trainrig.config.hydra_bridge import chosen_files
 from trainrig.config.reading import read_settings
 from trainrig.errors import ConfigError
 from trainrig.formatting import suggestion
@@ -38,13 +33,6 @@ def summary(preset: Path) -> str:
     return next((line[2:] for line in lines if line[:2] == "# " and "@package" not in line), "")
 
 
-def hydra_loader() -> ConfigLoaderImpl:
-    search_path = create_config_search_path(None)
-    for folder in reversed(folders()):
-        search_path.prepend("main", f"file://{folder}")
-    return ConfigLoaderImpl(search_path)
-
-
 def as_overrides(choices: Mapping[str, str | None]) -> list[str]:
     return [f"{group}={name}" if name else f"~{group}" for group, name in choices.items()]
 
@@ -63,13 +51,9 @@ def preset_layers(choices: Mapping[str, str | None]) -> Sequence[tuple[Path, dic
             raise ConfigError(f"there is no preset '{name}'. {advice}", group)
         if name:
             read_settings(available[group][name])  # Our messages and limits come before Hydra's.
-    try:
-        chosen = hydra_loader().compute_defaults_list("train", as_overrides(choices), RunMode.RUN)
-    except (HydraException, OmegaConfBaseException) as error:
-        raise ConfigError(str(error).split("\n\n")[0].replace("\n", " ")) from error
     layers = []
-    for entry in chosen.defaults:
-        package, name = entry.package or "", str(entry.config_path).removesuffix(".yaml")
+    for written, package in chosen_files(folders(), as_overrides(choices)):
+        name = written.removesuffix(".yaml")
         if package.split(".")[0] == "hydra" or name.startswith("hydra/"):
             continue
         path = next(p for folder in folders() if (p := folder / f"{name}.yaml").is_file())

@@ -1,32 +1,59 @@
 """The report that sets runs side by side."""
 
-from collections.abc import Sequence
+import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 from trainrig.formatting import counted
 from trainrig.report import learning
 from trainrig.report.page import Page
-from trainrig.runs import ranking
-from trainrig.runs.folder import Folder
 from trainrig.runs.inventory import SYNTHETIC
+from trainrig.runs.ranking import Comparison
+from trainrig.tasks import Chart
+
+COLOURS = 10
+"""In Matplotlib's cycle. Further runs are drawn in grey."""
+LABEL_WIDTH = 48
 
 
-def report_on_comparison(runs: Sequence[Folder], names: Sequence[str], path: Path) -> None:
-    records = [run.record for run in runs]
-    histories = {name: run.history for name, run in zip(names, runs, strict=True)}
-    units = dict.fromkeys(("train/loss", "val/loss"), "scaled units")
-    units |= {f"val/{r['score']['name']}": r["score"]["unit"] for r in records}
-    logged = {key for history in histories.values() for line in history[:1] for key in line}
-    synthetic = any(record["data"]["synthetic"] for record in records)
+def report_on_comparison(comparison: Comparison, path: Path) -> None:
+    synthetic = any(record["data"]["synthetic"] for record in comparison.records)
     Page(
         title="Comparison",
-        lead=f"{counted(len(runs), 'run')}, best first. Those that differ only in seed or fold "
-        "share a row, as mean ± standard deviation.",
+        lead=f"{counted(len(comparison.runs), 'run')}, best first. Those that differ only in seed "
+        "or fold share a row, as mean ± standard deviation.",
         synthetic=synthetic,
-        warnings=[SYNTHETIC] * synthetic,
-        tables={
-            "Scores": ranking.ranked(runs, names),
-            "Settings that differ": ranking.differences(runs, names),
-        },
-        charts=lambda: [learning.overlaid(histories, k, units[k]) for k in units if k in logged],
+        warnings=[SYNTHETIC] * synthetic + comparison.cautions(),
+        tables=comparison.tables(),
+        charts=lambda: _learning_curves(comparison),
     ).write(path)
+
+
+def _learning_curves(comparison: Comparison) -> list[Chart]:
+    ranked = [
+        (rank, place) for rank, places in enumerate(comparison.experiments, 1) for place in places
+    ]
+    histories = {
+        # Matplotlib leaves a label that starts with an underscore out of the legend.
+        "_" * (line >= COLOURS) + _label(comparison, rank, place): comparison.runs[place].history
+        for line, (rank, place) in enumerate(ranked)
+    }
+    units = dict.fromkeys(("train/loss", "val/loss"), "scaled units")
+    units = {f"val/{m.name}": m.unit for m in comparison.metrics if m.split == "val"} | units
+    logged = {key for history in histories.values() for line in history for key in line}
+    charts = [learning.overlaid(histories, key, units[key]) for key in units if key in logged]
+    for chart in charts:
+        for curve in chart.figure.axes[0].lines:
+            if str(curve.get_label()).startswith("_"):
+                curve.set(color="#d1d5db", linewidth=0.8, zorder=1.5)
+    caption = f"A line for each run. The best {COLOURS} are in colour."
+    return [replace(c, caption=caption) for c in charts] if len(ranked) > COLOURS else charts
+
+
+def _label(comparison: Comparison, rank: int, place: int) -> str:
+    """Such as `#1 fast: lr=0.01`."""
+    values = " ".join(
+        f"{key.rpartition('.')[2]}={shown[place]}" for key, shown in comparison.settings.items()
+    )
+    summary = textwrap.shorten(values, LABEL_WIDTH, placeholder=" ...")
+    return f"#{rank} {comparison.names[place]}" + (f": {summary}" if summary else "")

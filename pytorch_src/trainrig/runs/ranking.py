@@ -1,19 +1,19 @@
-"""Runs side by side: the settings in which they differ, and their scores."""
+"""Runs side by side: their scores, best first, and the settings in which they differ."""
 
-import json
 import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
-from trainrig.config.layers import flatten
 from trainrig.formatting import measured
+from trainrig.runs.differing import differing_settings
 from trainrig.runs.folder import Folder
 
 REPEATS = ("seed", "data_loader.args.seed", "data_loader.args.fold")
 """Runs that differ in nothing else are repeats of one experiment."""
-NOT_COMPARED = ("runs_dir", "run_dir", "report", "trust", "format_version")
+MOST_COLUMNS = 8
+"""Of runs side by side. More runs get a row each, unless yet more settings differ."""
 
 
 @dataclass(frozen=True)
@@ -22,63 +22,110 @@ class Table:
     rows: list[list[str]]
 
 
-def ranked(runs: Sequence[Folder], names: Sequence[str]) -> Table:
-    """A row per experiment, best validation score first. Repeats show as mean ± deviation."""
-    records = [run.record for run in runs]
-    settings = [flatten(record["config"]) for record in records]
-    keys = [key for key in differing_keys(settings) if key not in REPEATS]
-    experiments: dict[tuple[str, ...], list[int]] = {}
-    for place, setting in enumerate(settings):
-        experiments.setdefault(tuple(_shown(setting, key) for key in keys), []).append(place)
+@dataclass(frozen=True)
+class Metric:
+    """One score in a run's `run.json`."""
 
-    scores = {
-        (split, *(record["score"][key] for key in ("name", "unit", "maximised"))): None
-        for split in ("val", "test", "train")
-        for record in records
-        if split in record.get("scores", {})
-    }
+    split: str
+    name: str
+    unit: str
+    maximised: bool
 
-    def values(places: list[int], split: str, metric: str) -> list[float]:
-        found = (records[n].get("scores", {}).get(split, {}).get("metrics", {}) for n in places)
-        return [metrics[metric] for metrics in found if metric in metrics]
+    @classmethod
+    def score(cls, record: Mapping[str, Any], split: str) -> Self:
+        """The metric that the run's task quotes first."""
+        return cls(split, *(record["score"][key] for key in ("name", "unit", "maximised")))
 
-    def badness(places: list[int]) -> list[float]:
+    @classmethod
+    def objective(cls, record: Mapping[str, Any], by_loss: bool = False) -> Self:
+        """The metric that a finished run is ranked and tuned by: the one that it monitored.
+
+        The task's score stands in for the loss unless `by_loss`, since runs with another scaling
+        or other class weights have losses that cannot be compared.
+        """
+        scores, best = record["scores"], record["best"]
+        score = cls.score(record, "val" if "val" in scores else next(iter(scores)))
+        split, _, name = best["monitor"].partition("/")
+        if split != score.split or name == score.name or (name == "loss" and not by_loss):
+            return score
+        if name != "loss" and "maximised" not in best:  # Version 0.1 did not note the direction.
+            return score
+        return replace(score, name=name, unit="", maximised=best.get("maximised", False))
+
+    def value(self, record: Mapping[str, Any]) -> float:
+        """NaN if the run has none."""
+        metrics = record.get("scores", {}).get(self.split, {}).get("metrics", {})
+        return math.nan if metrics.get(self.name) is None else metrics[self.name]
+
+    @property
+    def title(self) -> str:
+        return f"{self.split} {self.name}" + (f" ({self.unit})" if self.unit else "")
+
+
+class Comparison:
+    """Runs, grouped into experiments of repeats and ranked by their validation score."""
+
+    def __init__(self, runs: Sequence[Folder], names: Sequence[str], by_loss: bool = False) -> None:
+        self.runs, self.names = runs, names
+        self.records = [run.record for run in runs]
+        self.settings = differing_settings(self.records)
+        self.keys = [key for key in self.settings if key not in REPEATS]
+        scored = [record for record in self.records if record.get("scores")]
+        objectives = [Metric.objective(record, by_loss) for record in scored]
+        scores = [Metric.score(r, s) for s in ("val", "test", "train") for r in scored]
+        self.metrics = [
+            metric
+            for metric in dict.fromkeys([*(m for m in objectives if m.split == "val"), *scores])
+            if self._values(range(len(runs)), metric)
+        ]
+        experiments: dict[tuple[str, ...], list[int]] = {}
+        for place in range(len(runs)):
+            values = tuple(self.settings[key][place] for key in self.keys)
+            experiments.setdefault(values, []).append(place)
+        self.experiments = sorted(experiments.values(), key=self._rank)
+        """The places of each experiment's runs, best experiment first."""
+
+    def tables(self, is_sweep: bool = False) -> dict[str, Table]:
+        """The scores, and a row per setting. A sweep's few settings stand beside its scores."""
+        is_crowded = len(self.runs) > max(MOST_COLUMNS, len(self.keys))
+        if is_crowded or (is_sweep and len(self.keys) <= MOST_COLUMNS):
+            return {"Scores": self._scores(self.keys)}
+        order = [place for places in self.experiments for place in places]
+        rows = [[key, *(values[n] for n in order)] for key, values in self.settings.items()]
+        differences = Table(["setting", *(self.names[place] for place in order)], rows)
+        return {"Scores": self._scores([]), "Settings that differ": differences}
+
+    def cautions(self) -> list[str]:
+        locations = {(r["data"]["location"], r["data"]["fingerprint"]) for r in self.records}
+        if len({location for location, _ in locations}) > 1 and len({f for _, f in locations}) > 1:
+            return ["The runs read different data, so their scores may not be comparable."]
+        return []
+
+    def _scores(self, keys: Sequence[str]) -> Table:
+        rows = [
+            [
+                str(rank),
+                *(_summary(self._values(places, metric)) for metric in self.metrics),
+                *(self.settings[key][places[0]] for key in keys),
+                ", ".join(self.names[place] + _remark(self.records[place]) for place in places),
+            ]
+            for rank, places in enumerate(self.experiments, start=1)
+        ]
+        return Table(["rank", *(metric.title for metric in self.metrics), *keys, "runs"], rows)
+
+    def _values(self, places: Sequence[int], metric: Metric) -> list[float]:
+        values = (metric.value(self.records[place]) for place in places)
+        return [value for value in values if math.isfinite(value)]
+
+    def _rank(self, places: Sequence[int]) -> list[float]:
+        """Less is better. Test scores break no tie between validation scores."""
+        on_validation = [metric for metric in self.metrics if metric.split == "val"]
         return [
-            statistics.fmean(found) * (-1 if maximised else 1)
-            if (found := values(places, split, metric))
+            statistics.fmean(values) * (-1 if metric.maximised else 1)
+            if (values := self._values(places, metric))
             else math.inf
-            for split, metric, _, maximised in scores
+            for metric in on_validation or self.metrics
         ]
-
-    header = ["rank", *(f"{s} {m}" + (f" ({u})" if u else "") for s, m, u, _ in scores)]
-    ordered = sorted(experiments.items(), key=lambda entry: badness(entry[1]))
-    rows = [
-        [
-            str(rank),
-            *(_summary(values(places, split, metric)) for split, metric, _, _ in scores),
-            *shown,
-            ", ".join(names[place] + _remark(records[place]) for place in places),
-        ]
-        for rank, (shown, places) in enumerate(ordered, start=1)
-    ]
-    return Table([*header, *keys, "runs"], rows)
-
-
-def differences(runs: Sequence[Folder], names: Sequence[str]) -> Table:
-    """A row for each setting in which the runs differ, and a column for each run."""
-    settings = [flatten(run.record["config"]) for run in runs]
-    rows = [[key, *(_shown(s, key) for s in settings)] for key in differing_keys(settings)]
-    return Table(["setting", *names], rows)
-
-
-def differing_keys(settings: Sequence[dict[str, Any]]) -> list[str]:
-    keys = dict.fromkeys(key for setting in settings for key in setting if key not in NOT_COMPARED)
-    return [key for key in keys if len({_shown(setting, key) for setting in settings}) > 1]
-
-
-def _shown(setting: dict[str, Any], key: str) -> str:
-    value = setting.get(key, "-")
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _summary(values: list[float]) -> str:
@@ -87,7 +134,7 @@ def _summary(values: list[float]) -> str:
     return f"{measured(statistics.fmean(values))} ± {statistics.stdev(values):.2g}"
 
 
-def _remark(record: dict[str, Any]) -> str:
+def _remark(record: Mapping[str, Any]) -> str:
     remarks = [] if record["status"] == "finished" else [record["status"]]
     remarks += ["synthetic"] if record["data"]["synthetic"] else []
     return f" ({', '.join(remarks)})" if remarks else ""

@@ -27,7 +27,8 @@ def keep_best_model(loop: Loop, run: Folder) -> Predictor:
     }
     predictor.task.calibrate(passes, {split: len(s.indices) for split, s in subsets.items()})
     saving.save_model(predictor, run.path / "model")
-    run.note(best={"monitor": loop.monitor.key, **loop.progress.best})
+    monitor = {"monitor": loop.monitor.key, "maximised": loop.monitor.maximised}
+    run.note(best=monitor | loop.progress.best)
     return predictor
 
 

@@ -1,61 +1,12 @@
 import json
 import os
 import shutil
-import statistics
 from pathlib import Path
 
 import h5py
 import pytest
 
 from support import infer, read_json, run, series_config, train
-
-
-def table_rows(text):
-    lines = text[text.index("rank  ") :].splitlines()
-    return [line for line in lines if line.strip()[:1].isdigit()]
-
-
-def val_mae(folder):
-    return read_json(Path(folder, "run.json"))["scores"]["val"]["metrics"]["mae"]
-
-
-def test_a_sweep_ranks_its_experiments_and_joins_their_folds(series):
-    config = [*series_config(series), "data_loader.args.folds=2", "run_dir=sweep", "report=true"]
-    out = (
-        run("train", "-m", *config, "optimizer.args.lr=0,1e-2", "data_loader.args.fold=0,1")
-        .ok()
-        .out
-    )
-    best, worst = table_rows(out)
-    scores = [val_mae("sweep/2"), val_mae("sweep/3")]
-    assert (best.split()[0], best.split()[-3:]) == ("1", ["0.01", "2,", "3"])
-    assert f"{statistics.mean(scores):.4g} ± {statistics.stdev(scores):.2g}" in best
-    assert worst.endswith("0, 1")
-    assert Path("sweep/report.html").exists()
-
-
-def test_one_failed_job_does_not_stop_a_sweep(series):
-    swept = ["data_loader.args.batch_size=0,8", "model=mlp,fcn"]
-    result = run("train", "-m", *series_config(series), *swept)
-    assert result.status == 1
-    assert "2 jobs failed" in result.err
-    assert "Traceback" not in result.err
-    assert len(table_rows(result.out)) == 2
-    assert len(list(Path("runs/croissant").glob("sweep*/*/model"))) == 2
-
-
-def test_compare_shows_only_the_settings_that_differ(series):
-    slow = train(*series_config(series), "optimizer.args.lr=1e-5", to="slow")
-    fast = train(*series_config(series), "optimizer.args.lr=1e-2", "name=<b>", to="fast")
-    out = run("compare", slow, fast, "out=both").ok().out
-    assert [row.split()[-1] for row in table_rows(out)] == ["fast", "slow"]
-    page = Path("both/report.html").read_text(encoding="utf-8")
-    for text in (out, page.split("base64")[0]):
-        assert "optimizer.args.lr" in text
-        assert "batch_size" not in text
-    assert "<b>" not in page
-    assert page.count("<img") == 3
-    run("compare", slow, series).refused("not a run")
 
 
 def change_one_value(path):

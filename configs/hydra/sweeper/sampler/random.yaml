@@ -1,0 +1,3 @@
+# Random search
+type: RandomSampler
+seed: 0
