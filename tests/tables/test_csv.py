@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from support import write_rows
 from trainrig import DataError
-from trainrig.data.table import read_table
+from trainrig.io.tables import read_table
 
 CLEAN = "index,size,oiled,label\n7,1.5,True,NA\n42,-20.25,False,grün\n"
 KINDS = {"index": "integer", "size": "number", "oiled": "boolean", "label": "text"}
@@ -40,7 +40,6 @@ SAME = {
     "title": "Press trials, May\n\n" + CLEAN,
     "title that names the id": "Index\n" + CLEAN,
     "empty last column": CLEAN.replace("\n", ",\n"),
-    "padded id": CLEAN.replace("42,", "0042,"),
     "id as a float": CLEAN.replace("42,", "42.0,"),
     "decomposed": CLEAN.replace("ü", "u\u0308"),
 }
@@ -62,7 +61,7 @@ def test_a_declared_switch_may_be_1_and_0():
 REFUSED = {
     "utf-16": (CLEAN.encode("utf-16"), "Save this file as UTF-8"),
     "latin-1": (CLEAN.encode("latin-1"), "Save this file as UTF-8"),
-    "repeated id": (CLEAN + "0042,1,True,x\n", "line 4: duplicate id 0042; it is also on line 3"),
+    "repeated id": (CLEAN + "0042,1,True,x\n", "line 4: duplicate id 42; it is also on line 3"),
     "repeated header": (CLEAN.replace("label", "Size"), "line 1: the header has size twice"),
     "short row": (CLEAN + "\n8,1\n", "line 5: the row has 2 cells, but the header has 4"),
     "bare decimal comma": (CLEAN.replace("1.5", "1,5"), "line 2: the row has 5 cells"),
@@ -96,3 +95,59 @@ def test_whatever_the_csv_module_writes_is_read_back(rows):
     table = read_table(Path("t.csv"), ["index"], {"x": "number", "note": "text"})
     assert table.columns["x"].tolist() == [x for x, _ in rows]
     assert table.columns["note"].tolist() == [text.strip() for _, text in rows]
+
+
+def test_ids_come_out_as_written_and_match_by_their_value():
+    table = read(CLEAN.replace("42,", "00042,"), {})
+    assert (table.ids.tolist(), table.keys.tolist()) == (["7", "00042"], [7, 42])
+
+
+def test_a_long_table_may_repeat_its_ids():
+    Path("t.csv").write_text("run,x,note\na,1,?\nb,2,?\na,3,?\n")
+    table = read_table(Path("t.csv"), ["run"], names=["x"], unique_ids=False)
+    assert (table.ids.tolist(), list(table.loaded)) == (["a", "b", "a"], ["run", "x"])
+
+
+def test_a_row_is_kept_whichever_of_its_columns_are_read():
+    Path("t.csv").write_text("x,y\n1,2\n,3\n,\n\n4,5\n")
+    table = read_table(Path("t.csv"), names=["x"])
+    assert [table.locate(row)[-1] for row in range(len(table))] == ["2", "3", "6"]
+    assert table.columns["y"].tolist() == [2, 3, 5]
+
+
+@pytest.mark.parametrize("landmarks", [[], ["y"]])
+@pytest.mark.parametrize("title", ["", "Trials, May\n\n", "Trials;;\n;;\n", "sep=;\n"])
+def test_the_header_is_found_without_an_id_and_not_mistaken_for_a_row(title, landmarks):
+    Path("t.csv").write_text(f"{title}x;country;y\n1,5;ID;2,5\n2,5;FR;3,5\n")
+    table = read_table(Path("t.csv"), ["id"], {}, landmarks)
+    assert (table.names, table.columns["y"].tolist()) == (["x", "country", "y"], [2.5, 3.5])
+
+
+def test_text_far_below_plain_decimals_is_named():
+    table = read("index,x\n" + "".join(f"{n},0.5\n" for n in range(99)) + "99,oops\n", {})
+    assert "line 101: 'oops'" in table.doubts["x"]
+
+
+ROWS = "".join(f"p{n},{n}.5,{n % 3 + 1}\n" for n in range(8))
+
+
+@pytest.mark.parametrize(
+    "last", ["Total,32,15", "p8,32.0,15", "Summe,,15", "z,32,1.875", "Mean,4,"]
+)
+def test_a_last_row_that_totals_the_others_is_refused(last):
+    with pytest.raises(DataError, match="line 10: the last row totals the others"):
+        read(f"index,x,y\n{ROWS}{last}\n", {}).refuse_totals()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "index,x\n0,1\n1,2\n2,3\n",
+        f"index,x,y\n{ROWS}Total,8.5,3\n",
+        "index,x\n" + "".join(f"{n},{x}\n" for n, x in enumerate([1, -1, 1, -1, 1, -1, 1, 1])),
+    ],
+)
+def test_a_last_row_that_is_a_sum_by_chance_is_a_record(content):
+    table = read(content, {})
+    table.refuse_totals()
+    assert len(table) == content.count("\n") - 1

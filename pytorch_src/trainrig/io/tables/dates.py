@@ -1,0 +1,158 @@
+"""Dates and times in text. They become `datetime64[us]`, in UTC where they have a zone."""
+
+import re
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainrig.errors import ConfigError
+from trainrig.io.tables.numbers import OFFER_MISSING
+from trainrig.io.tables.text import Cells, matches
+
+DATE = np.dtype("datetime64[us]")
+FORMAT_KEY = "data_loader.args.date_format"
+
+_MONTH_NAMES = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
+_MONTH = rf"(?P<m>{'|'.join(_MONTH_NAMES)})(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\.?"
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+_DAY, _YEAR = r"(?P<d>\d\d?)(?:st|nd|rd|th|\.)?", r"(?P<y>\d{4}|\d\d)"
+_CLOCK = (
+    r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?(?: ?(?P<half>[ap])m)?"
+    r" ?(?:z|utc|gmt)?(?:(?P<sign>[-+])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?)?"
+)
+_TIME = rf"(?:(?:t|,? +){_CLOCK})?"
+_CLEAR_FORMS = (
+    rf"(?P<y>\d{{4}})[-/.](?P<m>\d\d?)[-/.](?P<d>\d\d?){_TIME}",
+    rf"{_WEEKDAY}{_DAY}[- /]?{_MONTH},?[- /]?{_YEAR}{_TIME}",
+    rf"{_WEEKDAY}{_MONTH}[- /]{_DAY},?[- /]{_YEAR}{_TIME}",
+    rf"(?P<d>\d\d?)\. ?(?P<m>\d\d?)\. ?(?P<y>\d{{4}}){_TIME}",
+    rf"(?P<d>\d\d)\.(?P<m>\d\d)\.(?P<y>\d\d){_TIME}",
+)
+_OPEN_FORM = rf"(?P<a>\d\d?)[-/](?P<b>\d\d?)[-/](?P<c>\d{{4}}|\d\d){_TIME}"
+"""Day and month in either order, or with a two-digit year first."""
+_SHORT_FORMS = (r"(?P<y>(?:19|20)\d\d)-(?P<m>\d\d)", rf"{_MONTH}[- ](?P<y>\d{{4}})", _CLOCK)
+"""A month, or a time of day. Labels look like these too, so they count only if all cells do."""
+_COMPACT_FORM = rf"(?P<y>\d{{4}})(?P<m>\d\d)(?P<d>\d\d){_TIME}"
+_CELLS_TO_JUDGE = 1000
+
+
+def are_dates(cells: Cells, given: np.ndarray, format: str | None) -> bool:
+    """Whether most values are dates. Codes such as `12-34-56` have the form, but are none."""
+    values = cells.values.filter(given)[:_CELLS_TO_JUDGE]
+    if not matches(values, r".*\d.*").any():
+        return False
+    found = ~np.isnat(_by_format(values, format))
+    for form in _CLEAR_FORMS:
+        found |= ~np.isnat(_by_form(values, form))
+    found |= (~np.isnat(_in_each_order(values))).any(axis=0)
+    if 2 * found.sum() > len(values):
+        return True
+    is_ratio = matches(values, r"\d:\d\d").all()
+    return not is_ratio and any(not np.isnat(_by_form(values, f)).any() for f in _SHORT_FORMS)
+
+
+def parse_dates(cells: Cells, given: np.ndarray, format: str | None) -> np.ndarray:
+    """A date for each row, or NaT. `format` comes first, and any clear form is read besides."""
+    values = pc.if_else(given, cells.values, None)
+    if format is None:
+        with suppress(pa.ArrowInvalid):
+            values[:_CELLS_TO_JUDGE].cast(pa.timestamp("us"))  # A cast is slow to fail.
+            return cells.spread(np.array(values.cast(pa.timestamp("us")), DATE))
+    dates = _by_format(cells.values, format)
+    for form in (*_CLEAR_FORMS, *_SHORT_FORMS, _COMPACT_FORM):
+        if (left := given & np.isnat(dates)).any():
+            dates[left] = _by_form(cells.values.filter(left), form)
+    left = given & np.isnat(dates)
+    is_open = left & matches(cells.values, _OPEN_FORM)
+    # A cell that the format does not fit casts doubt on those that it happens to fit.
+    if is_open.any() and (format is None or np.isnat(_by_format(cells.values, format)).all()):
+        dates[is_open] = _in_the_only_order(cells, is_open)
+    if (faulty := given & np.isnat(dates)).any():
+        wanted = f"a date as in {format}" if format else f"a date, or needs {FORMAT_KEY}"
+        raise cells.error(faulty, f"is not {wanted}. {OFFER_MISSING}")
+    return cells.spread(np.where(given, dates, np.datetime64("NaT")))
+
+
+def as_seconds(dates: np.ndarray) -> np.ndarray:
+    """Seconds since 1970 as float64, with NaN for NaT."""
+    return (dates.astype(DATE) - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+
+
+def _in_the_only_order(cells: Cells, chosen: np.ndarray) -> np.ndarray:
+    """The `chosen` values in the order of day, month and year that fits the most of them."""
+    readings = _in_each_order(cells.values.filter(chosen))
+    fitting = (~np.isnat(readings)).sum(axis=1)
+    best = readings[fitting == fitting.max()]
+    unclear = np.zeros(len(chosen), bool)
+    unclear[chosen] = (best != best[0]).any(axis=0)
+    if unclear.any() and not np.isnat(best[0]).any():
+        year = "%Y" if matches(cells.values.filter(unclear), r"\d+\D\d+\D\d{4}.*")[0] else "%y"
+        raise cells.error(
+            unclear,
+            f"could have the day or the month first. Set {FORMAT_KEY}, such as '%d/%m/{year}' or "
+            f"'%m/%d/{year}'.",
+        )
+    return best[0]
+
+
+def _in_each_order(values: pa.Array) -> np.ndarray:
+    """(3, values): read as day-month-year, month-day-year and year-month-day."""
+    forms = [
+        _OPEN_FORM.replace("<a>", f"<{a}>").replace("<b>", f"<{b}>").replace("<c>", f"<{c}>")
+        for a, b, c in ("dmy", "mdy", "ymd")
+    ]
+    readings = np.stack([_by_form(values, form) for form in forms])
+    readings[2, ~matches(values, r"\d\d\D\d\d\D.*")] = np.datetime64("NaT")
+    return readings
+
+
+def _by_format(values: pa.Array, format: str | None) -> np.ndarray:
+    if format is None:
+        return np.full(len(values), "NaT", DATE)
+    import pandas as pd  # Arrow's own strptime takes 31 February for a day in March.
+
+    texts = values.to_numpy(zero_copy_only=False)
+    try:
+        if "%" not in format:
+            raise ValueError("it has no code such as %d")
+        dates = pd.to_datetime(texts, format=format, errors="coerce", utc=True)
+    except (ValueError, re.error) as error:
+        raise ConfigError(f"'{format}' is no strptime format: {error}.", FORMAT_KEY) from None
+    return np.array(dates.tz_localize(None), DATE)
+
+
+def _by_form(values: pa.Array, form: str) -> np.ndarray:
+    """NaT where a value has another form, or names a day or time that does not exist."""
+    dates, fits = np.full(len(values), "NaT", DATE), matches(values, form)
+    if not fits.any():
+        return dates
+    parts = pc.extract_regex(pc.ascii_lower(values.filter(fits)), f"^(?:{form})$")
+    texts = {field.name: parts.field(field.name) for field in parts.type}
+
+    def number(name: str, default: int = 0) -> np.ndarray:
+        if name not in texts:
+            return np.full(len(parts), default)
+        if name == "m" and "jan" in form:
+            return pc.index_in(texts[name], pa.array(_MONTH_NAMES)).to_numpy() + 1
+        digits = pc.if_else(pc.equal(texts[name], ""), str(default), texts[name])
+        if name == "second":
+            return pc.replace_substring(digits, ",", ".").cast(pa.float64()).to_numpy()
+        return digits.cast(pa.int64()).to_numpy()
+
+    def has(name: str, text: str) -> np.ndarray:
+        return matches(texts[name], text) if name in texts else np.zeros(len(parts), bool)
+
+    year, month, day = number("y", 1970), number("m", 1), number("d", 1)
+    year = year + has("y", r"\d\d") * np.where(year < 69, 2000, 1900)  # As strptime does.
+    hour, minute, second = number("hour"), number("minute"), number("second")
+    exists = (month >= 1) & (month <= 12) & (hour < 24) & (minute < 60) & (second < 61)
+    hour = np.where(has("half", "[ap]"), hour % 12 + 12 * has("half", "p"), hour)
+    zone = (60 * number("zone_hours") + number("zone_minutes")) * np.where(has("sign", "-"), -1, 1)
+    months = (12 * (year - 1970) + month - 1).astype("datetime64[M]")
+    days = months.astype("datetime64[D]") + (day - 1)
+    exists &= days.astype("datetime64[M]") == months
+    micros = (60 * hour + minute - zone) * 60_000_000 + np.floor(second * 1e6 + 1e-4).astype(int)
+    dates[fits] = np.where(exists, days + micros.astype("timedelta64[us]"), np.datetime64("NaT"))
+    return dates

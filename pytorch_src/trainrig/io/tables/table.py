@@ -1,0 +1,201 @@
+"""A table whose columns are read when they are first needed."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from trainrig.errors import DataError
+from trainrig.formatting import listed, suggestion
+from trainrig.io.tables.columns import Converter
+from trainrig.io.tables.file import TableFile
+from trainrig.io.tables.header import folded
+from trainrig.io.tables.ids import find_duplicate, parse_ids
+from trainrig.io.tables.options import Kind, ReadOptions
+from trainrig.io.tables.totals import totalled_columns
+
+
+class Table:
+    """The columns of one file. See `open_table`."""
+
+    def __init__(
+        self,
+        file: TableFile,
+        id_names: Sequence[str],
+        kinds: Mapping[str, Kind],
+        landmarks: Sequence[str],
+        unique_ids: bool,
+        options: ReadOptions,
+    ) -> None:
+        self.path, self.options = file.path, options
+        self._file, self._declared, self._unique_ids = file, dict(kinds), unique_ids
+        self._converter = Converter(file, options)
+        self._places = _places(file, id_names, [*landmarks, *kinds], options.version)
+        self.id_column = id_names[0] if id_names and id_names[0] in self._places else None
+        """`id_names[0]`, whichever of them the file has. None if the rows are just numbered."""
+        self.names = sorted(self._places, key=lambda name: name != self.id_column)
+        self.loaded: dict[str, np.ndarray] = {}
+        """The columns that have been read so far."""
+        self.kinds: dict[str, Kind] = {}
+        """The kind of each column that has been read."""
+        self.doubts: dict[str, str] = {}
+        """Why a column that was not declared may have been taken for the wrong kind."""
+        self._keys: np.ndarray | None = None
+
+    @property
+    def columns(self) -> Mapping[str, np.ndarray]:
+        """Numbers are int64, or float64 with NaN for an empty cell. Dates are `datetime64[us]`."""
+        return LazyColumns(self, self.names)
+
+    @property
+    def ids(self) -> np.ndarray:
+        """Whole numbers, or text as written. Without an id column, the rows' numbers from 0."""
+        return self.keys if self.id_column is None else self.columns[self.id_column]
+
+    @property
+    def keys(self) -> np.ndarray:
+        """The ids as `canonical_id` has them; as text, unless all are whole numbers."""
+        if self._keys is None:
+            self.load([self.id_column or self.names[0]])
+        assert self._keys is not None
+        return self._keys
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def load(self, names: Iterable[str]) -> None:
+        """Read the id and those of `names` that the file has, in one pass over it."""
+        wanted = {*names, self.id_column} - self.loaded.keys()
+        new = [name for name in self.names if name in wanted]
+        if not new:
+            return
+        numeric = [
+            self._places[name]
+            for name in new
+            if name != self.id_column and self._declared.get(name) in (None, "integer", "number")
+        ]
+        raw = self._file.read([self._places[name] for name in new], numeric)
+        if self._keys is not None and len(raw[0]) != len(self._keys):
+            raise DataError(f"{self.path} changed while it was being read.")
+        if self.id_column is None:
+            self._keys = np.arange(len(raw[0]))
+        for name in new:
+            if name == self.id_column:
+                self._take_ids(name, raw.pop(0))
+            else:
+                self._take(name, raw.pop(0))
+            if len(self) > 100_000:  # Arrow would keep the memory for itself.
+                pa.default_memory_pool().release_unused()
+
+    def is_list(self, name: str) -> bool:
+        """Whether the column holds an array in each row."""
+        return self._file.is_list(self._places[name]) and self._declared.get(name) != "text"
+
+    def locate(self, row: int) -> str:
+        """The file and the line or row, for messages."""
+        return self._file.locate(row)
+
+    def require(self, names: Iterable[str], owner: str) -> None:
+        if missing := sorted(set(names) - self._places.keys()):
+            quoted = listed(f"'{name}'" for name in missing)
+            raise DataError(
+                f"{owner} names the column{'s' * (len(missing) > 1)} {quoted}, which {self.path} "
+                f"lacks. {suggestion(missing[0], self.names)}"
+            )
+
+    def refuse_doubts(self, name: str) -> None:
+        """Refuse a column that is text only because some cells are not what the others are."""
+        self.load([name])
+        if name in self.doubts:
+            raise DataError(
+                f"{self.doubts[name]} If the column holds labels, say so with "
+                f"data_loader.args.columns.{name}=text."
+            )
+
+    def refuse_totals(self) -> None:
+        """Refuse a last row that totals the others, in the columns that have been read."""
+        if self.options.version > 1 and (names := totalled_columns(self.loaded)):
+            raise DataError(
+                f"{self.locate(len(self) - 1)}: the last row totals the others, in "
+                f"{listed(names, 5)}. Remove it. If it is a record after all, move it up."
+            )
+
+    def _take(self, name: str, raw: pa.ChunkedArray) -> None:
+        column = self._converter.convert(name, self._places[name], raw, self._declared.get(name))
+        self.loaded[name], self.kinds[name] = column.values, column.kind
+        if column.doubt:
+            self.doubts[name] = column.doubt
+
+    def _take_ids(self, name: str, raw: pa.ChunkedArray) -> None:
+        place, is_first_version = self._places[name], self.options.version == 1
+        is_plain = not raw.null_count and self._declared.get(name) != "text"
+        if is_plain and pa.types.is_signed_integer(raw.type):
+            ids = keys = raw.to_numpy().astype(np.int64)
+        elif is_plain and is_first_version and pa.types.is_floating(raw.type):
+            ids = keys = raw.to_numpy().astype(float)
+        else:
+            cells = self._converter.cells(name, place, raw)
+            ids, keys = parse_ids(cells, whole=self._declared.get(name) == "integer")
+            if (
+                is_first_version
+                and self._file.is_typed(place)
+                and not pa.types.is_integer(raw.type)
+            ):
+                ids = keys = cells.as_numpy()
+        if self._unique_ids and (rows := find_duplicate(keys)):
+            earlier = self.locate(rows[1]).removeprefix(f"{self.path}, ")
+            raise DataError(
+                f"{self.locate(rows[0])}: duplicate id {ids[rows[0]]}; it is also on {earlier}."
+            )
+        self.loaded[name], self._keys = keys if is_first_version else ids, keys
+        self.kinds[name] = "integer" if self.loaded[name].dtype.kind == "i" else "text"
+
+
+class LazyColumns(Mapping[str, np.ndarray]):
+    """The columns `names` of a table. Only asking for a column's values reads it."""
+
+    def __init__(self, table: Table, names: Iterable[str]) -> None:
+        self._table, self._names = table, dict.fromkeys(names)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._names:
+            raise KeyError(name)
+        if name not in self._table.loaded:
+            self._table.load([name])
+        return self._table.loaded[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _places(
+    file: TableFile, id_names: Sequence[str], known: Sequence[str], version: int
+) -> dict[str, int]:
+    """Each named column's place in the header, by its name as `known` or `id_names` spell it."""
+    header = [unicodedata.normalize("NFC", name) for name in file.header]
+    is_typed = any(map(file.is_typed, range(len(header))))
+    fold = str if is_typed and version == 1 else folded
+    spelled = {"split": "split"} | {fold(name): name for name in known}
+    present = set(map(fold, header))
+    if id_name := next((name for name in id_names if fold(name) in present), None):
+        spelled[fold(id_name)] = id_names[0]
+    exact = set(header) if is_typed else set()
+    names = [spelled.get(fold(name), name) for name in header]
+    # Two names that differ only in letter case stay apart, where that is plainly meant.
+    names = [
+        old if new in exact or (old in known and new not in id_names[:1]) else new
+        for old, new in zip(header, names, strict=True)
+    ]
+    if repeated := sorted(name for name, count in Counter(names).items() if name and count > 1):
+        raise DataError(f"{file.header_place}: the header has {listed(repeated)} twice.")
+    if not any(names):
+        raise DataError(f"{file.path} has no columns.")
+    return {name: place for place, name in enumerate(names) if name}
