@@ -33,7 +33,7 @@ from trainrig.datasets.rddac.demo import write_demo
 from trainrig.predictor import Predictor
 from trainrig.runs.folder import Folder
 from trainrig.training import preparing
-from trainrig.training.logging import journal
+from trainrig.training.logging import logging_to
 from trainrig.training.loop import Loop
 
 ROOT = Path(__file__).parents[1]
@@ -53,10 +53,10 @@ def harness(
     def turn() -> None:
         loop.settings = loop.settings.model_copy(update={"epochs": loop.progress.epoch + epochs})
         hardware.use_deterministic_kernels(True)
-        loop.run(on_step, save=lambda: None)
+        loop.run(folder, lambda: None, reporter)
         torch.use_deterministic_algorithms(False)
 
-    with journal(loop, run, None) as on_step:
+    with logging_to(run, loop, None) as reporter:
         yield turn
 
 

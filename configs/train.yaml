@@ -8,6 +8,7 @@ defaults:
   - lr_scheduler: plateau
   - trainer: default
   - logger: null
+  - callbacks: null
   - data_loader: rddac_force
   - experiment: null
 

@@ -5,18 +5,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from importlib import import_module
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.types import Override
 
 from trainrig.config import presets
+from trainrig.config.factory import find_class, parameters, untrusted_modules
 from trainrig.config.formats import FORMATS
 from trainrig.config.interpolation import resolved
 from trainrig.config.layers import flatten, lay_over
 from trainrig.config.overrides import as_layers
 from trainrig.config.reading import read_settings
-from trainrig.config.schema import CONFIG_VERSION
+from trainrig.config.schema import CONFIG_VERSION, Spec
 from trainrig.errors import ConfigError
 from trainrig.formatting import suggestion
 from trainrig.io.files import check_version
@@ -31,7 +33,10 @@ class Composition:
     interpolate: bool = True
 
     def settings(self) -> dict[str, Any]:
-        merged: dict[str, Any] = reduce(lay_over, (layer for _, layer in self.layers), {})
+        layers = [layer for _, layer in self.layers]
+        if self.interpolate:  # A stored config is complete, and its modules may not be trusted.
+            layers = _with_inherited_task_args(layers)
+        merged: dict[str, Any] = reduce(lay_over, layers, {})
         return resolved(merged) if self.interpolate else merged
 
     @contextmanager
@@ -79,6 +84,24 @@ def compose_inference(file: Path | None, overrides: Sequence[Override]) -> Compo
 def chooses_preset(override: Override) -> bool:
     is_block = not override.is_sweep_override() and isinstance(override.value(), dict)
     return override.key_or_group in presets.groups() and not is_block
+
+
+def _with_inherited_task_args(layers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Give a user's subclass of the task below it those of that task's `args` that it takes."""
+    tasks = [merged.get("task") for merged in accumulate(layers, lay_over)]
+    others = [place for place, task in enumerate(tasks) if _type_of(task) != _type_of(tasks[-1])]
+    below = tasks[others[-1]] if others else None
+    if not (isinstance(below, dict) and below.get("args") and untrusted_modules(tasks[-1])):
+        return layers
+    named = {key: tasks[-1][key] for key in ("module", "type")}
+    if "${" in str(named):
+        return layers
+    chosen = find_class(Spec.parse(named, "task"), object, "task")
+    if below.get("type") not in [base.__name__ for base in chosen.__mro__]:
+        return layers
+    args = {name: value for name, value in below["args"].items() if name in parameters(chosen)}
+    place = others[-1] + 1
+    return [*layers[:place], {"task": named | {"args": args}}, *layers[place:]]
 
 
 def _read(file: Path, command: str) -> dict[str, Any]:

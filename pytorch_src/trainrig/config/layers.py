@@ -16,7 +16,7 @@ def lay_over(lower: Any, upper: Any, key: str = "") -> Any:
     merged = dict(lower) if isinstance(lower, dict) else {}
     is_plug_in = "type" in merged and bool(merged.keys() & {"module", "args"})
     if is_plug_in and upper.get("type", merged["type"]) != merged["type"]:
-        merged = {"module": merged["module"]} if "module" in merged else {}
+        merged = {name: merged[name] for name in ("module", "groups") if name in merged}
     for name, value in upper.items():
         if value is DELETE:
             merged.pop(name, None)

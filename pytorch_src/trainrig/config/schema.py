@@ -15,6 +15,7 @@ Seed = Annotated[int, pydantic.Field(ge=0, lt=2**32)]
 Accelerator = Literal["auto", "cpu", "cuda", "gpu"]
 Args = Annotated[dict[str, Any], BeforeValidator(lambda args: {} if args is None else args)]
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+Patterns = Annotated[list[str], BeforeValidator(lambda p: [p] if isinstance(p, str) else p or [])]
 
 
 class Settings(pydantic.BaseModel):
@@ -86,6 +87,31 @@ class SchedulerSpec(Spec):
     interval: Literal["epoch", "step"] = "epoch"
 
 
+class CallbackSpec(Spec):
+    module: str = "trainrig.callbacks"
+
+
+class ParameterGroup(pydantic.BaseModel):
+    """The parameters whose names `match`. Any other key is a setting of the optimizer for them."""
+
+    model_config = pydantic.ConfigDict(extra="allow", frozen=True, defer_build=True)
+    match: Annotated[Patterns, pydantic.Field(min_length=1)]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+
+class OptimizerSpec(Spec):
+    groups: list[ParameterGroup] = []
+
+
+def _without_nulls(named: Any) -> Any:
+    if isinstance(named, Mapping):
+        return {name: value for name, value in named.items() if value is not None}
+    return {} if named is None else named
+
+
 class TrainerConfig(Settings):
     epochs: PositiveInt = 100
     accelerator: Accelerator = "auto"
@@ -103,6 +129,8 @@ class TrainerConfig(Settings):
     checkpoint_every_steps: PositiveInt | None = None
     checkpoint_every_seconds: PositiveFloat = 60.0
     keep_checkpoints: PositiveInt = 2
+    freeze: Patterns = []
+    log_every_steps: PositiveInt | None = None
 
 
 class TrainConfig(Settings):
@@ -118,9 +146,10 @@ class TrainConfig(Settings):
     model: Spec
     task: Spec
     scaling: dict[str, Any] = {}
-    optimizer: Spec
+    optimizer: OptimizerSpec
     lr_scheduler: SchedulerSpec | None = None
     logger: Spec | None = None
+    callbacks: Annotated[dict[str, CallbackSpec], BeforeValidator(_without_nulls)] = {}
     trainer: TrainerConfig = pydantic.Field(default_factory=TrainerConfig)
 
 

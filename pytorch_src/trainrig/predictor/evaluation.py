@@ -12,6 +12,7 @@ from trainrig.data import Batch, Loader
 from trainrig.errors import ConfigError, TrainrigError
 from trainrig.formatting import listed
 from trainrig.tasks.base import Outputs, Tally, Task
+from trainrig.tasks.losses import loss_terms
 
 if TYPE_CHECKING:
     from trainrig.predictor.predictor import Predictor
@@ -30,7 +31,7 @@ class BatchResult:
 class Evaluation:
     ids: list[int | str]
     metrics: dict[str, float]
-    """With `loss`. Empty if the data has no targets."""
+    """With `loss` and its named terms. Empty if the data has no targets."""
     baselines: dict[str, dict[str, float]]
     outputs: Outputs
 
@@ -79,8 +80,10 @@ def apply(
     for batch, output, outputs in decoded(predictor, batches):
         result = BatchResult(batch.ids, outputs=task.keep(outputs, batch) if full else {})
         if all(name in batch for name in predictor.recipe.targets):
-            total, count = task.loss(output, batch)
-            result.loss, result.tally = {"loss": (float(total), count)}, task.tally(outputs, batch)
+            with torch.no_grad():
+                terms, count = loss_terms(task, output, batch)
+            result.loss = {name: (float(total), count) for name, total in terms.items()}
+            result.tally = task.tally(outputs, batch)
             for name, predicted in task.baselines(batch).items() if full else ():
                 result.baselines[name] = task.tally(predicted, batch)
         if on_batch:
@@ -92,11 +95,12 @@ def apply(
 def combine(task: Task, results: Sequence[BatchResult]) -> Evaluation:
     """Add up the batches in order, so that it makes no difference which process ran which."""
     tally = _added(result.tally for result in results)
-    total, count = _added(result.loss for result in results).get("loss", (0, 0))
+    losses = _added(result.loss for result in results)
+    count = losses["loss"][1] if losses else 0
     return Evaluation(
         ids=[id for result in results for id in result.ids],
         metrics=(task.summarise(tally) if tally else {})
-        | ({"loss": total / count} if count else {}),
+        | {name: total / count for name, (total, _) in losses.items() if count},
         baselines={
             name: task.summarise(_added(result.baselines[name] for result in results))
             for name in results[0].baselines

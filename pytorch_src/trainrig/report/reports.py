@@ -47,6 +47,8 @@ def report_on(
 
 def _learning_curves(run: Folder, task: Task, validation: Evaluation | None) -> list[Chart]:
     history, metric = run.history, task.score
+    if not history[-1]["step"]:
+        return []
     charts = [learning.loss_curves(history, run.record["best"]["epoch"])]
     if validation:
         baselines = {name: m[metric] for name, m in validation.baselines.items() if metric in m}

@@ -29,7 +29,12 @@ def verdict(task: Task, split: str, scores: Scores, source: Source) -> str:
 
 def score_table(task: Task, by_split: Mapping[str, Scores]) -> Table:
     """A row for the model and for each baseline, and a column for each split's metrics."""
-    columns = [(s, m) for s, scores in by_split.items() for m in scores["metrics"] if m != "loss"]
+    columns = [
+        (split, metric)
+        for split, scores in by_split.items()
+        for metric in scores["metrics"]
+        if metric.partition("_")[0] != "loss" or metric == task.score
+    ]
     header = [
         ("" if split == "all" else f"{split} ") + metric + (f" ({unit})" if unit else "")
         for split, metric in columns

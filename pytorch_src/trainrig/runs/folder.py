@@ -19,7 +19,7 @@ from trainrig.terminal import short
 
 RUN_VERSION = 1
 RECORD, CONFIG, METRICS, REPORT = "run.json", "config.yaml", "metrics.jsonl", "report.html"
-LOCK = ".lock"
+STEPS, LOCK = "steps.jsonl", ".lock"
 SECONDS_FOR_A_KILLED_RUN_TO_END = 2
 
 
@@ -81,22 +81,25 @@ class Folder:
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """The lines of `metrics.jsonl`, less one that a kill has cut short."""
-        lines = read_text(self.path / METRICS, RunError).split("\n")[:-1]
+        return self.read_lines(METRICS)
+
+    def read_lines(self, name: str) -> list[dict[str, Any]]:
+        """The lines of a `.jsonl` file, less one that a kill has cut short."""
+        lines = read_text(self.path / name, RunError).split("\n")[:-1]
         try:
             return [json.loads(line) for line in lines]
         except ValueError as error:
-            raise RunError(f"{self.path / METRICS} is damaged: {error}.") from error
+            raise RunError(f"{self.path / name} is damaged: {error}.") from error
 
-    def write_history(self, lines: Sequence[Mapping[str, Any]]) -> None:
-        write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in lines))
+    def write_history(self, lines: Sequence[Mapping[str, Any]], name: str = METRICS) -> None:
+        write_text(self.path / name, "".join(json.dumps(line) + "\n" for line in lines))
 
-    def add_to_history(self, line: Mapping[str, Any]) -> None:
+    def add_to_history(self, line: Mapping[str, Any], name: str = METRICS) -> None:
         try:
-            with (self.path / METRICS).open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
+            with (self.path / name).open("ab") as file:
+                file.write(f"{json.dumps(line)}\n".encode())
         except OSError as error:
-            raise RunError(f"Cannot write {self.path / METRICS}: {error.strerror}.") from error
+            raise RunError(f"Cannot write {self.path / name}: {error.strerror}.") from error
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -51,8 +51,11 @@ class Task(DataNeeds, Metrics, Fitting, Reporting, Export, nn.Module, ABC):
         self.fitted: dict[str, Any] = {}
 
     @abstractmethod
-    def loss(self, output: Any, batch: Batch) -> tuple[Tensor, float]:
-        """Return the summed loss, and the count to divide it by: about one for each record."""
+    def loss(self, output: Any, batch: Batch) -> tuple[Tensor | Mapping[str, Tensor], float]:
+        """Return the summed loss, and the count to divide it by: about one for each record.
+
+        The loss may be a dict of named terms, which are added up and each logged.
+        """
 
     @abstractmethod
     def decode(self, output: Any, batch: Batch) -> Outputs:

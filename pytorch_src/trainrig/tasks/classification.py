@@ -8,13 +8,16 @@ import numpy as np
 import pydantic
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
+from trainrig.config.schema import Spec
 from trainrig.data import Batch, FieldBatch
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.data.field import is_missing
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed, measured, suggestion
 from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task
+from trainrig.tasks.losses import ChosenLoss
 from trainrig.tasks.roc import area_under, roc_auc, roc_curve
 
 MOST_NUMERIC_CLASSES = 1000
@@ -27,7 +30,7 @@ Weight = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 
 
 class Classification(Task):
-    """Cross-entropy over the classes of the training records.
+    """Cross-entropy, or `loss`, over the classes of the training records.
 
     A record of any other class counts as misclassified, and adds nothing to the loss or to
     ROC AUC. `class_weights` is `balanced`, which gives each class the same share of the loss, or
@@ -39,9 +42,12 @@ class Classification(Task):
     has_class_targets = True
 
     def __init__(
-        self, class_weights: Literal["balanced"] | dict[Any, Weight] | None = None
+        self,
+        class_weights: Literal["balanced"] | dict[Any, Weight] | None = None,
+        loss: Spec | None = None,
     ) -> None:
         super().__init__()
+        self.chosen_loss = ChosenLoss(loss) if loss else None
         self.class_weights = class_weights
         self._weights: Tensor | None = None
         if class_weights:
@@ -76,11 +82,15 @@ class Classification(Task):
     def loss(self, output: Tensor, batch: Batch) -> tuple[Tensor, float]:
         self.require_width(output)
         codes, weights = self._codes(batch), self._weights_on(output.device)
-        total = torch.nn.functional.cross_entropy(
-            output.float(), codes, weights, ignore_index=-1, reduction="sum"
-        )
         known = codes >= 0
-        return total, float((known if weights is None else weights[codes] * known).sum())
+        shares = known if weights is None else weights[codes] * known
+        if self.chosen_loss is None:
+            total = cross_entropy(output.float(), codes, weights, ignore_index=-1, reduction="sum")
+        elif known.any():
+            total = (self.chosen_loss(output[known].float(), codes[known]) * shares[known]).sum()
+        else:
+            total = output.sum() * 0
+        return total, float(shares.sum())
 
     def decode(self, output: Tensor, batch: Batch) -> Outputs:
         probabilities = to_numpy(self.graph_outputs(output, batch)["probabilities"])

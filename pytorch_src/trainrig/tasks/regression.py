@@ -9,24 +9,30 @@ import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
+from trainrig.config.schema import Spec
 from trainrig.data import Batch, Field
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed, measured
 from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task
+from trainrig.tasks.losses import ChosenLoss
 from trainrig.terminal import log
 
 FEW_VALUES = 10
 
 
 class Regression(Task):
-    """Squared error on the scaled targets. Metrics are in the data's units.
+    """Squared error, or `loss`, on the scaled targets. Metrics are in the data's units.
 
     With several targets, outputs and metrics carry each one's name, as in `mae_width`; plain
     `mae` is that of the first.
     """
 
     score = "mae"
+
+    def __init__(self, loss: Spec | None = None) -> None:
+        super().__init__()
+        self.chosen_loss = ChosenLoss(loss) if loss else None
 
     def setup(self, problem: Problem) -> None:
         super().setup(problem)
@@ -73,7 +79,10 @@ class Regression(Task):
             scaled, valid = self.problem.scales.scale(target.name, batch), valid_of(target, batch)
             if valid is not None:  # The scaled target is 0 there too.
                 predicted = predicted * valid.expand_as(scaled).reshape(-1, size)
-            totals.append(mse_loss(predicted, scaled.reshape(-1, size), reduction="sum") / size)
+            if self.chosen_loss is None:
+                totals.append(mse_loss(predicted, scaled.reshape(-1, size), reduction="sum") / size)
+            else:
+                totals.append(self.chosen_loss(predicted, scaled.reshape(-1, size)).sum())
             count += scaled.shape[0] if valid is None else float(valid.sum()) / valid[0].numel()
         return sum(totals[1:], totals[0]), count
 

@@ -39,6 +39,8 @@ def finish(loop: Loop, run: Folder, warnings: Sequence[str], *, report: bool) ->
             f"Stopped early: {loop.monitor.key} has not improved for "
             f"{progress.epoch - progress.last_gain} epochs (trainer.early_stopping)."
         )
+    elif progress.ended and progress.step:
+        log.info(f"A callback stopped the training at step {progress.step}.")
     predictor = keep_best_model(loop, run)
     for caution in predictor.task.cautions():
         log.warning(caution)
@@ -54,7 +56,8 @@ def finish(loop: Loop, run: Folder, warnings: Sequence[str], *, report: bool) ->
         (run.path / REPORT).unlink(missing_ok=True)  # It would be of the run before its resume.
 
     split, shown = next(iter(evaluations.items()))
-    log.info(f"Kept epoch {progress.best_epoch} of {progress.epoch}, by {loop.monitor.key}.\n")
+    kept = f"Kept epoch {progress.best_epoch} of {progress.epoch}, by {loop.monitor.key}."
+    log.info(f"{kept if progress.step else 'The model has no weights to train.'}\n")
     for finding in predictor.task.findings(shown.outputs):
         log.info(finding)
     log.info(f"Score: {verdict(predictor.task, split, shown.scores(), loader.source)}")

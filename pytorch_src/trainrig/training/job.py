@@ -27,7 +27,7 @@ from trainrig.terminal import collected_warnings, command_to_type, log, short
 from trainrig.training import preparing, resuming
 from trainrig.training.checkpoints import load_checkpoint, save_checkpoint
 from trainrig.training.finishing import finish, keep_best_model
-from trainrig.training.logging import journal
+from trainrig.training.logging import logging_to
 from trainrig.training.loop import DivergedError, Loop
 
 
@@ -180,10 +180,10 @@ def _run_loop(
     ending: TrainrigError | None
     try:
         if ranks.is_first:
-            with journal(loop, run, _logger(config, run)) as on_step:
-                stop = loop.run(on_step, partial(_save, loop, run))
+            with logging_to(run, loop, _logger(config, run)) as reporter:
+                stop = loop.run(run.path, partial(_save, loop, run), reporter)
         else:
-            stop = loop.run(lambda finished_epoch: None, lambda: None)
+            stop = loop.run(run.path, lambda: None)
         ending = _stopped(stop, loop, run) if stop else None
     except DivergedError as error:
         ending = error

@@ -1,4 +1,4 @@
-"""Where a run's progress is told: the terminal, `metrics.jsonl`, and a plug-in logger."""
+"""Reporting a run's progress: the terminal, `metrics.jsonl`, `steps.jsonl` and a plug-in logger."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -6,8 +6,9 @@ from contextlib import contextmanager
 
 from lightning_fabric.loggers import Logger
 
+from trainrig.callbacks import Callback, Run
 from trainrig.formatting import measured
-from trainrig.runs.folder import Folder
+from trainrig.runs.folder import STEPS, Folder
 from trainrig.terminal import is_interactive, log, progress_bar
 from trainrig.training.loop import Loop
 
@@ -15,35 +16,58 @@ SECONDS_BETWEEN_LINES = 2.0
 
 
 @contextmanager
-def journal(loop: Loop, run: Folder, logger: Logger | None) -> Iterator[Callable[[bool], None]]:
-    """Yield the loop's `on_step`. A terminal gets a bar; a log file gets a line now and then."""
-    progress, plain = loop.progress, not is_interactive()
-    note, printed_at = "", -SECONDS_BETWEEN_LINES
-    run.write_history(progress.history)
-
-    def on_step(finished_epoch: bool) -> None:
-        nonlocal note, printed_at
-        if finished_epoch:
-            line = progress.history[-1]
-            run.add_to_history(line)
-            if logger:
-                logger.log_metrics({k: v for k, v in line.items() if k != "step"}, progress.step)
-            note = _summary(loop)
-            if plain and (loop.is_done or time.monotonic() > printed_at + SECONDS_BETWEEN_LINES):
-                log.info(note)
-                printed_at = time.monotonic()
-        update(progress.step, note)
-
-    with progress_bar("Training", loop.settings.epochs * loop.steps_per_epoch) as update:
+def logging_to(folder: Folder, loop: Loop, logger: Logger | None) -> Iterator[Callback]:
+    """Yield the callback that reports on `loop`, and close the bar and the logger afterwards."""
+    with progress_bar("Training", loop.settings.epochs * loop.steps_per_epoch) as update_bar:
         try:
-            yield on_step
+            yield ProgressLog(folder, loop, logger, update_bar)
         finally:
             if logger:
                 logger.finalize("success" if loop.is_done else "failed")
 
 
-def _summary(loop: Loop) -> str:
-    line, task = loop.progress.history[-1], loop.predictor.task
-    units = {"train/loss": "", "val/loss": "", f"val/{task.score}": task.unit_of(task.score)}
-    scores = [f"{key} {measured(line[key], unit)}" for key, unit in units.items() if key in line]
-    return "  ".join([f"epoch {line['epoch']}/{loop.settings.epochs}", *scores])
+class ProgressLog(Callback):
+    """Writes each line to its file and the logger. A terminal gets a bar, a log file some lines."""
+
+    def __init__(
+        self, folder: Folder, loop: Loop, logger: Logger | None, update_bar: Callable[..., None]
+    ) -> None:
+        self.folder, self.loop, self.logger, self.update_bar = folder, loop, logger, update_bar
+        self.every, self.has_bar = loop.settings.log_every_steps, is_interactive()
+        self.note, self.printed_at = "", -SECONDS_BETWEEN_LINES
+
+    def on_train_start(self, run: Run) -> None:
+        """Drop the lines that a killed run wrote after its last checkpoint."""
+        self.folder.write_history(self.loop.progress.history)
+        if (self.folder.path / STEPS).exists():
+            kept = [line for line in self.folder.read_lines(STEPS) if line["step"] <= run.step]
+            self.folder.write_history(kept, STEPS)
+
+    def on_step_end(self, run: Run) -> None:
+        if self.every and run.step % self.every == 0:
+            losses = {f"step/{name}": value for name, value in run.losses.items()}
+            line = self.loop.position() | losses | self.loop.progress.logged
+            self.folder.add_to_history(line, STEPS)
+            self._publish(line, f"step {run.step}  loss {measured(run.losses['loss'])}")
+        if self.has_bar:
+            self.update_bar(run.step, self.note)
+
+    def on_epoch_end(self, run: Run) -> None:
+        line, score = dict(run.metrics), run.task.score
+        self.folder.add_to_history(line)
+        units = {"train/loss": "", "val/loss": "", f"val/{score}": run.task.unit_of(score)}
+        scores = [f"{key} {measured(line[key], units[key])}" for key in units if key in line]
+        self._publish(line, "  ".join(scores))
+
+    def on_train_end(self, run: Run) -> None:
+        self.folder.write_history(self.loop.progress.history)  # With what was logged just now.
+
+    def _publish(self, line: dict[str, float], summary: str) -> None:
+        loop = self.loop
+        if self.logger:
+            self.logger.log_metrics({k: v for k, v in line.items() if k != "step"}, loop.step)
+        self.note = f"epoch {loop.epoch}/{loop.settings.epochs}  {summary}"
+        is_due = loop.is_done or time.monotonic() > self.printed_at + SECONDS_BETWEEN_LINES
+        if is_due and loop.step and not self.has_bar:
+            log.info(self.note)
+            self.printed_at = time.monotonic()

@@ -2,13 +2,15 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
 
+from trainrig.callbacks import Callback
 from trainrig.compute.device_batches import DeviceBatches
 from trainrig.compute.ranks import Ranks
 from trainrig.config.schema import TrainConfig
@@ -17,6 +19,7 @@ from trainrig.data.plan import in_batches, share_of
 from trainrig.errors import ConfigError, RunError
 from trainrig.formatting import suggestion
 from trainrig.predictor import Predictor, evaluation, saving
+from trainrig.training.callbacks import build_callbacks, states_of
 from trainrig.training.progress import Monitor, Progress
 from trainrig.training.schedule import Schedule
 from trainrig.training.update import Updater
@@ -33,7 +36,12 @@ class DivergedError(RunError):
 
 
 class Loop:
-    """Trains `predictor` on this rank, from the start or from a checkpoint's `state`."""
+    """Trains `predictor` on this rank, from the start or from a checkpoint's `state`.
+
+    It is the `Run` that callbacks are given.
+    """
+
+    folder: Path
 
     def __init__(
         self,
@@ -44,6 +52,8 @@ class Loop:
         state: dict[str, Any] | None = None,
     ) -> None:
         self.settings, self.predictor, self.ranks = config.trainer, predictor, ranks
+        self.model, self.task, self.is_first = predictor.model, predictor.task, ranks.is_first
+        self.callbacks = build_callbacks(config.callbacks)
         self.training = DeviceBatches(loader, predictor, self.settings.resident_gb)
         validation = loader.subset("val")
         self.validation = (
@@ -53,21 +63,42 @@ class Loop:
         self.steps_per_epoch = math.ceil(len(loader) / self.settings.accumulate)
 
         self.updater = Updater(predictor, config, ranks)
+        self.optimizer, self._groups = self.updater.optimizer, config.optimizer.groups
+        epochs = self.settings.epochs
         self.schedule = Schedule(
-            config.lr_scheduler,
-            self.updater.optimizer,
-            self.monitor,
-            self.settings.epochs,
-            self.steps_per_epoch,
+            config.lr_scheduler, self.optimizer, self.monitor, epochs, self.steps_per_epoch
         )
         self.progress = Progress(**state["progress"]) if state else Progress()
         self.best_tensors: dict[str, torch.Tensor] = state["best_tensors"] if state else {}
+        self._stored_callbacks = state.get("callbacks", {}) if state else {}
         if state:
             self.schedule.replay(self.progress)
-            self.updater.load_state(state)
-        self._saved_at = time.monotonic()
+            stretched = self.schedule.spans_the_run and state.get("epochs") != epochs
+            self.updater.load_state(state, keep_rates=stretched)
+        self.epoch = self.progress.epoch + 1
+        self.losses: Mapping[str, float] = {}
         self.signal = 0
         """Set this to a signal's number, on any rank, to stop all ranks after the step."""
+        self._hooks: list[Callback] = []
+        self._logged, self._wants_stop = self.progress.logged, False
+        self._saved_at = time.monotonic()
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        return self.progress.history[-1] if self.progress.history else {}
+
+    def log(self, name: str, value: SupportsFloat) -> None:
+        if name in ("epoch", "step") or not math.isfinite(value):
+            why = "is the loop's own" if math.isfinite(value) else "is NaN or infinite"
+            raise RunError(f"A callback logs '{name}' at step {self.step}, which {why}.")
+        self._logged[name] = value if type(value) is int else float(value)
+
+    def stop(self) -> None:
+        self._wants_stop = True
 
     @property
     def has_stalled(self) -> bool:
@@ -76,78 +107,125 @@ class Loop:
 
     @property
     def is_done(self) -> bool:
-        return self.progress.epoch >= self.settings.epochs or self.has_stalled
+        return (
+            self.progress.ended or self.progress.epoch >= self.settings.epochs or self.has_stalled
+        )
 
-    def run(self, on_step: Callable[[bool], None], save: Callable[[], None]) -> int:
-        """Train until done, or return the signal that stopped it.
+    def position(self) -> dict[str, Any]:
+        """Return the start of a logged line: epoch, step, and the learning rate of each group."""
+        names = ["lr", *(f"lr/{','.join(group.match)}" for group in self._groups)]
+        rates = zip(names, self.optimizer.param_groups, strict=False)
+        return {"epoch": self.epoch, "step": self.step} | {n: float(g["lr"]) for n, g in rates}
 
-        `on_step` is told whether the step finished an epoch. `save` writes a checkpoint.
+    def run(self, folder: Path, save: Callable[[], None], *reporters: Callback) -> int:
+        """Train until done and return 0, or return the signal that stopped it.
+
+        `save` writes a checkpoint. `reporters` come after the config's callbacks, on this rank.
         """
-        progress, rank, ranks = self.progress, self.ranks.rank, self.ranks.count
+        self.folder, self._hooks = folder, [*self.callbacks.values(), *reporters]
+        for callback in self._hooks:
+            callback.on_train_start(self)
+        for name, state in self._stored_callbacks.items():
+            self.callbacks[name].load_state_dict(state)
+        if not (self.updater.parameters or self.is_done):
+            self.progress.ended = True
+            self._finish_epoch()
+            save()
         while not self.is_done:
-            self.predictor.train()
-            self.training.loader.set_epoch(progress.epoch)
-            steps = in_batches(self.training.loader.plan(), self.settings.accumulate)
-            steps = steps[progress.step % self.steps_per_epoch :]
-            batches = self.training.batches([share_of(b, rank, ranks) for s in steps for b in s])
-            for plan in steps:
-                signal, is_due = self._step(plan, batches)
-                if plan is steps[-1]:
-                    self._finish_epoch()
-                on_step(plan is steps[-1])
-                if signal or is_due or self.is_done:
-                    self._require_finite_weights()
-                    save()
-                    self._saved_at = time.monotonic()
-                if signal and not self.is_done:
-                    return signal
+            if signal := self._run_epoch(save):
+                return signal
+        self.epoch, self._logged = self.progress.epoch, self.progress.history[-1]
+        for callback in self._hooks:
+            callback.on_train_end(self)
         return 0
 
     def state(self) -> dict[str, Any]:
-        """All that a checkpoint holds."""
+        """Return all that a checkpoint holds."""
         return {
             "predictor": saving.describe(self.predictor),
             "tensors": saving.tensors_of(self.predictor),
             "best_tensors": self.best_tensors,
             "progress": asdict(self.progress),
+            "epochs": self.settings.epochs,
+            "callbacks": states_of(self.callbacks) if self._hooks else {},
             **self.updater.state(),
         }
 
+    def _run_epoch(self, save: Callable[[], None]) -> int:
+        """Run the rest of the epoch under way. Return the signal that cut the run short, or 0."""
+        progress, loader, ranks = self.progress, self.training.loader, self.ranks
+        self.epoch, self._logged = progress.epoch + 1, progress.logged
+        self.updater.start_epoch()
+        loader.set_epoch(progress.epoch)
+        steps = in_batches(loader.plan(), self.settings.accumulate)
+        steps = steps[progress.step % self.steps_per_epoch :]
+        shares = [share_of(batch, ranks.rank, ranks.count) for plan in steps for batch in plan]
+        batches = self.training.batches(shares)
+        for plan in steps:
+            signal, is_due = self._step(plan, batches)
+            if plan is steps[-1] or progress.ended:
+                self._finish_epoch()
+                if self.is_done:
+                    signal, is_due = 0, True
+            if signal or is_due:
+                self._require_finite_weights()
+                save()
+                self._saved_at = time.monotonic()
+            if signal or progress.ended:
+                return signal
+        return 0
+
     def _step(self, plan: Sequence[np.ndarray], batches: Iterator[Batch]) -> tuple[int, bool]:
-        """Returns the signal to stop for, and whether a checkpoint is due. All ranks agree."""
+        """Return the signal to stop for, and whether a checkpoint is due. All ranks agree."""
         progress, every = self.progress, self.settings.checkpoint_every_steps
-        loss, count = self.updater.find_gradients(progress.step, plan, batches)
-        is_late = time.monotonic() - self._saved_at > self.settings.checkpoint_every_seconds
+        totals, count = self.updater.find_gradients(progress.step, plan, batches)
+        is_due = time.monotonic() - self._saved_at > self.settings.checkpoint_every_seconds
         signal = self.signal
-        loss, count, late, signals, stopping = self.ranks.add_up(
-            [loss, count, is_late, signal, bool(signal)]
-        )
-        if not math.isfinite(loss):
+        if self.ranks.count > 1:
+            totals, count, is_due, signal = self._agree(totals, count, is_due, signal)
+        if not math.isfinite(loss := totals["loss"]):
             raise DivergedError(
                 f"The loss is {'NaN' if math.isnan(loss) else 'infinite'} at step "
-                f"{progress.step + 1}, in epoch {progress.epoch + 1}."
+                f"{progress.step + 1}, in epoch {self.epoch}."
             )
-        self.updater.apply(sum(map(len, plan)), count)
+        self.losses = {name: total / (count or 1) for name, total in totals.items()}
+        self.updater.finish_gradients(sum(map(len, plan)), count)
+        for callback in self._hooks:
+            callback.on_before_step(self)
+        self.updater.step()
         self.schedule.after_step()
-        progress.step += 1
-        progress.loss += loss
-        progress.count += count
-        is_due = late > 0 or (every is not None and progress.step % every == 0)
-        return int(signals // (stopping or 1)), is_due
+        progress.finish_step(totals, count)
+        for callback in self._hooks:
+            callback.on_step_end(self)
+        self._agree_on_stop()
+        return signal, is_due or (every is not None and progress.step % every == 0)
+
+    def _agree(
+        self, totals: dict[str, float], count: float, is_due: bool, signal: int
+    ) -> tuple[dict[str, float], float, bool, int]:
+        """Combine the ranks' results of a step. Only named terms need a second exchange."""
+        loss, count, late, signals, stopping, has_terms = self.ranks.add_up(
+            [totals.get("loss", 0.0), count, is_due, signal, bool(signal), len(totals) > 1]
+        )
+        by_rank = self.ranks.gather(totals) if has_terms else []
+        terms = {name: sum(t.get(name, 0.0) for t in by_rank) for own in by_rank for name in own}
+        return terms | {"loss": loss}, count, late > 0, int(signals // (stopping or 1))
+
+    def _agree_on_stop(self) -> None:
+        if self.callbacks and self.ranks.add_up([self._wants_stop])[0]:
+            self.progress.ended = True
 
     def _require_finite_weights(self) -> None:
         if not all(parameter.isfinite().all() for parameter in self.updater.parameters):
-            raise DivergedError(f"The weights are NaN or infinite after step {self.progress.step}.")
+            raise DivergedError(f"The weights are NaN or infinite after step {self.step}.")
 
     def _finish_epoch(self) -> None:
         progress = self.progress
-        line = {
-            "epoch": progress.epoch + 1,
-            "step": progress.step,
-            "lr": float(self.updater.optimizer.param_groups[0]["lr"]),
-            "train/loss": progress.loss / (progress.count or 1),
-            **self._validate(),
-        }
+        for callback in self._hooks:
+            callback.on_validation_start(self)
+        line = self.position() | progress.mean_losses() | self._validate() | progress.logged
+        if not self.updater.parameters and self.monitor.key == "train/loss":
+            line["train/loss"] = self._score(self.training)["loss"]
         if not all(map(math.isfinite, line.values())):
             raise DivergedError(f"Validation gives NaN or infinity after step {progress.step}.")
         if (key := self.monitor.key) not in line:
@@ -155,27 +233,34 @@ class Loop:
         if self.validation is None:
             self._require_finite_weights()
         progress.finish_epoch(line, self.monitor, self.settings.min_delta)
+        self._logged = line
         if progress.best_epoch == progress.epoch:
             self.best_tensors = saving.tensors_of(self.predictor)
+        for callback in reversed(self._hooks):
+            callback.on_validation_end(self)
         self.schedule.after_epoch(line)
+        for callback in self._hooks:
+            callback.on_epoch_end(self)
+        self._agree_on_stop()
+        if progress.epoch == 1:
+            states_of(self.callbacks)  # A state that cannot be saved should not wait for the end.
 
     def _validate(self) -> dict[str, float]:
-        """Ranks take whole batches in turn, so that their number changes nothing."""
-        if self.validation is None:
-            return {}
-        self.ranks.share_buffers(self.predictor.model)
-        batches = self.validation.batches(self.ranks.my_turns(self.validation.loader.plan()))
-        mine = evaluation.apply(self.predictor, batches, full=False)
-        found = evaluation.combine(
-            self.predictor.task, evaluation.interleave(self.ranks.gather(mine))
-        )
-        scores = {"loss": 0.0, "records": len(found.ids)} | found.metrics
+        scores = self._score(self.validation) if self.validation else {}
         return {f"val/{name}": value for name, value in scores.items()}
+
+    def _score(self, split: DeviceBatches) -> dict[str, float]:
+        """Ranks take whole batches in turn, so that their number changes nothing."""
+        self.ranks.share_buffers(self.model)
+        batches = split.batches(self.ranks.my_turns(split.loader.plan()))
+        mine = evaluation.apply(self.predictor, batches, full=False)
+        found = evaluation.combine(self.task, evaluation.interleave(self.ranks.gather(mine)))
+        return {"loss": 0.0, "records": len(found.ids)} | found.metrics
 
     def _choose_monitor(self) -> Monitor:
         """One batch shows which metrics there are, and that model and task fit each other."""
-        feed, task = self.validation or self.training, self.predictor.task
-        trial = evaluation.try_out(self.predictor, feed.batches(feed.loader.plan()[:1]))
+        split, task = self.validation or self.training, self.task
+        trial = evaluation.try_out(self.predictor, split.batches(split.loader.plan()[:1]))
         metrics = [*trial.metrics, *task.maximised, "loss"]
         name = self.settings.monitor.removeprefix("val/").removeprefix("val_")
         if self.settings.monitor == "train/loss":
@@ -188,7 +273,7 @@ class Loop:
         return Monitor(f"val/{name}", name in task.maximised)
 
     def _can_validate(self, validation: Loader) -> bool:
-        """It cannot if every validation record is of a class that training lacks."""
+        """Return False if every validation record is of a class that training lacks."""
         scaling, columns = self.predictor.scaling, validation.records.columns
         unseen = [
             scaling.unseen(name, columns[name][validation.indices])

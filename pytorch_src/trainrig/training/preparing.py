@@ -9,6 +9,7 @@ import torch
 from lightning_fabric.loggers import Logger
 from torch.optim.lr_scheduler import LRScheduler
 
+from trainrig.callbacks import Callback
 from trainrig.config import factory
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Loader
@@ -41,8 +42,13 @@ def completed(config: TrainConfig) -> TrainConfig:
     specs = {key: getattr(config, key) for key in _PLUG_INS}
     for package in factory.find_class(config.task, Task, "task").fitting_packages:  # type: ignore[type-abstract]
         import_module(package)
+    callbacks = {
+        name: factory.complete(spec, Callback, f"callbacks.{name}")
+        for name, spec in config.callbacks.items()
+    }
     return config.model_copy(
-        update={
+        update={"callbacks": callbacks}
+        | {
             key: factory.complete(specs[key], base, key, supplied=supplied)
             for key, (base, supplied) in _PLUG_INS.items()
             if specs[key] is not None

@@ -10,7 +10,7 @@ from trainrig.runs.inventory import RecordInventory
 
 HARMLESS = (
     *("runs_dir", "run_dir", "report", "trust", "logger"),
-    *("trainer.keep_checkpoints", "trainer.resident_gb"),
+    *("trainer.keep_checkpoints", "trainer.resident_gb", "trainer.log_every_steps"),
     *("trainer.checkpoint_every_steps", "trainer.checkpoint_every_seconds"),
     *(f"data_loader.args.{key}" for key in ("data_dir", "paths", "num_workers")),
     *(f"data_loader.args.{key}" for key in ("start_method", "cache", "cache_gb")),

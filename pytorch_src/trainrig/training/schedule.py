@@ -16,7 +16,7 @@ FILLED_IN = ("optimizer", "T_max", "total_steps", "mode")
 
 
 class Schedule:
-    """It is never stored. Resume replays it, so that it stretches when epochs are added."""
+    """Steps the config's scheduler. Resume replays it, so it stretches when epochs are added."""
 
     def __init__(
         self,
@@ -36,6 +36,7 @@ class Schedule:
                 offered["total_steps"] = length
             if "Plateau" in spec.type:
                 offered["mode"] = "max" if monitor.maximised else "min"
+            spec = _per_group(spec, optimizer)
             self.scheduler = build(spec, LRScheduler, "lr_scheduler", optimizer, offered=offered)
             filled_in = offered.keys() & parameters(type(self.scheduler)).keys() - spec.args.keys()
             self.spans_the_run = bool(filled_in - {"mode"})
@@ -58,3 +59,17 @@ class Schedule:
                 self.after_step()
             for line in progress.history:
                 self.after_epoch(line)
+
+
+def _per_group(spec: SchedulerSpec, optimizer: Optimizer) -> SchedulerSpec:
+    """Scale a cycle's rates for each parameter group, whose own rate they would overwrite."""
+    rates = [group["lr"] for group in optimizer.param_groups]
+    if len(rates) == 1 or not rates[0]:
+        return spec
+    return spec.with_args(
+        **{
+            name: [spec.args[name] * rate / rates[0] for rate in rates]
+            for name in ("max_lr", "base_lr")
+            if isinstance(spec.args.get(name), int | float)
+        }
+    )

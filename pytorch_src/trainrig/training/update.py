@@ -11,17 +11,33 @@ from typing import Any
 import numpy as np
 import torch
 from lightning_fabric import Fabric
+from lightning_fabric.plugins import Precision
 from lightning_fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning_fabric.strategies import DDPStrategy, SingleDeviceStrategy
-from torch import nn
+from torch import Tensor, nn
 
 from trainrig.compute.ranks import Ranks
-from trainrig.config.factory import build
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Batch
 from trainrig.predictor import Predictor
+from trainrig.tasks.losses import loss_terms
+from trainrig.training.optimizer import build_optimizer, freeze, frozen_norms
 
 SCHEDULED = ("lr", "momentum", "betas")
+
+
+class Objective(nn.Module):
+    """The loss of a batch. DDP wraps this, so it synchronises a task's own parameters too."""
+
+    def __init__(self, predictor: Predictor, precision: Precision) -> None:
+        super().__init__()
+        self.predictor, self.precision = predictor, precision
+
+    def forward(self, batch: Batch) -> tuple[dict[str, Tensor], float]:
+        """The model runs in the chosen precision, and the loss in 32 bits."""
+        with self.precision.forward_context():
+            output = self.predictor(self.precision.convert_input(batch))
+        return loss_terms(self.predictor.task, self.precision.convert_output(output), batch)
 
 
 class Updater:
@@ -29,13 +45,12 @@ class Updater:
 
     def __init__(self, predictor: Predictor, config: TrainConfig, ranks: Ranks) -> None:
         self.predictor, self.ranks, self.seed = predictor, ranks, config.seed
-        self.task = predictor.task
         self._as_tensor = cache(partial(torch.tensor, device=predictor.device))
         self.clip = config.trainer.gradient_clip
+        freeze(predictor, config.trainer.freeze)
+        self._frozen_norms = frozen_norms(predictor, config.trainer.freeze)
         self.parameters = [p for p in predictor.parameters() if p.requires_grad]
-        self.optimizer = build(
-            config.optimizer, torch.optim.Optimizer, "optimizer", self.parameters
-        )
+        self.optimizer = build_optimizer(predictor, config.optimizer)
 
         device = predictor.device
         self.generator = (
@@ -45,58 +60,72 @@ class Updater:
         )
         if config.trainer.compile:
             predictor.model.compile()
-        self.fabric = _fabric(device, str(config.trainer.precision), ranks)
-        self.precision = self.fabric.strategy.precision
-        # With nothing for them to do, Fabric's wrappers would add a tenth to a small model's step.
+        strategy = _fabric(device, str(config.trainer.precision), ranks).strategy
+        self.precision = strategy.precision
+        self.objective: Any = Objective(predictor, self.precision)
+        if self.parameters:
+            self.objective = strategy.setup_module(self.objective)
+        # With nothing for them to do, the wrappers would add a tenth to a small model's step.
         self.is_plain = ranks.count == 1 and str(config.trainer.precision).startswith("32")
-        self.forward: Any = predictor.forward
-        self.stepper: Any = self.optimizer
-        if not self.is_plain:
-            self.forward, self.stepper = self.fabric.setup(predictor, self.optimizer)
+        self._forward, self._task = predictor.forward, predictor.task
+
+    def start_epoch(self) -> None:
+        self.predictor.train()
+        for norm in self._frozen_norms:
+            norm.eval()
 
     def find_gradients(
         self, step: int, plan: Sequence[np.ndarray], batches: Iterator[Batch]
-    ) -> tuple[float, float]:
-        """This rank's summed loss and count. `batches` yields its `share_of` each of `plan`."""
+    ) -> tuple[dict[str, float], float]:
+        """Return this rank's summed loss terms and their count.
+
+        `batches` yields this rank's `share_of` each entry of `plan`.
+        """
         # Seeded anew at each step, dropout needs no saved state to resume.
         self.generator.manual_seed(zlib.crc32(struct.pack("<3q", self.seed, step, self.ranks.rank)))
         for parameter in self.parameters:
             parameter.grad = None
         weight = self.ranks.count / sum(map(len, plan))  # DDP averages over the ranks.
-        total = count = 0.0
+        totals: dict[str, float] = {}
+        count = 0.0
         for indices in plan:
             batch = next(batches)
             share = len(range(self.ranks.rank, len(indices), self.ranks.count))
             if self.is_plain and share > 1:
-                loss, loss_count = self.task.loss(self.forward(batch), batch)
-                loss.backward(self._as_tensor(weight))
+                terms, terms_count = loss_terms(self._task, self._forward(batch), batch)
+                terms["loss"].backward(self._as_tensor(weight))
             else:
                 with self._syncing(indices is plan[-1]), self._normalising(share):
-                    loss, loss_count = self.task.loss(self.forward(batch), batch)
-                    self.fabric.backward(loss * (weight if share else 0.0))
+                    terms, terms_count = self.objective(batch)
+                    self.precision.backward(terms["loss"] * (weight if share else 0.0), None)
             if share:
-                total, count = total + loss.item(), count + loss_count
-        return total, count
+                count += terms_count
+                for name, term in terms.items():
+                    totals[name] = totals.get(name, 0.0) + term.item()
+        return totals, count
 
-    def apply(self, records: int, count: float) -> None:
-        """Take the step. The gradients are per record so far, and should be per `count`."""
+    def finish_gradients(self, records: int, count: float) -> None:
+        """Turn the gradients from a mean over `records` into one over `count`, and clip them."""
         if count and count != records:
             for parameter in self.parameters:
                 if parameter.grad is not None:
                     parameter.grad *= records / count
+        if not self.is_plain and (scaler := getattr(self.precision, "scaler", None)):
+            scaler.unscale_(self.optimizer)
         if self.clip:
-            if scaler := getattr(self.precision, "scaler", None):
-                scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self.parameters, self.clip)
-        self.stepper.step()
+
+    def step(self) -> None:
+        self.precision.optimizer_step(self.optimizer)
 
     def state(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer.state_dict(), "precision": self.precision.state_dict()}
 
-    def load_state(self, state: dict[str, Any]) -> None:
-        """What the schedule has set by now stays as it is."""
+    def load_state(self, state: dict[str, Any], *, keep_rates: bool) -> None:
+        """With `keep_rates`, what the schedule has set by now overrides the stored values."""
+        keys = SCHEDULED if keep_rates else ()
         groups = self.optimizer.param_groups
-        scheduled = [{key: group[key] for key in SCHEDULED if key in group} for group in groups]
+        scheduled = [{key: group[key] for key in keys if key in group} for group in groups]
         self.optimizer.load_state_dict(state["optimizer"])
         for group, values in zip(self.optimizer.param_groups, scheduled, strict=True):
             group.update(values)
@@ -104,9 +133,7 @@ class Updater:
             self.precision.load_state_dict(state["precision"])
 
     def _syncing(self, is_last: bool) -> Any:
-        if is_last or self.ranks.count == 1:
-            return nullcontext()
-        return self.fabric.no_backward_sync(self.forward)
+        return nullcontext() if is_last or self.ranks.count == 1 else self.objective.no_sync()
 
     def _normalising(self, records: int) -> Any:
         return nullcontext() if records > 1 else _running_statistics(self.predictor)

@@ -8,7 +8,8 @@ from pydantic import NonNegativeFloat
 
 from trainrig.data import Augmentation, Field, Fields, FieldTransform, Record, Transform
 from trainrig.data.field import TEXT, is_missing
-from trainrig.errors import DamagedRecordError, DataError
+from trainrig.errors import ConfigError, DamagedRecordError, DataError
+from trainrig.formatting import suggestion
 
 
 class FillMissing(FieldTransform):
@@ -77,13 +78,22 @@ class Peak(Transform):
 
 
 class AddNoise(Augmentation):
-    """Adds Gaussian noise of standard deviation `std`, in the field's own units."""
+    """Adds Gaussian noise of standard deviation `std`, in the field's own units.
+
+    Whole numbers become floating-point numbers.
+    """
 
     def __init__(self, field: str, std: NonNegativeFloat) -> None:
         self.field, self.std = field, std
 
     def __call__(self, record: Record, fields: Fields, random: np.random.Generator) -> Record:
+        key = "data_loader.args.augment"
+        if self.field not in record:
+            advice = suggestion(self.field, record)
+            raise ConfigError(f"AddNoise finds no field '{self.field}'. {advice}", key)
         values = np.asarray(record[self.field])
-        return {
-            self.field: (values + random.normal(0, self.std, values.shape)).astype(values.dtype)
-        }
+        if values.dtype.kind not in "biuf":
+            raise ConfigError(f"AddNoise needs numbers, and '{self.field}' holds text.", key)
+        noisy = values + random.normal(0, self.std, values.shape)
+        kept = values.dtype if values.dtype.kind == "f" else np.result_type(values, np.float32)
+        return {self.field: noisy.astype(kept)}
