@@ -12,6 +12,7 @@ from trainrig.cli.arguments import PresetParser, as_switch, refuse_bare_data_key
 from trainrig.config.compose import compose_training
 from trainrig.config.factory import build
 from trainrig.config.overrides import parse_overrides
+from trainrig.config.planned import asks_for_plan
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Field, Loader
 from trainrig.data.reader import Reader
@@ -35,7 +36,12 @@ def main(arguments: Sequence[str]) -> int:
     deep = as_switch(take(overrides, "deep"), "deep")
     composition = compose_training(given.config, overrides)
     with composition.naming_files():
-        config = TrainConfig.parse(composition.settings())
+        settings = composition.settings()
+        if asks_for_plan(settings):
+            from trainrig.training.planning import planned
+
+            settings = planned(composition).settings()
+        config = TrainConfig.parse(settings)
         loader = build(config.data_loader, Loader, "data_loader")
         pipeline = _pipeline(loader)
         _show_fields(loader, pipeline)

@@ -17,6 +17,7 @@ from trainrig.cli.arguments import PresetParser, as_switch, peek, refuse_bare_da
 from trainrig.config.compose import chooses_preset, compose_training
 from trainrig.config.factory import require_trust
 from trainrig.config.overrides import parse_overrides
+from trainrig.config.planned import asks_for_plan
 from trainrig.config.reading import read_settings
 from trainrig.config.schema import TrainConfig
 from trainrig.errors import ConfigError
@@ -70,6 +71,10 @@ def train_once(file: Path | None, overrides: list[Override]) -> Folder:
         if run and settings.get("run_dir") and absolute(str(settings["run_dir"])) != run.path:
             raise ConfigError("a resumed run stays in its own folder.", "run_dir")
         config = TrainConfig.parse(settings)
+        if asks_for_plan(settings):
+            from trainrig.training.planning import planned
+
+            config = TrainConfig.parse(planned(composition).settings() | {"trust": config.trust})
         from trainrig.training.job import train
 
         return train(config, run)

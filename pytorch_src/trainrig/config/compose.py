@@ -1,6 +1,6 @@
 """One config from the presets, the `-c` file and the command line, in that order."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -31,6 +31,10 @@ class Composition:
     layers: Sequence[tuple[Path | None, dict[str, Any]]]
     """Each set of settings with its file, lowest first. The command line has no file."""
     interpolate: bool = True
+    preset_count: int = 0
+    """How many of the layers, from the lowest, are presets."""
+    chosen_groups: Collection[str] = ()
+    """The groups whose preset the user named."""
 
     def settings(self) -> dict[str, Any]:
         layers = [layer for _, layer in self.layers]
@@ -72,7 +76,7 @@ def compose_training(file: Path | None, overrides: Sequence[Override]) -> Compos
         # `model=fcn` on the command line must not be undone by the file's other model.
         if _type_of(settings[group]) not in (None, _type_of(chosen.get(group))):
             del settings[group]
-    return Composition([*below, (file, settings), *command_line])
+    return Composition([*below, (file, settings), *command_line], True, len(below), [*choices])
 
 
 def compose_inference(file: Path | None, overrides: Sequence[Override]) -> Composition:
