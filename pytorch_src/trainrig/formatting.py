@@ -33,6 +33,14 @@ def measured(value: float, unit: str = "") -> str:
     return f"{value:.4g} {unit}".strip()
 
 
+def in_bytes(size: float) -> str:
+    """`312 B`, `4.1 MB`."""
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= factor:
+            return f"{size / factor:.1f} {unit}"
+    return f"{size:.0f} B"
+
+
 def inert(text: str) -> str:
     """An apostrophe keeps a spreadsheet from taking text for a formula."""
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

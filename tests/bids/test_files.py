@@ -96,16 +96,26 @@ def test_a_changed_file_and_a_cut_cache_are_inflated_again(tmp_path, cache):
     np.testing.assert_array_equal(read(tmp_path)[0], NOISE[::-1] // 2)
 
 
-def test_over_budget_it_goes_on_and_makes_room_only_from_files_long_unused(tmp_path, cache, caplog):
+def test_a_flipped_bit_in_an_inflated_file_is_a_warning(tmp_path, cache, caplog):
+    save(scan_path(tmp_path, 1), NOISE)
+    in_processes(lambda: read(tmp_path))
+    content = bytearray(inflated(cache)[0].read_bytes())
+    content[1000] ^= 1
+    inflated(cache)[0].write_bytes(content)
+    np.testing.assert_array_equal(read(tmp_path)[0], NOISE)
+    assert "is damaged" in caplog.text
+
+
+def test_over_budget_it_goes_on_and_makes_room_only_from_earlier_runs(tmp_path, cache, caplog):
     for study, number in np.ndindex(2, 4):
         save(scan_path(tmp_path / str(study), number), NOISE + number)
-    expected = [NOISE + number for number in range(4)]
-    np.testing.assert_array_equal(read(tmp_path / "0", cache_gb=50e-6), expected)
+    in_processes(lambda: read(tmp_path / "0", cache_gb=50e-6))
     first = inflated(cache)
     assert len(first) == 2
-    assert caplog.text.count("inflated at every read") == 1
-    os.utime(first[0], (time.time() - 2 * 86400,) * 2)
+    os.utime(first[0], (time.time() - 86400,) * 2)
+    expected = [NOISE + number for number in range(4)]
     np.testing.assert_array_equal(read(tmp_path / "1", cache_gb=50e-6), expected)
+    assert caplog.text.count("inflated at every read") == 1
     assert len(inflated(cache)) == 2
     assert set(inflated(cache)) & set(first) == {first[1]}
 

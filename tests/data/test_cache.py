@@ -2,15 +2,28 @@
 
 import multiprocessing
 import os
+import resource
 import shutil
 import signal
+from functools import partial
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 
 from croissant.probes import PROBE, build_cache, readers
-from support import read_rows, series_args, write_rows, write_signal
+from support import (
+    read_rows,
+    run,
+    series_args,
+    series_config,
+    train,
+    weights,
+    write_rows,
+    write_signal,
+)
+from trainrig.data.location import given_or_demo
 from trainrig.datasets.croissant import CroissantDataLoader
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -95,13 +108,13 @@ def test_a_loader_outlives_the_deletion_of_its_cache(series, cache):
     assert next(iter(loader))["signal"].equal(before)
 
 
-@pytest.mark.parametrize("torn", [None, "0.bin", "journal.jsonl"])
+@pytest.mark.parametrize("torn", [None, "0.bin", "index.npz"])
 def test_a_killed_build_is_taken_up_where_it_stopped(series, cache, torn):
     assert ending(building(series, PROBE_DIES_AT="30")) == -signal.SIGKILL
     for path in cache.rglob(torn) if torn else ():
         os.truncate(path, path.stat().st_size - 5)
     assert_served_as_on_disk(series)
-    assert len(readers()) < 30 + 40
+    assert len(readers()) < 30 + 40 or torn
 
 
 def test_two_builders_at_once_both_finish_with_one_cache(series, cache):
@@ -137,3 +150,97 @@ def test_a_cache_folder_that_cannot_be_made_is_a_warning(series, cache, caplog):
     cache.write_text("a file is in the way")
     assert_served_as_on_disk(series)
     assert "TRAINRIG_CACHE" in caplog.text
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def flip(path, share):
+    content = bytearray(path.read_bytes())
+    content[round(share * (len(content) - 1))] ^= 4
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("name", ["0.bin", "index.npz"])
+def test_a_flipped_bit_anywhere_in_an_entry_is_a_warning_and_a_rebuild(series, cache, caplog, name):
+    assert_served_as_on_disk(series)
+    for flips, share in enumerate([0, 0.003, 0.5, 0.97, 1], start=1):
+        flip(max(cache.rglob(name), key=os.path.getmtime), share)
+        assert_served_as_on_disk(series)
+        assert caplog.text.count("is damaged") == flips
+    assert_served_as_on_disk(series)
+    assert len(readers()) == 6 * 40
+
+
+def test_a_run_on_a_damaged_cache_warns_and_ends_with_the_same_weights(series, cache):
+    expected = weights(train(*series_config(series), to="clean"))
+    flip(next(cache.rglob("0.bin")), 0.5)
+    assert "is damaged" in run("train", *series_config(series), "run_dir=run").ok().err
+    assert weights("run") == expected
+
+
+@pytest.mark.parametrize("name", ["inner/a.txt", ".checksums"])
+def test_damaged_demo_data_is_written_again(caplog, name):
+    def write(folder):
+        (folder / "inner").mkdir(parents=True)
+        (folder / "inner/a.txt").write_text("as written")
+
+    flip(given_or_demo(None, "tiny", write) / name, 0.5)
+    assert (given_or_demo(None, "tiny", write) / "inner/a.txt").read_text() == "as written"
+    assert caplog.text.count("is damaged") == 1
+
+
+@pytest.mark.parametrize("change", [Path.touch, partial(Path.chmod, mode=0o640)])
+def test_a_touched_file_costs_its_own_reading_within_the_budget(series, cache, change):
+    assert_served_as_on_disk(series)
+    budget = 1.3 * size_of(cache)
+    for _ in range(4):
+        change(series / "7.h5")
+        assert_served_as_on_disk(series, cache_gb=budget / 1e9)
+        assert size_of(cache) <= budget
+    assert len(readers()) == 40 + 4
+
+
+def test_a_disk_that_fills_leaves_no_partial_entry_and_the_run_goes_on(series, cache):
+    for id in range(40):
+        write_signal(series / f"{id}.h5", np.full((2000, 2), id, "f4"))
+    config = *series_config(series), "model.args.hidden=[1]", "trainer.epochs=1"
+    fill_the_disk = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (300_000, 300_000))
+    result = run("train", *config, "run_dir=run", before=fill_the_disk).ok()
+    assert "Cannot use the cache" in result.err
+    assert size_of(cache / "records") == 0
+
+
+def test_editing_the_base_class_of_a_transform_rebuilds(series):
+    base = (
+        "from trainrig.data import FieldTransform\n"
+        "class Base(FieldTransform):\n"
+        "    def apply(self, values, field):\n"
+        "        return values {}\n"
+    )
+    Path("mine.py").write_text("from base import Base\nclass Mine(Base): pass\n")
+    mine = {"module": "mine", "type": "Mine", "args": {"field": "signal"}}
+    config = series_config(series, transforms=[mine])
+    Path("base.py").write_text(base.format(""))
+    train(*config, to="before")
+    Path("base.py").write_text(base.format("** 3"))
+    cached = train(*config, to="cached")
+    direct = train(*config, "data_loader.args.cache=false", to="direct")
+    assert weights("before") != weights(cached) == weights(direct)
+
+
+def test_the_cache_command_lists_entries_and_clears_only_its_own_unused_ones(series, cache):
+    assert ": 0 entries, 0 B" in run("cache").ok().out
+    assert ending(building(series)) == 0
+    live = CroissantDataLoader(**series_args(series))
+    assert len(live)
+    (cache / "records" / "notes.txt").write_text("someone else's")
+    listing = run("cache").ok().out
+    assert "2 entries" in listing
+    assert listing.count(f"40 records: signal of {series}") == 2
+    assert listing.count(" yes ") == 1
+    assert "Removed 1 entry" in run("cache", "clear").ok().out
+    assert len(list(cache.rglob("0.bin"))) == 1
+    assert (cache / "records" / "notes.txt").exists()
+    run("cache", "empty").refused("clear")

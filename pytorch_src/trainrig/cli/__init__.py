@@ -24,6 +24,7 @@ COMMANDS = {
     "verify": "repeat a run or an inference, and say what has changed",
     "compare": "set runs side by side",
     "export": "write a trained model as ONNX",
+    "cache": "show the cache's size and entries, or clear it",
 }
 _OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|MemoryError")
 

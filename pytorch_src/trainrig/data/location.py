@@ -1,10 +1,9 @@
 """Where a loader's data is: in `data_dir`, else in `./data`, else synthetic and in the cache."""
 
-import shutil
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
-from trainrig.data.cache.folder import cached
+from trainrig.data.cache.files import cached_folder
 from trainrig.data.options import ARGS
 from trainrig.errors import ConfigError, DataError
 from trainrig.io.files import absolute, cache_root
@@ -19,7 +18,7 @@ DATA_DIR_KEY = f"{ARGS}.data_dir"
 def given_or_demo(
     data_dir: str | Path | None, demo_name: str, write_demo: Callable[[Path], None]
 ) -> Path:
-    """The path to read, which need not exist if it was given. `demo_name` carries a version."""
+    """Return the path to read, which need not exist if given. `demo_name` carries a version."""
     demo = cache_root() / "demo" / demo_name
     given = absolute("data" if data_dir is None else data_dir)
     # A run stores the demo's path, and must go on working after the cache is deleted.
@@ -28,11 +27,10 @@ def given_or_demo(
 
     def write(partial: Path) -> None:
         log.info(f"Writing synthetic demo data to {demo}")
-        shutil.rmtree(partial, ignore_errors=True)
         write_demo(partial)
 
     try:
-        cached(demo, Path.stat, write)
+        cached_folder(demo, write)
     except OSError as error:
         raise ConfigError(
             f"it is unset, and demo data cannot be written to {demo} ({error.strerror}). "

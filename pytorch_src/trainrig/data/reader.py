@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from trainrig.data.cache.keys import CacheKey
 from trainrig.data.field import Record
 from trainrig.data.recipe import Pipeline
 from trainrig.data.source import Source
@@ -27,9 +28,13 @@ class Prepared:
     digest: str = ""
     damage: str | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in self.values.values())
+
 
 def digest_of(values: Iterable[object]) -> str:
-    """Equal for equal values: a scalar's storage type and an array's byte order do not count."""
+    """Return a digest of `values`, in which a scalar's type and the byte order do not count."""
     digest = hashlib.sha256()
     for value in values:
         array = np.asarray(value)
@@ -59,21 +64,24 @@ class Reader:
             return [Prepared({}, damage=f"{self.source.locate(indices[0])}: {damage}")]
         return [self._prepare(*pair, names) for pair in zip(indices, raw, strict=True)]
 
-    def cache_key(self, indices: Sequence[int]) -> str | None:
-        """Changes whenever the prepared records could. None if the source cannot tell."""
-        stamps = self.source.stamps(indices)
+    def cache_key(self, indices: Sequence[int]) -> CacheKey | None:
+        """Return what names these records in the cache, or None if the source has no stamps."""
+        source, pipeline = self.source, self.pipeline
+        stamps = source.stamps(indices)
         if stamps is None:
             return None
-        steps = [transform for transform, _ in self.pipeline.steps]
-        columns = [name for name in self.pipeline.raw if name in self.source.columns]
-        parts = [
-            [self.source.location, self.source.identity(), self.source.ids[indices].tolist()],
-            list(stamps),
-            [self.pipeline.raw, self.pipeline.fields, self.pipeline.signature],
-            digest_of(self.source.columns[name][indices] for name in columns),
-            [_code_digest(type(part)) for part in (self.source, *steps)],
+        if len(stamps) != len(indices):  # They cannot be told apart, so each record gets them all.
+            stamps = [digest_of([repr([list(indices), list(stamps)])])] * len(indices)
+        columns = [source.columns[name][indices] for name in pipeline.raw if name in source.columns]
+        if columns:
+            stamps = list(zip(stamps, *(column.tolist() for column in columns), strict=True))
+        settings = [
+            [source.location, source.identity()],
+            [pipeline.raw, pipeline.fields, pipeline.signature],
+            _code_digests([source, *(transform for transform, _ in pipeline.steps)]),
         ]
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+        about = f"{', '.join(pipeline.fields)} of {source.location or type(source).__name__}"
+        return CacheKey.of(settings, about, source.ids[indices].tolist(), stamps)
 
     def _prepare(self, index: int, raw: Record, names: list[str]) -> Prepared:
         columns = self.source.columns
@@ -86,8 +94,13 @@ class Reader:
         return Prepared(values, digest_of(read) if any(map(np.size, read)) else "")
 
 
-def _code_digest(cls: type) -> str:
-    """Editing a source's or a transform's module must not leave its old output in use."""
+def _code_digests(parts: Iterable[object]) -> list[str]:
+    """Return a digest of each file that defines the class of one of `parts`, or a base of it."""
+    classes = [cls for part in parts for cls in type(part).__mro__]
+    return [_digest_of_file(cls) for cls in dict.fromkeys(classes)]
+
+
+def _digest_of_file(cls: type) -> str:
     try:
         return hashlib.sha256(Path(inspect.getfile(cls)).read_bytes()).hexdigest()
     except (TypeError, OSError):

@@ -1,17 +1,20 @@
 """Worker processes. They only execute the batch plan that the parent hands them."""
 
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from trainrig.data.batch import Batch
-from trainrig.errors import TrainrigError
+from trainrig.errors import ConfigError, TrainrigError
+from trainrig.formatting import listed
 
 Fetch = Callable[[np.ndarray, int], Batch]
 """Makes the batch for some indices in some epoch."""
@@ -26,6 +29,10 @@ class Workers:
         self._jobs: list[tuple[np.ndarray, int]] = []
         self._busy = False
         self._arguments = (fetch, count, start_method)
+        context = process_context(start_method)
+        is_ending = context.RawValue("b")
+        # This runs before multiprocessing ends the workers with SIGTERM at exit.
+        multiprocessing.util.Finalize(self, setattr, (is_ending, "value", 1), exitpriority=0)
         with warnings.catch_warnings(action="ignore"):  # More workers than cores is a fair choice.
             self._loader = torch.utils.data.DataLoader(
                 _Jobs(fetch),  # type: ignore[arg-type, var-annotated]
@@ -34,8 +41,8 @@ class Workers:
                 collate_fn=_unchanged,
                 num_workers=count,
                 persistent_workers=True,
-                multiprocessing_context=start_method,
-                worker_init_fn=_start,
+                multiprocessing_context=context,
+                worker_init_fn=partial(_start, is_ending),
                 generator=torch.Generator(),  # Otherwise each epoch draws from the global one.
             )
 
@@ -54,6 +61,30 @@ class Workers:
                 yield result
         finally:
             self._busy = False
+
+
+def process_context(start_method: str | None) -> Any:
+    """Return multiprocessing's context for `start_method`, or for the platform's default."""
+    available = multiprocessing.get_all_start_methods()
+    if start_method not in (None, *available):
+        raise ConfigError(
+            f"this platform cannot start processes by {start_method}. It has: {listed(available)}.",
+            "data_loader.args.start_method",
+        )
+    return multiprocessing.get_context(start_method)
+
+
+def become_worker(on_terminate: Callable[[], None]) -> None:
+    """Leave stop signals to the parent, which needs its workers to come to an orderly stop.
+
+    A terminal and a scheduler both send them to every process. SIGTERM is also how the parent
+    ends a worker, so `on_terminate` decides what follows it.
+    """
+    for name in ("SIGINT", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda number, frame: on_terminate())
+    die_with_parent()
 
 
 def die_with_parent() -> None:
@@ -83,10 +114,5 @@ def _unchanged(result: Any) -> Any:
     return result
 
 
-def _start(worker: int) -> None:
-    # A stop signal sent to the whole process group is for the parent, which still needs its
-    # workers to finish the step. In a group of their own, they do not get it.
-    if hasattr(os, "setpgid"):
-        os.setpgid(0, 0)
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    die_with_parent()
+def _start(is_ending: Any, worker: int) -> None:
+    become_worker(lambda: os._exit(0) if is_ending.value else None)

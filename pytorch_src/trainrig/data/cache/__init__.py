@@ -1,1 +1,1 @@
-"""Prepared records on disk: the cache folder, the columnar store, and filling it."""
+"""The cache: its folder and budget, the columnar store of prepared records, and filling it."""

@@ -1,108 +1,159 @@
-"""The cache folder. An entry is made once under a lock, is whole or absent, and expires unused.
+"""The cache folder: its entries, its budget, and removing the least recently used.
 
-Its shelves are `records` (stores), `unpacked` (inflated files) and `demo` (synthetic data).
+Its shelves are `records` (stores), `unpacked` (inflated files) and `demo` (synthetic data). An
+entry is a file or folder on a shelf with a `.lock` file beside it. Nothing else is ever removed.
 """
 
-import errno
+import math
 import os
 import shutil
 import time
-import zipfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import IO, TypeVar
 
 from filelock import FileLock
 
+from trainrig.data.cache.leases import folder_lock, held, hold
 from trainrig.io.files import cache_root
 
-T = TypeVar("T")
-DAY = 86400
-DAYS_KEPT_UNUSED = 30
-_BROKEN = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
+SHELVES = ("records", "unpacked", "demo")
+SECONDS_KEPT_UNUSED = 30 * 86400
 
 
-def cached(entry: Path, open_entry: Callable[[Path], T], fill: Callable[[Path], object]) -> T:
-    """Open `entry`, a file or folder on a shelf. If that fails, `fill` first makes it anew.
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    """Its path from the cache's root, such as `demo/rddac-1`."""
+    size: int
+    """In bytes, with those that a live process has reserved for it."""
+    used: float
+    """When it was last opened, in seconds since 1970."""
+    is_live: bool
 
-    `fill` is given another path, where it finds whatever an earlier, killed `fill` had written.
+    @property
+    def path(self) -> Path:
+        return cache_root() / self.name
+
+
+@contextmanager
+def locked(entry: Path) -> Iterator[None]:
+    """Have `entry` to this process alone, safe from removal, and note that it was used."""
+    with folder_lock():
+        let_go = hold(entry)
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{entry}.lock"):
+            with suppress(OSError):
+                os.utime(entry)
+            yield
+    finally:
+        let_go()
+
+
+def reserve(
+    entry: Path, size: int, budget: float, *, spare_since: float = math.inf
+) -> Callable[[], None] | None:
+    """Make room for `entry` to have `size` bytes, in a folder of at most `budget` bytes.
+
+    Returns the function that ends the reservation, or None if there can be no room. The rest of
+    the folder is brought within the budget either way. Entries used after `spare_since` stay.
     """
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{entry}.lock"):
-        with suppress(OSError):
-            os.utime(entry)
-        with suppress(*_BROKEN):
-            return open_entry(entry)
-        _remove(entry)
-        for days, path in _entries(entry.parent):
-            if days > DAYS_KEPT_UNUSED:
-                _evict(path)
-        partial = Path(f"{entry}.partial")
-        fill(partial)
-        return open_entry(partial.replace(entry))
+    with folder_lock():
+        entries, name = _entries(), entry.relative_to(cache_root()).as_posix()
+        others = [other for other in entries if other.name != name]
+        total, taken = (sum(each.size for each in part) for part in (entries, others))
+        limit = budget
+        if taken + size > total:
+            limit = min(budget, (total + shutil.disk_usage(cache_root()).free) / 2)
+        idle = [other for other in others if not other.is_live and other.used < spare_since]
+        fits = taken - sum(other.size for other in idle) + size <= limit
+        allowed = limit - size if fits else budget
+        for other in idle:
+            if taken > allowed or time.time() - other.used > SECONDS_KEPT_UNUSED:
+                _evict(other.path)
+                taken -= other.size
+        return hold(entry, size) if fits else None
 
 
-def cached_file(
-    key: str, size: int, write: Callable[[IO[bytes]], None], cache_gb: float
-) -> Path | None:
-    """The unpacked file of `size` bytes for `key`, which `write` fills the first time.
+def list_entries() -> list[Entry]:
+    """Return all entries, least recently used first."""
+    if not cache_root().exists():
+        return []
+    with folder_lock():
+        return [entry for entry in _entries() if entry.size]
 
-    None if the cache cannot be written, or if its unpacked files would pass `cache_gb`.
-    """
 
-    def whole(path: Path) -> Path:
-        if path.stat().st_size != size:
-            raise EOFError
-        return path
+def clear() -> list[Entry]:
+    """Remove every entry that no live process uses, and return those that are gone."""
+    if not cache_root().exists():
+        return []
+    with folder_lock():
+        idle = [entry for entry in _entries() if not entry.is_live]
+        for entry in idle:
+            _evict(entry.path)
+    return [entry for entry in idle if entry.size and not entry.path.exists()]
 
-    def fill(partial: Path) -> None:
-        try:
-            with FileLock(f"{partial.parent}.lock"):
-                _make_room(partial.parent, size, cache_gb * 1e9)
-                partial.touch()
-                os.truncate(partial, size)  # Other processes count it from now on.
-            with partial.open("r+b") as file:
-                write(file)
-                file.flush()
-                os.fsync(file.fileno())
-        except BaseException:
-            partial.unlink(missing_ok=True)
-            raise
 
+def partial_of(entry: Path) -> Path:
+    """Return where `entry` is written, until it is whole."""
+    return Path(f"{entry}.partial")
+
+
+def remove(path: Path) -> None:
+    """Remove a file or folder, as far as that is possible."""
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
-        return cached(cache_root() / "unpacked" / f"{key}.bin", whole, fill) if cache_gb else None
-    return None
-
-
-def _make_room(shelf: Path, size: int, budget: float) -> None:
-    """Files used within a day stay: shuffled epochs would otherwise evict what they need next."""
-    held = [(days, path, path.stat().st_size) for days, path in _entries(shelf) if path.exists()]
-    used = sum(taken for _, _, taken in held)
-    budget = min(budget, (used + shutil.disk_usage(shelf).free) / 2)
-    for days, path, taken in held:
-        if days > 1 and size <= budget < used + size:
-            _evict(path)
-            used -= taken
-    if used + size > budget:
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
-def _entries(shelf: Path) -> list[tuple[float, Path]]:
-    """Each entry with the days since its last use, longest unused first."""
-    found = []
-    for path in shelf.iterdir():
-        with suppress(OSError):  # Another process has just renamed or removed it.
-            if path.suffix != ".lock":
-                found.append(((time.time() - path.stat().st_mtime) / DAY, path))
-    return sorted(found, reverse=True)
+        path.unlink()
 
 
 def _evict(entry: Path) -> None:
-    _remove(entry)
-    _remove(Path(f"{entry}.lock"))
-
-
-def _remove(path: Path) -> None:
+    # Renamed first, so that a kill leaves no half of an entry to be taken for a damaged one.
+    remove(partial_of(entry))
     with suppress(OSError):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        entry.rename(partial_of(entry))
+    remove(partial_of(entry))
+    if not (entry.exists() or partial_of(entry).exists()):
+        remove(Path(f"{entry}.lock"))
+
+
+def _entries() -> list[Entry]:
+    reserved: dict[str, int] = {}
+    for path, size in held().items():
+        name = "/".join(path.split("/")[:2])
+        reserved[name] = max(reserved.get(name, 0), size)
+    entries = []
+    for shelf in SHELVES:
+        found = {item.name: item for item in _scan(cache_root() / shelf)}
+        for base in (name.removesuffix(".lock") for name in found if name.endswith(".lock")):
+            name, size, used = f"{shelf}/{base}", 0, 0.0
+            for item in filter(None, (found.get(base), found.get(f"{base}.partial"))):
+                with suppress(OSError):  # Its process has just renamed it.
+                    used = max(used, item.stat().st_mtime)
+                    is_fixed = shelf == "demo" and item.name == base
+                    size += _fixed_size(item.path, used) if is_fixed else _size(item)
+            entries.append(Entry(name, max(size, reserved.get(name, 0)), used, name in reserved))
+    return sorted(entries, key=lambda entry: entry.used)
+
+
+def _scan(folder: str | Path) -> list[os.DirEntry[str]]:
+    with suppress(OSError), os.scandir(folder) as items:
+        return list(items)
+    return []
+
+
+def _size(item: os.DirEntry[str]) -> int:
+    if item.is_dir(follow_symlinks=False):
+        return sum(map(_size, _scan(item.path)))
+    with suppress(OSError):
+        return item.stat(follow_symlinks=False).st_size
+    return 0
+
+
+@lru_cache(64)
+def _fixed_size(folder: str, used: float) -> int:
+    """Demo data does not change, and has too many files to count at each reservation."""
+    return sum(map(_size, _scan(folder)))
