@@ -190,7 +190,7 @@ def test_the_manuals_task_learns_and_predicts_in_the_targets_units(series):
     assert list(read_rows(out / "predictions.csv")[0]) == ["id", "prediction"]
 
     Path("huber.py").write_text(Path("huber.py").read_text().replace('score = "mae"', ""))
-    run("train", *config).refused("task", "`score`")
+    assert "Score: loss" in run("train", *config).ok().out
 
 
 def test_the_manuals_transform_is_applied_and_a_later_edit_is_noticed(series):

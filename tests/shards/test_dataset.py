@@ -302,3 +302,12 @@ def test_the_library_does_not_import_torch(dataset):
     )
     printed = subprocess.check_output([sys.executable, "-c", script, dataset.url], text=True)
     assert printed == "50 False\n"
+
+
+def test_ranks_divide_a_stream_and_take_the_same_steps(dataset):
+    streams = [dataset.shuffled(batch_size=4, seed=1, rank=r, world_size=3) for r in range(3)]
+    assert [len(list(stream)) for stream in streams] == [len(streams[0])] * 3 == [5] * 3
+    shares = [numbers(dataset.ordered(rank=rank, world_size=2)) for rank in range(2)]
+    assert shares == [list(range(0, 50, 2)), list(range(1, 50, 2))]
+    with pytest.raises(ConfigError, match="seed"):
+        dataset.shuffled(rank=0, world_size=2)

@@ -27,7 +27,7 @@ FORMATS = {
         "nps_hits",
         demo="trainrig.datasets.nps.demo",
         packages=("sklearn", "torch_geometric"),
-        dialect="trainrig.datasets.nps.dialect",
+        dialect="trainrig.datasets.nps.compat.dialect",
         dialect_keys=("arch", "n_gpu", "save_dir", "model_pth", "inference"),
     ),
     "atomic": Format(

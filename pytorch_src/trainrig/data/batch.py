@@ -120,6 +120,12 @@ def to_numpy(values: Any) -> np.ndarray:
     return values.detach().cpu().numpy() if hasattr(values, "detach") else values
 
 
+def offsets_of(field: Field, batch: Batch) -> np.ndarray:
+    """Return where each record starts in a ragged field. A PyG batch has `ptr` for its nodes."""
+    key = f"{field.name}_offsets"
+    return to_numpy(batch["ptr" if key not in batch and field.level == "node" else key])
+
+
 def valid_of(field: Field, batch: Batch) -> Any:
     """The field's mask with axes added to broadcast against it, or None if it has none."""
     name = field.mask if field.mask and field.mask in batch else f"{field.name}_mask"

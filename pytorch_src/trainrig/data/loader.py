@@ -14,7 +14,7 @@ from trainrig.config.schema import Spec
 from trainrig.data.batch import Batch, Gathered, collate_fields, stack
 from trainrig.data.field import Fields, has_volumes
 from trainrig.data.options import ARGS, LoaderOptions
-from trainrig.data.plan import epoch_order, in_batches
+from trainrig.data.plan import EpochPlan, in_batches
 from trainrig.data.recipe import Recipe
 from trainrig.data.records import Records, prepare
 from trainrig.data.selection import Selection, select
@@ -166,14 +166,8 @@ class Loader:
         """The source's indices for each batch of this epoch. Repeat n adds n * len(source)."""
         options = self.options
         entries = np.add.outer(self.indices, np.arange(self._repeats) * len(self.source)).ravel()
-        order = epoch_order(
-            len(entries),
-            shuffle=options.shuffle,
-            seed=options.seed,
-            epoch=self.epoch,
-            block=options.shuffle_block,
-        )
-        return in_batches(entries[order], self._batch_size)
+        plan = EpochPlan(len(entries), self._batch_size, options.shuffle, options.shuffle_block)
+        return in_batches(entries[plan.positions(options.seed, self.epoch)], plan.batch_size)
 
     def batches(self, plan: Sequence[np.ndarray]) -> Iterator[Batch]:
         """The batch for each entry of `plan`."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainrig.data import Batch, Field
-from trainrig.data.batch import to_numpy
+from trainrig.data.batch import offsets_of
 from trainrig.formatting import counted, listed, measured
 from trainrig.scalers.base import samples_of
 
@@ -81,8 +81,7 @@ def _extremes(described: Field, batch: Batch) -> tuple[np.ndarray, np.ndarray, n
     """Each record's lowest and highest value and its peak, as (records, channels)."""
     values, channels = samples_of(described, batch), described.channel_count
     if described.level in ("node", "edge"):
-        key = f"{described.name}_offsets"
-        offsets = to_numpy(batch["ptr" if key not in batch and described.level == "node" else key])
+        offsets = offsets_of(described, batch)
         filled = np.diff(offsets) > 0
         starts = offsets[:-1][filled] * (values.size // channels // max(1, offsets[-1]))
         low, high = np.full((2, len(batch.ids), channels), np.nan)

@@ -17,15 +17,6 @@ from trainrig.scalers.base import Scaler
 SMALLEST_SCALE = 1e-6
 
 
-class Unscaled(Scaler):
-    """Values as they are, in their own type."""
-
-    has_range = False
-
-    def forward(self, batch: Batch) -> Tensor:
-        return batch[self.field.name]
-
-
 class Elements(Scaler):
     """Atomic numbers as they are. One that no training structure had is an error."""
 

@@ -40,6 +40,15 @@ class Scaler(nn.Module, ABC):
         raise NotImplementedError
 
 
+class Unscaled(Scaler):
+    """Values as they are, in their own type: labels, indices and whatever else is no quantity."""
+
+    has_range = False
+
+    def forward(self, batch: Batch) -> Tensor:
+        return batch[self.field.name]
+
+
 def samples_of(field: Field, batch: Batch, per_row: bool = False) -> np.ndarray:
     """A field as float64 (samples, channels) or (samples, rows, channels); NaN if masked."""
     values, valid = to_numpy(batch[field.name]).astype(float), valid_of(field, batch)

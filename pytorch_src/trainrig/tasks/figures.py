@@ -80,22 +80,28 @@ def confusion_matrix(true: np.ndarray, predicted: np.ndarray, field: Field) -> C
 
     side = 3.4 + 0.16 * len(shown)
     figure, axes = new_axes(side + 0.6, side)
-    # Shaded by count, a rare class's row would be blank however well the model does on it.
-    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    for (row, column), count in np.ndenumerate(matrix):
-        colour = "white" if shares[row, column] > 0.5 else "black"
-        axes.text(column, row, str(count or ""), ha="center", va="center", color=colour)
-    axes.set_xticks(range(len(shown)), _ticks(labels[shown]), rotation=45, ha="right")
-    axes.set_yticks(range(len(shown)), _ticks(labels[shown]))
+    draw_confusion(axes, matrix, _ticks(labels[shown]))
     axes.set_xlabel(with_unit(f"predicted {field.name}", field.unit))
     axes.set_ylabel(with_unit(f"true {field.name}", field.unit))
-    axes.grid(False)
     part = (
         f" Only the {len(shown)} commonest classes are shown." if len(shown) < len(labels) else ""
     )
     caption = f"Records off the diagonal are misclassified. Shading is by share of the row.{part}"
     return Chart("Confusion matrix", caption, figure)
+
+
+def draw_confusion(axes: Axes, matrix: np.ndarray, labels: Sequence[str]) -> None:
+    """Draw counts with the true class in rows and the predicted one in columns."""
+    # Shaded by count, a rare class's row would be blank however well the model does on it.
+    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    for (row, column), count in np.ndenumerate(matrix):
+        text = f"{count:,}\n{shares[row, column]:.1%}" if len(matrix) == 2 else str(count or "")
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, text, ha="center", va="center", color=colour)
+    axes.set_xticks(range(len(labels)), labels, rotation=45, ha="right")
+    axes.set_yticks(range(len(labels)), labels)
+    axes.grid(False)
 
 
 def roc_curves(curves: Sequence[tuple[object, np.ndarray, float]], of: int, field: Field) -> Chart:

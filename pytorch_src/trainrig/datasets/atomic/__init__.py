@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from trainrig.datasets.atomic.loader import AtomicDataLoader
     from trainrig.datasets.atomic.neighbors import Neighbors
     from trainrig.models.potential import Potential
-    from trainrig.scalers.atomic import Elements, ForceScale, ReferenceEnergies, Unscaled
+    from trainrig.scalers.atomic import Elements, ForceScale, ReferenceEnergies
+    from trainrig.scalers.base import Unscaled
     from trainrig.tasks.energy import EnergyAndForces
 
 __all__ = [
@@ -67,7 +68,7 @@ __getattr__ = lazy_names(
     Reader=".compat.reader",
     ReaderProtocol=".compat.reader",
     ReferenceEnergies="trainrig.scalers.atomic",
-    Unscaled="trainrig.scalers.atomic",
+    Unscaled="trainrig.scalers.base",
     ZarrArrayConfig=".compat.layout",
     ZarrWriteConfig=".compat.layout",
 )

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 from ase.data import chemical_symbols
 from pydantic import PositiveFloat
 
 from trainrig.config.schema import Spec
 from trainrig.data import Batch, Loader, Ragged
 from trainrig.data.batch import Gathered, collate_fields
+from trainrig.data.graphs import graph_of_each_node, joined_edges
 from trainrig.data.location import DATA_DIR_KEY, given_or_demo
 from trainrig.data.plan import in_batches
 from trainrig.datasets.atomic.demo import DEMO_NAME, write_demo
@@ -63,10 +63,9 @@ class AtomicDataLoader(Loader):
                 raise ConfigError(
                     f"with '{name}', name atomic_numbers too.", "data_loader.args.inputs"
                 )
-            firsts = np.repeat(atoms.offsets[:-1], 2 * np.diff(pairs.offsets)).reshape(-1, 2)
-            gathered[name] = Ragged(pairs.values + firsts, pairs.offsets)
+            gathered[name] = Ragged(joined_edges(pairs, atoms.offsets), pairs.offsets)
         if isinstance(atoms, Ragged):
-            gathered["batch_idx"] = np.repeat(np.arange(len(ids)), np.diff(atoms.offsets))
+            gathered["batch_idx"] = graph_of_each_node(atoms.offsets)
         return collate_fields(ids, gathered)
 
     @staticmethod

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from trainrig.data.graphs import edge_shifts
 from trainrig.data.rows import Rows, pointers
 from trainrig.datasets.atomic.schema import NEIGHBORS
 from trainrig.errors import DataError
@@ -153,8 +154,8 @@ def implied_rows(pack: Packed, name: str, level: str) -> int:
 
 
 def _steps(per_sample: np.ndarray, edges: np.ndarray, like: Any) -> Any:
-    """(edges, 2), and not a column: broadcasting over rows of two is several times slower."""
-    steps = np.repeat(per_sample, 2 * edges).reshape(-1, 2)
+    """Return `edge_shifts` as an array or a tensor, whichever `like` is."""
+    steps = edge_shifts(per_sample, edges)
     if isinstance(like, np.ndarray):
         return steps
     import torch

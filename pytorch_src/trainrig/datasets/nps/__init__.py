@@ -5,19 +5,19 @@ Torch, PyG and scikit-learn are imported only by the names that need them.
 
 from typing import TYPE_CHECKING
 
-from trainrig.datasets.nps.detector import NCOLS, NROWS, NTIME
 from trainrig.lazy import lazy_names
+from trainrig.tasks.condensation.detector import NCOLS, NROWS, NTIME
 
 if TYPE_CHECKING:
     from trainrig.datasets.nps.batches import TorchGraphBatch
-    from trainrig.datasets.nps.clustering import cluster_hits
-    from trainrig.datasets.nps.dataset import NPSDataset
+    from trainrig.datasets.nps.compat.dataset import NPSDataset
     from trainrig.datasets.nps.downsampling import DownsampleNoise
     from trainrig.datasets.nps.loader import NPSDataLoader
-    from trainrig.datasets.nps.loss import condensation_terms
     from trainrig.datasets.nps.scaling import HitScaler, LabelScaler
-    from trainrig.datasets.nps.task import ObjectCondensation
     from trainrig.models.gravnet import HitGnnOcModel
+    from trainrig.tasks.condensation.clustering import cluster_hits
+    from trainrig.tasks.condensation.loss import condensation_terms
+    from trainrig.tasks.condensation.task import ObjectCondensation
 
 __all__ = [
     "NCOLS",
@@ -42,9 +42,9 @@ __getattr__ = lazy_names(
     HitScaler=".scaling",
     LabelScaler=".scaling",
     NPSDataLoader=".loader",
-    NPSDataset=".dataset",
-    ObjectCondensation=".task",
+    NPSDataset=".compat.dataset",
+    ObjectCondensation="trainrig.tasks.condensation.task",
     TorchGraphBatch=".batches",
-    cluster_hits=".clustering",
-    condensation_terms=".loss",
+    cluster_hits="trainrig.tasks.condensation.clustering",
+    condensation_terms="trainrig.tasks.condensation.loss",
 )

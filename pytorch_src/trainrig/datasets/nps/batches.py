@@ -7,11 +7,9 @@ from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self, cast
 
-import numpy as np
-
 from trainrig.data import Ragged
 from trainrig.data.batch import Gathered
-from trainrig.errors import DamagedRecordError
+from trainrig.data.graphs import graph_of_each_node, joined_edges, node_offsets
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -97,14 +95,8 @@ def _tensors(ids: Sequence[int | str], gathered: Gathered) -> dict[str, Any]:
 
     fields = cast(dict[str, Ragged], gathered)
     arrays = {name: field.values for name, field in fields.items()}
-    nodes = [field.offsets for name, field in fields.items() if not name.startswith("edge_")]
-    ptr = nodes[0]
-    for offsets in nodes[1:]:
-        if offsets.tobytes() != ptr.tobytes():
-            id = ids[np.flatnonzero(offsets != ptr)[0] - 1]
-            raise DamagedRecordError(f"The arrays of event {id} differ in their number of hits.")
+    ptr = node_offsets([f for name, f in fields.items() if not name.startswith("edge_")], ids)
     if edges := fields.get("edge_index"):
-        shifts = ptr[:-1].repeat(edges.offsets[1:] - edges.offsets[:-1])
-        arrays["edge_index"] = np.add(edges.values.T, shifts, order="C")
-    arrays |= {"batch": np.arange(len(ids)).repeat(ptr[1:] - ptr[:-1]), "ptr": ptr}
+        arrays["edge_index"] = joined_edges(edges, ptr, transposed=True)
+    arrays |= {"batch": graph_of_each_node(ptr), "ptr": ptr}
     return {name: torch.from_numpy(values) for name, values in arrays.items()}

@@ -10,9 +10,9 @@ from trainrig.data.batch import Gathered
 from trainrig.data.location import given_or_demo
 from trainrig.datasets.nps import demo
 from trainrig.datasets.nps.batches import has_pyg, pyg_batch, torch_batch
-from trainrig.datasets.nps.dataset import GivenGraphs, NPSDataset
-from trainrig.datasets.nps.detector import NCOLS, NROWS, NTIME
+from trainrig.datasets.nps.compat.dataset import GivenGraphs, NPSDataset
 from trainrig.errors import ConfigError
+from trainrig.tasks.condensation.detector import NCOLS, NROWS, NTIME
 
 _FOR_VALIDATION = ("batch_size", "shuffle", "num_workers", "use_torch_loader")
 

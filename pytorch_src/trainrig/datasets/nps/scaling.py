@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from trainrig.data import Batch
-from trainrig.datasets.nps.detector import NTIME, TRIGGER_MEV
 from trainrig.errors import ConfigError
-from trainrig.scalers import Scaler
+from trainrig.scalers.base import Scaler, Unscaled
+from trainrig.tasks.condensation.detector import NTIME, TRIGGER_MEV
 
 
 class HitScaler(Scaler):
@@ -33,10 +33,4 @@ class HitScaler(Scaler):
         return torch.stack(scaled, dim=1)
 
 
-class LabelScaler(Scaler):
-    """Labels as they are: a cluster's number is no quantity."""
-
-    has_range = False
-
-    def forward(self, batch: Batch) -> Tensor:
-        return batch[self.field.name]
+LabelScaler = Unscaled

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from trainrig.datasets.nps.detector import NCOLS, NROWS, NTIME, TRIGGER_MEV
+from trainrig.tasks.condensation.detector import NCOLS, NROWS, NTIME, TRIGGER_MEV
 
 SEED_MEV, LEAST_MEV, SATURATION_MEV = 150.0, 10.0, 8191.0
 WINDOW_SAMPLES, DEAD_SAMPLES = 5, 8

@@ -14,10 +14,10 @@ from trainrig.data import Field, Fields, Record, Source
 from trainrig.data.location import DATA_DIR_KEY, SYNTHETIC_MARK
 from trainrig.datasets.nps import graphs
 from trainrig.datasets.nps.arrays import read_npy, read_pt
-from trainrig.datasets.nps.detector import NTIME
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import listed
 from trainrig.io.files import absolute, stamp_of
+from trainrig.tasks.condensation.detector import NTIME
 
 READING_VERSION = 1
 """Raise it when a change outside this module alters what is read: it keys the cache."""

@@ -15,8 +15,8 @@ from trainrig.lazy import lazy_names
 if TYPE_CHECKING:
     from trainrig.data.collate import pad_collate, resample_collate
     from trainrig.datasets.rddac import croissant, pytorch, streaming
+    from trainrig.datasets.rddac.compat.inspection import inspect_h5, open_h5, scan_to_pointcloud
     from trainrig.datasets.rddac.croissant import add_view, load
-    from trainrig.datasets.rddac.inspection import inspect_h5, open_h5, scan_to_pointcloud
     from trainrig.datasets.rddac.pytorch import DDACSDataset, RDDACDataset
     from trainrig.datasets.rddac.streaming import (
         MissingDataWarning,
@@ -60,14 +60,14 @@ _find = lazy_names(
     add_view=".croissant",
     export_to_numpy=".streaming",
     export_to_numpy_per_sim=".streaming",
-    inspect_h5=".inspection",
+    inspect_h5=".compat.inspection",
     iter_view=".streaming",
     load=".croissant",
     load_export=".streaming",
-    open_h5=".inspection",
+    open_h5=".compat.inspection",
     pad_collate="trainrig.data.collate",
     resample_collate="trainrig.data.collate",
-    scan_to_pointcloud=".inspection",
+    scan_to_pointcloud=".compat.inspection",
 )
 
 

@@ -8,14 +8,17 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from trainrig.data import Record
 from trainrig.data.epochs import SEEDS, EpochCounter
-from trainrig.data.plan import epoch_order
+from trainrig.data.plan import EpochPlan, current_rank, current_worker
 from trainrig.data.where import Where
-from trainrig.datasets.rddac.experiments import DEFAULT_DATA_DIR, PathLike, select_experiments
+from trainrig.datasets.rddac.compat.experiments import (
+    DEFAULT_DATA_DIR,
+    PathLike,
+    select_experiments,
+)
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted
 
@@ -83,14 +86,12 @@ class RDDACDataset(IterableDataset[Record]):
 
     def _rank(self) -> tuple[int, int]:
         """This process's rank, and the number of ranks."""
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return torch.distributed.get_rank(), torch.distributed.get_world_size()
         parent = multiprocessing.parent_process()
-        return self._ranks_by_process.get(parent.pid, (0, 1)) if parent else (0, 1)
+        return current_rank() or self._ranks_by_process.get(parent and parent.pid, (0, 1))
 
     def _share(self) -> np.ndarray:
-        readable, (rank, ranks), info = self._experiments.readable, self._rank(), get_worker_info()
-        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        readable = self._experiments.readable
+        (rank, ranks), (worker, workers) = self._rank(), current_worker()
         if len(readable) % ranks and not worker:
             warnings.warn(
                 f"{counted(len(readable), 'experiment')} do not divide among {ranks} ranks, so "
@@ -101,8 +102,9 @@ class RDDACDataset(IterableDataset[Record]):
         # Shares are cut before the shuffle, so they are disjoint even if ranks differ in seed.
         share = readable[rank::ranks][worker::workers]
         seed = (self.seed + SEEDS_APART * (rank * workers + worker)) % SEEDS
-        epoch = self._epochs.epoch
-        return share[epoch_order(len(share), shuffle=self.shuffle, seed=seed, epoch=epoch)]
+        return share[
+            EpochPlan(len(share), shuffle=self.shuffle).positions(seed, self._epochs.epoch)
+        ]
 
 
 class DDACSDataset(RDDACDataset):

@@ -6,14 +6,14 @@ from typing import Any
 
 from trainrig.data import Record
 from trainrig.data.where import Where
-from trainrig.datasets.rddac.experiments import (
+from trainrig.datasets.rddac.compat.experiments import (
     DEFAULT_DATA_DIR,
     Experiments,
     MissingDataWarning,
     PathLike,
     select_experiments,
 )
-from trainrig.datasets.rddac.exports import load_export, write_arrays, write_records
+from trainrig.datasets.rddac.compat.exports import load_export, write_arrays, write_records
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import suggestion
 from trainrig.terminal import progress_bar

@@ -11,7 +11,7 @@ from math import inf
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from trainrig.datasets.shards.dataset import Dataset
+from trainrig.datasets.shards.compat.dataset import Dataset
 from trainrig.datasets.shards.errors import SampleTypeError
 from trainrig.datasets.shards.manifests import Manifest, manifest_paths
 from trainrig.datasets.shards.patterns import as_location, brace_pattern

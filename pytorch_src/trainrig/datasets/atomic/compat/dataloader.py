@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler
 
-from trainrig.data.plan import epoch_order, in_batches
+from trainrig.data.plan import EpochPlan
 from trainrig.datasets.atomic.compat.batch import Batch
 from trainrig.datasets.atomic.compat.datasets import BatchTransform
 from trainrig.datasets.atomic.compat.prefetching import BatchDatasetProtocol, Stream
@@ -19,7 +19,8 @@ class DataLoader:
 
     A shuffled order is a function of `seed` and the epoch. The seed defaults to a draw from torch's
     generator, and each pass is the next epoch unless `set_epoch` says otherwise. `shuffle_block`
-    keeps runs of that many neighbours together, for a store too large for the cache.
+    keeps runs of that many neighbours together, for a store too large for the cache. With
+    `rank` and `world_size`, the ranks share each batch.
     """
 
     def __init__(
@@ -38,13 +39,18 @@ class DataLoader:
         batch_transforms: Sequence[BatchTransform] | None = None,
         seed: int | None = None,
         shuffle_block: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
     ) -> None:
-        require_whole(batch_size, "batch_size", 1)
         require_whole(prefetch_factor, "prefetch_factor")
         require_whole(num_streams, "num_streams")
-        require_whole(1 if shuffle_block is None else shuffle_block, "shuffle_block", 1)
         if batch_sampler is not None and (sampler is not None or shuffle):
             raise ConfigError("it decides the order, so drop sampler and shuffle.", "batch_sampler")
+        if world_size != 1 and (sampler is not None or batch_sampler is not None):
+            raise ConfigError("a sampler decides each rank's share itself.", "world_size")
+        if world_size != 1 and shuffle and seed is None:
+            raise ConfigError("ranks cannot agree on a shuffled order without one.", "seed")
+        self.rank, self.world_size = rank, world_size
         self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
         self.shuffle, self.shuffle_block = shuffle, shuffle_block
         self.sampler, self.batch_sampler = sampler, batch_sampler
@@ -55,6 +61,7 @@ class DataLoader:
             dataset.pin_memory = True
         self.seed = int(torch.randint(2**32, ())) if seed is None and shuffle else seed or 0
         self._epoch = self._skipped = 0
+        self._epoch_plan(0)
         self._streams: list[Stream] = [None]
         if self.use_streams and num_streams:
             device = getattr(dataset, "target_device", None)
@@ -64,8 +71,7 @@ class DataLoader:
     def __len__(self) -> int:
         if self.batch_sampler is not None:
             return len(self.batch_sampler)
-        count = len(self.dataset if self.sampler is None else self.sampler)
-        return count // self.batch_size if self.drop_last else -(-count // self.batch_size)
+        return len(self._epoch_plan(len(self.dataset if self.sampler is None else self.sampler)))
 
     @property
     def effective_read_window(self) -> int:
@@ -98,14 +104,12 @@ class DataLoader:
             return self.batch_sampler
         if self.sampler is not None:
             return BatchSampler(self.sampler, self.batch_size, self.drop_last)
-        order = epoch_order(
-            len(self.dataset),
-            shuffle=self.shuffle,
-            seed=self.seed,
-            epoch=self._epoch,
-            block=self.shuffle_block,
-        )
-        return (indices.tolist() for indices in in_batches(order, self.batch_size)[: len(self)])
+        batches = self._epoch_plan(len(self.dataset)).batches(self.seed, self._epoch)
+        return (indices.tolist() for indices in batches)
+
+    def _epoch_plan(self, count: int) -> EpochPlan:
+        order = self.shuffle, self.shuffle_block, self.drop_last
+        return EpochPlan(count, self.batch_size, *order, self.rank, self.world_size)
 
     def _transformed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in batches:

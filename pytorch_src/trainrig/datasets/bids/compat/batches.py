@@ -8,10 +8,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
-from trainrig.data.plan import epoch_order, in_batches, share_of
+from trainrig.data.plan import EpochPlan, current_rank, current_worker
 from trainrig.data.prefetch import Prefetcher
 from trainrig.datasets.bids.compat.records import RecordSet
 from trainrig.datasets.bids.compat.slots import Slots
@@ -34,14 +33,14 @@ class RecordLoader(IterableDataset[Any]):
     world_size: int | None
 
     def __post_init__(self) -> None:
-        for name, least in (("batch_size", 1), ("in_flight", 1), ("slots", 0)):
+        for name, least in (("in_flight", 1), ("slots", 0)):
             require_whole(getattr(self, name), name, least)
         if self.rank is None and self.world_size is None:
-            is_one = not (distributed.is_available() and distributed.is_initialized())
-            self.rank = 0 if is_one else distributed.get_rank()
-            self.world_size = 1 if is_one else distributed.get_world_size()
-        if self.rank not in range(self.world_size or 0):
-            raise ConfigError(f"{self.rank} is no rank of world_size={self.world_size}.", "rank")
+            self.rank, self.world_size = current_rank() or (0, 1)
+        self._plan = EpochPlan(
+            len(self.records), self.batch_size, self.shuffle, None, self.drop_last,
+            self.rank, self.world_size,  # type: ignore[arg-type]
+        )  # fmt: skip
         if self.shuffle and self.records.seed is None and self.world_size != 1:
             raise ConfigError("ranks cannot agree on a shuffled order without one.", "seed")
         self.records.clock.share()
@@ -52,20 +51,14 @@ class RecordLoader(IterableDataset[Any]):
         self.records.set_epoch(epoch)
 
     def __len__(self) -> int:
-        whole, rest = divmod(len(self.records), self.batch_size)
-        return whole + bool(rest and not self.drop_last)
+        return len(self._plan)
 
     def __iter__(self) -> Iterator[Any]:
         epoch, fresh_seed = self.records.clock.get()
         seed = fresh_seed if self.records.seed is None else self.records.seed
-        order = epoch_order(len(self.records), shuffle=self.shuffle, seed=seed, epoch=epoch)
-        assert self.rank is not None and self.world_size is not None
-        batches = in_batches(order, self.batch_size)[: len(self)]
-        shares = [share_of(batch, self.rank, self.world_size).tolist() for batch in batches]
-        if worker := get_worker_info():
-            shares = shares[worker.id :: worker.num_workers]
-            if not self._slots.shared:
-                self._slots = Slots(self.slots, shared=True)
+        shares = [share.tolist() for share in self._plan.batches(seed, epoch, current_worker())]
+        if get_worker_info() and not self._slots.shared:
+            self._slots = Slots(self.slots, shared=True)
         return self._batches(shares, epoch)
 
     def _batches(self, shares: Sequence[list[int]], epoch: int) -> Iterator[Any]:

@@ -10,10 +10,10 @@ import numpy as np
 from trainrig.data import Record, Source
 from trainrig.datasets.nps import graphs
 from trainrig.datasets.nps.batches import TorchGraphBatch, has_pyg
-from trainrig.datasets.nps.detector import NCOLS, NROWS, NTIME
 from trainrig.datasets.nps.source import FEATURES, Events, NoEventsError, NpyEvents, TorchEvents
 from trainrig.errors import ConfigError, DamagedRecordError
 from trainrig.formatting import counted, suggestion
+from trainrig.tasks.condensation.detector import NCOLS, NROWS, NTIME
 from trainrig.terminal import log
 
 GRAPH_FIELDS = ("x", "pos", "y", "cluster_type", "edge_index", "edge_attr")

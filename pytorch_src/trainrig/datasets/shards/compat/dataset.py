@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 
 from trainrig.data.epochs import EpochCounter
-from trainrig.datasets.shards.batches import SampleBatch
+from trainrig.datasets.shards.compat.batches import SampleBatch
+from trainrig.datasets.shards.compat.queries import SampleLocation, locate_matches
+from trainrig.datasets.shards.compat.streams import Stream
 from trainrig.datasets.shards.errors import SampleIndexError, SampleKeyError, SampleTypeError
 from trainrig.datasets.shards.index import Index, list_shard
 from trainrig.datasets.shards.patterns import as_location, find_shards
-from trainrig.datasets.shards.queries import SampleLocation, locate_matches
 from trainrig.datasets.shards.samples import DictSample, builder, convert, unpack, values_of
 from trainrig.datasets.shards.schema import annotations_of
-from trainrig.datasets.shards.streams import Stream
 from trainrig.errors import ConfigError, DamagedRecordError
 from trainrig.formatting import counted
 
@@ -118,9 +118,11 @@ class Dataset(Generic[T]):
     def __repr__(self) -> str:
         return f"Dataset[{self.sample_type.__name__}]({self.url!r})"
 
-    def ordered(self, batch_size: int | None = None) -> Stream:
+    def ordered(
+        self, batch_size: int | None = None, *, rank: int = 0, world_size: int = 1
+    ) -> Stream:
         """Samples, or batches of them, as they were written. The last batch may be short."""
-        return self._stream(batch_size=batch_size)
+        return self._stream(batch_size=batch_size, rank=rank, world_size=world_size)
 
     def shuffled(
         self,
@@ -131,6 +133,8 @@ class Dataset(Generic[T]):
         seed: int | None = None,
         epoch: int = 0,
         shuffle_block: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
     ) -> Stream:
         """Every sample once, in an order that `seed` and `epoch` decide, or else a new one.
 
@@ -143,6 +147,8 @@ class Dataset(Generic[T]):
             seed=seed,
             shuffle_block=shuffle_block,
             epochs=EpochCounter(epoch),
+            rank=rank,
+            world_size=world_size,
         )
 
     def head(self, n: int = 5) -> list[T]:

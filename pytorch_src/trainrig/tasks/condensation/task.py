@@ -12,12 +12,12 @@ from torch import Tensor
 from trainrig.config.schema import Seed
 from trainrig.data import Batch, Source
 from trainrig.data.batch import to_numpy
-from trainrig.datasets.nps import baseline, results, scores
-from trainrig.datasets.nps.clustering import Rule, cluster_hits
-from trainrig.datasets.nps.loss import condensation_terms
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted
 from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task
+from trainrig.tasks.condensation import baseline, results, scores
+from trainrig.tasks.condensation.clustering import Rule, cluster_hits
+from trainrig.tasks.condensation.loss import condensation_terms
 
 Probability = Annotated[float, pydantic.Field(ge=0, le=1)]
 TUNING_EVENTS = 400
@@ -192,7 +192,7 @@ class ObjectCondensation(Task):
     ) -> dict[str, Any]:
         results.write_results(folder, ids, outputs, self.marks)
         if self.figures:
-            from trainrig.datasets.nps import figures
+            from trainrig.tasks.condensation import figures
 
             shown = self._shown(outputs, self.num_det_plots)
             figures.write_all(folder / "figures", ids, outputs, shown, self.marks, source.synthetic)
@@ -208,7 +208,7 @@ class ObjectCondensation(Task):
         return [f"Found in {events}: {in_words('num')}.{truth}"]
 
     def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
-        from trainrig.datasets.nps import figures
+        from trainrig.tasks.condensation import figures
 
         shown = self._shown(outputs, min(self.num_det_plots, DISPLAYS_IN_REPORT))
         return figures.for_report(ids, outputs, shown, self.marks)

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from trainrig.datasets.nps import scores
 from trainrig.formatting import inert
 from trainrig.io.files import atomic_file, write_json, write_text
 from trainrig.tasks import Outputs
 from trainrig.tasks.base import one_each
+from trainrig.tasks.condensation import scores
 
 Hits = dict[str, np.ndarray]
 """Columns with a value for each hit. `event` holds its event's place, from 0."""

@@ -13,7 +13,7 @@ from trainrig.data.table import canonical_id
 from trainrig.datasets.croissant import hdf5
 from trainrig.datasets.croissant.members import Member, find_members, folder_stamp
 from trainrig.datasets.croissant.streams import open_member
-from trainrig.datasets.rddac.experiments import (
+from trainrig.datasets.rddac.compat.experiments import (
     DEFAULT_DATA_DIR,
     MissingFileError,
     PathLike,

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from trainrig.datasets.nps.loss import MOST_BETA
+from trainrig.tasks.condensation.loss import MOST_BETA
 
 Rule = Literal["paper", "upstream"]
 

@@ -14,12 +14,12 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from trainrig.datasets.nps import results, scores
-from trainrig.datasets.nps.detector import NCOLS, NROWS
-from trainrig.datasets.nps.results import Hits, Marks, Side
 from trainrig.io.files import write_bytes
 from trainrig.tasks import Chart, Outputs
-from trainrig.tasks.figures import BLUE, GREY, RED, new_axes
+from trainrig.tasks.condensation import results, scores
+from trainrig.tasks.condensation.detector import NCOLS, NROWS
+from trainrig.tasks.condensation.results import Hits, Marks, Side
+from trainrig.tasks.figures import BLUE, GREY, RED, draw_confusion, new_axes
 
 COLOURS = np.delete(matplotlib.color_sequences["tab10"], 7, axis=0)  # Grey is for no cluster.
 CORNERS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2
@@ -137,16 +137,9 @@ def _summaries(outputs: Outputs, marks: Marks) -> dict[str, Callable[[], Chart]]
 
 
 def _matrix(matrix: np.ndarray, title: str, labels: Sequence[str]) -> Chart:
-    shares = matrix / matrix.sum(axis=1, keepdims=True).clip(1)
-    figure, axes = new_axes(3.5, 3.2)
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    for (row, column), share in np.ndenumerate(shares):
-        text, colour = f"{matrix[row, column]:,}\n{share:.1%}", "white" if share > 0.5 else "black"
-        axes.text(column, row, text, ha="center", va="center", color=colour)
-    axes.set_xticks([0, 1], labels)
-    axes.set_yticks([0, 1], labels, rotation=90, va="center")
+    figure, axes = new_axes(3.9, 3.4)
+    draw_confusion(axes, matrix, labels)
     axes.set(xlabel="prediction", ylabel="truth")
-    axes.grid(False)
     return Chart(title, "Shares are of each row.", figure)
 
 

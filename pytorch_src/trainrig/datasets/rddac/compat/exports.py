@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trainrig.data import Record
-from trainrig.datasets.rddac.experiments import MissingFileError, PathLike
+from trainrig.datasets.rddac.compat.experiments import MissingFileError, PathLike
 from trainrig.errors import DataError
 from trainrig.formatting import counted, listed, suggestion
 from trainrig.io.files import atomic_file

@@ -11,16 +11,17 @@ from typing import Any, NoReturn
 import numpy as np
 
 from trainrig.data.epochs import SEEDS, EpochCounter
-from trainrig.data.plan import epoch_order
-from trainrig.datasets.shards.batches import SampleBatch
-from trainrig.errors import require_whole
+from trainrig.data.plan import EpochPlan, current_worker
+from trainrig.datasets.shards.compat.batches import SampleBatch
+from trainrig.errors import ConfigError, require_whole
 
 
 @dataclass(eq=False)
 class Stream:
     """Samples or batches, which can be iterated over any number of times.
 
-    DataLoader workers take batches in turn from one order, so each sample comes once.
+    DataLoader workers take batches in turn from one order, so each sample comes once. With
+    `world_size` ranks, each takes its share, and `batch_size` is that of one rank.
     """
 
     read: Callable[[np.ndarray], Iterator[Any]]
@@ -32,11 +33,18 @@ class Stream:
     seed: int | None = None
     shuffle_block: int | None = None
     epochs: EpochCounter = field(default_factory=EpochCounter)
+    rank: int = 0
+    world_size: int = 1
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "shuffle_block"):
-            if (value := getattr(self, name)) is not None:
-                require_whole(value, name, 1)
+        size = 1 if self.batch_size is None else self.batch_size
+        require_whole(size, "batch_size", 1)
+        self._plan = EpochPlan(
+            self.count, size * max(1, self.world_size), self.shuffle, self.shuffle_block,
+            rank=self.rank, ranks=self.world_size,
+        )  # fmt: skip
+        if self.shuffle and self.seed is None and self.world_size > 1:
+            raise ConfigError("ranks cannot agree on a shuffled order without one.", "seed")
         if self.seed is not None:
             require_whole(self.seed, "seed", below=SEEDS)
         self._entropy, self._passes = secrets.randbits(32), 0
@@ -67,19 +75,13 @@ class Stream:
             # A worker counts passes in its own copy, but all share a base seed that is drawn anew.
             base = worker.seed - worker.id if worker else 0
             seed = zlib.crc32(repr((self._entropy, self._passes, base)).encode())
-        order = epoch_order(
-            self.count, shuffle=self.shuffle, seed=seed, epoch=self.epoch, block=self.shuffle_block
-        )
-        if worker:
-            turns = np.arange(self.count) // (self.batch_size or 1)
-            order = order[turns % worker.num_workers == worker.id]
-        samples = self.read(order)
+        samples = self.read(self._plan.positions(seed, self.epoch, current_worker()))
         return samples if self.batch_size is None else self._batches(samples)
 
     def __len__(self) -> int:
         if self.is_filtered:
             raise TypeError("A filtered stream has no length. Its Dataset has one.")
-        return -(-self.count // (self.batch_size or 1))
+        return len(self._plan)
 
     def __bool__(self) -> bool:
         return True

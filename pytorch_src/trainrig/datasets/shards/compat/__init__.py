@@ -1,0 +1,1 @@
+"""The reading interface of `atdata`, as a face on the engine."""

@@ -1,0 +1,1 @@
+"""Object condensation: clustering a calorimeter's hits, and deciding on the trigger."""
