@@ -338,3 +338,9 @@ def test_a_property_gets_the_level_that_it_is_added_at():
     data.add_system_property("c", torch.zeros(1))
     keys = Batch.from_data_list([data]).keys
     assert [keys[level] & {*"abc"} for level in ("node", "edge", "system")] == [{"a"}, {"b"}, {"c"}]
+
+
+def test_ranks_share_each_batch_of_a_data_loader(store):
+    loaders = [DataLoader(open_dataset(store), batch_size=4, rank=r, world_size=2) for r in (0, 1)]
+    assert [numbers_in(next(iter(loader))) for loader in loaders] == [[0, 2], [1, 3]]
+    assert len(list(loaders[0])) == len(list(loaders[1]))

@@ -87,7 +87,7 @@ class RDDACDataset(IterableDataset[Record]):
     def _rank(self) -> tuple[int, int]:
         """This process's rank, and the number of ranks."""
         parent = multiprocessing.parent_process()
-        return current_rank() or self._ranks_by_process.get(parent and parent.pid, (0, 1))
+        return current_rank() or self._ranks_by_process.get(parent.pid if parent else 0, (0, 1))
 
     def _share(self) -> np.ndarray:
         readable = self._experiments.readable
