@@ -49,6 +49,7 @@ FORMATS = {
         packages=("bidsschematools", "monai", "nibabel"),
     ),
     "table": Format("TableDataLoader", "table", packages=("fastparquet",)),
+    "series": Format("SeriesDataLoader", "series"),
     "torch_dataset": Format("TorchDatasetLoader", "torch_dataset"),
 }
 

@@ -1,0 +1,105 @@
+"""Curves, joined with their table of records, as a `Source`."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from trainrig.data import Field, Record, Source
+from trainrig.datasets.series import ucr
+from trainrig.datasets.series.curves import Reading
+from trainrig.datasets.series.layout import Layout
+from trainrig.datasets.series.samples import comparable, read_curve, read_curves
+from trainrig.errors import DataError
+from trainrig.formatting import listed
+from trainrig.io.files import stamp_of
+from trainrig.io.tables import open_table
+from trainrig.io.tables.parquet import find_parts
+
+SIGNAL = "signal"
+
+
+class SeriesSource(Source):
+    """The field `signal` holds a record's samples as logged, with any time as its first channel.
+
+    The records are the rows of the table if there is one, and else the curves.
+    """
+
+    def __init__(self, layout: Layout, reading: Reading, units: Mapping[str, str]) -> None:
+        self.location, self.layout, self.reading = layout.location, layout, reading
+        if len(layout.samples) <= 2 and all(map(ucr.is_ucr, layout.samples)):
+            text_labels = reading.kinds.get(ucr.LABEL) == "text"
+            curves = ucr.read_ucr(layout.samples, reading.channels, text_labels)
+        else:
+            curves = read_curves(layout.samples, reading, with_columns=layout.table is None)
+        self.curves, self.unreadable = curves, curves.unreadable
+        named = tuple(own or units.get(name, "") for name, own in curves.units.items())
+        shape = (None, len(named))
+        self.fields = {SIGNAL: Field(SIGNAL, "float64", shape, "row", tuple(curves.units), named)}
+
+        self.table = None
+        self.ids, self.columns, self._curve = curves.ids, curves.columns, np.arange(len(curves.ids))
+        if layout.table:
+            table = open_table(
+                layout.table, reading.id_names, reading.kinds, options=reading.options
+            )
+            table.load(name for name in table.names if not table.is_list(name))
+            self._curve = _places(*comparable(table.keys, curves.keys))
+            if len(table) and (self._curve < 0).all():
+                raise DataError(
+                    f"No id in {layout.table} ({listed(table.ids, 3)}) is that of a curve in "
+                    f"{layout.samples[0]} ({listed(curves.ids, 3)})."
+                )
+            self.table, self.ids = table, table.ids
+            own = {name: values[self._curve] for name, values in curves.columns.items()}
+            self.columns = own | table.loaded
+            strays = np.setdiff1d(np.arange(len(curves.ids)), self._curve)
+            self.unlisted = [f"{curves.ids[n]} in {curves.files[n].name}" for n in strays]
+        if SIGNAL in self.columns:
+            raise DataError(
+                f"'{SIGNAL}' is the name of the curves. Rename the column of that name."
+            )
+        parts = (find_parts(path) if path.is_dir() else [path] for path in layout.samples)
+        # Taken as the samples are read, so that a later edit cannot pass for what is in memory.
+        self._stamps = None if curves.values is None else [[*map(stamp_of, p)] for p in parts]
+
+    def present(self) -> np.ndarray:
+        return self._curve >= 0
+
+    def read(self, index: int, names: Collection[str]) -> Record:
+        curves, place = self.curves, self._curve[index]
+        if curves.values is None or curves.offsets is None:
+            return {SIGNAL: read_curve(curves.files[place], self.reading, curves.units)}
+        return {SIGNAL: curves.values[curves.offsets[place] : curves.offsets[place + 1]]}
+
+    def stamps(self, indices: Sequence[int]) -> Sequence[object]:
+        if self._stamps is None:
+            return [stamp_of(self.curves.files[self._curve[index]]) for index in indices]
+        return [self._stamps]
+
+    def identity(self) -> object:
+        return self.layout.samples, self.reading
+
+    def split_order(self) -> np.ndarray:
+        return np.argsort(self.ids, kind="stable")
+
+    def locate(self, index: int, name: str | None = None) -> str:
+        if self.table and (name in self.table.names or self._curve[index] < 0):
+            return f"Record {self.ids[index]} ({self.table.locate(index)})"
+        return f"Record {self.ids[index]} ({self.curves.files[self._curve[index]]})"
+
+    def column(self, name: str) -> np.ndarray:
+        if self.table:
+            self.table.refuse_doubts(name)
+        return self.columns[name]
+
+    def explain_missing(self, name: str) -> str | None:
+        if name in self.curves.units:
+            return f"'{name}' is a channel of the field '{SIGNAL}'. Name that field instead."
+        return self.curves.no_columns.get(name)
+
+
+def _places(keys: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """The place of each of `keys` in `among`, or -1."""
+    order = np.argsort(among)
+    places = order[np.searchsorted(among, keys, sorter=order).clip(max=len(among) - 1)]
+    return np.where(among[places] == keys, places, -1)
