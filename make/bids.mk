@@ -13,4 +13,5 @@ oracle-bids: $(BIDS_ORACLE)/.installed
 	$(BIDS_ORACLE)/bin/pytest tests/oracle/oracle_bids.py
 
 bench-bids: $(INSTALLED)
-	$(BIN)/python benchmarks/bids_windows.py $(ARGS)
+	$(BIN)/python benchmarks/bids_augmentation.py || failed=1; \
+	$(BIN)/python benchmarks/bids_windows.py $(ARGS) && exit $${failed:-0}

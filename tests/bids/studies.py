@@ -6,6 +6,8 @@ from pathlib import Path
 import nibabel
 import numpy as np
 
+from trainrig import build_loader
+
 OBLIQUE = np.array([[0.9, 0.2, 0, -10], [-0.2, 1.1, 0.3, 20], [0, -0.3, 2, 5], [0, 0, 0, 1]], "f4")
 
 
@@ -59,6 +61,16 @@ def write_study(root, subjects=6):
     rows = "".join(f"sub-{n:02}\t{20 + n}\t{'AB'[n % 2]}\n" for n in range(1, subjects + 1))
     write(root, "participants.tsv", f"participant_id\tage\tsite\n{rows}")
     return root
+
+
+def loader_for(root, **args):
+    args = {
+        "data_dir": str(root),
+        "inputs": ["T1w"],
+        "target": "dseg",
+        "validation_split": 0,
+    } | args
+    return build_loader({"module": "datasets.bids", "type": "BIDSDataLoader", "args": args})
 
 
 def whole(path):

@@ -6,19 +6,9 @@ import nibabel
 import numpy as np
 import pytest
 
-from bids.studies import OBLIQUE, mask_path, save, scan_path, whole, write
-from trainrig import ConfigError, DataError, build_loader
+from bids.studies import OBLIQUE, loader_for, mask_path, save, scan_path, whole, write
+from trainrig import ConfigError, DataError
 from trainrig.tasks.segmentation.scores import class_of_each_bin, dice_by_label
-
-
-def loader_for(root, **args):
-    args = {
-        "data_dir": str(root),
-        "inputs": ["T1w"],
-        "target": "dseg",
-        "validation_split": 0,
-    } | args
-    return build_loader({"module": "datasets.bids", "type": "BIDSDataLoader", "args": args})
 
 
 def windows(loader, epoch=0):
@@ -168,6 +158,18 @@ def test_masks_from_two_pipelines_need_a_choice(study):
 def test_a_wrong_argument_gets_advice(study, args, advice):
     with pytest.raises((ConfigError, DataError), match=advice):
         loader_for(study, **args)
+
+
+def test_a_loose_file_is_one_scan_and_cannot_train(study, caplog):
+    path = shutil.copy(scan_path(study, 2), study / "sub-02_ses-a_T2w.nii.gz")
+    assert loader_for(path, target=None, split_by=None).ids == ["sub-02_ses-a"]
+    assert "named as a T2w, but is read as T1w" in caplog.text
+    with pytest.raises(ConfigError, match="Training needs a BIDS folder"):
+        loader_for(path)
+    with pytest.raises(DataError, match="one image, but the model needs T1w, FLAIR"):
+        loader_for(path, inputs=["T1w", "FLAIR"], target=None)
+    with pytest.raises(DataError, match="neither a BIDS folder nor"):
+        loader_for(study / "participants.tsv", target=None)
 
 
 def test_dice_and_thresholds_agree_with_a_count_by_hand():

@@ -108,6 +108,16 @@ def test_scores_are_those_of_the_written_masks_and_leave_out_scans_without_one(h
     assert int(rows[1]["voxels_2"]) == (predicted == 2).sum()
 
 
+def test_a_loose_file_gets_the_mask_that_it_gets_in_its_folder(home, inferred):
+    shutil.copy(scan_path(home / "new", 1), "my scan.v2.nii.gz")
+    run("infer", f"run={home / 'run'}", "data=my scan.v2.nii.gz", "out=out", "report=false").ok()
+    written = Path("out/derivatives/trainrig/my scan.v2_dseg.nii.gz")
+    assert written.read_bytes() == inferred[1].path.read_bytes()
+    sidecar = read_json("out/derivatives/trainrig/my scan.v2_dseg.json")
+    assert sidecar["Sources"] == ["bids:source:my%20scan.v2.nii.gz"]
+    assert [row["id"] for row in read_rows("out/predictions.csv")] == ["my scan.v2"]
+
+
 def test_a_resumed_run_equals_an_unbroken_one(home):
     train(home, "trainer.epochs=1", "report=false", to="run")
     run("train", "resume=run", "trainer.epochs=2").ok()

@@ -26,14 +26,15 @@ MOST_SHOWN = 40
 def planned(composition: Composition) -> Composition:
     """Apply the rules to the data that `composition` names, and print what they chose."""
     config, users = TrainConfig.parse(composition.settings()), UserSettings(composition)
+    trained = saving.read_description(config.init_from) if config.init_from else None
     with joined():  # Every rank makes the same plan, and the first prints it.
         with _without_warnings():
             offered = {"seed": config.seed}
             loader = build(config.data_loader, Loader, "data_loader", offered=offered)
-            plan = choose(Facts(config, users, loader))
+            plan = choose(Facts(config, users, loader, trained))
         chosen = reduce(lay_over, (_nested(*entry) for entry in plan.settings.items()), {})
-        if config.init_from:
-            chosen["model"] = saving.read_description(config.init_from)["model"]
+        if trained:
+            chosen["model"] = trained["model"]
             chosen.pop("scaling", None)
         result = users.over(chosen)
         _show(plan.reason, flatten(chosen), flatten(result.settings()))

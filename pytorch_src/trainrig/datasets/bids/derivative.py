@@ -6,6 +6,7 @@ import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
@@ -13,7 +14,6 @@ import trainrig
 from trainrig.datasets.bids.entities import schema
 from trainrig.datasets.bids.nifti import Volume
 from trainrig.datasets.bids.orientation import orientation_of, turned
-from trainrig.datasets.bids.tree import BIDSFile
 from trainrig.errors import RunError
 from trainrig.formatting import inert
 from trainrig.io.files import write_bytes, write_json, write_text
@@ -22,23 +22,20 @@ PIPELINE = Path("derivatives", "trainrig")
 DESCRIPTION = "dataset_description.json"
 
 
-def write_mask(
-    folder: Path, scan: BIDSFile, root: Path, labels: np.ndarray, orientation: str
-) -> None:
+def write_mask(stem: Path, labels: np.ndarray, orientation: str, scan: Path, root: Path) -> None:
     """Write `labels`, which are in `orientation`, on the grid of `scan`, a file under `root`."""
     import nibabel
 
-    volume, id = Volume(scan.path), scan.path.name.rpartition("_")[0]
+    volume = Volume(scan)
     labels = turned(labels, orientation, orientation_of(volume.affine))
     header = volume.header.copy()  # It holds the qform, the sform, their codes and the units.
     header.set_data_dtype(np.uint8 if labels.max() < 256 else np.int16)
     header.set_intent("label")
     header["cal_min"], header["cal_max"], header["descrip"], header["aux_file"] = 0, 0, b"", b""
     kind = nibabel.Nifti2Image if isinstance(header, nibabel.Nifti2Header) else nibabel.Nifti1Image
-    stem = folder / PIPELINE / scan.path.parent.relative_to(scan.tree.root) / f"{id}_dseg"
     write_image(stem, kind(labels.astype(header.get_data_dtype()), None, header))
-    sources = [f"bids:source:{scan.path.relative_to(root).as_posix()}"]
-    write_json(stem.with_suffix(".json"), {"Sources": sources, "SpatialReference": sources[0]})
+    sources = [f"bids:source:{quote(scan.relative_to(root).as_posix(), safe='/+')}"]
+    write_json(Path(f"{stem}.json"), {"Sources": sources, "SpatialReference": sources[0]})
 
 
 def describe(root: Path, name: str, kind: str, **more: Any) -> None:
@@ -65,7 +62,7 @@ def write_tsv(path: Path, rows: Iterable[Sequence[object]]) -> None:
 
 def write_image(stem: Path, image: Any) -> None:
     """gzip's time stamp is left at 0, so that equal images are equal files."""
-    path = _with_folder(stem.with_suffix(".nii.gz"))
+    path = _with_folder(Path(f"{stem}.nii.gz"))
     write_bytes(path, gzip.compress(image.to_bytes(), compresslevel=4, mtime=0))
 
 

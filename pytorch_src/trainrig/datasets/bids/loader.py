@@ -1,35 +1,34 @@
 """The BIDS loader."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-import pydantic
-from pydantic import PositiveFloat
 
 from trainrig.config.schema import Spec
 from trainrig.data import Loader
 from trainrig.data.location import DATA_DIR_KEY, given_or_demo
 from trainrig.data.options import ARGS, LoaderOptions
 from trainrig.data.recipe import Recipe
-from trainrig.data.selection import Selection
 from trainrig.data.splits import all_indices
-from trainrig.data.volumes import UNLABELLED, Window
-from trainrig.datasets.bids import demo
+from trainrig.data.volumes import UNLABELLED, ZOOM, Axis, ScanFacts, Window, rounded
+from trainrig.datasets.bids import demo, scans
+from trainrig.datasets.bids.augmentation import Change, Degrees, MONAITransform, Share, VoxelSize
 from trainrig.datasets.bids.columns import table_fields
 from trainrig.datasets.bids.index import BIDSIndex
+from trainrig.datasets.bids.measuring import measure_scans
 from trainrig.datasets.bids.orientation import require_orientation
 from trainrig.datasets.bids.reference import BIDSReference
-from trainrig.datasets.bids.source import BIDSSource
-from trainrig.datasets.bids.transforms import Share
+from trainrig.datasets.bids.source import BIDSSource, in_mm
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed, suggestion
 from trainrig.terminal import log
 
 VOXEL_SIZE_TOLERANCE = 0.1
-
-VoxelSize = Annotated[list[PositiveFloat], pydantic.Field(min_length=3, max_length=3)]
+MOST_USUAL_ZOOM = 5
+RECORD_LIBRARY_ONLY = {"name", "return_type", "port", "dequantize", "dtype"}
 
 
 class BIDSDataLoader(Loader):
@@ -51,34 +50,57 @@ class BIDSDataLoader(Loader):
         references: dict[str, dict[str, Any]] | None = None,
         window: Window | None = None,
         foreground: Share = 0.5,
+        mirror: list[Axis] | None = None,
+        rotation: Degrees = 0,
+        scaling: Change = 0,
+        warped: Share = 0.3,
         labelled_only: bool | None = True,
         orientation: str | None = None,
         voxel_size: VoxelSize | None = None,
+        resample: bool = False,
         split_by: str | None = "subject",
         **options: Any,
     ) -> None:
         given = LoaderOptions.parse(options, ARGS)
         if orientation is not None:
             require_orientation(orientation, f"{ARGS}.orientation")
+        if resample and voxel_size is None:
+            raise ConfigError("resample needs one. model=auto chooses it.", f"{ARGS}.voxel_size")
         root = given_or_demo(data_dir, demo.CACHED_NAME, demo.write_demo)
         if not root.exists():
-            raise ConfigError(f"there is no folder {root}.", DATA_DIR_KEY)
-        dataset = BIDSIndex(root)
-        images, masks = _references(dataset, given, references or {})
-        source = BIDSSource(dataset, images, masks, orientation, bool(labelled_only))
+            raise ConfigError(f"there is no folder or file {root}.", DATA_DIR_KEY)
+        study = _study(root, given, references or {}, bool(labelled_only))
+        source = BIDSSource(
+            study, orientation, bool(labelled_only), voxel_size if resample else None
+        )
+        augment = [_plugged_in(spec, position) for position, spec in enumerate(given.augment)]
+        self._names_monai = augment != given.augment
         if window is not None:
-            args = {
-                "size": window,
-                "mask": next(iter(source.masks), None),
-                "foreground": foreground,
-            }
-            cut = Spec(module="datasets.bids", type="RandomWindow", args=args)
-            options["augment"] = [cut, *given.augment]
+            args = {"size": window, "mask": next(iter(source.masks), None), "warped": warped}
+            args |= {"foreground": foreground, "mirror": mirror, "rotation": rotation}
+            args |= {"scaling": scaling, "voxel_size": voxel_size}
+            augment.insert(0, Spec(module="datasets.bids", type="RandomWindow", args=args))
+        elif mirror or np.any(rotation) or scaling or resample:
+            raise ConfigError("mirror, rotation, scaling and resample need one.", f"{ARGS}.window")
+        options["augment"] = augment
         super().__init__(source, split_by=split_by, **options)
         self.voxel_size = voxel_size
 
+    @staticmethod
+    def as_record(given: Any) -> Mapping[str, Any]:
+        """An array without a `zoom` is taken to have the model's voxel size."""
+        return {ZOOM: np.ones(3), **given} if isinstance(given, Mapping) else given
+
     def args_for_other_data(self) -> dict[str, Any]:
-        return {"orientation": self.source.orientation, "voxel_size": self._usual_voxel_size()}
+        grid = {"orientation": self.source.orientation, "voxel_size": self._usual_voxel_size()}
+        # Inference augments nothing, and would need trust=true for naming MONAI's modules.
+        return grid | ({"augment": [], "repeats": 1} if self._names_monai else {})
+
+    def measure_scans(self, orientation: str | None = None) -> ScanFacts:
+        """Facts about the training scans in `orientation`, for `model=auto`."""
+        source = copy.copy(self.source)
+        source.orientation = orientation or source.orientation
+        return measure_scans(source, self.assigned["train"])
 
     def warn_of_traps(self) -> None:
         self._warn_of_voxel_sizes(all_indices(self.splits))
@@ -96,27 +118,30 @@ class BIDSDataLoader(Loader):
                         f"{listed(unknown)}. Their voxels count as misclassified."
                     )
 
-    def follow(
-        self, recipe: Recipe, targets: Sequence[str], selection: Selection, indices: np.ndarray
-    ) -> None:
-        super().follow(recipe, targets, selection, indices)
-        if len(self.indices):
-            self._warn_of_voxel_sizes(self.indices)
+    def warn_at_inference(self) -> None:
+        self._warn_of_voxel_sizes(self.indices)
 
     def _usual_voxel_size(self) -> list[float]:
         if self.voxel_size:
             return self.voxel_size
-        return np.median(self.source.voxel_sizes(self.indices), axis=0).round(4).tolist()
+        return rounded(np.median(self.source.voxel_sizes(self.indices), axis=0))
 
     def _warn_of_voxel_sizes(self, indices: np.ndarray) -> None:
         sizes, usual = self.source.voxel_sizes(indices), np.array(self._usual_voxel_size())
-        is_odd = (np.abs(sizes - usual) > VOXEL_SIZE_TOLERANCE * usual).any(axis=1)
-        if len(ids := self.source.ids[indices[is_odd]]):
-            odd, trained = (" x ".join(f"{n:.3g}" for n in s) for s in (sizes[is_odd][0], usual))
+        if self.source.resample_to:
+            is_odd = np.maximum(sizes / usual, usual / sizes) > MOST_USUAL_ZOOM
+            advice = "They are resampled, but check the sizes and the unit in their headers."
+        else:
+            is_odd = np.abs(sizes - usual) > VOXEL_SIZE_TOLERANCE * usual
+            advice = (
+                "Nothing is resampled, so the model sees these at another scale. "
+                f"{ARGS}.resample=true changes that."
+            )
+        if len(odd := np.flatnonzero(is_odd.any(axis=1))):
+            ids = self.source.ids[indices[odd]]
             log.warning(
-                f"Voxels are {trained} mm in training, but such as {odd} mm in "
-                f"{counted(len(ids), 'scan')} ({listed(ids, 5)}). Nothing is resampled, so the "
-                "model sees these at another scale."
+                f"Voxels are {in_mm(usual)} in training, but such as {in_mm(sizes[odd[0]])} in "
+                f"{counted(len(ids), 'scan')} ({listed(ids, 5)}). {advice}"
             )
 
     def _labels(self, name: str, indices: np.ndarray) -> set[int]:
@@ -133,12 +158,35 @@ class BIDSDataLoader(Loader):
         )
 
 
+def _plugged_in(spec: Spec, position: int) -> Spec:
+    """An entry of `augment` as an `Augmentation`, also where it names a transform of MONAI's."""
+    if spec.module.partition(".")[0] != "monai":
+        return spec
+    args = {"transform": spec.model_dump(), "key": f"{ARGS}.augment.{position}"}
+    return Spec(module=MONAITransform.__module__, type=MONAITransform.__name__, args=args)
+
+
+def _study(
+    root: Path, options: LoaderOptions, references: dict[str, dict[str, Any]], needs_masks: bool
+) -> scans.Study:
+    if root.is_dir():
+        index = BIDSIndex(root)
+        columns = table_fields(index.relations.values()).keys()
+        return scans.in_folder(index, *_references(options, references, columns), needs_masks)
+    images, masks = _references(options, references, ())
+    if masks and needs_masks:
+        raise ConfigError(
+            f"{root} is one file, and has no mask. Training needs a BIDS folder.", DATA_DIR_KEY
+        )
+    return scans.loose_file(root, images)
+
+
 def _references(
-    dataset: BIDSIndex, options: LoaderOptions, given: dict[str, dict[str, Any]]
+    options: LoaderOptions, given: dict[str, dict[str, Any]], in_tables: Collection[str]
 ) -> tuple[list[BIDSReference], list[BIDSReference]]:
     """The images and the masks that the inputs and the target are made from."""
     recipe = Recipe(options.input_names, options.target_names, options.transforms)
-    columns = table_fields(dataset.relations.values()).keys() - given.keys()
+    columns = set(in_tables) - given.keys()
     inputs = list(recipe.inputs or [n for n in given if n not in recipe.targets] or ["T1w"])
     needed = [
         list(dict.fromkeys(n for name in names for n in sorted(recipe.needs([name]) - columns)))
@@ -147,15 +195,16 @@ def _references(
     images, masks = needed[0], [name for name in needed[1] if name not in needed[0]]
     if not images:
         raise ConfigError("name an image among them, such as T1w.", f"{ARGS}.inputs")
-    for name in given.keys() - {*images, *masks}:
+    if unused := sorted(given.keys() - {*images, *masks}):
+        name = unused[0]
         advice = suggestion(name, [*images, *masks])
         raise ConfigError(f"it is no input and no target. {advice}", f"{ARGS}.references.{name}")
 
     def reference(name: str, scope: str) -> BIDSReference:
         arguments: dict[str, Any] = {"suffix": name, "scope": scope} | given.get(name, {})
-        for key in arguments.keys() & {"name", "return_type", "port", "dequantize", "dtype"}:
+        if keys := sorted(arguments.keys() & RECORD_LIBRARY_ONLY):
             raise ConfigError(
-                "only the record library takes it.", f"{ARGS}.references.{name}.{key}"
+                "only the record library takes it.", f"{ARGS}.references.{name}.{keys[0]}"
             )
         return BIDSReference(name=name, **arguments)
 

@@ -24,13 +24,18 @@ MOST_OPEN = 16384
 """Volumes that stay mapped. Linux allows a process about four times as many maps."""
 BEST_DEFLATE_RATIO = 1032
 GRID_TOLERANCE_MM = 1e-3
+MILLIMETRES = {1: 1e3, 2: 1.0, 3: 1e-3}
+"""In a metre, a millimetre and a micron, by their codes in `xyzt_units`."""
 MOST_TRAILING_BYTES = 2**20
 
 Index = tuple[slice | int, ...]
 
 
 class Volume:
-    """One file's header, and its voxels on request. Arrays are (i, j, k, ...), as in nibabel."""
+    """One file's header, and its voxels on request.
+
+    Arrays are (i, j, k, ...), as in nibabel. `affine` is in mm, whatever the file's unit.
+    """
 
     def __init__(self, path: Path, cache_gb: float = 0) -> None:
         self.path, self.cache_gb = path, cache_gb
@@ -42,7 +47,8 @@ class Volume:
                 self.header = self._parse(file.read(540))
             self.shape: tuple[int, ...] = self.header.get_data_shape()
             self.stored_dtype: np.dtype = self.header.get_data_dtype()
-            self.affine: np.ndarray = self.header.get_best_affine()
+            self._unit = MILLIMETRES.get(int(self.header["xyzt_units"]) % 8)
+            self.affine = self._affine_in_mm(1.0)
             slope, inter = self.header.get_slope_inter()
             self._offset = max(self.header.get_data_offset(), self.header.single_vox_offset)
         self.slope, self.inter = (1.0, 0.0) if slope is None else (float(slope), float(inter))
@@ -56,6 +62,11 @@ class Volume:
         self._grid = (self.shape[:3], self.affine.tobytes())
         self._mapped: np.ndarray | None = None
         self._is_opened = False
+
+    @property
+    def voxel_size(self) -> np.ndarray:
+        """Along i, j and k, in mm."""
+        return np.linalg.norm(self.affine[:3, :3], axis=0)
 
     def stored(self, index: Index) -> np.ndarray:
         """The unscaled values at one slice or position per axis. It may be a read-only view."""
@@ -71,17 +82,36 @@ class Volume:
         """Why voxel (i, j, k) is not the same place in both, if it is not."""
         if self._grid == other._grid:
             return None
-        gap = np.abs(self.affine - other.affine).max()
+        # A mask that was saved with only its scan's affine has the scan's unit, but names none.
+        mine, theirs = self._affine_in_mm(other._unit or 1), other._affine_in_mm(self._unit or 1)
+        gaps, size = np.abs(mine - theirs)[:3], np.linalg.norm(mine[:3, :3], axis=0)
+        rounding = (self._rotation_error() + other._rotation_error()) * np.append(size, 0)
+        allowed = min(GRID_TOLERANCE_MM, size.min() / 10) + rounding
         if self.shape[:3] != other.shape[:3]:
             how = f"their shapes are {self.shape[:3]} and {other.shape[:3]}"
-        elif not gap <= GRID_TOLERANCE_MM:
-            how = f"their affines differ by up to {gap:.3g} mm"
+        elif not (gaps <= allowed).all():
+            how = f"their affines differ by up to {gaps.max():.3g} mm"
         else:
             return None
         return (
             f"{self.path} and {other.path} are on different grids: {how}. Resample one onto the "
             "other's grid."
         )
+
+    def _affine_in_mm(self, assumed: float) -> np.ndarray:
+        """`assumed` is the unit in mm of a header that names none."""
+        unit = self._unit or assumed
+        return self.header.get_best_affine() * [[unit], [unit], [unit], [1]]
+
+    def _rotation_error(self) -> float:
+        """How far off the axes' directions may be, in radians, if they come from the qform.
+
+        The file holds three of a quaternion's four parts. The last is a square root, which
+        magnifies their rounding as the rotation nears a half turn.
+        """
+        if self.header["sform_code"] or not self.header["qform_code"]:
+            return 0.0
+        return 4e-7 / max(float(self.header.get_qform_quaternion()[0]), 2e-4)
 
     def _map(self) -> np.ndarray | None:
         self._require_room()

@@ -1,4 +1,4 @@
-"""A BIDS folder as the engine's source: whole volumes, with the mask of each."""
+"""Scans as the engine's source: whole volumes, with the mask of each."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,26 +9,28 @@ from typing import Any
 import numpy as np
 
 from trainrig.data import Field, Record, Source
-from trainrig.data.volumes import LABEL_NAMES, UNLABELLED
-from trainrig.datasets.bids import columns, demo, derivative
-from trainrig.datasets.bids.index import BIDSIndex, NoMatchError
-from trainrig.datasets.bids.joining import derive_key, describe_incomplete, join
+from trainrig.data.volumes import UNLABELLED, ZOOM
+from trainrig.datasets.bids import demo, derivative
 from trainrig.datasets.bids.nifti import Volume
 from trainrig.datasets.bids.orientation import axes_for, orientation_of, turned
-from trainrig.datasets.bids.reference import BIDSReference
+from trainrig.datasets.bids.scans import Study
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.formatting import counted, listed
 from trainrig.io.files import stamp_of
-from trainrig.terminal import log
 
 MOST_LABEL = np.iinfo(np.int16).max
 LABEL_TOLERANCE = 0.02
+ZOOM_TOLERANCE = 0.02
+"""Closer to the model's voxel size than this, interpolation would blur more than it mends."""
+MOST_RESAMPLED_VOXELS = 10**9
 
 
 class BIDSSource(Source):
-    """One record for each scan of the first of `images`. Volumes are (i, j, k[, channels]).
+    """One record for each scan of a study. Volumes are (i, j, k[, channels]).
 
-    All are turned to one `orientation`, by default that of the first scan.
+    All are turned to one `orientation`, by default that of the first scan. With
+    `resample_to`, a voxel size in mm, each image has the field `zoom` beside it. Volumes stay on
+    their own grids: the training window and the task apply the zoom.
     """
 
     noun = "scan"
@@ -36,57 +38,34 @@ class BIDSSource(Source):
 
     def __init__(
         self,
-        dataset: BIDSIndex,
-        images: Sequence[BIDSReference],
-        masks: Sequence[BIDSReference],
+        study: Study,
         orientation: str | None,
         labelled_only: bool,
+        resample_to: Sequence[float] | None = None,
     ) -> None:
-        self.location, self.synthetic = dataset.root, demo.is_synthetic(dataset.root)
-        self.first, self.labelled_only = images[0].name, labelled_only
-        selected = {image.name: dataset.images(image) for image in images}
-        joined = join(selected, derive_key(selected))
-        if joined.incomplete:
-            log.warning(f"Dropped {describe_incomplete(joined.incomplete)}")
-        self.files = [files for _, files in joined.records]
-        if not self.files:
-            names = listed(image.name for image in images)
-            raise DataError(f"No subject in {dataset.root} has all of {names}.")
-        scans = [files[self.first] for files in self.files]
-        self.ids = np.array([scan.path.name.rpartition("_")[0] for scan in scans])
-        ids, counts = np.unique(self.ids, return_counts=True)
-        for id in ids[counts > 1][:1]:
-            paths = (
-                file.path for n in np.flatnonzero(self.ids == id) for file in self.files[n].values()
-            )
-            raise DataError(
-                f"Several records would be named {id}, from {listed(dict.fromkeys(paths), 6)}. "
-                "Narrow data_loader.args.references, or name first the input that varies."
-            )
-        self.masks = [mask.name for mask in masks if self._add_masks(dataset, images, mask)]
-        self.fields = {image.name: self._describe(image.name) for image in images}
+        self.location, self.synthetic = study.location, demo.is_synthetic(study.location)
+        self.scans, self.images, self.masks = study.scans, study.images, study.masks
+        self.first, self.labelled_only = study.images[0], labelled_only
+        self.ids = np.array([scan.id for scan in self.scans])
+        self.resample_to = resample_to
+        self.fields = {name: self._describe(name) for name in self.images}
+        self.fields |= {ZOOM: Field(ZOOM, "float64", (3,))} if resample_to else {}
         self.fields |= {name: Field(name, "int16", (None,) * 3, "voxel") for name in self.masks}
         self.orientation = orientation or next(
             (orientation_of(volume.affine) for volume in self._volumes(self.first)), "RAS"
         )
-
-        tables = columns.table_fields(dataset.relations.values())
-        found, self._doubts = columns.columns_for(scans, tables)
-        for mask in [files[name] for name in self.masks for files in self.files if name in files][
-            :1
-        ]:
-            found[LABEL_NAMES] = np.full(len(scans), columns.label_names(mask), object)
-        self.columns = {name: values for name, values in found.items() if name not in self.fields}
+        self.columns = {n: values for n, values in study.columns.items() if n not in self.fields}
+        self._doubts = study.doubts
 
     def read(self, index: int, names: Collection[str]) -> Record:
-        files = self.files[index]
-        first = Volume(files[self.first].path)
-        record = {}
-        for name in names:
+        files = self.scans[index].files
+        first = Volume(files[self.first])
+        record = {ZOOM: self._zoom(first)} if ZOOM in names else {}
+        for name in [name for name in names if name != ZOOM]:
             if name not in files:
                 values = np.full((*first.shape, 1, 1)[:3], UNLABELLED, np.int16)
             else:
-                volume = Volume(files[name].path)
+                volume = Volume(files[name])
                 if difference := first.grid_difference(volume):
                     raise DamagedRecordError(difference)
                 values = _values_of(volume, self.fields[name])
@@ -95,14 +74,14 @@ class BIDSSource(Source):
         return record
 
     def stamps(self, indices: Sequence[int]) -> Sequence[object]:
-        return [[(f.path, stamp_of(f.path)) for f in self.files[n].values()] for n in indices]
+        return [[(p, stamp_of(p)) for p in self.scans[n].files.values()] for n in indices]
 
     def identity(self) -> Any:
-        return self.orientation
+        return self.orientation, self.resample_to
 
     def present(self) -> np.ndarray:
         """A link whose content git-annex has not fetched is absent."""
-        return np.array([all(file.path.exists() for file in fs.values()) for fs in self.files])
+        return np.array([all(path.exists() for path in scan.files.values()) for scan in self.scans])
 
     def locate(self, index: int, name: str | None = None) -> str:
         return f"scan {self.ids[index]}"
@@ -117,7 +96,9 @@ class BIDSSource(Source):
     ) -> tuple[np.ndarray, list[str]]:
         omissions = []
         for name in self.masks if self.labelled_only else ():
-            lacking = np.array([name in names and name not in self.files[n] for n in indices], bool)
+            lacking = np.array(
+                [name in names and name not in self.scans[n].files for n in indices], bool
+            )
             if len(ids := self.ids[indices[lacking]]):
                 omissions.append(
                     f"Left out {counted(len(ids), 'scan')} without a {name}: {listed(ids, 10)}."
@@ -126,69 +107,59 @@ class BIDSSource(Source):
         return indices, omissions
 
     def write_mask(self, folder: Path, id: object, labels: np.ndarray) -> None:
-        scan = self.files[self._index_of[id]][self.first]
-        derivative.write_mask(folder, scan, self.location, labels, self.orientation)
+        scan = self.scans[self._index_of[id]]
+        stem = folder / derivative.PIPELINE / scan.folder / f"{id}_dseg"
+        derivative.write_mask(stem, labels, self.orientation, scan.files[self.first], self._root)
 
     def describe_masks(self, folder: Path, names: Mapping[int, str]) -> None:
         name = f"Segmentations of {'synthetic data' if self.synthetic else self.location.name}"
-        links = {"source": self.location.as_uri()}
+        links = {"source": self._root.as_uri()}
         derivative.describe(folder / derivative.PIPELINE, name, "derivative", DatasetLinks=links)
         derivative.write_labels(folder / derivative.PIPELINE, names)
 
     def voxel_sizes(self, indices: Iterable[int]) -> np.ndarray:
         """(records, 3) in mm, on the axes of `orientation`."""
-        sizes = []
-        for index in indices:
-            affine = Volume(self.files[index][self.first].path).affine
-            sizes.append(
-                np.linalg.norm(affine[:3, :3], axis=0)[
-                    axes_for(orientation_of(affine), self.orientation)
-                ]
+        return np.array(
+            [self._voxel_size(Volume(self.scans[n].files[self.first])) for n in indices]
+        )
+
+    def _voxel_size(self, volume: Volume) -> np.ndarray:
+        return volume.voxel_size[axes_for(orientation_of(volume.affine), self.orientation)]
+
+    def _zoom(self, volume: Volume) -> np.ndarray:
+        size = self._voxel_size(volume)
+        zoom = size / np.array(self.resample_to)
+        if not 0 < (voxels := np.prod(volume.shape[:3]) * zoom.prod()) <= MOST_RESAMPLED_VOXELS:
+            raise DamagedRecordError(
+                f"{volume.path} has voxels of {in_mm(size)}. Resampled, it would have "
+                f"{voxels:.3g} of them, and the limit is {MOST_RESAMPLED_VOXELS:,}. Check the "
+                "sizes and the unit in its header."
             )
-        return np.array(sizes)
+        return np.where(np.abs(zoom - 1) <= ZOOM_TOLERANCE, 1.0, zoom)
+
+    @property
+    def _root(self) -> Path:
+        return self.location if self.location.is_dir() else self.location.parent
 
     @cached_property
     def _index_of(self) -> dict[object, int]:
         return {id: index for index, id in enumerate(self.ids.tolist())}
 
-    def _add_masks(
-        self, dataset: BIDSIndex, images: Sequence[BIDSReference], mask: BIDSReference
-    ) -> bool:
-        """Put each mask among its scan's files. False if the data has none, and may have none."""
-        try:
-            selected = {reference.name: dataset.images(reference) for reference in (*images, mask)}
-        except NoMatchError as error:
-            if self.labelled_only:
-                raise DataError(
-                    f"{error} data_loader.args.references.{mask.name} selects it."
-                ) from None
-            return False
-        by_scan = {files[self.first].path: files for files in self.files}
-        used = set()
-        for _, files in join(selected, derive_key(selected)).records:
-            scan, found = files[self.first].path, files[mask.name]
-            if (other := by_scan[scan].setdefault(mask.name, found)) != found:
-                raise DataError(
-                    f"{scan} has several masks: {other.path} and {found.path}. Choose by an entity "
-                    f"or the scope, under data_loader.args.references.{mask.name}."
-                )
-            used.add(found)
-        if unused := [file.path.name for file in selected[mask.name] if file not in used]:
-            log.warning(
-                f"Left out {counted(len(unused), 'mask')} without a scan: {listed(unused)}."
-            )
-        return bool(used) or self.labelled_only
-
     def _describe(self, name: str) -> Field:
         shape = next((volume.shape for volume in self._volumes(name)), ())
         channels = int(np.prod(shape[3:]))
-        return Field(name, "float32", (None, None, None, *[channels] * (channels > 1)), "voxel")
+        axes = (None, None, None, *[channels] * (channels > 1))
+        return Field(name, "float32", axes, "voxel", extent=ZOOM if self.resample_to else None)
 
     def _volumes(self, name: str) -> Iterator[Volume]:
-        """Damage is passed over here. It is reported when the record is read."""
-        for files in self.files:
+        """The readable headers of one image. Damage is reported when a record is read."""
+        for scan in self.scans:
             with suppress(DamagedRecordError):
-                yield Volume(files[name].path)
+                yield Volume(scan.files[name])
+
+
+def in_mm(voxel_size: Iterable[float]) -> str:
+    return f"{' x '.join(f'{size:.3g}' for size in voxel_size)} mm"
 
 
 def _values_of(volume: Volume, field: Field) -> np.ndarray:
@@ -205,9 +176,11 @@ def _values_of(volume: Volume, field: Field) -> np.ndarray:
         values = values * np.float64(volume.slope) + volume.inter
     if field.dtype == "float32":
         return values.astype(np.float32)
-    # A mask that was saved with a scale is whole only to within rounding.
+    # Codes with a scale hold a label to within half a step. From a step of 1 up, that loses it.
+    step = abs(volume.slope) if volume.dtype.kind != "f" and abs(volume.slope) < 1 else 0
+    tolerance = max(LABEL_TOLERANCE, step / 2 + 1e-4)
     labels = np.rint(values) if values.dtype.kind == "f" else values
-    is_whole = labels is values or np.abs(labels - values).max() <= LABEL_TOLERANCE
+    is_whole = labels is values or np.abs(labels - values).max() <= tolerance
     if not (is_whole and labels.min() >= 0 and labels.max() <= MOST_LABEL):
         raise DamagedRecordError(
             f"{path} is not a mask: its labels should be whole numbers from 0 to {MOST_LABEL:,}, "

@@ -1,17 +1,11 @@
-"""Bringing scans to one intensity scale, and cutting training windows from them."""
+"""Bringing scans to one intensity scale."""
 
 from collections.abc import Sequence
-from typing import Annotated
 
 import numpy as np
-import pydantic
 
-from trainrig.data import Augmentation, Field, Fields, Record, Transform
-from trainrig.data.volumes import Window, window_shape
-
-Share = Annotated[float, pydantic.Field(ge=0, le=1)]
-
-PROBES = 4096
+from trainrig.data import Field, Fields, Record, Transform
+from trainrig.data.transform import FieldTransform
 
 
 class NormaliseIntensity(Transform):
@@ -34,36 +28,18 @@ class NormaliseIntensity(Transform):
         }
 
 
-class RandomWindow(Augmentation):
-    """Cuts one window from all volumes of a record, repeating the edges of those too small.
+class ClipIntensity(FieldTransform):
+    """Limits `field` to the range from `low` to `high`, for values with a unit, as in CT."""
 
-    A `foreground` share of the windows holds a labelled voxel of `mask`, with each label that
-    4,096 random probes hit as likely as any other. The rest lie anywhere.
-    """
+    def __init__(self, field: str, low: float, high: float) -> None:
+        if not low < high:
+            raise ValueError(f"low is {low:g}, which is not below high.")
+        super().__init__(field)
+        self.low, self.high = low, high
 
-    def __init__(self, size: Window, mask: str | None = None, foreground: Share = 0.5) -> None:
-        self.size, self.mask, self.foreground = np.array(window_shape(size)), mask, foreground
-
-    def __call__(self, record: Record, fields: Fields, random: np.random.Generator) -> Record:
-        volumes = {name: record[name] for name in fields if fields[name].level == "voxel"}
-        shape = np.array(next(iter(volumes.values())).shape[:3])
-        room = np.maximum(shape - self.size, 0)
-        start = random.integers(room + 1)
-        if self.mask in volumes and random.random() < self.foreground:
-            probes = random.integers(shape, size=(PROBES, 3))
-            labels = volumes[self.mask][tuple(probes.T)]
-            if len(found := np.unique(labels[labels > 0])):
-                voxel = probes[np.argmax(labels == random.choice(found))]
-                start = np.clip(voxel - random.integers(self.size), 0, room)
-        index = tuple(map(slice, start, start + self.size))
-        windows = {name: values[index] for name, values in volumes.items()}
-        if not (lacking := np.maximum(self.size - shape, 0)).any():
-            return windows
-        widths = [(count // 2, count - count // 2) for count in lacking]
-        return {
-            name: np.pad(values, widths + [(0, 0)] * (values.ndim - 3), "edge")
-            for name, values in windows.items()
-        }
+    def apply(self, values: np.ndarray, field: Field) -> np.ndarray:
+        # An infinity stays, for the pipeline to refuse.
+        return np.where(np.isinf(values), values, np.clip(values, self.low, self.high))
 
 
 def _normalised(values: np.ndarray) -> np.ndarray:

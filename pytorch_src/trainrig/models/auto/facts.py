@@ -31,6 +31,8 @@ class Facts:
     """Holds a dotted key if the user set it or anything below it, or chose a preset for it."""
     loader: Loader
     """Opened with `config`. `loader.source` and `loader.assigned["train"]` read no record."""
+    trained: Mapping[str, Any] | None = None
+    """The `model.json` of `init_from`, if that is set."""
 
     @cached_property
     def inputs(self) -> list[Field]:

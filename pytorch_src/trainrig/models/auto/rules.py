@@ -5,11 +5,14 @@ from typing import Any
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted
 from trainrig.models.auto.facts import Facts, Plan
+from trainrig.models.auto.volumes import volumes
 
 
 def choose(facts: Facts) -> Plan:
     """Pick the rule by what the inputs are."""
     levels = {field.level for field in facts.inputs}
+    if "voxel" in levels:
+        return volumes(facts)
     if levels - {"record", "row"}:
         raise ConfigError("auto has no rule for these inputs. Leave it to the preset.", "model")
     return series(facts) if "row" in levels else table(facts)

@@ -1,5 +1,6 @@
 """Giving each voxel a label."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -15,8 +16,17 @@ from torch import Tensor
 
 from trainrig.data import Batch, Source
 from trainrig.data.batch import to_numpy
-from trainrig.data.volumes import LABEL_NAMES, UNLABELLED, MaskWriter, Window, window_shape
-from trainrig.errors import ConfigError
+from trainrig.data.volumes import (
+    LABEL_NAMES,
+    UNLABELLED,
+    ZOOM,
+    Axis,
+    MaskWriter,
+    Window,
+    strays,
+    window_shape,
+)
+from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed, measured
 from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, one_each
 from trainrig.tasks.segmentation import previews, scores
@@ -28,14 +38,17 @@ class Segmentation(Task):
     """Dice loss plus `cross_entropy` times that loss, on windows. Label 0 is the background.
 
     Whole volumes are covered by windows that share `overlap` of their width, `windows_at_once`
-    in each call of the model, and are blended towards their centres. `dice_<label>` is the mean
-    over the scans whose mask or prediction has that label; `dice` is the mean of those.
+    in each call of the model, and are blended towards their centres. The logits are averaged over
+    the flips along the axes in `mirror`. A scan with a zoom is resampled for the model, and the
+    logits are brought back to its own grid. Each label in `one_piece` keeps only its largest
+    connected part. `dice_<label>` is the mean over the scans whose mask or prediction has that
+    label; `dice` is the mean of those.
     """
 
     score = "dice"
     maximised = ("dice",)
     has_class_targets = True
-    adjustable = ("window", "overlap", "windows_at_once")
+    adjustable = ("window", "overlap", "windows_at_once", "mirror", "one_piece")
     columns = (LABEL_NAMES,)
 
     def __init__(
@@ -44,10 +57,15 @@ class Segmentation(Task):
         overlap: Annotated[float, pydantic.Field(ge=0, le=0.9)] = 0.25,
         windows_at_once: PositiveInt = 4,
         cross_entropy: NonNegativeFloat = 1.0,
+        mirror: list[Axis] | None = None,
+        one_piece: list[PositiveInt] | None = None,
     ) -> None:
         super().__init__()
         self.window, self.overlap = window_shape(window), overlap
         self.windows_at_once, self.cross_entropy = windows_at_once, cross_entropy
+        self.one_piece = one_piece or []
+        axes = sorted({axis + 2 for axis in mirror or ()})
+        self.flips = [flip for n in (1, 2, 3) for flip in itertools.combinations(axes, n)]
         self.dice_loss = DiceLoss(to_onehot_y=True, softmax=True, reduction="none")
 
     def setup(self, problem: Problem) -> None:
@@ -109,15 +127,28 @@ class Segmentation(Task):
         images = torch.cat(list(inputs), dim=1)
         if self.training:
             return checked(images)
-        return sliding_window_inference(
+
+        def averaged(windows: Tensor) -> Tensor:
+            flipped = (checked(windows.flip(flip)).flip(flip) for flip in self.flips)
+            return sum(flipped, checked(windows)) / (1 + len(self.flips))
+
+        shape = images.shape[2:]
+        if ZOOM in batch:  # Whole volumes come one to a batch.
+            zoom = to_numpy(batch[ZOOM])[0]
+            if not (np.isfinite(zoom) & (zoom > 0)).all():
+                raise DataError(f"'{ZOOM}' is {zoom.tolist()}, but should be above 0.")
+            zoomed = np.rint(zoom * shape).clip(1).astype(int)
+            images = _resized(images, zoomed.tolist())
+        logits = sliding_window_inference(
             images,
             self.window,
             self.windows_at_once,
-            checked,
+            averaged,
             overlap=self.overlap,
             mode="gaussian",
             padding_mode="replicate",
         )
+        return _resized(logits, shape)
 
     def loss(self, output: Tensor, batch: Batch) -> tuple[Tensor, float]:
         mask = to_numpy(batch[self.target.name])
@@ -133,7 +164,10 @@ class Segmentation(Task):
     def decode(self, output: Tensor, batch: Batch) -> Outputs:
         """`prediction` holds an (i, j, k) array of labels for each record."""
         # On the CPU, `max` finds the place along a middle axis many times faster than `argmax`.
-        return {"prediction": one_each(self.labels[to_numpy(output.max(dim=1).indices)])}
+        predicted = self.labels[to_numpy(output.max(dim=1).indices)]
+        for volume, label in itertools.product(predicted, self.one_piece):
+            volume[strays(volume == label)] = 0
+        return {"prediction": one_each(predicted)}
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         tally: Tally = {}
@@ -204,3 +238,10 @@ class Segmentation(Task):
     def _dice(self, predicted: np.ndarray, batch: Batch) -> list[dict[int, float]]:
         masks = to_numpy(batch[self.target.name])
         return [scores.dice_by_label(*pair) for pair in zip(predicted, masks, strict=True)]
+
+
+def _resized(volumes: Tensor, shape: Sequence[int]) -> Tensor:
+    """(batch, channels, i, j, k) on a grid of `shape` that covers the same space."""
+    if list(volumes.shape[2:]) == list(shape):
+        return volumes
+    return torch.nn.functional.interpolate(volumes, list(shape), mode="trilinear")
