@@ -205,7 +205,7 @@ def test_the_manuals_transform_is_applied_and_a_later_edit_is_noticed(series):
     assert "changed" not in run("infer", "run=run", "trust=true", "report=false").ok().err
     Path("logs.py").write_text(code.replace("log1p", "sqrt"))
     for command in (["infer", "run=run", "report=false"], ["train", "resume=run"]):
-        assert "The code of logs has changed" in run(*command, "trust=true").ok().err
+        assert "The code of logs.py has changed" in run(*command, "trust=true").ok().err
 
 
 @pytest.mark.parametrize("kind", ["Pairs", "Noisy"])

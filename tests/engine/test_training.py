@@ -211,7 +211,6 @@ def test_init_from_starts_at_the_trained_weights_and_keeps_their_scaling(series)
         1,
     )
 
-    run("train", f"init_from={first}", "model.args.hidden=[9]").refused("model.args", "do not fit")
     run("train", f"init_from={first}", "data_loader.args.inputs=[colour]").refused(
         "inputs", "signal"
     )

@@ -14,7 +14,7 @@ from pathlib import Path
 from hydra.core.override_parser.types import Override
 
 from trainrig.cli.arguments import PresetParser, as_switch, peek, refuse_bare_data_key, take
-from trainrig.config.compose import chooses_preset, compose_training
+from trainrig.config.compose import Composition, chooses_preset, compose_training
 from trainrig.config.factory import require_trust
 from trainrig.config.overrides import parse_overrides
 from trainrig.config.planned import asks_for_plan
@@ -66,6 +66,8 @@ def train_once(file: Path | None, overrides: list[Override]) -> Folder:
         require_trust(read_settings(stored), stored)
 
     composition = compose_training(stored or file, overrides)
+    if not run and composition.interpolate:
+        composition = _with_trained_parts(composition)
     with composition.naming_files():
         settings = composition.settings() | ({"trust": trusted} if stored else {})
         if run and settings.get("run_dir") and absolute(str(settings["run_dir"])) != run.path:
@@ -78,6 +80,26 @@ def train_once(file: Path | None, overrides: list[Override]) -> Folder:
         from trainrig.training.job import train
 
         return train(config, run)
+
+
+def _with_trained_parts(composition: Composition) -> Composition:
+    """With `init_from`, the model and the task default to the trained ones, not to the preset's."""
+    with composition.naming_files():
+        settings = composition.settings()
+        if not settings.get("init_from"):
+            return composition
+        config = TrainConfig.parse(settings)
+    from trainrig.predictor import saving
+    from trainrig.predictor.user_code import use_saved_code
+
+    model = saving.find_model(str(config.init_from))
+    trained = saving.read_description(model)
+    if config.trust:
+        use_saved_code(model, over_edits=False)
+    else:
+        require_trust(trained, model / saving.DESCRIPTION)
+    keys = ["task"] if asks_for_plan(settings) else ["model", "task"]
+    return composition.with_defaults({key: trained[key] for key in keys})
 
 
 def _config_to_inherit(overrides: Sequence[Override]) -> Path | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from importlib import import_module
 from itertools import accumulate
@@ -42,6 +42,13 @@ class Composition:
             layers = _with_inherited_task_args(layers)
         merged: dict[str, Any] = reduce(lay_over, layers, {})
         return resolved(merged) if self.interpolate else merged
+
+    def with_defaults(self, settings: dict[str, Any]) -> "Composition":
+        """Lay `settings` over the presets, except for groups whose preset the user named."""
+        layer = {key: value for key, value in settings.items() if key not in self.chosen_groups}
+        count = self.preset_count
+        layers = [*self.layers[:count], (None, layer), *self.layers[count:]]
+        return replace(self, layers=layers, preset_count=count + 1)
 
     @contextmanager
     def naming_files(self) -> Iterator[None]:

@@ -89,7 +89,7 @@ def code_of(settings: object) -> dict[str, str]:
     """A digest of the file of each outside module that trusted `settings` name."""
     digests = {}
     for name in untrusted_modules(settings):
-        _look_in_working_folder(name)
+        look_in_working_folder(name)
         with suppress(ImportError, ValueError, OSError):
             if (found := find_spec(name)) and found.origin:
                 lines = Path(found.origin).read_bytes().splitlines()  # Their endings may differ.
@@ -178,13 +178,14 @@ def _converted(value: Any, expected: Any, key: str) -> Any:
     return converted
 
 
-def _look_in_working_folder(name: str) -> None:
+def look_in_working_folder(name: str = "") -> None:
+    """Let the user's modules be imported from there. Ours never are."""
     if name.split(".")[0] not in TRUSTED_PACKAGES and str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
 
 
 def _import(name: str, key: str) -> ModuleType:
-    _look_in_working_folder(name)
+    look_in_working_folder(name)
     try:
         return import_module(name)
     except (ImportError, TypeError, ValueError) as cause:

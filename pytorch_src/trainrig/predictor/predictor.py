@@ -23,6 +23,7 @@ from trainrig.formatting import listed
 from trainrig.predictor.prediction import predict_raw
 from trainrig.predictor.ranges import Ranges, widen
 from trainrig.predictor.scaling import Scaling, choose_scalers
+from trainrig.predictor.transfer import copy_scaler, copy_tensors
 from trainrig.scalers import Scaler
 from trainrig.tasks.base import Outputs, Problem, Task
 from trainrig.terminal import log
@@ -53,9 +54,20 @@ class Predictor(nn.Module):
 
     @classmethod
     def fit(
-        cls, loader: Loader, loader_spec: Spec, scaling: Mapping[str, Any], task: Spec, model: Spec
+        cls,
+        loader: Loader,
+        loader_spec: Spec,
+        scaling: Mapping[str, Any],
+        task: Spec,
+        model: Spec,
+        *,
+        trained: "Predictor | None" = None,
+        kept_scalers: Sequence[str] = (),
     ) -> Self:
-        """An untrained predictor, with scalers and baselines fitted to the training records."""
+        """Return an untrained predictor, with scalers and baselines fitted to the training records.
+
+        Of a `trained` one, it takes over the `kept_scalers` and those tensors that fit the model.
+        """
         task_class = factory.find_class(task, Task, "task")  # type: ignore[type-abstract]
         require_names(loader, task_class)
         recipe, has_classes = loader.recipe, task_class.has_class_targets
@@ -63,8 +75,15 @@ class Predictor(nn.Module):
         predictor = cls(recipe, loader_spec, choose_scalers(scaling, recipe, has_classes), task)
         if set(predictor.task.columns) & loader.source.columns.keys() - loader.fields.keys():
             loader = for_training(loader, columns=predictor.task.columns)
-        predictor._take_in(loader, unfitted=list(predictor.scaling.by_name.values()))
+        scalers = dict(predictor.scaling.by_name)
+        if trained:
+            for name in kept_scalers:
+                copy_scaler(trained.scaling.by_name[name], scalers.pop(name))
+            predictor.ranges = {n: r for n, r in trained.ranges.items() if n in kept_scalers}
+        predictor._take_in(loader, unfitted=list(scalers.values()))
         predictor.assemble(model)
+        if trained:
+            copy_tensors(trained.model, predictor.model)
         predictor.task.fit(_fitting_batches(loader))
         return predictor
 

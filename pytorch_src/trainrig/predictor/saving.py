@@ -16,6 +16,7 @@ from trainrig.errors import RunError, TrainrigError
 from trainrig.formatting import listed
 from trainrig.io.files import absolute, check_version, read_json, write_bytes, write_json
 from trainrig.predictor.predictor import Predictor
+from trainrig.predictor.user_code import use_saved_code
 from trainrig.terminal import log
 
 MODEL_VERSION = 1
@@ -67,7 +68,7 @@ def restore(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Pr
 
 
 def warn_of_changed_code(predictor: Predictor) -> None:
-    """A model keeps the names of its user's modules, but not their code."""
+    """Warn if a module in use is not the one that the model was trained with."""
     trained = predictor.about.get("code", {})
     now = code_of(describe(predictor)) if trained else {}
     if changed := [name for name in now if trained.get(name, now[name]) != now[name]]:
@@ -142,12 +143,15 @@ def identify(path: str | Path) -> dict[str, str]:
 def load_model(path: str | Path, *, trust: bool = False) -> Predictor:
     """The trained Predictor of a run or of its `model/` folder, on the CPU.
 
-    `trust=True` lets it import modules outside trainrig, which runs their code.
+    `trust=True` lets it import modules outside trainrig, which runs their code. If those
+    are missing or have been edited, the copies in `model/code` are used.
     """
     folder = find_model(path)
     description = read_description(folder)
     if not trust:
         require_trust(description, folder / DESCRIPTION)
+    else:
+        use_saved_code(folder)
     try:
         weights = (folder / WEIGHTS).read_bytes()
         predictor = restore(description, safetensors.torch.load(weights))

@@ -9,7 +9,7 @@ from trainrig.data import Source
 from trainrig.predictor.evaluation import Evaluation
 from trainrig.report import learning
 from trainrig.report.page import Page
-from trainrig.report.scores import score_table, verdict
+from trainrig.report.scores import gain, score_table, verdict
 from trainrig.runs.folder import REPORT, Folder
 from trainrig.runs.inventory import in_words
 from trainrig.tasks import Chart, Task
@@ -27,6 +27,7 @@ def report_on(
     scores = {split: evaluation.scores() for split, evaluation in evaluations.items()}
     split, shown = next(iter(evaluations.items()))
     is_training, synthetic = record["kind"] == "training", record["data"]["synthetic"]
+    before = record.get("scores_before", {})
 
     def charts() -> list[Chart]:
         curves = _learning_curves(folder, task, evaluations.get("val")) if is_training else []
@@ -36,9 +37,9 @@ def report_on(
         title=f"Training: {record['config']['name']}" if is_training else "Inference",
         lead=verdict(task, split, scores[split], source),
         synthetic=synthetic,
-        findings=task.findings(shown.outputs),
+        findings=[*gain(task, before.get(split, {}), scores[split]), *task.findings(shown.outputs)],
         warnings=warnings,
-        tables={"Scores": score_table(task, scores)},
+        tables={"Scores": score_table(task, scores, before)},
         charts=charts,
         facts=_facts(record),
         settings=to_yaml(record["config"]),

@@ -27,8 +27,17 @@ def verdict(task: Task, split: str, scores: Scores, source: Source) -> str:
     return f"{sentence}, against {measured(rivals[best], unit)} for the baseline ({_words(best)})."
 
 
-def score_table(task: Task, by_split: Mapping[str, Scores]) -> Table:
-    """A row for the model and for each baseline, and a column for each split's metrics."""
+def gain(task: Task, before: Mapping[str, float], scores: Scores) -> list[str]:
+    """Return a sentence on what fine-tuning changed, if there is a score from `before` it."""
+    name, unit = task.score, task.unit_of(task.score)
+    if name not in before or name not in scores["metrics"]:
+        return []
+    old, new = (measured(found[name], unit) for found in (before, scores["metrics"]))
+    return [f"Fine-tuning took {name} from {old} to {new}."]
+
+
+def score_table(task: Task, by_split: Mapping[str, Scores], before: Scores) -> Table:
+    """Return a row each for the model, its state `before` fine-tuning, and each baseline."""
     columns = [
         (split, metric)
         for split, scores in by_split.items()
@@ -42,6 +51,7 @@ def score_table(task: Task, by_split: Mapping[str, Scores]) -> Table:
     ]
     found = {
         split: {"model": scores["metrics"]}
+        | ({"before fine-tuning": before[split]} if split in before else {})
         | {f"baseline: {_words(name)}": metrics for name, metrics in scores["baselines"].items()}
         for split, scores in by_split.items()
     }

@@ -6,7 +6,7 @@ from functools import partial
 from trainrig.data import Loader
 from trainrig.predictor import Predictor, saving
 from trainrig.predictor.evaluation import decoded, evaluate
-from trainrig.report.scores import verdict
+from trainrig.report.scores import gain, verdict
 from trainrig.runs.folder import REPORT, Folder
 from trainrig.tasks import Outputs
 from trainrig.terminal import log, short
@@ -58,7 +58,11 @@ def finish(loop: Loop, run: Folder, warnings: Sequence[str], *, report: bool) ->
     split, shown = next(iter(evaluations.items()))
     kept = f"Kept epoch {progress.best_epoch} of {progress.epoch}, by {loop.monitor.key}."
     log.info(f"{kept if progress.step else 'The model has no weights to train.'}\n")
-    for finding in predictor.task.findings(shown.outputs):
+    before = run.record.get("scores_before", {}).get(split, {})
+    for finding in (
+        *gain(predictor.task, before, shown.scores()),
+        *predictor.task.findings(shown.outputs),
+    ):
         log.info(finding)
     log.info(f"Score: {verdict(predictor.task, split, shown.scores(), loader.source)}")
     if report:

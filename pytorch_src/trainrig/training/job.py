@@ -20,11 +20,12 @@ from trainrig.data import Loader
 from trainrig.errors import DataError, Stopped, TrainrigError
 from trainrig.io.files import absolute
 from trainrig.predictor import Predictor, saving
+from trainrig.predictor.user_code import save_code, use_saved_code
 from trainrig.runs import provenance
 from trainrig.runs.folder import Folder, now
 from trainrig.runs.inventory import RecordInventory, account, in_words, warn_of_gaps
 from trainrig.terminal import collected_warnings, command_to_type, log, short
-from trainrig.training import preparing, resuming
+from trainrig.training import fine_tuning, preparing, resuming
 from trainrig.training.checkpoints import load_checkpoint, save_checkpoint
 from trainrig.training.finishing import finish, keep_best_model
 from trainrig.training.logging import logging_to
@@ -83,16 +84,10 @@ def _train(config: TrainConfig, resume: Folder | None, command: list[str], ranks
 
 
 def _prepare(config: TrainConfig) -> tuple[TrainConfig, Loader, Predictor]:
-    config, predictor = preparing.inheriting(config) if config.init_from else (config, None)
-    config, opened = preparing.open_loader(preparing.completed(config))
-    if predictor:
-        preparing.require_same_names(predictor, opened)
-        loader = preparing.training_data(config, opened, predictor.recipe)
-        predictor.specs["data_loader"] = config.data_loader.with_args(
-            **loader.args_for_other_data()
-        )
-        predictor.survey(loader)
+    if config.init_from:
+        config, loader, predictor = fine_tuning.prepare(config)
     else:
+        config, opened = preparing.open_loader(preparing.completed(config))
         loader = preparing.training_data(config, opened)
         predictor = preparing.new_predictor(config, loader)
     synthetic = loader.source.synthetic or predictor.about.get("synthetic", False)
@@ -108,6 +103,8 @@ def _prepare_again(
     resuming.changed_settings(run, config)
     if not config.trust:
         require_trust(state["predictor"], run.path)
+    else:
+        use_saved_code(run.path / "model")
     config, opened = preparing.open_loader(config)
     predictor = saving.restore(state["predictor"], state["tensors"])
     saving.warn_of_changed_code(predictor)
@@ -146,8 +143,11 @@ def _note_start(
             "maximised": task.score in task.maximised,
         },
         resumes=[],
-        **({"model": saving.identify(config.init_from)} if config.init_from else {}),
     )
+    if config.init_from:
+        before = fine_tuning.scores_before(loop.predictor, loop.training.loader)
+        run.note(model=saving.identify(config.init_from), scores_before=before)
+    save_code(config.model_dump(), run.path / "model")
     run.write_config(_as_stored(config, run))
     inventory.write(run.path)
     run.write_history([])

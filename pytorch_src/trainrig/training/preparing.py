@@ -1,8 +1,6 @@
 """From a config to a loader and an untrained predictor, with every mistake found on the way."""
 
-from collections.abc import Mapping
 from importlib import import_module
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,10 +14,9 @@ from trainrig.data import Loader
 from trainrig.data.recipe import Recipe
 from trainrig.data.splits import all_indices
 from trainrig.data.stages import for_training
-from trainrig.errors import ConfigError, DataError
+from trainrig.errors import DataError
 from trainrig.formatting import listed
-from trainrig.io.files import absolute
-from trainrig.predictor import Predictor, load_model, saving
+from trainrig.predictor import Predictor
 from trainrig.predictor.evaluation import unseen_inputs
 from trainrig.predictor.predictor import FILLED_IN, require_names
 from trainrig.tasks import Task
@@ -73,44 +70,6 @@ def training_data(config: TrainConfig, opened: Loader, recipe: Recipe | None = N
 def new_predictor(config: TrainConfig, loader: Loader) -> Predictor:
     torch.manual_seed(config.seed)
     return Predictor.fit(loader, config.data_loader, config.scaling, config.task, config.model)
-
-
-def inheriting(config: TrainConfig) -> tuple[TrainConfig, Predictor]:
-    """The model that `init_from` names, and `config` with that model's own parts and scaling."""
-    assert config.init_from is not None
-    trained = load_model(config.init_from, trust=config.trust)
-    parts: dict[str, Any] = {}
-    for key in ("model", "task"):
-        given, stored = getattr(config, key), trained.specs[key]
-        parts[key] = stored.with_args(**given.args) if given.type == stored.type else stored
-        if given.type != stored.type:
-            log.info(f"The {key} is {stored.type}, as in init_from.")
-    try:
-        predictor = saving.with_specs(trained, **parts)
-    except RuntimeError as error:
-        raise ConfigError(
-            "with these, the weights of init_from do not fit.", "model.args"
-        ) from error
-    parts["scaling"] = {name: spec.model_dump() for name, spec in trained.scaling.specs.items()}
-    return config.model_copy(
-        update=parts | {"init_from": str(absolute(config.init_from))}
-    ), predictor
-
-
-def require_same_names(predictor: Predictor, loader: Loader) -> None:
-    """Refuse data settings with which a trained model would see other values."""
-    recipe, options = predictor.recipe, loader.options
-    kept: Mapping[str, tuple[Any, Any]] = {
-        "inputs": (options.input_names, recipe.inputs),
-        "target": (options.target_names, recipe.targets),
-        "transforms": (options.transforms, recipe.transforms),
-    }
-    for key, (given, trained) in kept.items():
-        if list(given) != list(trained):
-            raise ConfigError(
-                f"the model of init_from was trained with {listed(trained)}.",
-                f"data_loader.args.{key}",
-            )
 
 
 def check_categories(predictor: Predictor, loader: Loader) -> None:

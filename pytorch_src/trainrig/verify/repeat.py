@@ -15,6 +15,7 @@ from trainrig.config.schema import InferConfig, TrainConfig
 from trainrig.data.recipe import Recipe
 from trainrig.errors import DataError, RunError
 from trainrig.predictor import saving
+from trainrig.predictor.user_code import edited_files, use_saved_code
 from trainrig.runs import provenance
 from trainrig.runs.folder import CONFIG, Folder
 from trainrig.runs.inventory import RecordInventory
@@ -56,6 +57,10 @@ def _repeat_training(run: Folder, scratch: Path, findings: Findings, trust: bool
     settings = read_settings(run.path / CONFIG)
     if not trust:
         require_trust(settings, run.path / CONFIG)
+    else:
+        edited = edited_files(run.path / "model")
+        findings.circumstances += [f"The file {name} has been edited." for name in edited]
+        use_saved_code(run.path / "model", over_edits=False)
     findings.circumstances += _changes("Config key", run.record["config"], settings)
     for resume in run.record["resumes"]:
         changes = _changes(
