@@ -9,7 +9,7 @@ $(SHARDS_ORACLE)/.installed: pyproject.toml constraints.txt
 	$(SHARDS_PYTHON) -m venv $(SHARDS_ORACLE)
 	$(SHARDS_ORACLE)/bin/python -m pip install --quiet --no-deps atdata==0.7.0b1
 	$(SHARDS_ORACLE)/bin/python -m pip install --quiet --no-warn-conflicts \
-		--constraint constraints.txt --editable '.[shards]' torch==2.13.0 libipld ormsgpack \
+		--constraint constraints.txt --editable '.[shards]' torch==2.13.0 fastparquet libipld ormsgpack \
 		python-dotenv requests s3fs tqdm typer webdataset hypothesis pytest pytest-timeout
 	touch $@
 

@@ -6,7 +6,6 @@ import struct
 import zipfile
 from pathlib import Path
 
-import fastparquet
 import h5py
 import msgpack
 import nibabel
@@ -255,13 +254,14 @@ def test_a_table_that_names_a_huge_array():
 
 
 def test_a_parquet_file_that_declares_billions_of_rows():
-    fastparquet.write("a.parquet", pd.DataFrame({"x": [1.0], "y": [2.0]}))
-    with Path("a.parquet").open("r+b") as file:
-        footer = fastparquet.ParquetFile("a.parquet").fmd
-        footer.num_rows = footer.row_groups[0].num_rows = 10**10
-        file.seek(0, 2)
-        size = file.write(footer.to_bytes())
-        file.write(struct.pack("<I", size) + b"PAR1")
+    pd.DataFrame({"x": np.ones(1000), "y": 2.0}).to_parquet("a.parquet")
+    content = Path("a.parquet").read_bytes()
+    start = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+    # A count of 1,000 and one of ten billion, in Thrift's compact form.
+    footer = content[start:-8].replace(b"\x16\xd0\x0f", b"\x16\x80\x90\xdf\xc0\x4a")
+    Path("a.parquet").write_bytes(
+        content[:start] + footer + struct.pack("<I", len(footer)) + b"PAR1"
+    )
     arguments = (*preset("table", "a.parquet"), "data_loader.args.target=y")
     refused("train", *arguments, naming=["10,000,000,000 rows", "limit"])
 

@@ -4,8 +4,8 @@ import json
 import tarfile
 from pathlib import Path
 
-import fastparquet
 import numpy as np
+import pandas as pd
 import pytest
 
 from shards.readings import Reading, members_of, numbers, readings
@@ -114,7 +114,7 @@ def test_writing_again_drops_stale_manifests_and_warns_of_surplus_shards(caplog)
 
 
 def read_parquet(path):
-    return fastparquet.ParquetFile(path).to_pandas()
+    return pd.read_parquet(path, engine="pyarrow")
 
 
 def strict_json(path):
@@ -181,5 +181,5 @@ def test_a_manifest_copes_with_lists_none_and_nan():
         "unused": {"type": "numeric", "min": None, "max": None, "mean": None, "count": 0},
     }
     table = read_parquet("x.manifest.parquet")
-    assert table["tags"].tolist() == [["b", "a"], ["c", "a"]]
+    assert list(map(list, table["tags"])) == [["b", "a"], ["c", "a"]]
     assert table["checked"].isna().tolist() == [True, False]

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from trainrig.config.formats import args_added_since
 from trainrig.errors import ConfigError
 from trainrig.formatting import suggestion
 
@@ -78,6 +79,11 @@ class Spec(Settings):
     module: str
     type: str
     args: Args = {}
+
+    @pydantic.field_validator("args")
+    @classmethod
+    def _keep_stored_meaning(cls, args: dict[str, Any], info: pydantic.ValidationInfo) -> Any:
+        return args | args_added_since(info.data.get("type", ""), args)
 
     def with_args(self, **args: Any) -> Self:
         return self.model_copy(update={"args": self.args | args})

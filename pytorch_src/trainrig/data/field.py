@@ -13,6 +13,8 @@ Record = dict[str, Any]
 """One record's NumPy arrays and scalars, by field name."""
 
 TEXT = "text"
+DATE_UNIT = "s since 1970"
+"""The unit of a date, which reaches a model as a number."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,14 @@ class Field:
 
     @classmethod
     def of_column(cls, name: str, values: np.ndarray, unit: str = "") -> Self:
+        if values.dtype.kind == "M":
+            return cls(name, "float64", units=(DATE_UNIT,))
         dtype = TEXT if values.dtype.kind in "UO" else values.dtype.name
         return cls(name, dtype, units=(unit,) if unit else ())
+
+    @property
+    def is_date(self) -> bool:
+        return self.units == (DATE_UNIT,)
 
     @property
     def has_channel_axis(self) -> bool:
@@ -112,8 +120,15 @@ def as_text(values: Sequence[str]) -> np.ndarray:
     return np.array(values, object if padded > max(2**26, 20 * sum(lengths)) else str)
 
 
+def dates_as_seconds(values: Any) -> Any:
+    """Return dates as float64 seconds since 1970, with NaN for NaT, and anything else as it is."""
+    if not isinstance(values, np.ndarray | np.generic) or values.dtype.kind != "M":
+        return values
+    return (values.astype("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+
+
 def is_missing(values: np.ndarray) -> np.ndarray:
-    """Where `values` holds NaN, an infinity or empty text."""
+    """Where `values` holds NaN, NaT, an infinity or empty text."""
     return values == "" if values.dtype.kind in "UO" else ~np.isfinite(values)
 
 

@@ -8,7 +8,15 @@ import numpy as np
 
 from trainrig.config.factory import build
 from trainrig.config.schema import Spec
-from trainrig.data.field import TEXT, Field, Fields, Record, describe_missing, is_missing
+from trainrig.data.field import (
+    TEXT,
+    Field,
+    Fields,
+    Record,
+    dates_as_seconds,
+    describe_missing,
+    is_missing,
+)
 from trainrig.data.lengths import FitLength
 from trainrig.data.transform import FieldTransform, Transform
 from trainrig.errors import DamagedRecordError, DataError
@@ -70,6 +78,7 @@ class Pipeline:
             known = [*available, *(name for t in transforms for name in t.writes)]
             raise DataError(f"The data has no field or column '{name}'. {suggestion(name, known)}")
         self.raw = _with_companions(available, [name for name in available if name in needed])
+        self._dates = [name for name, field in self.raw.items() if field.is_date]
         self.steps: list[tuple[Transform, Fields]] = []
         self._current = dict(self.raw)
         for transform in active:
@@ -83,9 +92,15 @@ class Pipeline:
         self._finite = [n for n in (*recipe.inputs, *recipe.targets) if n in self.fields]
         self.signature = repr([recipe.transforms, recipe.lengths, recipe.padded, self._finite])
 
-    def __call__(self, record: Record) -> Record:
+    def transformed(self, record: Record) -> Record:
+        """The record with all that the transforms write, and with dates as numbers."""
+        record = record | {name: dates_as_seconds(record[name]) for name in self._dates}
         for transform, fields in self.steps:
             record = record | transform(record, fields)
+        return record
+
+    def __call__(self, record: Record) -> Record:
+        record = self.transformed(record)
         prepared = {name: _as_declared(record[name], field) for name, field in self.fields.items()}
         for name, values in prepared.items():
             if self.fields[name].level == "row" and not values.size:

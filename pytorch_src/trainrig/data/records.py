@@ -7,7 +7,7 @@ import numpy as np
 
 from trainrig.data.batch import Gathered, require_one_shape, stack
 from trainrig.data.cache.filling import Filling, open_store, refuse_damage
-from trainrig.data.field import Field, Fields, Record, is_missing
+from trainrig.data.field import TEXT, Field, Fields, Record, dates_as_seconds, is_missing
 from trainrig.data.lengths import FitLength
 from trainrig.data.options import LoaderOptions
 from trainrig.data.reader import Prepared, Reader, digest_of
@@ -71,9 +71,7 @@ class Records:
         self._available = available_fields(source, recipe.needs(names))
         whole = Pipeline(recipe, self._available, names)
         self.raw, self.fields = whole.raw, whole.fields
-        written = {name for transform, _ in whole.steps for name in transform.writes}
-        plain = source.columns.keys() - written
-        self.columns = {n: source.column(n) for n in names if n in plain}
+        self.columns = self._prepare_columns(whole, names)
         self._stored = [name for name in names if name not in self.columns]
         self._reader = Reader(source, Pipeline(recipe, self._available, self._stored))
 
@@ -139,7 +137,7 @@ class Records:
         """Add to each batch those of the columns `names` that the data has."""
         for name in names:
             if name in self.source.columns and name not in self.fields:
-                self.columns[name] = self.source.columns[name]
+                self.columns[name] = dates_as_seconds(self.source.columns[name])
                 self.fields[name] = self.source.column_fields()[name]
                 self.carried.add(name)
 
@@ -164,6 +162,18 @@ class Records:
             return gathered
         ids = self.source.ids[indices].tolist()
         return gathered | stack(self.read(indices), ids, self._reader.pipeline.fields)
+
+    def _prepare_columns(self, whole: Pipeline, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """Those of `names` that can be made from whole columns, with their masks."""
+        source, steps = self.source, [transform for transform, _ in whole.steps]
+        by_record = set(whole.raw) - source.columns.keys()
+        for transform in steps:
+            if not transform.takes_columns or by_record & set(transform.reads):
+                by_record |= set(transform.writes)
+        chosen = [name for name in names if name not in by_record and not whole.fields[name].shape]
+        pipeline = Pipeline(self.recipe, self._available, chosen)
+        columns = pipeline.transformed({name: source.column(name) for name in pipeline.raw})
+        return {name: _as_column(columns[name], field) for name, field in pipeline.fields.items()}
 
     def _open(self, filling: Filling) -> None:
         store = open_store(filling, self._key)
@@ -245,6 +255,10 @@ class _Refit:
             values = {name: np.asarray(value) for name, value in record.items()}
             refitted.append(Prepared(values, self.digests[index].decode()))
         return refitted
+
+
+def _as_column(values: np.ndarray, field: Field) -> np.ndarray:
+    return values if field.dtype == TEXT else values.astype(field.dtype, copy=False)
 
 
 def _valid_values(prepared: Prepared) -> Record:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,12 @@ class Transform(ABC):
 
     reads: Sequence[str]
     writes: Sequence[str]
+    takes_columns = False
+    """Whether a call on whole columns of a table gives what a call on each row would."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.takes_columns = vars(cls).get("takes_columns", False)  # A subclass may work otherwise.
 
     @abstractmethod
     def describe(self, fields: Fields) -> Sequence[Field]:

@@ -15,12 +15,14 @@ from trainrig.formatting import suggestion
 class FillMissing(FieldTransform):
     """Puts `value` in place of NaN, infinities and empty text, which are damage otherwise."""
 
+    takes_columns = True
+
     def __init__(self, field: str, value: float | str = 0.0, output: str | None = None) -> None:
         super().__init__(field, output)
         self.value = value
 
     def apply(self, values: np.ndarray, field: Field) -> np.ndarray:
-        filler = str(self.value) if values.dtype.kind == "U" else float(self.value)
+        filler = str(self.value) if values.dtype.kind in "UO" else float(self.value)
         return np.where(is_missing(values), filler, values)
 
 
@@ -29,6 +31,8 @@ class MaskMissing(Transform):
 
     They are set to 0 and count in no statistic, loss or metric. The mask is `<output>_mask`.
     """
+
+    takes_columns = True
 
     def __init__(self, field: str, value: float | None = None, output: str | None = None) -> None:
         self.field, self.value, self.output = field, value, output or field

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from trainrig.data.table import read_table
 from trainrig.datasets.bids.entities import in_schema_order
 from trainrig.datasets.bids.joining import entities_of
 from trainrig.datasets.bids.relations import ID_COLUMNS, Relation, RelationField
 from trainrig.datasets.bids.tree import BIDSFile, fetched
 from trainrig.errors import DataError
+from trainrig.io.tables import read_table
 
 
 def table_fields(relations: Iterable[Relation]) -> dict[str, RelationField]:
@@ -49,7 +49,9 @@ def label_names(mask: BIDSFile) -> str:
     if path := mask.nearest(".tsv"):
         table = read_table(fetched(path), ["index"], {"index": "integer", "name": "text"})
         table.require(["name"], "BIDS")
-        names = dict(zip(map(str, table.ids), table.columns["name"].tolist(), strict=True))
+        names = dict(
+            zip(map(str, table.keys.tolist()), table.columns["name"].tolist(), strict=True)
+        )
     return json.dumps(names)
 
 

@@ -8,14 +8,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from trainrig.data.table import Kind, Table, read_table
 from trainrig.datasets.bids.tree import BIDSFile, Tree, fetched
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed, suggestion
+from trainrig.io.tables import Kind, ReadOptions, Table, read_table
 
 ID_COLUMNS = {"participants": "participant_id", "sessions": "session_id", "scans": "filename"}
 _PREFIXES = {"participants": "sub-", "sessions": "ses-"}
 _NO_VALUE = ("n/a", "")
+AS_IN_BIDS = ReadOptions(version=1)
+"""A record gives a date as its text, and `007` as a number."""
 
 
 @dataclass(frozen=True)
@@ -140,9 +142,9 @@ def find_field(
 
 def _read(path: Path, relation: str) -> Iterator[tuple[str, Row]]:
     id_column, prefix = ID_COLUMNS[relation], _PREFIXES.get(relation, "")
-    typed = read_table(fetched(path), [id_column], {})
+    typed = read_table(fetched(path), [id_column], {}, options=AS_IN_BIDS)
     kinds: dict[str, Kind] = dict.fromkeys(typed.columns, "text")
-    written = read_table(path, [id_column], kinds)
+    written = read_table(path, [id_column], kinds, options=AS_IN_BIDS)
     for number, id in enumerate(map(str, typed.ids)):
         if not id.startswith(prefix):
             raise DataError(

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from trainrig.data import Loader
 from trainrig.data.location import DATA_DIR_KEY
-from trainrig.data.table import Kind, kind_of
 from trainrig.datasets.croissant.manifest import MANIFEST_NAME, Manifest, read_manifest
 from trainrig.datasets.croissant.source import CroissantSource, home_of
 from trainrig.datasets.croissant.view import View, needs_manifest, view_from_config
 from trainrig.errors import ConfigError
 from trainrig.io.files import absolute
+from trainrig.io.tables import Kind, ReadOptions
 
 
 class CroissantDataLoader(Loader):
@@ -19,7 +19,8 @@ class CroissantDataLoader(Loader):
 
     `view` is a view of the manifest, or a mapping that defines one; unset, it holds every
     dataset that the manifest declares. `table`, `id_column` and `columns` (name to kind) stand
-    in for what a manifest would say. The other arguments are those of `Loader`.
+    in for what a manifest would say. `missing_values`, `date_format` and `sheet` are as in
+    docs/tables.md. The other arguments are those of `Loader`.
     """
 
     source: CroissantSource
@@ -33,13 +34,17 @@ class CroissantDataLoader(Loader):
         table: str | None = None,
         id_column: str | None = None,
         columns: dict[str, Kind] | None = None,
+        missing_values: list[str | int | float] | str | int | float | None = None,
+        date_format: str | dict[str, str] | None = None,
+        sheet: str | int | None = None,
+        table_rules: Literal[1, 2] = 2,
         **options: Any,
     ) -> None:
         root = self.find_data(data_dir)
         manifest = self._read_manifest(root, view, columns)
         source = self.source_class(
             root, self.find_view(view, manifest), manifest, table=table, id_column=id_column,
-            kinds=columns,
+            kinds=columns, reading=ReadOptions.of(missing_values, date_format, sheet, table_rules),
         )  # fmt: skip
         super().__init__(source, **options)
 
@@ -73,15 +78,11 @@ class CroissantDataLoader(Loader):
 
     def args_for_other_data(self) -> dict[str, Any]:
         raw, view = self.records.raw, self.source.view
-        kinds = {
-            (view[name].column if name in view else name): kind_of(field)
-            for name, field in raw.items()
-            if name in self.source.columns
-        }
+        names = [(view[name].column if name in view else name) or "" for name in raw]
         return {
             "view": {name: part.to_config() for name, part in view.items() if name in raw},
             "id_column": self.source.id_column,
-            "columns": kinds,
+            "columns": self.source.table.kinds_of(names) if self.source.table else {},
         }
 
     @staticmethod

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from trainrig.data.location import require_inside
-from trainrig.data.table import Kind
 from trainrig.datasets.croissant.view import View, ViewField, from_json_path
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import suggestion
 from trainrig.io.files import read_json, read_text
+from trainrig.io.tables import Kind
 
 MANIFEST_NAME = "metadata.json"
 _KINDS: dict[object, Kind] = {int: "integer", float: "number", bool: "boolean"}

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from trainrig.data.location import require_inside
-from trainrig.data.table import canonical_id
 from trainrig.errors import DataError
 from trainrig.io.files import stamp_of
+from trainrig.io.tables import canonical_id
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
 LOOSE = -1

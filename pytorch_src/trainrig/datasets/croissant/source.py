@@ -11,7 +11,6 @@ import numpy as np
 
 from trainrig.data import Field, Record, Source
 from trainrig.data.field import TEXT
-from trainrig.data.table import Kind, Table, read_table
 from trainrig.datasets.croissant import hdf5
 from trainrig.datasets.croissant.manifest import Manifest
 from trainrig.datasets.croissant.members import Members, find_members, visible_files
@@ -19,6 +18,7 @@ from trainrig.datasets.croissant.view import View
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.formatting import listed, suggestion
 from trainrig.io.files import stamp_of
+from trainrig.io.tables import Kind, ReadOptions, Table, canonical_id, read_table
 
 DEFAULT_TABLE = "process_parameters.csv"
 PROCESSED_MARKER = ".rddac-processed"
@@ -37,14 +37,19 @@ class CroissantSource(Source):
         table: str | None = None,
         id_column: str | None = None,
         kinds: Mapping[str, Kind] | None = None,
+        reading: ReadOptions | None = None,
     ) -> None:
         self.location, self.view, self.manifest = root, view, manifest
         self.id_column = id_column or (manifest and manifest.id_column) or "index"
         found, self.unreadable = find_members(root, manifest.archives if manifest else ())
-        self.table = self._read_table(root, table, kinds or {})
-        ids = self.table.ids if self.table else sorted(found, key=lambda id: (type(id) is str, id))
+        self.table = self._read_table(root, table, kinds or {}, reading or ReadOptions())
+        ids = (
+            self.table.ids.tolist()
+            if self.table
+            else sorted(found, key=lambda id: (type(id) is str, id))
+        )
         self.ids = np.array(ids)
-        self.members = Members([found.pop(id, None) for id in ids])
+        self.members = Members([found.pop(canonical_id(str(id)), None) for id in ids])
         self.unlisted = [str(member) for member in found.values()]
         if self.table and self.unlisted and not self.members.present.any():
             raise DataError(
@@ -130,7 +135,7 @@ class CroissantSource(Source):
 
     def split_order(self) -> np.ndarray:
         """By id, so that sorting the table another way does not change a split."""
-        return np.argsort(self.ids, kind="stable")
+        return np.argsort(self.table.keys if self.table else self.ids, kind="stable")
 
     def locate(self, index: int, name: str | None = None) -> str:
         in_table = name in self.columns or not self.members.present[index]
@@ -181,12 +186,15 @@ class CroissantSource(Source):
                 raise DamagedRecordError(f"'{channel}' is in {units[0]}, elsewhere in {units[1]}.")
         return values if found.channels == field.channels else values[..., order]
 
-    def _read_table(self, root: Path, name: str | None, kinds: Mapping[str, Kind]) -> Table | None:
+    def _read_table(
+        self, root: Path, name: str | None, kinds: Mapping[str, Kind], reading: ReadOptions
+    ) -> Table | None:
         declared = self.manifest.kinds if self.manifest else {}
         path = root / name if name else find_table(home_of(root), self.manifest)
         if path is None:
             return None
-        table = read_table(path, [self.id_column, "id"], {**declared, **kinds})
+        table = read_table(path, [self.id_column, "id"], {**declared, **kinds}, options=reading)
+        table.refuse_totals()
         table.require(declared.keys() - {"split"}, "The manifest")
         return table
 

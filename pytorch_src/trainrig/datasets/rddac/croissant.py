@@ -6,7 +6,6 @@ from typing import Any
 
 import mlcroissant
 
-from trainrig.data.table import read_table
 from trainrig.datasets.croissant.manifest import Manifest, load_dataset
 from trainrig.datasets.croissant.source import find_table, home_of
 from trainrig.datasets.croissant.view import to_json_path
@@ -22,6 +21,7 @@ from trainrig.datasets.rddac.compat.experiments import (
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import suggestion
 from trainrig.io.files import absolute, read_json
+from trainrig.io.tables import ReadOptions, read_table
 
 __all__ = ["add_view", "field_map", "load"]
 
@@ -52,7 +52,9 @@ class LocalDataset(mlcroissant.Dataset):
         path = find_table(folder, manifest)
         if path is None:
             raise MissingFileError(f"{folder} has no {manifest.table}. {HOW_TO_DOWNLOAD}")
-        table = read_table(path, [manifest.id_column or "index"], manifest.kinds)
+        table = read_table(
+            path, [manifest.id_column or "index"], manifest.kinds, options=ReadOptions(version=1)
+        )
         columns = {field.uuid: field.source.extract.column for field in fields}
         table.require(columns.values(), "The manifest")
         cells = [map(_encoded, table.columns[column].tolist()) for column in columns.values()]

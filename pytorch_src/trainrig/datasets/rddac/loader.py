@@ -6,13 +6,13 @@ from typing import Any
 
 from trainrig.data.location import given_or_demo
 from trainrig.data.splits import all_indices
-from trainrig.data.table import Kind
 from trainrig.datasets.croissant.loader import CroissantDataLoader
 from trainrig.datasets.croissant.manifest import Manifest
 from trainrig.datasets.croissant.view import View, view_from_config
 from trainrig.datasets.rddac import demo
 from trainrig.datasets.rddac.source import PUBLISHED_FIELDS, RDDACSource, published_view
 from trainrig.formatting import listed
+from trainrig.io.tables import Kind
 from trainrig.terminal import log
 
 _SETTINGS = {"category", "geometry", "blankholder_force", "oil_type"}

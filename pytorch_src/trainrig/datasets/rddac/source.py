@@ -37,6 +37,7 @@ class RDDACSource(CroissantSource):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.ids = self.table.keys if self.table else self.ids  # Experiments go by number.
         # DDACS, which shares the layout, has other columns and gives its force in N.
         self.is_simulated = "curvature_radius" in self.columns
         self.column_units = {} if self.is_simulated else layout.COLUMN_UNITS

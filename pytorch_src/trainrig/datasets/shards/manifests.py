@@ -5,6 +5,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from trainrig.datasets.shards.schema import annotations_of, array_fields, kinds_
 from trainrig.io.files import write_bytes, write_json
 
 MANIFEST_VERSION = SCHEMA_VERSION = "1.0.0"
+_PLACES = {"__key__": "string", "__offset__": "int64", "__size__": "int64"}
 _KINDS = {str: "categorical", bool: "categorical", int: "numeric", float: "numeric", list: "set"}
 
 
@@ -36,17 +38,19 @@ class Manifest:
         )
 
     def write(self, shard: Path) -> None:
-        import fastparquet
-        import pandas as pd
+        import pyarrow as pa
+        import pyarrow.parquet as pq
 
         kinds = self._kinds()
         columns = {name: [row.get(name) for row in self.rows] for name in kinds}
-        table = pd.DataFrame(self.places, columns=["__key__", "__offset__", "__size__"])
-        encodings = {"__key__": "utf8"}
-        for name, values in columns.items():
-            table[name], encodings[name] = _as_column(kinds[name], values)
+        table = {
+            name: pa.array([place[number] for place in self.places], type)
+            for number, (name, type) in enumerate(_PLACES.items())
+        }
+        table |= {name: _as_column(kinds[name], values) for name, values in columns.items()}
         parquet = io.BytesIO()
-        fastparquet.write(parquet, table, write_index=False, object_encoding=encodings)
+        # Plain pages, which every Parquet reader takes.
+        pq.write_table(pa.table(table), parquet, use_dictionary=False, store_schema=False)
 
         json_path, parquet_path = manifest_paths(shard)
         write_bytes(parquet_path, parquet.getvalue())
@@ -83,18 +87,26 @@ def _is_a(cls: Any, base: type) -> bool:
     return isinstance(cls, type) and issubclass(cls, base)
 
 
-def _as_column(kind: str, values: Sequence[Any]) -> tuple[Any, str]:
-    """The Parquet column, and how its Python objects are encoded."""
-    import pandas as pd
+def _as_column(kind: str, values: Sequence[Any]) -> Any:
+    """Return the Arrow array. Lists whose items have no one plain type are stored as JSON."""
+    import pyarrow as pa
 
+    types = {type(value) for value in values}
     if kind == "set":
-        return pd.Series([_as_json(value) for value in values], dtype=object), "json"
+        with suppress(pa.ArrowException, OverflowError):
+            lists = pa.array([_as_json(value) for value in values])
+            if pa.types.is_list(lists.type) and not lists.type.value_type.num_fields:
+                return lists
+        texts = [None if value is None else json.dumps(_as_json(value)) for value in values]
+        return pa.array(texts, pa.json_())
     if kind == "numeric":
-        column = pd.Series(values)
-        return (column.astype(float) if column.dtype == object else column), "infer"
-    if {type(value) for value in values} - {type(None)} == {bool}:
-        return pd.Series(values, dtype="boolean" if None in values else bool), "infer"
-    return pd.Series([None if v is None else str(v) for v in values], dtype=object), "utf8"
+        for whole in (pa.int64(), pa.uint64()) if types == {int} else ():
+            with suppress(OverflowError):
+                return pa.array(values, whole)
+        return pa.array([None if v is None else float(v) for v in values], pa.float64())
+    if types - {type(None)} == {bool}:
+        return pa.array(values, pa.bool_())
+    return pa.array([None if value is None else str(value) for value in values], pa.string())
 
 
 def _aggregate(kind: str, values: Sequence[Any]) -> dict[str, Any]:

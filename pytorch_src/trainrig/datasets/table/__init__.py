@@ -1,4 +1,4 @@
-"""One CSV or Parquet file, with a row for each record."""
+"""One table, with a row for each record."""
 
 from trainrig.datasets.table.loader import TableDataLoader
 

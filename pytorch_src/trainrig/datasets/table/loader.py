@@ -1,38 +1,42 @@
 """The loader for those who would write no Python."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from trainrig.config import Spec
 from trainrig.data import Loader
 from trainrig.data.location import DATA_DIR_KEY
-from trainrig.data.options import ARGS, as_list
+from trainrig.data.options import ARGS, LoaderOptions, as_list
+from trainrig.data.recipe import Recipe
 from trainrig.data.splits import all_indices
-from trainrig.data.table import Kind, kind_of
-from trainrig.datasets.table.source import SUFFIXES, TableSource
+from trainrig.datasets.table.source import TableSource
 from trainrig.errors import ConfigError
 from trainrig.formatting import listed, suggestion
 from trainrig.io.files import absolute
+from trainrig.io.tables import Kind, ReadOptions, Table, is_table, open_table
 from trainrig.terminal import log
 
 EMPTY = "(empty)"
+_SAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)*|\.\.\.1")
+"""What pandas and R call the row numbers of a file that they have saved and read again."""
 
 
 class TableDataLoader(Loader):
-    """Batches from the table that `data_dir` names. A column may name `.npy` files.
+    """Batches from the table that `data_dir` names. A column may hold lists or name `.npy` files.
 
-    `inputs` defaults to all columns but the target, the id, `split`, `split_by` and `exclude`.
-    The id is `id_column`, else a column called `id` or `index`, else the row's number from 0.
-    `columns` gives the kind of any column that would be misjudged, such as labels written as
-    numbers. With `fill_missing`, an empty cell of an input is no damage: a number is masked, and
-    text becomes a category of its own.
+    `inputs` defaults to all columns but the target, the id, saved row numbers, those that split
+    the data and `exclude`. The id is `id_column`, else a column called `id` or `index`, else the
+    row's number from 0. `columns` gives the kind of any column that would be misjudged, such as
+    labels written as numbers. With `fill_missing`, an empty cell of an input is no damage: a
+    number is masked, and text becomes a category of its own. See docs/tables.md.
     """
 
     source: TableSource
-    tied_to_data = ("exclude",)
+    tied_to_data = ("exclude", "sheet")
 
     def __init__(
         self,
@@ -42,39 +46,54 @@ class TableDataLoader(Loader):
         columns: dict[str, Kind] | None = None,
         exclude: str | list[str] | None = None,
         fill_missing: bool = False,
+        missing_values: list[str | int | float] | str | int | float | None = None,
+        date_format: str | dict[str, str] | None = None,
+        sheet: str | int | None = None,
+        table_rules: Literal[1, 2] = 2,
         **options: Any,
     ) -> None:
-        given = self.Options.parse(options, ARGS)
-        excluded = set(as_list(exclude))
-        named = [*given.input_names, *given.target_names, *(columns or ()), *sorted(excluded)]
-        named += [given.split_by] if given.split_by else []
-        named += given.where if isinstance(given.where, Mapping) else []
-        source = TableSource(_find_table(data_dir), id_column, columns or {}, named)
-        for name in sorted(excluded - set(source.names)):
-            advice = suggestion(name, source.names)
-            raise ConfigError(f"there is no column '{name}'. {advice}", f"{ARGS}.exclude")
+        given, excluded = self.Options.parse(options, ARGS), as_list(exclude)
+        splitting = _splitting_columns(given)
+        named = [*given.input_names, *given.target_names, *(columns or ()), *excluded, *splitting]
+        table = open_table(
+            _find_table(data_dir),
+            [id_column] if id_column else ["id", "index"],
+            columns,
+            None if id_column else named,
+            options=ReadOptions.of(missing_values, date_format, sheet, table_rules),
+        )
+        if unknown := sorted(set(excluded) - set(table.names)):
+            advice = suggestion(unknown[0], table.names)
+            raise ConfigError(f"there is no column '{unknown[0]}'. {advice}", f"{ARGS}.exclude")
         inputs = given.input_names
-        if given.target_names and not inputs:
-            others = {*given.target_names, source.id_column, "split", given.split_by}
-            inputs = [name for name in source.names if name not in others]
+        if given.target_names and (given.inputs is None or (table_rules == 1 and not inputs)):
+            inputs = _default_inputs(table, given)
         options["inputs"] = inputs = [name for name in inputs if name not in excluded]
+
+        used = Recipe(inputs, given.target_names, given.transforms).needs(
+            [*inputs, *given.target_names]
+        )
+        uses_all = not used or callable(given.where)
+        source = TableSource(table, table.names if uses_all else [*used, *splitting, "split"])
         if fill_missing:
             fills = [_fill(name, source.column(name)) for name in inputs if name in source.columns]
             options["transforms"] = [*given.transforms, *fills]
         super().__init__(source, **options)
 
     def default_names(self) -> list[str]:
-        return list(self.source.names)
+        return list(self.source.table.names)
 
     def args_for_other_data(self) -> dict[str, Any]:
-        raw, columns = self.records.raw, self.source.columns
-        kinds = {name: kind_of(field) if name in columns else "text" for name, field in raw.items()}
-        return {"inputs": self.options.input_names, "columns": kinds}
+        table, where = self.source.table, self.options.where
+        names = [*self.records.raw, *self.records.carried]
+        names += where if isinstance(where, Mapping) else []
+        return {"inputs": self.options.input_names, "columns": table.kinds_of(names)}
 
     def warn_of_traps(self) -> None:
-        *others, last = self.source.table.ids
-        if isinstance(last, str) and {*map(type, others)} == {int}:
-            log.warning(f"The last row's id is '{last}'. If it is a row of totals, remove it.")
+        keys = self.source.table.keys
+        is_text = keys.dtype.kind == "U" and len(keys) > 1
+        if is_text and not keys[-1].isdigit() and np.char.isdigit(keys[:-1]).all():
+            log.warning(f"The last row's id is '{keys[-1]}'. If it is a row of totals, remove it.")
         # Empty cells that are no damage have been filled, by `fill_missing` or a transform.
         used, recipe = all_indices(self.splits), self.records.recipe
         if filled := self.source.empty_cells(recipe.needs(recipe.inputs), used):
@@ -82,6 +101,22 @@ class TableDataLoader(Loader):
 
     def warn_at_inference(self) -> None:
         self.warn_of_traps()
+
+
+def _splitting_columns(options: LoaderOptions) -> list[str]:
+    """The columns by which records are filtered and split."""
+    names = [options.split_by, options.split_in_order, options.stratify]
+    names += options.where if isinstance(options.where, Mapping) else []
+    return [name for name in names if isinstance(name, str) and name != "auto"]
+
+
+def _default_inputs(table: Table, options: LoaderOptions) -> list[str]:
+    others = {*options.target_names, table.id_column, "split"}
+    others |= {options.split_by, options.split_in_order}
+    if table.options.version > 1 and (saved := list(filter(_SAVED_INDEX.fullmatch, table.names))):
+        table.load(saved)
+        others |= {name for name in saved if table.kinds[name] == "integer"}
+    return [name for name in table.names if name not in others]
 
 
 def _fill(name: str, column: np.ndarray) -> Spec:
@@ -92,17 +127,20 @@ def _fill(name: str, column: np.ndarray) -> Spec:
 
 
 def _find_table(data_dir: str | Path | None) -> Path:
+    """The file, the only table in the folder, or the folder if it holds one table's parts."""
     path = absolute("data" if data_dir is None else data_dir)
-    if path.is_dir():
-        tables = [p for p in sorted(path.glob("[!.~]*")) if p.suffix.lower() in SUFFIXES]
-        if len(tables) != 1:
-            found = listed(table.name for table in tables)
-            raise ConfigError(
-                f"name one CSV or Parquet file. Those in {path} are: {found}.", DATA_DIR_KEY
-            )
-        return tables[0]
-    if not path.is_file():
+    if not path.exists():
         raise ConfigError(f"there is no file {path}.", DATA_DIR_KEY)
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise ConfigError(f"{path} is a workbook. Save its sheet as CSV UTF-8.", DATA_DIR_KEY)
+    if not path.is_dir():
+        return path
+    tables = [file for file in sorted(path.glob("[!.~_]*")) if file.is_file() and is_table(file)]
+    # A workbook beside a CSV file is most likely what that was exported from.
+    exported = [
+        file for file in tables if file.suffix.lower() in (".csv", ".tsv", ".parquet", ".pq")
+    ]
+    if len(exported or tables) == 1:
+        return (exported or tables)[0]
+    if not is_table(path):
+        found = listed(table.name for table in tables)
+        raise ConfigError(f"name one table. Those in {path} are: {found}.", DATA_DIR_KEY)
     return path

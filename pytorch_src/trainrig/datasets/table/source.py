@@ -1,8 +1,10 @@
 """A table's rows, and the arrays that its cells name, as a `Source`."""
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -11,59 +13,62 @@ from trainrig.data import Field, Record, Source
 from trainrig.data.field import is_missing
 from trainrig.data.location import require_inside
 from trainrig.data.options import ARGS
-from trainrig.data.table import Kind, Table, read_table
-from trainrig.datasets.table.parquet import read_parquet
 from trainrig.errors import DamagedRecordError, DataError
-from trainrig.formatting import listed
+from trainrig.formatting import listed, suggestion
 from trainrig.io.files import stamp_of
+from trainrig.io.tables import Table
 
-PARQUET = (".parquet", ".pq")
-SUFFIXES = (".csv", ".tsv", *PARQUET)
 MAX_ARRAY_BYTES = 2 * 2**30
 
 
 class TableSource(Source):
-    """`named` are columns that the config mentions, by which the header is recognised."""
+    """The columns `used` are read at once, and any other when it is first asked for."""
 
     location: Path
 
-    def __init__(
-        self, path: Path, id_column: str | None, kinds: Mapping[str, Kind], named: Sequence[str]
-    ) -> None:
-        id_names = [id_column] if id_column else ["id", "index"]
-        self.table: Table = (
-            read_parquet(path, id_names, kinds)
-            if path.suffix.lower() in PARQUET
-            else read_table(path, id_names, kinds, landmarks=None if id_column else named)
-        )
-        self.table.require([id_column] if id_column else [], "id_column")
-        self.location, self.id_column = path, id_names[0]
-        self.ids, self.names = np.array(self.table.ids), list(self.table.columns)
-        self.files = {n: cells for n, cells in self.table.columns.items() if _names_arrays(cells)}
-        self.columns = {n: c for n, c in self.table.columns.items() if n not in self.files}
+    def __init__(self, table: Table, used: Collection[str]) -> None:
+        table.load(used)
+        table.refuse_totals()
+        self.table, self.location, self.ids = table, table.path, table.ids
+        self.lists = {name: cells for name, cells in table.loaded.items() if table.is_list(name)}
+        self.files = {name: cells for name, cells in table.loaded.items() if _names_arrays(cells)}
+        self.columns = table.columns_except([*filter(table.is_list, table.names), *self.files])
         for cells in self.files.values():
             for index, cell in enumerate(cells.tolist()):
                 require_inside(cell, self.locate(index))
 
     @cached_property
     def fields(self) -> dict[str, Field]:  # type: ignore[override]
-        """As the first valid file of each column has it. Axis 0 counts rows."""
-        return {name: self._describe(name) for name in self.files}
+        """As the first valid array of each column has it. Axis 0 counts rows."""
+        lists = {name: _field(name, arrays[0]) for name, arrays in self.lists.items()}
+        return lists | {name: self._describe(name) for name in self.files}
+
+    def column_fields(self) -> dict[str, Field]:
+        """Only of the columns that have been read."""
+        loaded = self.table.loaded
+        return {n: Field.of_column(n, loaded[n]) for n in self.columns if n in loaded}
 
     def present(self) -> np.ndarray:
+        if not self.files:
+            return super().present()
         paths = ([self._path(name, index) for name in self.files] for index in range(len(self)))
         return np.array([all(path.is_file() for path in row) for row in paths], bool)
 
     def read(self, index: int, names: Collection[str]) -> Record:
-        arrays = {name: _mapped(self._path(name, index)) for name in names}
-        return {name: np.array(a, a.dtype.newbyteorder("=")) for name, a in arrays.items()}
+        arrays = {name: _mapped(self._path(name, index)) for name in names if name in self.files}
+        record = {name: np.array(a, a.dtype.newbyteorder("=")) for name, a in arrays.items()}
+        return record | {name: self.lists[name][index] for name in names if name in self.lists}
 
     def stamps(self, indices: Sequence[int]) -> list[object]:
-        paths = [self._path(name, index) for index in indices for name in self.files]
-        return [(path, stamp_of(path)) for path in paths]
+        whole = hash(tuple(map(stamp_of, self.table.files)))
+        paths = ([self._path(name, index) for name in self.files] for index in indices)
+        return [
+            [(path, stamp_of(path)) for path in row] + ([(whole, index)] if self.lists else [])
+            for index, row in zip(indices, paths, strict=True)
+        ]
 
     def split_order(self) -> np.ndarray:
-        return np.argsort(self.ids, kind="stable")
+        return np.argsort(self.table.keys, kind="stable")
 
     def locate(self, index: int, name: str | None = None) -> str:
         return f"Record {self.ids[index]} ({self.table.locate(index)})"
@@ -71,6 +76,9 @@ class TableSource(Source):
     def column(self, name: str) -> np.ndarray:
         self.table.refuse_doubts(name)
         return self.columns[name]
+
+    def explain_missing(self, name: str) -> str:
+        return f"{self.location} has no column '{name}'. {suggestion(name, self.table.names)}"
 
     def explain_empty(self, name: str) -> str:
         return (
@@ -81,15 +89,13 @@ class TableSource(Source):
 
     def empty_cells(self, names: Collection[str], rows: np.ndarray) -> str:
         """`weight (3), site (2)`, or nothing if there are none."""
-        counts = {
-            n: is_missing(cells[rows]).sum() for n, cells in self.columns.items() if n in names
-        }
+        counts = {n: is_missing(self.columns[n])[rows].sum() for n in self.columns if n in names}
         found = [f"{name} ({count:,})" for name, count in counts.items() if count]
         return listed(found) if found else ""
 
     @cached_property
     def _gaps(self) -> str:
-        return self.empty_cells(self.columns, np.arange(len(self)))
+        return self.empty_cells(self.table.loaded, np.arange(len(self)))
 
     def _path(self, name: str, index: int) -> Path:
         return self.location.parent / str(self.files[name][index]).replace("\\", "/")
@@ -102,26 +108,36 @@ class TableSource(Source):
             except DamagedRecordError as error:
                 failure = str(error)
                 continue
-            shape: Any = (None, *array.shape[1:]) if array.ndim else ()
-            dtype = "float64" if array.dtype.itemsize > 4 else "float32"
-            return Field(name, dtype, shape, "row" if array.ndim else "record")
+            return _field(name, array)
         raise DataError(f"The column '{name}' names arrays, but {failure}")
 
 
+def _field(name: str, array: np.ndarray) -> Field:
+    shape: Any = (None, *array.shape[1:]) if array.ndim else ()
+    dtype = "float64" if array.dtype.itemsize > 4 else "float32"
+    return Field(name, dtype, shape, "row" if array.ndim else "record")
+
+
 def _names_arrays(cells: np.ndarray) -> bool:
-    given = cells[cells != ""] if cells.dtype.kind == "U" else cells[:0]
-    return len(given) > 0 and bool(np.char.endswith(np.char.lower(given), ".npy").all())
+    if cells.dtype.kind != "U" or not (given := cells != "").any():
+        return False
+    return all(str(cell).lower().endswith(".npy") for cell in cells[given])
 
 
 def _mapped(path: Path) -> np.ndarray:
     try:
-        array = np.lib.format.open_memmap(path, "r")
-    except (OSError, ValueError) as error:
+        with path.open("rb") as file:
+            is_first_version = np.lib.format.read_magic(file) == (1, 0)
+            read_header = getattr(np.lib.format, f"read_array_header_{2 - is_first_version}_0")
+            shape, _, dtype = read_header(file)
+        size = math.prod(shape) * dtype.itemsize
+        array = np.lib.format.open_memmap(path, "r") if size <= MAX_ARRAY_BYTES else None
+    except (OSError, ValueError, OverflowError, SyntaxError, TokenError) as error:
         raise DamagedRecordError(f"{path} is cut short, pickled or not .npy ({error}).") from error
+    if array is None:
+        raise DamagedRecordError(
+            f"{path} declares {size:,} bytes; the limit is {MAX_ARRAY_BYTES:,}."
+        )
     if array.dtype.kind not in "fiub":
         raise DamagedRecordError(f"{path} holds {array.dtype}, not real numbers.")
-    if array.nbytes > MAX_ARRAY_BYTES:
-        raise DamagedRecordError(
-            f"{path} holds {array.nbytes:,} bytes; the limit is {MAX_ARRAY_BYTES:,}."
-        )
     return array

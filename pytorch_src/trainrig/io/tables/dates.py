@@ -1,6 +1,7 @@
 """Dates and times in text. They become `datetime64[us]`, in UTC where they have a zone."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainrig.errors import ConfigError
-from trainrig.io.tables.numbers import OFFER_MISSING
+from trainrig.io.tables.numbers import OFFER_MISSING, given_in
 from trainrig.io.tables.text import Cells, matches
 
 DATE = np.dtype("datetime64[us]")
@@ -75,9 +76,11 @@ def parse_dates(cells: Cells, given: np.ndarray, format: str | None) -> np.ndarr
     return cells.spread(np.where(given, dates, np.datetime64("NaT")))
 
 
-def as_seconds(dates: np.ndarray) -> np.ndarray:
-    """Seconds since 1970 as float64, with NaN for NaT."""
-    return (dates.astype(DATE) - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+def as_dates(values: Sequence[object], name: str, format: str | None = None) -> np.ndarray:
+    """Dates from values that are no table's cells: text, `datetime`, `datetime64` or None."""
+    column = pa.chunked_array([[str(value).replace("NaT", "") for value in values]], pa.string())
+    cells = Cells.of(name, column, lambda row: "The value").tidied(trim=True, plain_spaces=True)
+    return parse_dates(cells, given_in(cells), format)
 
 
 def _in_the_only_order(cells: Cells, chosen: np.ndarray) -> np.ndarray:

@@ -27,6 +27,8 @@ class TableFile(ABC):
     header_place: str
     """Where the header is, for messages."""
     separator = ","
+    parts: Sequence[Path] = ()
+    """The files of a table that is a folder."""
 
     @abstractmethod
     def read(self, places: Sequence[int], numeric: Collection[int]) -> list[pa.ChunkedArray]:

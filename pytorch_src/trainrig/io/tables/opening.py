@@ -16,7 +16,7 @@ _DEFAULTS = ReadOptions()
 
 def is_table(path: Path) -> bool:
     """Whether `path` has a table's suffix, or is a folder of Parquet parts."""
-    return bool(parquet.find_parts(path)) if path.is_dir() else _suffix(path) in SUFFIXES
+    return parquet.is_one_table(path) if path.is_dir() else _suffix(path) in SUFFIXES
 
 
 def open_table(

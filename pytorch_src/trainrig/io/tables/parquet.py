@@ -31,21 +31,27 @@ def find_parts(folder: Path) -> list[Path]:
     return sorted(parts, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
 
 
+def is_one_table(folder: Path) -> bool:
+    """Whether a folder's Parquet files are named as parts are, and not as `train` and `test`."""
+    stems = {re.sub(r"[0-9a-f]{4,}|\d+", "", part.stem) for part in find_parts(folder)}
+    return len(stems) == 1 or (bool(stems) and folder.suffix.lower() in SUFFIXES)
+
+
 class ParquetFile(TableFile):
     """Its columns are a named pandas index, the stored columns and the folders' keys."""
 
     def __init__(self, path: Path, version: int) -> None:
         self.path, self.header_place = path, str(path)
-        self._parts = find_parts(path) if path.is_dir() else [path]
-        if not self._parts:
+        self.parts = find_parts(path) if path.is_dir() else [path]
+        if not self.parts:
             raise DataError(f"There is no Parquet file in {path}.")
-        with _opened(self._parts[0]) as file:
+        with _opened(self.parts[0]) as file:
             self._types = _types_of(file.schema_arrow)
             index = _index_of(file)
             # fastparquet stores an index that has no name as `index`.
             no_name = version == 1 or (file.metadata.created_by or "").startswith("fastparquet")
         hidden = [n for n in index if n.startswith("__index_level_") or (no_name and n == "index")]
-        self._keys = [key for key in self._keys_of(self._parts[0]) if key not in self._types]
+        self._keys = [key for key in self._keys_of(self.parts[0]) if key not in self._types]
         names = [*index, *(name for name in self._types if name not in index), *self._keys]
         self.header = [name for name in names if name not in hidden]
         self._ends = np.zeros(0, int)
@@ -55,8 +61,8 @@ class ParquetFile(TableFile):
         for name in names:
             if name in self._types and (cause := why_unreadable(self._types[name])):
                 raise DataError(f"{self.path}: the column '{name}' {cause}")
-        budget = _Budget(self.path, sum(part.stat().st_size for part in self._parts))
-        tables = [self._read_part(part, names, budget) for part in self._parts]
+        budget = _Budget(self.path, sum(part.stat().st_size for part in self.parts))
+        tables = [self._read_part(part, names, budget) for part in self.parts]
         self._ends = np.cumsum([len(table) for table in tables])
         try:
             return pa.concat_tables(tables, promote_options="permissive").columns
@@ -65,7 +71,7 @@ class ParquetFile(TableFile):
 
     def locate(self, row: int) -> str:
         part = int(self._ends.searchsorted(row, side="right"))
-        return f"{self._parts[part]}, row {row - (self._ends[part - 1] if part else 0) + 1}"
+        return f"{self.parts[part]}, row {row - (self._ends[part - 1] if part else 0) + 1}"
 
     def is_typed(self, place: int) -> bool:
         return self.header[place] not in self._keys
@@ -93,7 +99,7 @@ class ParquetFile(TableFile):
                 elif (steps := index.get(name)) is not None:
                     column = pa.array(steps.start + steps.step * np.arange(rows))
                 else:
-                    raise DataError(f"{part} lacks the column '{name}' of {self._parts[0].name}.")
+                    raise DataError(f"{part} lacks the column '{name}' of {self.parts[0].name}.")
                 if len(column) != rows:
                     raise DataError(
                         f"{part} is damaged: it declares {rows:,} rows, but '{name}' has "

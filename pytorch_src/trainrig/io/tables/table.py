@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -49,6 +50,14 @@ class Table:
         """Numbers are int64, or float64 with NaN for an empty cell. Dates are `datetime64[us]`."""
         return LazyColumns(self, self.names)
 
+    def columns_except(self, names: Iterable[str]) -> Mapping[str, np.ndarray]:
+        left_out = set(names)
+        return LazyColumns(self, [name for name in self.names if name not in left_out])
+
+    @property
+    def files(self) -> Sequence[Path]:
+        return self._file.parts or [self.path]
+
     @property
     def ids(self) -> np.ndarray:
         """Whole numbers, or text as written. Without an id column, the rows' numbers from 0."""
@@ -64,6 +73,9 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    def __bool__(self) -> bool:
+        return True  # `if table` asks whether there is one, even if it has no rows.
 
     def load(self, names: Iterable[str]) -> None:
         """Read the id and those of `names` that the file has, in one pass over it."""
@@ -88,6 +100,11 @@ class Table:
                 self._take(name, raw.pop(0))
             if len(self) > 100_000:  # Arrow would keep the memory for itself.
                 pa.default_memory_pool().release_unused()
+
+    def kinds_of(self, names: Iterable[str]) -> dict[str, Kind]:
+        """The kinds to store with a model, for those of `names` that have been read."""
+        known = self.kinds.keys() - {self.id_column}
+        return {name: self.kinds[name] for name in names if name in known}
 
     def is_list(self, name: str) -> bool:
         """Whether the column holds an array in each row."""

@@ -58,10 +58,8 @@ class WorkbookFile(TableFile):
 
 def _read_sheet(path: Path, sheet: str | None) -> dict[int, list[str]]:
     """The rows that are not empty, by their number."""
-    try:
-        import openpyxl
-    except ImportError:
-        raise DataError(f"Reading {path} needs openpyxl: pip install 'trainrig[table]'") from None
+    import openpyxl
+
     try:
         with path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about styles and other parts it drops.

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from trainrig.data.table import canonical_id
 from trainrig.data.where import Where, matching_rows
 from trainrig.datasets.croissant.manifest import MANIFEST_NAME, Manifest, read_manifest
 from trainrig.datasets.croissant.source import home_of
@@ -17,6 +16,7 @@ from trainrig.datasets.rddac.source import RDDACSource, published_view
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.formatting import counted, listed
 from trainrig.io.files import absolute
+from trainrig.io.tables import canonical_id
 from trainrig.terminal import log
 
 PathLike = str | os.PathLike[str]

@@ -9,7 +9,6 @@ from typing import Any
 import h5py
 import numpy as np
 
-from trainrig.data.table import canonical_id
 from trainrig.datasets.croissant import hdf5
 from trainrig.datasets.croissant.members import Member, find_members, folder_stamp
 from trainrig.datasets.croissant.streams import open_member
@@ -22,6 +21,7 @@ from trainrig.datasets.rddac.compat.experiments import (
 )
 from trainrig.datasets.rddac.layout import SCAN_HEIGHT, SCAN_WIDTH
 from trainrig.errors import DamagedRecordError
+from trainrig.io.tables import canonical_id
 
 
 def open_h5(

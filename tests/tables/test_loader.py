@@ -158,7 +158,7 @@ def test_any_argument_finds_its_column_in_another_letter_case():
 
 
 def test_a_row_of_totals_is_pointed_out(caplog):
-    Path("t.csv").write_text("id,x,y\n1,1,2\n2,2,3\nTotal,3,5\n")
+    Path("t.csv").write_text("id,x,y\n1,1,2\n2,2,3\nTotal,7,9\n")
     TableDataLoader("t.csv", target="y").warn_of_traps()
     assert "The last row's id is 'Total'" in caplog.text
 
