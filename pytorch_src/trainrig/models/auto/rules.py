@@ -5,6 +5,7 @@ from typing import Any
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted
 from trainrig.models.auto.facts import Facts, Plan
+from trainrig.models.auto.potential import potential
 from trainrig.models.auto.volumes import volumes
 
 
@@ -13,6 +14,8 @@ def choose(facts: Facts) -> Plan:
     levels = {field.level for field in facts.inputs}
     if "voxel" in levels:
         return volumes(facts)
+    if "edge" in levels and hasattr(facts.loader, "graph_sizes"):
+        return potential(facts)
     if levels - {"record", "row"}:
         raise ConfigError("auto has no rule for these inputs. Leave it to the preset.", "model")
     return series(facts) if "row" in levels else table(facts)
