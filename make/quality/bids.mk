@@ -1,0 +1,4 @@
+.PHONY: quality-bids
+
+quality-bids: $(INSTALLED)
+	$(BIN)/python benchmarks/bids_quality.py $(ARGS)
