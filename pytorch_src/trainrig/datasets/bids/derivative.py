@@ -61,7 +61,7 @@ def write_tsv(path: Path, rows: Iterable[Sequence[object]]) -> None:
 
 
 def write_image(stem: Path, image: Any) -> None:
-    """gzip's time stamp is left at 0, so that equal images are equal files."""
+    """Write `stem`.nii.gz without a time stamp, so that equal images are equal files."""
     path = _with_folder(Path(f"{stem}.nii.gz"))
     write_bytes(path, gzip.compress(image.to_bytes(), compresslevel=4, mtime=0))
 

@@ -12,7 +12,7 @@ Value = str | int
 """A label is text, such as `01`. An index, such as a run, is a whole number."""
 
 NOT_ENTITIES = ("datatype", "suffix", "extension")
-"""They describe a file and can be asked for, but never key a record."""
+"""Parts of a file name that can be searched for, but are never in a record's key."""
 
 _PAIR = re.compile(r"([a-zA-Z]+)-([a-zA-Z0-9+]+)")
 _SUFFIX = re.compile(r"[a-zA-Z0-9]+")
@@ -63,15 +63,14 @@ def parse_name(name: str) -> dict[str, Value] | None:
 
 
 def long_name(name: str) -> str:
-    """`desc` and `description` are one entity."""
+    """An entity's long name, such as `description` for `desc`."""
     return schema().long.get(name, name)
 
 
 def require_known(names: Iterable[str], in_files: Collection[str], key: str) -> None:
-    for name in names:
-        if name not in schema().short and name not in in_files:
-            advice = suggestion(name, [*in_files, *schema().short])
-            raise ConfigError(f"'{name}' is not a BIDS entity. {advice}", key)
+    if unknown := [name for name in names if name not in schema().short and name not in in_files]:
+        advice = suggestion(unknown[0], [*in_files, *schema().short])
+        raise ConfigError(f"'{unknown[0]}' is not a BIDS entity. {advice}", key)
 
 
 def in_schema_order(names: Iterable[str]) -> tuple[str, ...]:
@@ -80,7 +79,7 @@ def in_schema_order(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def spelled(entities: Mapping[str, Value | None]) -> str:
-    """`sub-01_ses-a_run-1`."""
+    """The entities as a file name spells them, such as `sub-01_ses-a_run-1`."""
     given = [name for name, value in entities.items() if value is not None]
     names = in_schema_order(name for name in given if name not in NOT_ENTITIES)
     return "_".join(f"{schema().short.get(name, name)}-{entities[name]}" for name in names)

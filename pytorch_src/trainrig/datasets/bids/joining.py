@@ -39,7 +39,7 @@ def derive_key(selected: Files) -> tuple[str, ...]:
 
 
 def join(selected: Files, key: Sequence[str]) -> Joined:
-    """A reference is matched on the entities that any of its files has, and shared otherwise."""
+    """Join the files into records. A reference is shared across the entities that it lacks."""
     rows: list[tuple[dict[str, Value | None], dict[str, BIDSFile]]] = [({}, {})]
     bound: set[str] = set()
     indexed = {name: _by_key(name, files, key) for name, files in selected.items()}

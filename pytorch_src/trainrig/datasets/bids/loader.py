@@ -88,7 +88,7 @@ class BIDSDataLoader(Loader):
 
     @staticmethod
     def as_record(given: Any) -> Mapping[str, Any]:
-        """An array without a `zoom` is taken to have the model's voxel size."""
+        """Add a `zoom` of 1, the model's own voxel size, to a record that gives none."""
         return {ZOOM: np.ones(3), **given} if isinstance(given, Mapping) else given
 
     def args_for_other_data(self) -> dict[str, Any]:

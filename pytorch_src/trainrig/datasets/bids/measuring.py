@@ -61,7 +61,7 @@ def _mask_of(record: Record, source: BIDSSource) -> np.ndarray:
 
 
 def _measure_labels(mask: np.ndarray, axis: int) -> dict[int, tuple[list[float], bool]]:
-    """For each label: its voxels' mean and variance along `axis`, and whether it is one piece.
+    """Each label's mean position and variance along `axis`, and whether it is one piece.
 
     Positions are shares of the volume's width, counted from its middle.
     """

@@ -21,11 +21,11 @@ from trainrig.terminal import log
 UNPACKED_VERSION = 1
 MOST_BYTES = 32 * 10**9
 MOST_OPEN = 16384
-"""Volumes that stay mapped. Linux allows a process about four times as many maps."""
+"""The most volumes that stay mapped. Linux allows a process about four times as many maps."""
 BEST_DEFLATE_RATIO = 1032
 GRID_TOLERANCE_MM = 1e-3
 MILLIMETRES = {1: 1e3, 2: 1.0, 3: 1e-3}
-"""In a metre, a millimetre and a micron, by their codes in `xyzt_units`."""
+"""The millimetres in a metre, a millimetre and a micron, by their codes in `xyzt_units`."""
 MOST_TRAILING_BYTES = 2**20
 
 Index = tuple[slice | int, ...]
@@ -65,7 +65,7 @@ class Volume:
 
     @property
     def voxel_size(self) -> np.ndarray:
-        """Along i, j and k, in mm."""
+        """A voxel's length along i, j and k, in mm."""
         return np.linalg.norm(self.affine[:3, :3], axis=0)
 
     def stored(self, index: Index) -> np.ndarray:
@@ -99,7 +99,7 @@ class Volume:
         )
 
     def _affine_in_mm(self, assumed: float) -> np.ndarray:
-        """`assumed` is the unit in mm of a header that names none."""
+        """The affine in mm. `assumed` is the unit, in mm, of a header that names none."""
         unit = self._unit or assumed
         return self.header.get_best_affine() * [[unit], [unit], [unit], [1]]
 
@@ -130,7 +130,7 @@ class Volume:
         return blocks.transpose(*range(len(outer), len(self.shape)), *reversed(range(len(outer))))
 
     def _inflate(self, out: IO[bytes]) -> None:
-        """Each 3-D volume is kept in C order, so that a window is copied row by row."""
+        """Write the voxels with each 3-D volume in C order, so that windows copy row by row."""
         for block in self._blocks(self.shape[:3], math.prod(self.shape[3:])):
             out.write(np.ascontiguousarray(block, self.dtype).data)
 
@@ -163,7 +163,7 @@ class Volume:
         return np.frombuffer(content, self.stored_dtype).reshape(shape, order="F")
 
     def _finish(self, file: IO[bytes]) -> None:
-        """gzip compares its checksum only on reaching the end."""
+        """Read to the end, which is where gzip compares its checksum."""
         if self.is_compressed and len(file.read(MOST_TRAILING_BYTES)) == MOST_TRAILING_BYTES:
             raise self._damage(f"unpacks to far more than the {self.nbytes:,} bytes it declares")
 

@@ -97,7 +97,7 @@ def in_words(query: Query) -> str:
 
 
 def _as_value(name: str, text: str) -> Value:
-    """`sub-01` means the subject `01`, and `run-01` or `01` the run 1."""
+    """Parse an entity's value: `sub-01` is the subject `01`, and `run-01` or `01` the run 1."""
     if name == "extension":
         return f".{text.removeprefix('.')}"
     text = text.removeprefix(f"{schema().short.get(name, name)}-")

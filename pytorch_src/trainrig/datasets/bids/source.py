@@ -80,7 +80,7 @@ class BIDSSource(Source):
         return self.orientation, self.resample_to
 
     def present(self) -> np.ndarray:
-        """A link whose content git-annex has not fetched is absent."""
+        """Whether each scan's files exist. A link that git-annex has not fetched does not."""
         return np.array([all(path.exists() for path in scan.files.values()) for scan in self.scans])
 
     def locate(self, index: int, name: str | None = None) -> str:
@@ -118,7 +118,7 @@ class BIDSSource(Source):
         derivative.write_labels(folder / derivative.PIPELINE, names)
 
     def voxel_sizes(self, indices: Iterable[int]) -> np.ndarray:
-        """(records, 3) in mm, on the axes of `orientation`."""
+        """The voxel sizes in mm: (records, 3), on the axes of `orientation`."""
         return np.array(
             [self._voxel_size(Volume(self.scans[n].files[self.first])) for n in indices]
         )

@@ -76,7 +76,7 @@ class Tree:
         return found
 
     def _walk(self, folder: Path, place: dict[str, str]) -> None:
-        """`place` holds what the folders on the way say: subject, session and datatype."""
+        """Index `folder`. `place` holds the subject, session and datatype of its path."""
         for entry in entries_of(folder):
             if not entry.is_dir():
                 self._add(folder / entry.name, place)
@@ -98,7 +98,7 @@ class Tree:
 
 
 def entries_of(folder: Path) -> list[os.DirEntry[str]]:
-    """Sorted, and without dot-names."""
+    """The folder's entries by name, without those that start with a dot."""
     try:
         with os.scandir(folder) as entries:
             return sorted((e for e in entries if e.name[0] != "."), key=lambda entry: entry.name)

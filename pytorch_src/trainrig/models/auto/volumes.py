@@ -14,9 +14,9 @@ from trainrig.models.auto.facts import Facts, Plan
 
 MOST_WINDOW_VOXELS = 2**17
 TRAINING_VOXELS = 330_000_000
-"""In all windows of a run together."""
+"""The voxels in all training windows of a run."""
 MOST_PASSES = 200
-"""Over the training scans, which bounds the work where they are few and small."""
+"""The most passes over the training scans, which bounds the work where they are few and small."""
 EPOCHS, BATCH_SIZE = 8, 2
 THICK_SLICES = 3
 """Slices count as thick when they are this many times the finest voxel size."""
@@ -79,7 +79,7 @@ def _step(name: str, **args: Any) -> dict[str, Any]:
 
 
 def _normalisation(scans: ScanFacts) -> list[dict[str, Any]]:
-    """CT keeps its unit and is clipped. Any other image loses its gain and offset."""
+    """The transforms that clip CT, and remove the gain and offset of any other image."""
     steps = [
         _step("ClipIntensity", field=name, low=found[0], high=found[1])
         for name, found in scans.ranges.items()
@@ -90,7 +90,7 @@ def _normalisation(scans: ScanFacts) -> list[dict[str, Any]]:
 
 
 def _voxel_size(sizes: np.ndarray) -> list[float]:
-    """The median. Across thick slices it is the 10th percentile, since thinning loses less."""
+    """The median voxel size, but the 10th percentile across thick slices, to lose less."""
     median = np.median(sizes, axis=0)
     is_thick = median >= THICK_SLICES * median.min()
     return rounded(np.where(is_thick, np.percentile(sizes, 10, axis=0), median))

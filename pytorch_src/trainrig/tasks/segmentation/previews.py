@@ -9,7 +9,7 @@ WHITE = 255
 
 
 def slices_of(image: np.ndarray, predicted: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-    """int16 (3 axes, 3 layers, SIDE, SIDE): grey values, predicted labels and the mask's.
+    """Slices of grey values, prediction and mask: int16 (3 axes, 3 layers, SIDE, SIDE).
 
     Across each axis, the slice is the one with most of the scan's rarest label.
     """

@@ -10,7 +10,7 @@ BINS = 256
 
 
 def dice_by_label(predicted: np.ndarray, mask: np.ndarray) -> dict[int, float]:
-    """For each label above 0 that either volume has. Nothing if the scan has no mask."""
+    """The Dice of each label above 0 that either volume has. Empty if the scan has no mask."""
     if mask.flat[0] == UNLABELLED:
         return {}
     size = int(max(predicted.max(), mask.max())) + 1
@@ -28,7 +28,7 @@ def by_label(
 
 
 def class_of_each_bin(counts: np.ndarray) -> np.ndarray:
-    """`counts` is (classes, intensity bins), with the background first.
+    """Assign a class to each intensity bin. `counts` is (classes, bins), background first.
 
     Each other class takes the run of bins that gives it the highest Dice. Where two runs overlap,
     a bin goes to the class that has more voxels in it.
@@ -43,6 +43,6 @@ def class_of_each_bin(counts: np.ndarray) -> np.ndarray:
 
 
 def _in_runs(counts: np.ndarray) -> np.ndarray:
-    """At [start, stop], the sum of `counts[start:stop]`."""
+    """A table that holds the sum of `counts[start:stop]` at [start, stop]."""
     below = np.concatenate([[0], np.cumsum(counts)])
     return np.triu(below[None, :] - below[:, None])

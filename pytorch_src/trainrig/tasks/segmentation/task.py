@@ -93,7 +93,7 @@ class Segmentation(Task):
 
     @property
     def names(self) -> dict[int, str]:
-        """Of each label but the background."""
+        """The name of each label but the background."""
         known = self.fitted.get("names", {})
         return {
             label: known.get(str(label)) or f"label {label}" for label in self.labels[1:].tolist()
@@ -162,7 +162,7 @@ class Segmentation(Task):
         return (losses * weights).sum(), float(is_labelled.sum())
 
     def decode(self, output: Tensor, batch: Batch) -> Outputs:
-        """`prediction` holds an (i, j, k) array of labels for each record."""
+        """Return `prediction`, an (i, j, k) array of labels for each record."""
         # On the CPU, `max` finds the place along a middle axis many times faster than `argmax`.
         predicted = self.labels[to_numpy(output.max(dim=1).indices)]
         for volume, label in itertools.product(predicted, self.one_piece):

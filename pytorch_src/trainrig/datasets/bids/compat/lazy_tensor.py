@@ -118,7 +118,7 @@ class LazyTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """After `bound_to_mask`, this reads the mask."""
+        """The size of each axis. After `bound_to_mask`, asking for it reads the mask."""
         return self._region.shape
 
     @property
@@ -135,7 +135,7 @@ class LazyTensor:
 
     @property
     def affine(self) -> np.ndarray:
-        """(4, 4), from this part's own voxel indices to the world, in mm."""
+        """The (4, 4) map from this part's own voxel indices to the world, in mm."""
         return self._region.moved(self._origin.volume.affine)
 
     @property
@@ -211,7 +211,7 @@ class LazyTensor:
 def read_stacked(
     tensors: Sequence[LazyTensor], allocate: Allocate, dtype: Any = None
 ) -> np.ndarray:
-    """(tensors, *shape), for tensors of one shape."""
+    """Read tensors of one shape into an array of (tensors, *shape)."""
     shape = tensors[0].shape
     dtype = dtype or np.result_type(*{tensor.dtype for tensor in tensors})
     if 0 in shape:

@@ -38,7 +38,7 @@ class MONAIDataset(Dataset):
 
 
 def as_metatensor(values: np.ndarray, region: Region, volume: Volume) -> MetaTensor:
-    """An axis that is not spatial, such as time or one made by `[None]`, counts as the channels."""
+    """Wrap `values` with their affine. A time axis, or one made by `[None]`, is the channels."""
     is_spatial = [axis in (0, 1, 2) for axis in region.layout]
     others = [place for place, spatial in enumerate(is_spatial) if not spatial]
     affine = region.moved(volume.affine)

@@ -156,7 +156,7 @@ class RecordSet:
         )
 
     def read_in_epoch(self, indices: Iterable[int], epoch: int, stack: Allocate | None) -> Any:
-        """`read` for any epoch. `stack` makes the arrays that images are stacked in."""
+        """Read as `read` does, but in `epoch`. `stack` allocates the arrays for stacked images."""
         entries = [self._entry(index) for index in indices]
         planned = []
         for entry in entries:

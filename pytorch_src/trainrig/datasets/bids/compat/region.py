@@ -33,7 +33,7 @@ class Region(NamedTuple):
 
     @property
     def slices(self) -> Index:
-        """For a region that is not empty."""
+        """The region as an index into the file's array. It must not be empty."""
         return tuple(
             [
                 at
@@ -44,7 +44,7 @@ class Region(NamedTuple):
         )
 
     def indexed(self, index: Any) -> "Region":
-        """As NumPy's basic indexing: whole numbers, slices, `...` and None."""
+        """Apply a basic NumPy index: whole numbers, slices, `...` and None."""
         if index is None:  # The channel axis, which nearly every window gets.
             return Region(self.along, (range(1), *self.layout))
         parts = index if isinstance(index, tuple) else (index,)
