@@ -51,6 +51,8 @@ class Field:
     axis: Axis | None = None
     mask: str | None = None
     extent: str | None = None
+    constants: tuple[tuple[str, float], ...] = ()
+    """Named numbers that the data states for all records, such as each isolated atom's energy."""
 
     @classmethod
     def of_column(cls, name: str, values: np.ndarray, unit: str = "") -> Self:
@@ -102,6 +104,7 @@ class Field:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         tuples = {key: tuple(stored[key]) for key in ("shape", "channels", "units")}
+        tuples["constants"] = tuple(map(tuple, stored.get("constants", ())))
         axis = Axis(**stored["axis"]) if stored["axis"] else None
         return cls(**{**stored, **tuples, "axis": axis})
 
