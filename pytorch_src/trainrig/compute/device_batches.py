@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from trainrig.data import Batch, FieldBatch, Loader
+from trainrig.models.fitted import FittedModel
 from trainrig.predictor import Predictor
 
 
@@ -24,7 +25,7 @@ class DeviceBatches:
         if _resident_bytes(loader, predictor) <= resident_gb * 1e9:
             whole = next(loader.batches([loader.indices])).to(self.device)
             assert isinstance(whole, FieldBatch)
-            self._resident = dict(whole.items()) | predictor.scaling.in_advance(whole)
+            self._resident = dict(whole.items()) | predictor.in_advance(whole)
             self._row = np.full(len(loader.source), -1)
             self._row[loader.indices] = np.arange(len(loader.indices))
 
@@ -82,6 +83,10 @@ def _resident_bytes(loader: Loader, predictor: Predictor) -> float:
     if any(field.level in ("node", "edge") or None in field.shape for field in fields):
         return math.inf
     raw_and_scaled, sizes = 8 + 4, [math.prod(size or 0 for size in f.shape) for f in fields]
+    if isinstance(model := predictor.model, FittedModel):
+        if not any(parameter.requires_grad for parameter in predictor.parameters()):
+            return math.inf  # With no step to take, encoding in advance would be wasted.
+        return len(loader.indices) * (raw_and_scaled * sum(sizes) + 4 * model.encoded_size)
     one_hot = [len(predictor.scaling.categories(name) or ()) for name in predictor.recipe.inputs]
     return raw_and_scaled * len(loader.indices) * (sum(sizes) + sum(one_hot))
 

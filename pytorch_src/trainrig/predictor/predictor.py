@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainrig.config import factory
 from trainrig.config.schema import Spec
@@ -20,6 +20,8 @@ from trainrig.data.recipe import Pipeline, Recipe
 from trainrig.data.stages import for_training
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import listed
+from trainrig.models.fitted import FittedModel
+from trainrig.predictor.examples import TrainingExamples
 from trainrig.predictor.prediction import predict_raw
 from trainrig.predictor.ranges import Ranges, widen
 from trainrig.predictor.scaling import Scaling, choose_scalers
@@ -28,8 +30,9 @@ from trainrig.scalers import Scaler
 from trainrig.tasks.base import Outputs, Problem, Task
 from trainrig.terminal import log
 
-FILLED_IN = ("in_features", "in_channels", "dims", "out_features")
+FILLED_IN = ("in_features", "in_channels", "dims", "out_features", "series", "columns")
 """The arguments that a model gets without the config naming them."""
+MODEL_INPUT = "model input:"
 FITTING_BYTES = 2**23
 
 
@@ -85,6 +88,9 @@ class Predictor(nn.Module):
         if trained:
             copy_tensors(trained.model, predictor.model)
         predictor.task.fit(_fitting_batches(loader))
+        if isinstance(predictor.model, FittedModel):
+            with torch.no_grad():
+                predictor.model.fit(predictor._examples(loader))
         return predictor
 
     def survey(self, loader: Loader) -> None:
@@ -92,12 +98,22 @@ class Predictor(nn.Module):
         self._take_in(loader, unfitted=[])
         self.task.fit(_fitting_batches(loader))
 
+    def adapt(self, loader: Loader) -> None:
+        """Let a trained model that learns in closed form learn from these training records."""
+        if isinstance(self.model, FittedModel):
+            with torch.no_grad():
+                self.model.adapt(self._examples(loader))
+
     def assemble(self, model: Spec) -> None:
         """Set up the task and build the model, once the scalers know their categories."""
         targets = [self.recipe.fields[name] for name in self.recipe.targets]
         self.task.setup(Problem(targets, self.scaling, self.scaling.inputs))
-        named = factory.parameters(factory.find_class(model, nn.Module, "model"))
-        sizes = self.scaling.input_sizes(series_apart="in_channels" in named)
+        model_class = factory.find_class(model, nn.Module, "model")
+        named = factory.parameters(model_class)
+        sizes: dict[str, Any] = self.scaling.input_sizes(series_apart="in_channels" in named)
+        self.scaling.is_coded = issubclass(model_class, FittedModel)
+        if self.scaling.is_coded:
+            sizes |= self.scaling.coded_sizes()
         if callable(self.task.out_features):
             raise ConfigError("a task needs `out_features` as a property.", "task")
         sizes["out_features"] = self.task.out_features
@@ -145,7 +161,12 @@ class Predictor(nn.Module):
         model: Any = self.model
         if self._takes_mask:
             model = partial(model, mask=self.scaling.series_mask(batch))
-        return self.task.call(model, self.scaling.model_inputs(batch), batch)
+        return self.task.call(model, self._model_inputs(batch), batch)
+
+    def in_advance(self, batch: Batch) -> dict[str, Tensor]:
+        """Return what no step changes, under keys by which `forward` and the loss find it."""
+        inputs = {f"{MODEL_INPUT}{n}": values for n, values in enumerate(self._model_inputs(batch))}
+        return self.scaling.scaled_targets(batch) | inputs
 
     def predict(self, records: Any, batch_size: int = 64) -> Outputs:
         """Return arrays in the data's units for raw records, named as `infer.py` names them.
@@ -158,6 +179,18 @@ class Predictor(nn.Module):
         for warning in (*cautions, *warnings):
             log.warning(warning)
         return outputs
+
+    def _model_inputs(self, batch: Batch) -> list[Tensor]:
+        inputs: list[Tensor] = []
+        while (key := f"{MODEL_INPUT}{len(inputs)}") in batch:
+            inputs.append(batch[key])
+        if inputs:
+            return inputs
+        inputs = self.scaling.model_inputs(batch)
+        return self.model.encode(*inputs) if isinstance(self.model, FittedModel) else inputs
+
+    def _examples(self, loader: Loader) -> TrainingExamples:
+        return TrainingExamples(self, _plain(loader), _fitting_size(loader))
 
     def _take_in(self, loader: Loader, unfitted: Sequence[Scaler]) -> None:
         """One pass over the training records, for the ranges and the `unfitted` scalers."""
@@ -211,9 +244,17 @@ def _as_array(values: Any, field: Field) -> np.ndarray:
 
 def _fitting_batches(loader: Loader) -> Iterator[Batch]:
     """The training records in order and unaugmented, in batches that no setting can change."""
+    plain = _plain(loader)
+    return plain.batches(in_batches(plain.indices, _fitting_size(loader)))
+
+
+def _plain(loader: Loader) -> Loader:
     plain = loader.subset("train")
     assert plain is not None
+    return plain
+
+
+def _fitting_size(loader: Loader) -> int:
     values = sum(np.prod([size or 100 for size in f.shape]) for f in loader.fields.values())
     most = 1 if has_volumes(loader.fields) else 1024
-    plan = in_batches(plain.indices, int(np.clip(FITTING_BYTES // (8 * values), 1, most)))
-    return plain.batches(plan)
+    return int(np.clip(FITTING_BYTES // (8 * values), 1, most))

@@ -18,7 +18,7 @@ from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed, suggestion
 from trainrig.scalers import CategoryScaler, OpenCategoryScaler, Scaler
 
-SCALED, MODEL_INPUT = "scaled:", "model input:"
+SCALED = "scaled:"
 SHORT_NAMES = {
     "standard": "StandardScaler",
     "minmax": "MinMaxScaler",
@@ -68,6 +68,8 @@ class Scaling(nn.Module):
         super().__init__()
         self.specs = specs
         self.inputs = [recipe.fields[name] for name in recipe.inputs]
+        self.is_coded = False
+        """Whether the model takes its inputs as a `FittedModel` does."""
         self.by_name: dict[str, Scaler] = {}
         for position, (name, spec) in enumerate(specs.items()):
             scaler = build(spec, Scaler, f"scaling.{name}")  # type: ignore[type-abstract]
@@ -108,17 +110,14 @@ class Scaling(nn.Module):
 
     def model_inputs(self, batch: Batch) -> list[Tensor]:
         """The scaled inputs in order: series channels first, and scalars joined as one table."""
+        if self.is_coded:
+            return self._coded_inputs(batch)
         inputs: list[Any] = []
-        while (key := f"{MODEL_INPUT}{len(inputs)}") in batch:
-            inputs.append(batch[key])
-        if inputs:
-            return inputs
         table: list[Tensor] = []
         for field in self.inputs:
             scaled = self.scale(field.name, batch)
             if field.level in ("row", "voxel"):
-                series = scaled.movedim(-1, 1) if field.has_channel_axis else scaled[:, None]
-                inputs.append(series.clone(memory_format=torch.contiguous_format))
+                inputs.append(_channels_first(field, scaled))
             elif field.shape:
                 inputs.append(scaled)
             else:
@@ -126,11 +125,10 @@ class Scaling(nn.Module):
                 table.append(self._as_columns(field, scaled, batch))
         return [torch.cat(table, dim=1) if part is table else part for part in inputs]
 
-    def in_advance(self, batch: Batch) -> dict[str, Tensor]:
-        """What `model_inputs` and `scale` give, under keys by which they find it in a batch."""
+    def scaled_targets(self, batch: Batch) -> dict[str, Tensor]:
+        """The scaled targets, under the keys by which `scale` finds them in a batch."""
         inputs = {field.name for field in self.inputs}
-        scaled = {f"{SCALED}{n}": self.scale(n, batch) for n in self.by_name if n not in inputs}
-        return scaled | {f"{MODEL_INPUT}{n}": v for n, v in enumerate(self.model_inputs(batch))}
+        return {f"{SCALED}{n}": self.scale(n, batch) for n in self.by_name if n not in inputs}
 
     def series_mask(self, batch: Batch) -> Tensor | None:
         """Where any series input has a measurement: (batch, *positions). None if everywhere."""
@@ -152,6 +150,42 @@ class Scaling(nn.Module):
             "dims": max((len(f.shape) - f.has_channel_axis for f in series), default=1),
         }
 
+    def coded_sizes(self) -> dict[str, list[Any]]:
+        """The `series` and `columns` that a `FittedModel` is built with."""
+        series, columns = [], []
+        for field in self.inputs:
+            if field.level != "record":
+                steps = field.shape[: len(field.shape) - field.has_channel_axis]
+                series.append([field.channel_count, *steps])
+                columns += [0, 0] if field.extent and field.level == "row" else []
+            else:
+                values = math.prod(size or 1 for size in field.shape)
+                columns += [len(self.categories(field.name) or ())] * values
+        return {"series": series, "columns": columns}
+
+    def _coded_inputs(self, batch: Batch) -> list[Tensor]:
+        """Resampling hides how long a curve was, so its samples and its span become columns."""
+        series, columns = [], []
+        for field in self.inputs:
+            scaled, valid = self.scale(field.name, batch), valid_of(field, batch)
+            if field.level != "record":
+                series.append(_channels_first(field, scaled))
+                if field.extent and field.level == "row":
+                    samples, first, last = batch[field.extent].unbind(dim=1)
+                    columns.append(torch.stack([samples, last - first], dim=1).float())
+                continue
+            if self.categories(field.name) is not None:
+                self._require_seen(field, scaled, batch)
+            elif valid is not None:
+                scaled = scaled.where(valid, torch.nan)
+            columns.append((scaled.flatten(1) if field.shape else scaled[:, None]).float())
+        return [*series, torch.cat(columns, dim=1)] if columns else series
+
+    def _require_seen(self, field: Field, codes: Tensor, batch: Batch) -> None:
+        is_open = isinstance(self.by_name[field.name], OpenCategoryScaler)
+        if not (is_open or torch.compiler.is_exporting()) and (codes < 0).any():
+            self.refuse_unseen(field.name, to_numpy(batch[field.name]), batch.ids)
+
     def _as_columns(self, field: Field, scaled: Tensor, batch: Batch) -> Tensor:
         categories = self.categories(field.name)
         if categories is None:
@@ -165,3 +199,8 @@ class Scaling(nn.Module):
         except RuntimeError:
             self.refuse_unseen(field.name, to_numpy(batch[field.name]), batch.ids)
             raise
+
+
+def _channels_first(field: Field, scaled: Tensor) -> Tensor:
+    series = scaled.movedim(-1, 1) if field.has_channel_axis else scaled[:, None]
+    return series.clone(memory_format=torch.contiguous_format)

@@ -79,6 +79,7 @@ class Loop:
         self.losses: Mapping[str, float] = {}
         self.signal = 0
         """Set this to a signal's number, on any rank, to stop all ranks after the step."""
+        self._is_fine_tuning = config.init_from is not None
         self._hooks: list[Callback] = []
         self._logged, self._wants_stop = self.progress.logged, False
         self._saved_at = time.monotonic()
@@ -128,6 +129,8 @@ class Loop:
         for name, state in self._stored_callbacks.items():
             self.callbacks[name].load_state_dict(state)
         if not (self.updater.parameters or self.is_done):
+            if self._is_fine_tuning:
+                self.predictor.adapt(self.training.loader)
             self.progress.ended = True
             self._finish_epoch()
             save()

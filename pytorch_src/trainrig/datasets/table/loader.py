@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from trainrig.config import Spec
 from trainrig.data import Loader
 from trainrig.data.location import DATA_DIR_KEY
 from trainrig.data.options import ARGS, LoaderOptions, as_list
@@ -19,8 +18,8 @@ from trainrig.formatting import listed, suggestion
 from trainrig.io.files import absolute
 from trainrig.io.tables import Kind, ReadOptions, Table, is_table, open_table
 from trainrig.terminal import log
+from trainrig.transforms.filling import fill_for
 
-EMPTY = "(empty)"
 _SAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)*|\.\.\.1")
 """What pandas and R call the row numbers of a file that they have saved and read again."""
 
@@ -76,7 +75,8 @@ class TableDataLoader(Loader):
         uses_all = not used or callable(given.where)
         source = TableSource(table, table.names if uses_all else [*used, *splitting, "split"])
         if fill_missing:
-            fills = [_fill(name, source.column(name)) for name in inputs if name in source.columns]
+            filled = [name for name in inputs if name in source.columns]
+            fills = [fill_for(name, source.column(name).dtype.kind in "UO") for name in filled]
             options["transforms"] = [*given.transforms, *fills]
         super().__init__(source, **options)
 
@@ -117,13 +117,6 @@ def _default_inputs(table: Table, options: LoaderOptions) -> list[str]:
         table.load(saved)
         others |= {name for name in saved if table.kinds[name] == "integer"}
     return [name for name in table.names if name not in others]
-
-
-def _fill(name: str, column: np.ndarray) -> Spec:
-    if column.dtype.kind in "UO":
-        args = {"field": name, "value": EMPTY}
-        return Spec(module="trainrig.transforms", type="FillMissing", args=args)
-    return Spec(module="trainrig.transforms", type="MaskMissing", args={"field": name})
 
 
 def _find_table(data_dir: str | Path | None) -> Path:

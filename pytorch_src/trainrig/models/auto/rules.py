@@ -2,11 +2,23 @@
 
 from typing import Any
 
+from trainrig.config.layers import flatten
+from trainrig.data.field import TEXT
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted
 from trainrig.models.auto.facts import Facts, Plan
 from trainrig.models.auto.potential import potential
 from trainrig.models.auto.volumes import volumes
+from trainrig.models.rocket import MOST_IN_MEMORY
+from trainrig.transforms.filling import fill_for
+
+RESPONSES = 4 * 10**9
+"""Kernels times positions times records, at most: the work of one pass over the series."""
+SOLVED_TASKS = ("Classification", "Regression", "Multi")
+STEP_KEYS = (
+    *("optimizer", "lr_scheduler", "callbacks", "trainer.epochs", "trainer.early_stopping"),
+    *("model.args.train_head", "data_loader.args.augment"),
+)
 
 
 def choose(facts: Facts) -> Plan:
@@ -22,11 +34,66 @@ def choose(facts: Facts) -> Plan:
 
 
 def series(facts: Facts) -> Plan:
-    return Plan(counted(facts.records(), "training record"), {"model": _model("FCN")})
+    """Rocket, with as many kernels and positions as a fixed amount of work allows."""
+    fields = [field for field in facts.inputs if field.level == "row"]
+    records = facts.records() + facts.records("val")
+    channels = sum(field.channel_count for field in fields)
+    reason = f"{counted(records, 'record')} of {counted(channels, 'channel')}"
+    if any(len(field.shape) > 2 for field in fields):
+        return Plan(f"{reason} as images", {"model": _model("FCN"), "trainer.epochs": 100})
+
+    kernels = 8192 if records <= 300 else 4096 if records <= 1200 else 3072
+    kernels = kernels if facts.records() <= MOST_IN_MEMORY else 1536
+    positions = min(max(RESPONSES // (records * kernels), 256), 2048)
+    # Least squares stands in for the loss of our own plain tasks, unless steps are asked for.
+    takes_steps = (
+        facts.task.__name__ not in SOLVED_TASKS
+        or bool(facts.config.task.args.get("loss"))
+        or any(key in facts.set_by_user for key in STEP_KEYS)
+    )
+    model = _model("Rocket", kernels=kernels, positions=positions, train_head=takes_steps)
+    settings = {"model": model, **_any_cell(facts)}
+    if records <= MOST_IN_MEMORY:
+        settings["trainer.threads"] = 1  # The work comes in pieces too small to share.
+    if takes_steps:
+        settings |= {"optimizer.args.lr": 2e-4, "trainer.epochs": 100, "trainer.early_stopping": 20}
+    elif records < (1000 if facts.records("test") else 200) and not _needs_validation(facts):
+        settings["data_loader.args.validation_split"] = 0  # Leave-one-out does its job.
+    return Plan(reason, settings)
 
 
 def table(facts: Facts) -> Plan:
     return Plan(counted(facts.records(), "training record"), {"model": _model("MLP")})
+
+
+def _any_cell(facts: Facts) -> dict[str, Any]:
+    """Settings with which a column may have empty cells, and categories that training lacks."""
+    scalars = [field for field in facts.inputs if not field.shape]
+    settings: dict[str, Any] = {}
+    if texts := [field.name for field in scalars if field.dtype == TEXT]:
+        settings["scaling"] = dict.fromkeys(texts, "open_category")
+    if facts.loader_takes("exclude"):  # The table loader, which has a switch for it.
+        settings["data_loader.args.fill_missing"] = True
+    elif columns := [field for field in scalars if field.name in facts.loader.source.columns]:
+        given = facts.config.data_loader.args.get("transforms") or []
+        fills = [fill_for(field.name, field.dtype == TEXT).model_dump() for field in columns]
+        settings["data_loader.args.transforms"] = [*given, *fills]
+    return settings
+
+
+def _needs_validation(facts: Facts) -> bool:
+    """Whether the data marks validation records, or the user asks for what takes them."""
+    marks = facts.loader.source.own_split()
+    splitting = ("folds", "split_by", "split_in_order", "stratify")
+    return (
+        (marks is not None and bool((marks == "val").any()))
+        or any(f"data_loader.args.{key}" in facts.set_by_user for key in splitting)
+        or bool(facts.config.model.args)  # Whoever tunes needs a score to go by.
+        or any(
+            key.endswith(("coverage", "false_alarm_rate")) and value
+            for key, value in flatten(facts.config.task.args).items()
+        )
+    )
 
 
 def _model(name: str, **args: Any) -> dict[str, Any]:

@@ -1,0 +1,4 @@
+# Random convolution kernels and a ridge head, over series and any table columns
+module: trainrig.models
+type: Rocket
+args: {}

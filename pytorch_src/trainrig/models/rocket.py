@@ -1,0 +1,199 @@
+"""A model for series: fixed features from random kernels, and a linear head."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from trainrig.errors import ConfigError
+from trainrig.models import ridge
+from trainrig.models.fitted import Examples, FittedModel
+from trainrig.models.series_features import SeriesFeatures
+from trainrig.terminal import progress_bar
+
+MOST_IN_MEMORY = 5000
+"""Up to this many records, all their features are held at once."""
+PART_SIZE = 2000
+MOST_FOR_CHOOSING = 800
+
+USUAL_SHARES = {
+    "shape share": 3.0,
+    "shape peak": 2.5,
+    "shape place": 0.25,
+    "swing share": 1.5,
+    "swing peak": 0.1,
+    "swing place": 0.25,
+    "level share": 0.5,
+    "level peak": 0.25,
+    "level place": 0.25,
+    "values": 0.1,
+    "table": 1.0,
+    "products": 0.25,
+}
+"""Each family's share of the features' variance, and so of what the head can use cheaply."""
+EMPHASES = (
+    *(("shape share", "shape peak"), ("shape peak",), ("swing share", "swing peak")),
+    *(("level share", "level peak", "level place"), ("shape place", "swing place", "level place")),
+    *(("values",), ("table",), ("products",), ("table", "values", "level share", "level peak")),
+)
+"""Families that get most of the variance instead, where that clearly predicts better."""
+
+
+class Rocket(FittedModel):
+    """Random convolution kernels and a ridge head, after ROCKET (Dempster, Petitjean, Webb 2020).
+
+    `fit` draws about `kernels` kernels, each read at up to `positions` places, and solves for the
+    head. Logits are scaled so that leave-one-out probabilities are calibrated. With `train_head`,
+    the optimizer goes on from there with the task's own loss; without, no step is taken.
+    """
+
+    def __init__(
+        self,
+        series: Sequence[Sequence[PositiveInt]],
+        out_features: PositiveInt,
+        columns: Sequence[NonNegativeInt] = (),
+        kernels: PositiveInt = 3072,
+        positions: PositiveInt = 1024,
+        train_head: bool = False,
+    ) -> None:
+        super().__init__()
+        if not series or any(len(shape) != 2 for shape in series):
+            raise ValueError("it needs series, and no images, as inputs. Try model=auto.")
+        self.features = SeriesFeatures(series, columns, kernels, positions)
+        self.encoded_size, self.trains_head = self.features.count, train_head
+        self.head = nn.Linear(self.features.count, out_features).requires_grad_(train_head)
+        self.gain: Tensor
+        self.offset: Tensor
+        self.register_buffer("gain", torch.ones(out_features))
+        self.register_buffer("offset", torch.zeros(out_features))
+
+    def encode(self, *inputs: Tensor) -> list[Tensor]:
+        # Thresholds this fine would not survive 16 bits.
+        with torch.autocast(inputs[0].device.type, enabled=False):
+            return [self.features(*inputs)]
+
+    def forward(self, features: Tensor) -> Tensor:
+        """(batch, features), as `encode` gives them, to (batch, out_features)."""
+        return self.head(features) * self.gain + self.offset
+
+    def fit(self, examples: Examples) -> None:
+        order = torch.randperm(examples.count).numpy()
+        for parameter in self.head.parameters():
+            parameter.zero_()
+        self.features.draw(examples, order)
+        parts = self._parts(examples, order)
+        first, targets = self.features.standardise(next(parts)), self._targets(examples, order)
+        shares, penalty = USUAL_SHARES, 1.0
+        if targets is not None:
+            shares, penalty = self._choose_shares(first, targets)
+        first *= self.features.weigh(shares)
+        if targets is not None:
+            left_out = self._solve(first, parts, targets, penalty)
+            self._calibrate(examples, order[: len(first)], left_out)
+            examples.note_left_out(order[: len(first)], left_out * self.gain + self.offset)
+
+    def adapt(self, examples: Examples) -> None:
+        """Keep the kernels, and add to the head a ridge solution for what it gets wrong."""
+        order = np.random.RandomState(0).permutation(examples.count)
+        if (targets := self._targets(examples, order)) is None:
+            return
+        errors = targets - torch.cat([self.head(part) for part in self._parts(examples, order)])
+        parts = self._parts(examples, order)
+        first = next(parts)
+        some = first[:MOST_FOR_CHOOSING]
+        _, penalty = ridge.choose_kernel([some @ some.T], _centred(errors)[: len(some)])
+        self._solve(first, parts, errors, penalty)
+
+    def _parts(self, examples: Examples, order: np.ndarray) -> Iterator[Tensor]:
+        """The features of the records `order`: all at once, or in parts if they are many."""
+        size = MOST_IN_MEMORY if len(order) <= MOST_IN_MEMORY else PART_SIZE
+        for start in range(0, len(order), size):
+            found: list[Tensor] = []
+            with progress_bar("Finding features", len(order)) as update:
+                for inputs in examples.inputs(order[start : start + size]):
+                    found += self.encode(*inputs)
+                    update(start + sum(map(len, found)))
+            yield torch.cat(found)
+
+    def _targets(self, examples: Examples, order: np.ndarray) -> Tensor | None:
+        """None if the task wants other outputs than its targets, so that only steps can help."""
+        targets = examples.targets(order)
+        if targets.shape[1] == self.head.out_features:
+            return targets.double()
+        if not self.trains_head:
+            raise ConfigError("this task needs it to be true.", "model.args.train_head")
+        return None
+
+    def _choose_shares(
+        self, features: Tensor, targets: Tensor
+    ) -> tuple[Mapping[str, float], float]:
+        families = self.features.families(features[:MOST_FOR_CHOOSING])
+        kernels = {name: values @ values.T for name, values in families.items() if values.any()}
+        if not kernels:
+            return USUAL_SHARES, 1.0
+        total = sum(USUAL_SHARES[name] for name in kernels)
+        usual = {name: USUAL_SHARES[name] / total for name in kernels}
+        candidates = [usual] + [
+            {name: 0.1 * usual[name] + 0.9 * (name in names) / len(names) for name in usual}
+            for names in EMPHASES
+            if kernels.keys() >= set(names)
+        ]
+        mixed = (torch.stack([c[n] * kernels[n] for n in c]).sum(dim=0) for c in candidates)
+        best, penalty = ridge.choose_kernel(mixed, _centred(targets)[:MOST_FOR_CHOOSING])
+        return candidates[best], penalty
+
+    def _solve(
+        self, first: Tensor, rest: Iterator[Tensor], targets: Tensor, penalty: float
+    ) -> Tensor:
+        """Add the solution to the head. Return the leave-one-out outputs for `first`."""
+        centred, mean = _centred(targets), targets.nanmean(dim=0).nan_to_num()
+        factors = (1,) if len(targets) <= MOST_FOR_CHOOSING else (0.25, 1, 4)
+        penalties = [penalty * factor for factor in factors]
+        if len(first) == len(targets):
+            solution = ridge.solve(first, centred, penalties)
+        else:
+            parts = zip(chain([first], rest), centred.split(len(first)), strict=True)
+            solution = ridge.solve_in_parts(parts, penalties)
+        self.head.weight += solution.weight.T.float()
+        self.head.bias += (solution.bias + mean).float()
+        return (centred[: len(first)] - solution.residuals + mean).float()
+
+    def _calibrate(self, examples: Examples, at: np.ndarray, left_out: Tensor) -> None:
+        """Fit a gain for each target's logits, and an offset for each class, by the task's loss.
+
+        Priors on both keep a few records that are all classified rightly from claiming certainty.
+        """
+        if not examples.class_outputs:
+            return
+        members = torch.zeros(len(examples.class_outputs), self.head.out_features)
+        for target, outputs in enumerate(examples.class_outputs):
+            members[target, outputs] = 1
+        log_gains = torch.zeros(len(members), requires_grad=True)
+        offsets = torch.zeros(self.head.out_features, requires_grad=True)
+        loss = examples.loss(at)
+
+        def settle() -> Tensor:
+            self.gain = ((log_gains + math.log(5)) @ members).exp()
+            self.offset = offsets * members.sum(dim=0)
+            prior = 2 * log_gains.square().sum() + 5 * offsets.square().sum()
+            total = (loss(left_out * self.gain + self.offset) + prior) / len(at)
+            log_gains.grad, offsets.grad = torch.autograd.grad(total, [log_gains, offsets])
+            self.gain, self.offset = self.gain.detach(), self.offset.detach()
+            return total.detach()
+
+        with torch.enable_grad():
+            search = torch.optim.LBFGS(
+                [log_gains, offsets], max_iter=50, line_search_fn="strong_wolfe"
+            )
+            search.step(settle)
+            settle()
+
+
+def _centred(targets: Tensor) -> Tensor:
+    """Unknown targets become 0. The known ones are stretched, so that the fit is not shrunk."""
+    known = (~targets.isnan()).double().mean(dim=0)
+    return ((targets - targets.nanmean(dim=0)) / known).nan_to_num()

@@ -1,0 +1,142 @@
+"""The fixed features of series, and of any table columns beside them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainrig.models.columns import Columns
+from trainrig.models.fitted import Examples
+from trainrig.models.kernels import STATISTICS, Kind, kernel_banks, with_changes
+
+KINDS: Mapping[Kind, float] = {"shape": 0.6, "swing": 0.27, "level": 0.13}
+"""Each kind's share of the kernels."""
+SAMPLE_RECORDS, SAMPLE_VALUES = 64, 2**23
+MOST_VALUES = 512
+BINS, MOST_CATEGORIES = 8, 256
+NOISE = {"share": 1e-3, "place": 1e-3, "peak": 0.05, "values": 1e-3, "table": 0.3}
+"""A feature that varies by less than this in training is damped, not stretched to variance 1."""
+
+
+class SeriesFeatures(nn.Module):
+    """Maps a `FittedModel`'s inputs to (batch, count), in named families.
+
+    These are each statistic of each kind of kernel, the series' own `values` averaged over short
+    stretches, the `table`, and `products` of a table feature with any other.
+    """
+
+    def __init__(
+        self, series: Sequence[Sequence[int]], columns: Sequence[int], kernels: int, positions: int
+    ) -> None:
+        super().__init__()
+        channels = sum(shape[0] for shape in series)
+        self.steps = max(2, *(shape[1] for shape in series))
+        self.stretch = -(-self.steps // min(64, max(1, MOST_VALUES // channels)))
+        self.banks = nn.ModuleDict()
+        self.sizes: dict[str, int] = {}
+        for kind, share in KINDS.items():
+            banks = kernel_banks(kind, round(share * kernels), channels, self.steps, positions)
+            self.banks[kind] = nn.ModuleList(banks)
+            count = sum(bank.kernel_count for bank in banks)
+            self.sizes |= {f"{kind} {statistic}": count for statistic in STATISTICS}
+        self.sizes["values"] = channels * (self.steps // self.stretch)
+        self.columns = Columns(columns, BINS, MOST_CATEGORIES) if columns else None
+        if self.columns:
+            self.sizes["table"] = self.columns.number_count * (BINS + 2) + self.columns.row_count
+            self.sizes["products"] = max(1, kernels // 4)
+        self.count = sum(self.sizes.values())
+
+        self.mean: Tensor
+        self.scale: Tensor
+        self.weights: Tensor
+        self.pairs: Tensor
+        products = self.sizes.get("products", 0)
+        self.register_buffer("mean", torch.zeros(self.count - products))
+        self.register_buffer("scale", torch.ones(self.count - products))
+        self.register_buffer("weights", torch.ones(self.count))
+        self.register_buffer("pairs", torch.zeros(2, products, dtype=torch.long))
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        series = self._joined(inputs)
+        both = with_changes(series)
+        parts = [
+            torch.cat([bank(both) for bank in banks], dim=2).flatten(1)  # type: ignore[attr-defined]
+            for banks in self.banks.values()
+        ]
+        parts.append(nn.functional.avg_pool1d(series, self.stretch).flatten(1))
+        if self.columns:
+            numbers, is_empty = self.columns.numbers(inputs[-1])
+            rows = self.columns.rows(inputs[-1])
+            one_hot = series.new_zeros(series.shape[0], self.columns.row_count)
+            parts += [3 * numbers, is_empty, self.columns.ramps(numbers).flatten(1)]
+            parts += [one_hot.scatter(1, rows, 1.0)] if self.columns.row_count else []
+        return (
+            self._with_products((torch.cat(parts, dim=1) - self.mean) * self.scale) * self.weights
+        )
+
+    def draw(self, examples: Examples, order: np.ndarray) -> None:
+        """Fit the kernels to the first of the records `order`, and the columns to all."""
+        self.mean.zero_()
+        self.scale.fill_(1)
+        self.weights.fill_(1)
+        values = self.steps * self.sizes["values"] // (self.steps // self.stretch)
+        batches = examples.inputs(order[: int(np.clip(SAMPLE_VALUES // values, 4, SAMPLE_RECORDS))])
+        sample = with_changes(torch.cat([self._joined(inputs) for inputs in batches]))
+        for banks in self.banks.values():
+            for bank in banks:  # type: ignore[attr-defined]
+                bank.fit(sample)
+        if self.columns:
+            self.columns.fit(examples)
+
+    def standardise(self, features: Tensor) -> Tensor:
+        """Give each family a variance of 1 over `features`, and return them as they now are."""
+        plain = features[:, : len(self.mean)]
+        noise = [torch.full((n,), NOISE[name.split()[-1]]) for name, n in self._plain_sizes()]
+        deviation, self.mean = torch.std_mean(plain, dim=0, correction=0)
+        self.scale = deviation / (deviation**2 + (torch.cat(noise) + 1e-4 * self.mean.abs()) ** 2)
+        self.scale[deviation < 1e-2 * torch.cat(noise)] = 0
+        if self.columns:
+            variances = (deviation * self.scale) ** 2 + 1e-12
+            chances = torch.cat(
+                [v / v.sum() for v in variances.split([n for _, n in self._plain_sizes()])]
+            )
+            table = len(plain.T) - self.sizes["table"]
+            self.pairs[0] = torch.multinomial(chances, self.pairs.shape[1], True)
+            self.pairs[1] = table + torch.multinomial(chances[table:], self.pairs.shape[1], True)
+        features = self._with_products(plain.sub_(self.mean).mul_(self.scale))
+        totals = [part.var(dim=0, correction=0).sum() for part in self.families(features).values()]
+        self.weights = self._per_feature([float(t**-0.5) if t > 1e-6 else 0.0 for t in totals])
+        return features.mul_(self.weights)
+
+    def weigh(self, shares: Mapping[str, float]) -> Tensor:
+        """Multiply each family's variance by its share. Return each feature's factor."""
+        factors = self._per_feature([shares.get(name, 0.0) ** 0.5 for name in self.sizes])
+        self.weights *= factors
+        return factors
+
+    def families(self, features: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self.sizes, features.split([*self.sizes.values()], dim=1), strict=True))
+
+    def _plain_sizes(self) -> list[tuple[str, int]]:
+        return [(name, size) for name, size in self.sizes.items() if name != "products"]
+
+    def _per_feature(self, values: Sequence[float]) -> Tensor:
+        return torch.tensor(values).repeat_interleave(torch.tensor([*self.sizes.values()]))
+
+    def _with_products(self, features: Tensor) -> Tensor:
+        if not self.columns:
+            return features
+        left, right = (features.index_select(1, index) for index in self.pairs)
+        return torch.cat([features, left * right], dim=1)
+
+    def _joined(self, inputs: Sequence[Tensor]) -> Tensor:
+        """All series as the channels of one, each stretched to the length of the longest."""
+        stretched = [
+            values
+            if values.shape[2] == self.steps
+            else nn.functional.interpolate(values, self.steps, mode="linear", align_corners=True)
+            for values in inputs
+            if values.ndim == 3
+        ]
+        return torch.cat(stretched, dim=1)

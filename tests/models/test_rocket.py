@@ -1,0 +1,173 @@
+"""The series model, on synthetic curves whose right answers are known by construction."""
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from sklearn.linear_model import Ridge
+
+from support import infer, read_json, read_rows, run, train, weights, write_rows
+from trainrig import load_model
+from trainrig.models import ridge, rocket
+from trainrig.models.kernels import kernel_banks, with_changes
+
+STEPS = 40
+SMALL = ("model.args.kernels=512", "data_loader.args.validation_split=0")
+
+
+def write_curves(folder, count=120, seed=0):
+    """A bump or a dip in channel b gives `kind`. `either` also needs the column `line`."""
+    folder.mkdir()
+    random, samples, records = np.random.RandomState(seed), [], []
+    for id in range(count):
+        is_bump, line, setting = id % 2, id // 2 % 2, random.uniform(-1, 1)
+        height, along = random.uniform(2, 4), np.arange(STEPS) - random.uniform(10, 30)
+        a, b = 0.1 * random.randn(2, STEPS)
+        b += (2 * is_bump - 1) * height * np.exp(-(along**2) / 8)
+        samples += [{"id": id, "a": x, "b": y} for x, y in zip(a, b, strict=True)]
+        records.append(
+            {
+                "id": id,
+                "line": ("east", "west")[line],
+                "setting": "" if id == 5 else setting,
+                "kind": ("dip", "bump")[is_bump],
+                "either": ("same", "other")[is_bump ^ line],
+                "load": 100 + 10 * height + 5 * setting,
+                "split": "test" if id >= count * 2 // 3 else "train",
+            }
+        )
+    write_rows(folder / "samples.csv", samples)
+    write_rows(folder / "records.csv", records)
+    return folder
+
+
+def command(folder, target, *more):
+    task = "regression" if target == "load" else "classification"
+    data = [f"data_loader.args.data_dir={folder}", f"data_loader.args.target={target}"]
+    return ["data_loader=series", *data, f"task={task}", "report=false", *more]
+
+
+def scores(trained):
+    return read_json(trained / "run.json")["scores"]["test"]["metrics"]
+
+
+@pytest.fixture(scope="module")
+def curves(tmp_path_factory):
+    return write_curves(tmp_path_factory.mktemp("rocket") / "curves")
+
+
+@pytest.fixture(scope="module")
+def joined(curves):
+    inputs = "data_loader.args.inputs=[signal,line,setting]"
+    return train(*command(curves, "either", inputs), to=curves.parent / "joined")
+
+
+def test_the_default_for_series_finds_a_bump_wherever_it_lies_and_trains_on_every_record(curves):
+    result = run("train", *command(curves, "kind", "run_dir=run")).ok()
+    record = read_json("run/run.json")
+    assert record["scores"]["test"]["metrics"]["accuracy"] == 1
+    assert record["scores"]["test"]["metrics"]["loss"] < 0.05
+    assert record["data"]["records"]["train"] == 80
+    assert "model.type=Rocket" in result.out
+    assert "Leave-one-out on the training records: accuracy 1" in result.out
+
+
+def test_a_class_that_needs_both_the_curve_and_a_column_is_learned(joined):
+    assert scores(joined)["accuracy"] > 0.9
+
+
+def test_a_number_is_predicted_from_the_curve_and_a_column(curves):
+    inputs = "data_loader.args.inputs=[signal,setting]"
+    trained = train(*command(curves, "load", inputs, *SMALL))
+    assert scores(trained)["rmse"] < 2  # The curve alone leaves 5 / sqrt(3) = 2.9.
+
+
+def test_a_record_gets_the_same_answer_alone_and_with_an_empty_cell_or_a_new_category(joined):
+    predictor, random = load_model(joined), np.random.RandomState(0)
+    records = [
+        {"signal": random.randn(STEPS, 2), "line": line, "setting": setting}
+        for line, setting in [("east", 0.5), ("north", np.nan), ("", 0.0)]
+    ]
+    together = predictor.predict(records)["probability_same"]
+    alone = [predictor.predict(record)["probability_same"][0] for record in records]
+    assert np.isfinite(together).all()
+    np.testing.assert_allclose(together, alone, atol=1e-5)
+
+
+def test_the_stored_config_repeats_the_run_without_the_rules(joined):
+    assert yaml.safe_load((joined / "config.yaml").read_text())["model"]["type"] == "Rocket"
+    assert "auto" not in run("train", "-c", joined / "config.yaml", "run_dir=again").ok().out
+    assert weights("again") == weights(joined)
+
+
+@pytest.mark.parametrize("way", ["solve", "solve_in_parts"])
+def test_the_ridge_solution_and_its_leave_one_out_errors_are_those_of_refitting(way):
+    random = np.random.RandomState(0)
+    x, y = (random.randn(30, 12) + 1).astype("f4") / 3, random.randn(30, 2)
+    y -= y.mean(axis=0)
+    features, targets = torch.tensor(x), torch.tensor(y)
+    if way == "solve":
+        found = ridge.solve(features, targets, [0.3])
+    else:
+        found = ridge.solve_in_parts(zip(features.split(20), targets.split(20), strict=True), [0.3])
+    whole = Ridge(0.3).fit(x, y)
+    np.testing.assert_allclose(found.weight.T, whole.coef_, atol=1e-4)
+    np.testing.assert_allclose(found.bias, whole.intercept_, atol=1e-4)
+    for record in (0, 7, 19):
+        others = np.arange(30) != record
+        error = y[record] - Ridge(0.3).fit(x[others], y[others]).predict(x[[record]])[0]
+        np.testing.assert_allclose(found.residuals[record], error, atol=1e-3)
+
+
+def test_shape_features_ignore_a_curves_offset():
+    torch.manual_seed(0)
+    series = torch.randn(6, 2, 50).cumsum(dim=2)
+    (bank,) = kernel_banks("shape", 256, channels=2, steps=50, most_positions=50)
+    bank.fit(with_changes(series))
+    features = bank(with_changes(series))
+    assert features.std(dim=0).mean() > 0.01
+    torch.testing.assert_close(bank(with_changes(series + 5)), features, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_more_records_than_fit_in_memory_are_solved_in_parts(tmp_path):
+    folder = write_curves(tmp_path / "many", count=rocket.MOST_IN_MEMORY * 3 // 2 + 300)
+    assert scores(train(*command(folder, "kind", *SMALL)))["accuracy"] > 0.99
+
+
+@pytest.mark.slow
+def test_fine_tuning_corrects_the_head_for_a_shifted_target(curves, tmp_path):
+    first = train(*command(curves, "load", *SMALL), to="first")
+    shifted = write_curves(tmp_path / "shifted", seed=1)
+    rows = read_rows(shifted / "records.csv")
+    write_rows(shifted / "records.csv", [r | {"load": float(r["load"]) + 50} for r in rows])
+    tuned = train(f"init_from={first}", f"data_loader.args.data_dir={shifted}")
+    assert read_json(tuned / "run.json")["scores_before"]["test"]["metrics"]["rmse"] > 45
+    assert scores(tuned)["rmse"] < 4.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", [(), ("trainer.epochs=3",)], ids=["solved", "trained"])
+def test_two_ranks_predict_as_one_does(curves, steps):
+    arguments = command(curves, "load", *SMALL, "trainer.threads=1", *steps)
+    runs = [train(*arguments, f"trainer.devices={n}", to=f"on{n}") for n in (1, 2)]
+    one, two = (read_rows(infer(r, to=f"{r}_out") / "predictions.csv") for r in runs)
+    for first, second in zip(one, two, strict=True):
+        assert float(first["prediction"]) == pytest.approx(float(second["prediction"]), abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_trained_head_resumes_exactly(curves):
+    arguments = command(curves, "load", *SMALL, "lr_scheduler=none")
+    whole = train(*arguments, "trainer.epochs=4", to="whole")
+    part = train(*arguments, "trainer.epochs=2", to="part")
+    assert weights(part) != weights(whole)
+    run("train", f"resume={part}", "trainer.epochs=4").ok()
+    assert weights(part) == weights(whole)
+
+
+@pytest.mark.slow
+def test_it_exports_to_onnx(joined):
+    """`export` writes the graph only if onnxruntime agrees with the model."""
+    run("export", joined).ok()
+    assert list(joined.rglob("*.onnx"))
