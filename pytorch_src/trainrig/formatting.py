@@ -6,6 +6,7 @@ from difflib import get_close_matches
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def counted(number: int, noun: str) -> str:
@@ -15,13 +16,13 @@ def counted(number: int, noun: str) -> str:
 
 def listed(items: Iterable[object], most: int = 20) -> str:
     """`a, b, c and 12 more`."""
-    words = [str(item) for item in items]
+    words = [one_line(str(item)) for item in items]
     rest = f" and {len(words) - most:,} more" if len(words) > most else ""
     return ", ".join(words[:most]) + rest if words else "none"
 
 
 def suggestion(name: object, valid: Iterable[object]) -> str:
-    """A sentence that offers the nearest valid name, or else all of them."""
+    """Return a sentence that offers the nearest valid name, or else all of them."""
     by_folded = {str(choice).casefold(): str(choice) for choice in valid}
     if close := get_close_matches(str(name).casefold(), by_folded, n=1, cutoff=0.7):
         return f"Did you mean '{by_folded[close[0]]}'?"
@@ -29,7 +30,7 @@ def suggestion(name: object, valid: Iterable[object]) -> str:
 
 
 def measured(value: float, unit: str = "") -> str:
-    """A score to four significant digits, with its unit."""
+    """Return a score to four significant digits, with its unit."""
     return f"{value:.4g} {unit}".strip()
 
 
@@ -41,6 +42,16 @@ def in_bytes(size: float) -> str:
     return f"{size:.0f} B"
 
 
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey, such as `\\x1b`. Line breaks stay."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    """Return `printable(text)` with its line breaks and tabs spelled out too."""
+    return printable(text).replace("\n", r"\n").replace("\t", r"\t")
+
+
 def inert(text: str) -> str:
-    """An apostrophe keeps a spreadsheet from taking text for a formula."""
+    """Put an apostrophe before text that a spreadsheet would take for a formula."""
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

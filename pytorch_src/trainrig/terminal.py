@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from trainrig.formatting import one_line, printable
+
 log = logging.getLogger("trainrig")
 
 
@@ -15,12 +17,16 @@ class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # The streams are looked up each time, since a progress bar swaps them for its own.
         if record.levelno >= logging.WARNING:
-            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
+            print_error(f"warning: {record.getMessage()}")
         else:
-            print(record.getMessage(), flush=True)
+            print(printable(record.getMessage()), flush=True)
 
 
 _printer = _Printer()
+
+
+def print_error(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def show_log(shown: bool = True) -> None:
@@ -36,12 +42,12 @@ def is_log_shown() -> bool:
 
 
 def short(path: Path) -> Path:
-    """`path` from the working directory, if it lies below that."""
+    """Return `path` from the working directory, if it lies below that."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def command_to_type(command: str, *arguments: str) -> str:
-    """The shell command that runs `train` or `infer` from here, in this environment."""
+    """Return the shell command that runs `train` or `infer` from here, in this environment."""
     python, on_path = Path(sys.executable), shutil.which("python")
     if on_path and Path(on_path).parent == python.parent:
         python = Path("python")
@@ -91,7 +97,9 @@ def progress_bar(
         transient=True,
     ) as bar:
         task = bar.add_task("", total=total)
-        yield lambda completed, note="": bar.update(task, completed=completed, description=note)
+        yield lambda completed, note="": bar.update(
+            task, completed=completed, description=one_line(note)
+        )
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -99,9 +107,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     from rich.console import Console
     from rich.table import Column, Table
 
-    table = Table(*(Column(name, overflow="fold") for name in header), box=box.SIMPLE_HEAD)
+    table = Table(
+        *(Column(one_line(name), overflow="fold") for name in header), box=box.SIMPLE_HEAD
+    )
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*(one_line(str(cell)) for cell in row))
     # Piped output is not wrapped, so that it can be searched.
     width = None if sys.stdout.isatty() else 1000
     console = Console(markup=False, highlight=False, emoji=False, width=width)

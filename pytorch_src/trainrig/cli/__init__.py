@@ -5,14 +5,17 @@ import os
 import re
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 import trainrig
 from trainrig.config.formats import missing_extra
-from trainrig.errors import ConfigError, Stopped, TrainrigError
-from trainrig.formatting import suggestion
-from trainrig.terminal import show_log
+from trainrig.errors import ConfigError, RunError, Stopped, TrainrigError
+from trainrig.formatting import printable, suggestion
+from trainrig.io.files import describe_full_disk, is_disk_full
+from trainrig.terminal import print_error, show_log
 
 __all__ = ["main"]
 
@@ -26,6 +29,7 @@ COMMANDS = {
     "export": "write a trained model as ONNX",
     "cache": "show the cache's size and entries, or clear it",
 }
+_format_warning = warnings.formatwarning
 _OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|MemoryError")
 
 
@@ -38,6 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     show_log()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A score in eV/Å must not end a run in ASCII.
         sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.formatwarning = _printable_warning
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises against a setting we need.
     try:
         if command not in COMMANDS:
@@ -51,13 +56,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if advice := missing_extra(error):
             return explain(ConfigError(advice))
         raise
+    except OSError as error:
+        if not is_disk_full(error) or os.environ.get("TRAINRIG_TRACEBACK"):
+            raise
+        return explain(RunError(f"{describe_full_disk(error)} Free some space, and try again."))
     except (MemoryError, RuntimeError) as error:
         cause = str(error).strip().rpartition("\n")[2]  # That of a rank ends its traceback.
         is_memory = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(cause)
         if not is_memory or os.environ.get("TRAINRIG_TRACEBACK"):
             raise
         advice = "Try a smaller batch_size, length or model, or a lower trainer.resident_gb."
-        print(f"error: Out of memory. {advice}\n{cause}".strip(), file=sys.stderr)
+        print_error(f"error: Out of memory. {advice}\n{cause}".strip())
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -65,8 +74,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def explain(error: TrainrigError) -> int:
-    print(error if isinstance(error, Stopped) else f"error: {error}", file=sys.stderr, flush=True)
+    print_error(str(error) if isinstance(error, Stopped) else f"error: {error}")
     return error.status
+
+
+def _printable_warning(*details: Any, **named: Any) -> str:
+    """A library's warning may quote the user's text, as matplotlib's of a missing glyph does."""
+    return printable(_format_warning(*details, **named))
 
 
 def _usage() -> str:

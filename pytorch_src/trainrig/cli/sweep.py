@@ -80,8 +80,11 @@ def _job(file: Path | None, fixed: Sequence[str], folder: Path, by_loss: bool, _
     name = " ".join(own)
     log.info(f"\nJob {hydra.job.num}: {name}")
     try:
-        run_dir = f"run_dir={folder / str(hydra.job.num)}"
-        record = train_once(file, parse_overrides([*fixed, *own, run_dir])).record
+        run = Folder(folder / str(hydra.job.num))
+        if run.has_checkpoint:  # A scheduler has requeued this job, so the run is its own.
+            record = train_once(None, parse_overrides([f"resume={run.path}", "trust=true"])).record
+        else:
+            record = train_once(file, parse_overrides([*fixed, *own, f"run_dir={run.path}"])).record
     except Stopped as stop:
         raise SystemExit(explain(stop)) from None  # Hydra would go on to the next job.
     except Exception as error:

@@ -20,7 +20,7 @@ from trainrig.config.overrides import parse_overrides
 from trainrig.config.planned import asks_for_plan
 from trainrig.config.reading import read_settings
 from trainrig.config.schema import TrainConfig
-from trainrig.errors import ConfigError
+from trainrig.errors import ConfigError, RunError
 from trainrig.io.files import absolute
 from trainrig.runs.folder import CONFIG, Folder
 from trainrig.terminal import command_to_type, is_log_shown, log
@@ -60,6 +60,11 @@ def train_once(file: Path | None, overrides: list[Override]) -> Folder:
     run = None if resume is None else Folder.open(str(resume), "training")
     if run and file:
         raise ConfigError("a run goes on with its own config.yaml, so leave out -c.", "resume")
+    if run and run.has_no_result("training"):
+        raise RunError(
+            f"{run.path} holds no checkpoint, so it cannot be resumed. The command that began it "
+            "starts it again."
+        )
     stored = run.path / CONFIG if run else None if file else _config_to_inherit(overrides)
     trusted = as_switch(peek(overrides, "trust"), "trust")
     if stored and not trusted:

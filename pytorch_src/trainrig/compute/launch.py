@@ -23,11 +23,16 @@ from trainrig.terminal import is_log_shown, show_log
 
 T = TypeVar("T")
 
+SECONDS_TO_NOTE_THE_END = 3
+
 _has_computed = False
 
 
 def on_ranks(count: int, work: Callable[[Ranks], T]) -> T:
-    """The first rank's result of `work`. Under torchrun, this process is a rank already."""
+    """Run `work` on each rank, and return the first one's result.
+
+    Under torchrun or srun, this process is a rank already.
+    """
     global _has_computed
     if count == 1 or is_launched():
         _has_computed = True
@@ -37,13 +42,16 @@ def on_ranks(count: int, work: Callable[[Ranks], T]) -> T:
     # Forked ranks share one import of torch. Its threads and CUDA do not survive a fork, so once
     # those may be in use, as in a sweep, the ranks are forked from a fresh server.
     can_fork = sys.platform == "linux" and not _has_computed
-    context: Any = multiprocessing.get_context("fork" if can_fork else "forkserver")
-    context.set_forkserver_preload([getattr(work, "func", work).__module__])
+    fresh = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+    context: Any = multiprocessing.get_context("fork" if can_fork else fresh)
+    if context.get_start_method() == "forkserver":
+        context.set_forkserver_preload([getattr(work, "func", work).__module__])
     processes: list[Any] = []
     answers = []
 
     def pass_on(signal: int) -> None:
-        for process in processes:
+        # On Windows, Ctrl-C reaches every process, and os.kill would end them outright.
+        for process in processes if os.name == "posix" else ():
             with suppress(ProcessLookupError):
                 os.kill(process.pid, signal)
 
@@ -60,7 +68,10 @@ def on_ranks(count: int, work: Callable[[Ranks], T]) -> T:
             with on_stop_signal(pass_on, impatient=True):
                 return _first_result(answers)
         finally:
-            for process in processes:
+            # The first rank goes last: the loss of the others makes it note how the run ended.
+            for process in reversed(processes):
+                if process is processes[0] and not answers[0].closed:
+                    answers[0].poll(SECONDS_TO_NOTE_THE_END)
                 process.kill()
                 process.join()
 
@@ -104,6 +115,7 @@ def _first_result(answers: list[Any]) -> Any:
             results[rank] = answers[rank].recv()
         except EOFError:
             raise RuntimeError(f"Rank {rank} was killed.") from None
+        answers[rank].close()
         if isinstance(results[rank], BaseException):
             raise results[rank]
     return results[0]

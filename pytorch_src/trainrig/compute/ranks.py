@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from trainrig.compute.srun import meet_other_tasks, task_store
 from trainrig.terminal import show_log
 
 T = TypeVar("T")
 
+PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 PATIENCE = timedelta(hours=12)
 """Ranks may wait this long for one that builds a cache. One that dies is noticed at once."""
 
@@ -25,6 +27,8 @@ class Ranks:
     local_rank: int = 0
     local_count: int = 1
     """How many of the ranks are on this machine."""
+    is_task: bool = False
+    """Whether srun started this process, and so has given it cores of its own."""
 
     @property
     def is_first(self) -> bool:
@@ -35,7 +39,7 @@ class Ranks:
         return items[self.rank :: self.count]
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's `value`, on every rank."""
+        """Return every rank's `value`, on every rank."""
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
@@ -43,7 +47,7 @@ class Ranks:
         return values
 
     def from_first(self, value: T | None) -> T:
-        """The first rank's `value`, on every rank."""
+        """Return the first rank's `value`, on every rank."""
         values: list[Any] = [value]
         if self.count > 1:
             dist.broadcast_object_list(values)
@@ -66,8 +70,8 @@ class Ranks:
 
 
 def is_launched() -> bool:
-    """Whether torchrun, or our own launcher, started this process as one of a job's ranks."""
-    return {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"} <= os.environ.keys()
+    """Return whether torchrun, srun or our own launcher made this process one of a job's ranks."""
+    return set(PLACE) <= os.environ.keys() or meet_other_tasks()
 
 
 @contextmanager
@@ -76,12 +80,16 @@ def joined(meeting_place: str = "env://") -> Iterator[Ranks]:
     if not is_launched() or os.environ["WORLD_SIZE"] == "1":
         yield Ranks()
         return
-    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    ranks = Ranks(*(int(os.environ[name]) for name in names))
+    rank, count, local_rank, local_count = (int(os.environ[name]) for name in PLACE)
+    store = task_store()
+    ranks = Ranks(rank, count, local_rank, local_count, is_task=store is not None)
     if not ranks.is_first:
         show_log(False)
-    if not dist.is_initialized():  # The jobs of a sweep under torchrun share one connection.
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() else "gloo"
-        dist.init_process_group(backend, meeting_place, PATIENCE, ranks.count, ranks.rank)
+    if not dist.is_initialized():  # The jobs of a sweep share one connection.
+        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+        backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+        dist.init_process_group(
+            backend, None if store else meeting_place, PATIENCE, count, rank, store
+        )
     yield ranks
     ranks.wait_for_all()

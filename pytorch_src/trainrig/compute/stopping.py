@@ -1,11 +1,67 @@
 """Signals that ask for an orderly stop."""
 
+import math
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from trainrig.errors import Stopped, TrainrigError
+
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
+SECONDS_TO_UNWIND = 5
+"""A signal often comes twice, from a scheduler and from the launcher that passes it on."""
+
+
+class StopRequest:
+    """The stop signal that this process has had, if any. At first a signal interrupts the work."""
+
+    def __init__(self) -> None:
+        self.signal = 0
+        self._react: Callable[[int], None] = self._interrupt
+        self._interrupted_at = -math.inf
+
+    def receive(self, number: int) -> None:
+        self.signal = number
+        self._react(number)
+
+    def defer_to(self, react: Callable[[int], None]) -> None:
+        """From now on, only tell `react` the signal's number."""
+        self._react = react
+        if self.signal:
+            react(self.signal)
+
+    def check(self) -> None:
+        """Interrupt again, in case a library has swallowed the first interrupt."""
+        if self.signal:
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def explained(self, advice: Callable[[], str]) -> Iterator[None]:
+        """Raise `Stopped` for an interrupt, or for what broke as the signal ended its peers."""
+        try:
+            yield
+        except TrainrigError:
+            raise
+        except (KeyboardInterrupt, Exception) as error:
+            if not self.signal:
+                raise
+            self._react = lambda number: None
+            raise Stopped(f"{signal.strsignal(self.signal)}. {advice()}", self.signal) from error
+
+    def _interrupt(self, number: int) -> None:
+        if time.monotonic() > self._interrupted_at + SECONDS_TO_UNWIND:
+            self._interrupted_at = time.monotonic()
+            raise KeyboardInterrupt  # Unlike an Exception, it passes a library's own handlers.
+
+
+@contextmanager
+def stoppable(advice: Callable[[], str], *, impatient: bool) -> Iterator[StopRequest]:
+    """Let a stop signal end the block with `Stopped`, whose message gives the `advice`."""
+    request = StopRequest()
+    with on_stop_signal(request.receive, impatient=impatient), request.explained(advice):
+        yield request
 
 
 @contextmanager

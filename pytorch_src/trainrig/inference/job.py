@@ -1,7 +1,6 @@
 """An inference from beginning to end."""
 
 import itertools
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,18 +12,20 @@ from trainrig.compute import hardware
 from trainrig.compute.device_batches import DeviceBatches
 from trainrig.compute.launch import on_ranks
 from trainrig.compute.ranks import Ranks
+from trainrig.compute.stopping import StopRequest, stoppable
 from trainrig.config import factory
 from trainrig.config.schema import InferConfig
 from trainrig.data import Batch, Loader
-from trainrig.errors import ConfigError
+from trainrig.errors import ConfigError, RunError
 from trainrig.inference import choosing
 from trainrig.inference.writing import TABLE, write_predictions
+from trainrig.io.allocation import usable_cores
 from trainrig.io.files import absolute, write_json
 from trainrig.predictor import Predictor, evaluation, saving
 from trainrig.predictor.ranges import RangeWatch
 from trainrig.report.scores import verdict
 from trainrig.runs import provenance
-from trainrig.runs.folder import REPORT, Folder, now
+from trainrig.runs.folder import REPORT, START_AGAIN, Folder, now
 from trainrig.runs.inventory import SPLITS_FILE, RecordInventory, account, warn_of_gaps
 from trainrig.tasks import Outputs, Task
 from trainrig.terminal import collected_warnings, log, progress_bar, short
@@ -35,7 +36,14 @@ def infer(config: InferConfig) -> Folder:
 
 
 def _load(config: InferConfig) -> Predictor:
-    predictor = saving.load_model(config.run, trust=config.trust)
+    try:
+        predictor = saving.load_model(config.run, trust=config.trust)
+    except RunError as error:
+        run = Folder(absolute(config.run))
+        if run.has_checkpoint and (status := run.record["status"]) != "finished":
+            cause = f"The run {run.path} is {status}, and has no model yet."
+            raise RunError(cause if status == "running" else f"{cause} {run.way_on()}") from error
+        raise
     task, overrides = predictor.specs["task"], config.task.args
     factory.complete(task.with_args(**overrides), Task, "task")
     for name, value in overrides.items():
@@ -48,16 +56,17 @@ def _load(config: InferConfig) -> Predictor:
 
 def _infer(config: InferConfig, command: list[str], ranks: Ranks) -> Folder:
     with collected_warnings() as warnings, ExitStack() as stack:
+        stop = stack.enter_context(stoppable(lambda: START_AGAIN, impatient=ranks.count == 1))
         started = now()
         if ranks.is_first:
-            Folder.refuse_used(config.out)
+            Folder.refuse_used(config.out, "inference")
         device = hardware.choose_device(config.trainer.accelerator, ranks)
         predictor, run = _load(config), _run_of(config)
         trained_on = RecordInventory.read(run) if run else None
         opened = choosing.open_loader(config, predictor)
         split, loader = choosing.choose_records(config, predictor, opened, trained_on)
         # With the run's own number of threads, its scores come out the same to the last digit.
-        as_in_training = min(predictor.about["threads"], os.cpu_count() or 1)
+        as_in_training = min(predictor.about["threads"], usable_cores())
         threads = hardware.use_threads(config.trainer.threads or as_in_training, ranks)
         if device.type == "cuda":
             hardware.use_deterministic_kernels(True)
@@ -71,11 +80,10 @@ def _infer(config: InferConfig, command: list[str], ranks: Ranks) -> Folder:
         folder = None
         if ranks.is_first:
             home = Path(config.runs_dir or (run.path if run else "runs"), "inference")
-            folder = Folder.create(config.out, home)
+            folder = Folder.create(config.out, home, "inference")
             stack.enter_context(folder.locked())
-            Folder.refuse_used(folder.path)
-            folder.note(
-                kind="inference",
+            folder.begin(
+                "inference",
                 started=started,
                 command=command,
                 config=_as_stored(config, split, threads, ranks),
@@ -84,10 +92,11 @@ def _infer(config: InferConfig, command: list[str], ranks: Ranks) -> Folder:
                 **provenance.software(),
                 data=data | {"fingerprint": inventory.fingerprint},
             )
-            inventory.write(folder.path)
             stack.enter_context(folder.running(warnings))
+            stack.enter_context(stop.explained(folder.way_on))
+            inventory.write(folder.path)
         folder = ranks.from_first(folder)
-        found = _predict(predictor.to(device), loader, folder, ranks)
+        found = _predict(predictor.to(device), loader, folder, ranks, stop)
         if ranks.is_first:
             _write(folder, predictor, loader, found, split, warnings)
         return folder
@@ -103,7 +112,7 @@ def _warn_before(predictor: Predictor, loader: Loader, data: dict[str, Any]) -> 
 
 
 def _predict(
-    predictor: Predictor, loader: Loader, folder: Folder, ranks: Ranks
+    predictor: Predictor, loader: Loader, folder: Folder, ranks: Ranks, stop: StopRequest
 ) -> evaluation.Evaluation:
     """Ranks take whole batches in turn, so that their number changes nothing."""
     plan, watch = ranks.my_turns(loader.plan()), RangeWatch(predictor.ranges, loader.fields)
@@ -112,6 +121,7 @@ def _predict(
     def on_batch(batch: Batch, outputs: Outputs) -> None:
         predictor.task.write_batch(folder.path, loader.source, batch, outputs)
         update(next(done))
+        stop.check()
 
     with progress_bar("Predicting", len(plan)) as update:
         batches = watch.over(DeviceBatches(loader, predictor).batches(plan))

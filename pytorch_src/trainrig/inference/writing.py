@@ -1,7 +1,5 @@
 """`predictions.csv`, and `predictions.npz` for what is not a scalar."""
 
-import csv
-import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainrig.formatting import inert
-from trainrig.io.files import atomic_file, write_text
+from trainrig.io.files import atomic_file, write_csv
 from trainrig.tasks import Outputs
 
 TABLE, ARRAYS = "predictions.csv", "predictions.npz"
@@ -18,11 +16,8 @@ TABLE, ARRAYS = "predictions.csv", "predictions.npz"
 
 def write_predictions(folder: Path, ids: Sequence[int | str], outputs: Outputs) -> None:
     scalars = {name: v for name, v in outputs.items() if v.ndim == 1 and v.dtype != object}
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(inert, ["id", *scalars]))
-    writer.writerows(zip(*(map(_cell, values) for values in (ids, *scalars.values())), strict=True))
-    write_text(folder / TABLE, text.getvalue())
+    cells = zip(*(map(_cell, values) for values in (ids, *scalars.values())), strict=True)
+    write_csv(folder / TABLE, [list(map(inert, ["id", *scalars])), *cells])
 
     arrays: dict[str, Any] = {}
     for name, values in outputs.items():

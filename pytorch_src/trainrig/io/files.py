@@ -1,10 +1,13 @@
 """Reading text, and writing files that are either whole or absent."""
 
+import csv
+import errno
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 import platformdirs
@@ -89,6 +92,17 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+def is_disk_full(error: BaseException) -> bool:
+    """Return whether a write failed for want of room: on the disk, in a quota or in the file."""
+    cause = error.__cause__ if isinstance(error, RunError) else error
+    full = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return isinstance(cause, OSError) and cause.errno in full
+
+
+def describe_full_disk(error: Any) -> str:
+    return f"Cannot write {error.filename or 'a file'}: {error.strerror}."
+
+
 def write_bytes(path: Path, content: bytes | memoryview) -> None:
     with atomic_file(path) as file:
         file.write(content)
@@ -96,6 +110,14 @@ def write_bytes(path: Path, content: bytes | memoryview) -> None:
 
 def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[object]], delimiter: str = ",") -> None:
+    """Write rows that end in a line feed. A cell with any kind of line break is quoted."""
+    lines: list[str] = []
+    # Before Python 3.13, csv quotes a carriage return only if lines end in one.
+    csv.writer(SimpleNamespace(write=lines.append), delimiter=delimiter).writerows(rows)
+    write_text(path, "".join(f"{line[:-2]}\n" for line in lines))
 
 
 def write_json(path: Path, content: object) -> None:

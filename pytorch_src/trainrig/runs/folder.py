@@ -14,12 +14,22 @@ from filelock import FileLock, Timeout
 from trainrig.config.factory import untrusted_modules
 from trainrig.config.reading import to_yaml
 from trainrig.errors import RunError, Stopped, TrainrigError
-from trainrig.io.files import absolute, check_version, read_json, read_text, write_json, write_text
-from trainrig.terminal import short
+from trainrig.io.files import (
+    absolute,
+    check_version,
+    describe_full_disk,
+    is_disk_full,
+    read_json,
+    read_text,
+    write_json,
+    write_text,
+)
+from trainrig.terminal import command_to_type, short
 
 RUN_VERSION = 1
 RECORD, CONFIG, METRICS, REPORT = "run.json", "config.yaml", "metrics.jsonl", "report.html"
-STEPS, LOCK = "steps.jsonl", ".lock"
+STEPS, LOCK, CHECKPOINTS = "steps.jsonl", ".lock", "checkpoints"
+START_AGAIN = "The same command starts it again."
 SECONDS_FOR_A_KILLED_RUN_TO_END = 2
 
 
@@ -30,27 +40,27 @@ class Folder:
     path: Path
 
     @classmethod
-    def create(cls, given: str | None, parent: Path) -> Self:
-        """The folder `given`, or else a new one in `parent`, named by the time."""
+    def create(cls, given: str | None, parent: Path, kind: str | None = None) -> Self:
+        """Make the folder `given`, or else a new one in `parent`, named by the time."""
         try:
             if given is None:
                 return cls(new_folder(absolute(parent)))
-            cls.refuse_used(given)
+            cls.refuse_used(given, kind)
             absolute(given).mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise RunError(f"Cannot create {error.filename}: {error.strerror}.") from error
         return cls(absolute(given))
 
-    @staticmethod
-    def refuse_used(given: str | Path | None) -> None:
-        path = absolute(given or ".")
-        if given and path.exists() and (path.is_file() or any(path.glob("[!.]*"))):
-            advice = f", or go on with resume={given}" if (path / "checkpoints").is_dir() else ""
-            raise RunError(f"{path} exists, and is never overwritten. Name a new folder{advice}.")
+    @classmethod
+    def refuse_used(cls, given: str | Path | None, kind: str | None = None) -> None:
+        """Refuse a folder that holds anything but what a job of this `kind` left unfinished."""
+        folder = cls(absolute(given or "."))
+        if given and folder._is_used and not (kind and folder.has_no_result(kind)):
+            raise folder._refusal()
 
     @classmethod
     def open(cls, given: str | Path, kind: str | None = None) -> Self:
-        """An existing folder. `kind` may insist on a `training` or an `inference`."""
+        """Return an existing folder. `kind` may insist on a `training` or an `inference`."""
         folder = cls(absolute(given))
         if not (folder.path / RECORD).is_file():
             raise RunError(f"{folder.path} is not a run: it has no {RECORD}.")
@@ -60,17 +70,51 @@ class Folder:
 
     @property
     def record(self) -> dict[str, Any]:
-        record = read_json(self.path / RECORD, RunError)
-        check_version(record.get("format_version"), RUN_VERSION, self.path / RECORD)
+        """The content of `run.json`. A job that had no chance to note its end is `killed`."""
+        record = self._read_record()
+        if record.get("status") == "running" and not self._is_locked():
+            record = self._read_record()  # It may have ended between the two looks.
+            return record | {"status": "killed"} if record["status"] == "running" else record
         return record
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return any((self.path / CHECKPOINTS).glob("step-*.pt"))
+
+    def has_no_result(self, kind: str) -> bool:
+        """Return whether this is an unfinished inference, or a training that has saved nothing."""
+        with suppress(RunError):
+            record = self._read_record()
+            has_logged = (self.path / METRICS).exists() and self.history
+            has_saved = (
+                self.has_checkpoint or any(self.path.glob("model/*.safetensors")) or has_logged
+            )
+            is_unfinished = record.get("kind") == kind and record.get("status") != "finished"
+            return is_unfinished and not has_saved
+        return False
 
     def note(self, **entries: Any) -> None:
         """Set entries of `run.json`."""
-        before = self.record if (self.path / RECORD).exists() else {"format_version": RUN_VERSION}
+        exists = (self.path / RECORD).exists()
+        before = self._read_record() if exists else {"format_version": RUN_VERSION}
         write_json(self.path / RECORD, before | entries)
 
+    def begin(self, kind: str, **entries: Any) -> None:
+        """Write a new `run.json` in this locked folder, which must hold no other job's results."""
+        self.refuse_used(self.path, kind)  # Another process may have been quicker to the lock.
+        record = {"format_version": RUN_VERSION, "kind": kind, "status": "running", **entries}
+        if kind == "inference" and self._is_used and _work_of(self.record) != _work_of(record):
+            raise self._refusal()
+        write_json(self.path / RECORD, record)
+
+    def way_on(self) -> str:
+        """Return a sentence that says how to finish this unfinished job."""
+        if not self.has_checkpoint:
+            return START_AGAIN
+        return f"Go on with\n  {command_to_type('train', *self.as_argument('resume'))}"
+
     def as_argument(self, key: str) -> list[str]:
-        """The arguments with which a command opens this run."""
+        """Return the arguments with which a command opens this run."""
         trust = ["trust=true"] if untrusted_modules(self.record["config"]) else []
         return [f"{key}={short(self.path)}", *trust]
 
@@ -84,7 +128,7 @@ class Folder:
         return self.read_lines(METRICS)
 
     def read_lines(self, name: str) -> list[dict[str, Any]]:
-        """The lines of a `.jsonl` file, less one that a kill has cut short."""
+        """Return the lines of a `.jsonl` file, less one that a kill has cut short."""
         lines = read_text(self.path / name, RunError).split("\n")[:-1]
         try:
             return [json.loads(line) for line in lines]
@@ -119,17 +163,62 @@ class Folder:
     @contextmanager
     def running(self, warnings: Sequence[str]) -> Iterator[None]:
         """Keep the status in `run.json` true to how the block ends."""
-        self.note(status="running", error=None)
         try:
+            self.note(status="running", error=None)
             yield
+            self.note(status="finished", finished=now(), warnings=warnings)
         except BaseException as error:
-            stopped = isinstance(error, Stopped | KeyboardInterrupt)
-            with suppress(TrainrigError):  # A full disk must not hide the first error.
-                self.note(
-                    status="stopped" if stopped else "failed", error=str(error), warnings=warnings
+            if not is_disk_full(error):
+                self._note_end(error, warnings)
+                raise
+            cause = str(error) if isinstance(error, RunError) else describe_full_disk(error)
+            explained = RunError(f"{cause} Free some space. {self.way_on()}")
+            self._note_end(explained, warnings)
+            raise explained from error
+
+    def _note_end(self, error: BaseException, warnings: Sequence[str]) -> None:
+        status = "stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "failed"
+        try:
+            self.note(status=status, error=str(error), warnings=warnings)
+        except TrainrigError:
+            # On a full disk, a word can still be overwritten by one that is no longer.
+            running = b'\n "status": "running"'
+            with suppress(OSError, ValueError), (self.path / RECORD).open("r+b") as file:
+                file.seek(file.read().index(running))
+                file.write(f'\n "status": "{status}"'.encode().ljust(len(running)))
+
+    def _read_record(self) -> dict[str, Any]:
+        record = read_json(self.path / RECORD, RunError)
+        check_version(record.get("format_version"), RUN_VERSION, self.path / RECORD)
+        return record
+
+    def _is_locked(self) -> bool:
+        if not (self.path / LOCK).exists():
+            return False
+        try:
+            with FileLock(self.path / LOCK, timeout=0):
+                return False
+        except OSError:  # It is held, or the folder is another user's and there is no telling.
+            return True
+
+    @property
+    def _is_used(self) -> bool:
+        return self.path.is_file() or any(self.path.glob("[!.]*"))
+
+    def _refusal(self) -> RunError:
+        advice = "."
+        with suppress(RunError, KeyError):
+            if self.has_checkpoint:
+                advice = (
+                    f", or go on with\n  {command_to_type('train', *self.as_argument('resume'))}"
                 )
-            raise
-        self.note(status="finished", finished=now(), warnings=warnings)
+        return RunError(f"{self.path} exists, and is never overwritten. Name a new folder{advice}")
+
+
+def _work_of(record: Mapping[str, Any]) -> str:
+    """Return what decides an inference's files. Equal work overwrites all that it left before."""
+    settings = {key: value for key, value in record.get("config", {}).items() if key != "trainer"}
+    return json.dumps([settings, record.get("model"), record.get("data", {}).get("fingerprint")])
 
 
 def new_folder(parent: Path, prefix: str = "") -> Path:

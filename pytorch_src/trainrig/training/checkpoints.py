@@ -10,6 +10,7 @@ import torch
 
 from trainrig.errors import RunError
 from trainrig.io.files import check_version, write_bytes
+from trainrig.runs.folder import CHECKPOINTS
 
 CHECKPOINT_VERSION = 1
 
@@ -17,7 +18,7 @@ CHECKPOINT_VERSION = 1
 def save_checkpoint(run: Path, step: int, state: dict[str, Any], keep: int) -> None:
     content = io.BytesIO()
     torch.save({"format_version": CHECKPOINT_VERSION, **state}, content)
-    folder = run / "checkpoints"
+    folder = run / CHECKPOINTS
     folder.mkdir(exist_ok=True)
     write_bytes(folder / f"step-{step:09d}.pt", content.getbuffer())
     for old in [*_checkpoints(run)[:-keep], *folder.glob(".*.partial")]:
@@ -25,9 +26,9 @@ def save_checkpoint(run: Path, step: int, state: dict[str, Any], keep: int) -> N
 
 
 def load_checkpoint(run: Path) -> dict[str, Any]:
-    """The newest one. If it is damaged, it is for the user to fall back on an older one."""
+    """Return the newest checkpoint. If it is damaged, it is for the user to fall back."""
     if not (paths := _checkpoints(run)):
-        raise RunError(f"{run / 'checkpoints'} holds no checkpoint, so the run cannot be resumed.")
+        raise RunError(f"{run / CHECKPOINTS} holds no checkpoint, so the run cannot be resumed.")
     try:
         with zipfile.ZipFile(paths[-1]) as archive:
             if any(member.compress_type for member in archive.infolist()):
@@ -51,4 +52,4 @@ def load_checkpoint(run: Path) -> dict[str, Any]:
 
 
 def _checkpoints(run: Path) -> list[Path]:
-    return sorted((run / "checkpoints").glob("step-*.pt"))
+    return sorted((run / CHECKPOINTS).glob("step-*.pt"))

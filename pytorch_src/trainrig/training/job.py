@@ -13,7 +13,7 @@ from lightning_fabric.loggers import Logger
 from trainrig.compute import hardware
 from trainrig.compute.launch import on_ranks
 from trainrig.compute.ranks import Ranks
-from trainrig.compute.stopping import on_stop_signal
+from trainrig.compute.stopping import stoppable
 from trainrig.config.factory import build, code_of, require_trust
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Loader
@@ -22,9 +22,9 @@ from trainrig.io.files import absolute
 from trainrig.predictor import Predictor, saving
 from trainrig.predictor.user_code import save_code, use_saved_code
 from trainrig.runs import provenance
-from trainrig.runs.folder import Folder, now
+from trainrig.runs.folder import START_AGAIN, Folder, now
 from trainrig.runs.inventory import RecordInventory, account, in_words, warn_of_gaps
-from trainrig.terminal import collected_warnings, command_to_type, log, short
+from trainrig.terminal import collected_warnings, log, short
 from trainrig.training import fine_tuning, preparing, resuming
 from trainrig.training.checkpoints import load_checkpoint, save_checkpoint
 from trainrig.training.finishing import finish, keep_best_model
@@ -39,6 +39,8 @@ def train(config: TrainConfig, resume: Folder | None = None) -> Folder:
 
 def _train(config: TrainConfig, resume: Folder | None, command: list[str], ranks: Ranks) -> Folder:
     with ExitStack() as outer, ExitStack() as stack:
+        advice = resume.way_on if resume else lambda: START_AGAIN
+        stop = outer.enter_context(stoppable(advice, impatient=ranks.count == 1))
         warnings = stack.enter_context(collected_warnings())
         device = hardware.choose_device(config.trainer.accelerator, ranks)
         hardware.use_deterministic_kernels(config.trainer.deterministic)
@@ -54,7 +56,7 @@ def _train(config: TrainConfig, resume: Folder | None, command: list[str], ranks
             config, loader, predictor = _prepare_again(config, resume, state)
         else:
             if ranks.is_first:
-                Folder.refuse_used(config.run_dir)
+                Folder.refuse_used(config.run_dir, "training")
             config, loader, predictor = _prepare(config)
         inventory = _take_inventory(loader, ranks)
         if resume:
@@ -62,19 +64,20 @@ def _train(config: TrainConfig, resume: Folder | None, command: list[str], ranks
         preparing.check_categories(predictor, loader)
         loop = Loop(config, predictor.to(device), loader, ranks, state)
 
-        stack.enter_context(
-            on_stop_signal(partial(setattr, loop, "signal"), impatient=ranks.count == 1)
-        )
-        run = None
+        stop.defer_to(partial(setattr, loop, "signal"))
+        run = resume
         if ranks.is_first:
-            run = resume or Folder.create(config.run_dir, Path(config.runs_dir, config.name))
             entry = {"command": command, "hardware": hardware.describe(device, ranks)}
-            if resume:
-                _note_resume(run, config, loop, entry)
-            else:
+            if not run:
+                run = Folder.create(config.run_dir, Path(config.runs_dir, config.name), "training")
                 stack.enter_context(run.locked())
                 _note_start(run, config, loop, inventory, entry)
             stack.enter_context(run.running(warnings))
+            stack.enter_context(stop.explained(run.way_on))
+            if resume:
+                _note_resume(run, config, loop, entry)
+            else:
+                _save_start(run, config, loop, inventory)
         run = ranks.from_first(run)
         ending = _run_loop(loop, run, config, warnings)
         if ending:
@@ -127,11 +130,9 @@ def _take_inventory(loader: Loader, ranks: Ranks) -> RecordInventory:
 def _note_start(
     run: Folder, config: TrainConfig, loop: Loop, inventory: RecordInventory, entry: dict[str, Any]
 ) -> None:
-    Folder.refuse_used(run.path)  # Another process may have been quicker to the lock.
     task = loop.predictor.task
-    run.note(
-        kind="training",
-        status="running",
+    run.begin(
+        "training",
         started=now(),
         seed=config.seed,
         **entry,
@@ -143,7 +144,12 @@ def _note_start(
             "maximised": task.score in task.maximised,
         },
         resumes=[],
+        config=_as_stored(config, run),
     )
+
+
+def _save_start(run: Folder, config: TrainConfig, loop: Loop, inventory: RecordInventory) -> None:
+    """Write all that a resume needs, and the checkpoint last."""
     if config.init_from:
         before = fine_tuning.scores_before(loop.predictor, loop.training.loader)
         run.note(model=saving.identify(config.init_from), scores_before=before)
@@ -195,12 +201,8 @@ def _run_loop(
 
 
 def _stopped(number: int, loop: Loop, run: Folder) -> Stopped:
-    arguments = loop.ranks.from_first(run.as_argument("resume") if loop.ranks.is_first else None)
-    command = command_to_type("train", *arguments)
-    return Stopped(
-        f"{signal.strsignal(number)}: saved at step {loop.progress.step}. Go on with\n  {command}",
-        number,
-    )
+    advice = loop.ranks.from_first(run.way_on() if loop.ranks.is_first else None)
+    return Stopped(f"{signal.strsignal(number)}: saved at step {loop.step}. {advice}", number)
 
 
 def _save(loop: Loop, run: Folder) -> None:

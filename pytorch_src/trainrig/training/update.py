@@ -1,6 +1,5 @@
-"""One optimizer step, on Lightning Fabric: precision, accumulation, clipping and DDP."""
+"""One optimizer step: precision, accumulation, clipping and DDP."""
 
-import logging
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
@@ -10,17 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning_fabric import Fabric
-from lightning_fabric.plugins import Precision
-from lightning_fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
-from lightning_fabric.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning_fabric.plugins import MixedPrecision, Precision
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from trainrig.compute.ranks import Ranks
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Batch
 from trainrig.predictor import Predictor
 from trainrig.tasks.losses import loss_terms
+from trainrig.terminal import log
 from trainrig.training.optimizer import build_optimizer, freeze, frozen_norms
 
 SCHEDULED = ("lr", "momentum", "betas")
@@ -34,9 +32,9 @@ class Objective(nn.Module):
         self.predictor, self.precision = predictor, precision
 
     def forward(self, batch: Batch) -> tuple[dict[str, Tensor], float]:
-        """The model runs in the chosen precision, and the loss in 32 bits."""
+        """The model runs in the chosen precision. The batch is not cast, and nor is the loss."""
         with self.precision.forward_context():
-            output = self.predictor(self.precision.convert_input(batch))
+            output = self.predictor(batch)
         return loss_terms(self.predictor.task, self.precision.convert_output(output), batch)
 
 
@@ -60,11 +58,12 @@ class Updater:
         )
         if config.trainer.compile:
             predictor.model.compile()
-        strategy = _fabric(device, str(config.trainer.precision), ranks).strategy
-        self.precision = strategy.precision
+        self.precision = _precision(str(config.trainer.precision), device)
         self.objective: Any = Objective(predictor, self.precision)
-        if self.parameters:
-            self.objective = strategy.setup_module(self.objective)
+        if self.parameters and ranks.count > 1:
+            # DDP regroups its gradients after a process's first step, which would change the
+            # order of sums after a resume. Looking for unused parameters turns that off.
+            self.objective = DistributedDataParallel(self.objective, find_unused_parameters=True)
         # With nothing for them to do, the wrappers would add a tenth to a small model's step.
         self.is_plain = ranks.count == 1 and str(config.trainer.precision).startswith("32")
         self._forward, self._task = predictor.forward, predictor.task
@@ -151,20 +150,10 @@ def _running_statistics(module: nn.Module) -> Iterator[None]:
         norm.train()
 
 
-def _fabric(device: torch.device, precision: str, ranks: Ranks) -> Fabric:
-    logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
-    # DDP regroups its gradients after a process's first step, which would change the order of
-    # sums after a resume. Looking for unused parameters turns that off.
-    several = ranks.count > 1
-    fabric = Fabric(
-        accelerator=device.type,
-        devices=ranks.local_count,
-        num_nodes=ranks.count // ranks.local_count,
-        precision=precision,  # type: ignore[arg-type]
-        strategy=DDPStrategy(find_unused_parameters=True)
-        if several
-        else SingleDeviceStrategy(device),
-        plugins=TorchElasticEnvironment() if several else LightningEnvironment(),
-    )
-    fabric.launch()
-    return fabric
+def _precision(name: str, device: torch.device) -> Precision:
+    if name.startswith("32"):
+        return Precision()
+    if name == "16-mixed" and device.type == "cpu":
+        log.warning("On the CPU, trainer.precision=16-mixed runs as bf16-mixed.")
+        name = "bf16-mixed"
+    return MixedPrecision(name, device.type)  # type: ignore[arg-type]

@@ -1,8 +1,6 @@
 """Writing images and their descriptions, and an inference's masks as a BIDS derivative."""
 
-import csv
 import gzip
-import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,7 @@ from trainrig.datasets.bids.nifti import Volume
 from trainrig.datasets.bids.orientation import orientation_of, turned
 from trainrig.errors import RunError
 from trainrig.formatting import inert
-from trainrig.io.files import write_bytes, write_json, write_text
+from trainrig.io.files import write_bytes, write_csv, write_json
 
 PIPELINE = Path("derivatives", "trainrig")
 DESCRIPTION = "dataset_description.json"
@@ -55,9 +53,7 @@ def write_labels(root: Path, names: Mapping[int, str]) -> None:
 
 
 def write_tsv(path: Path, rows: Iterable[Sequence[object]]) -> None:
-    text = io.StringIO()
-    csv.writer(text, delimiter="\t", lineterminator="\n").writerows(rows)
-    write_text(path, text.getvalue())
+    write_csv(path, rows, "\t")
 
 
 def write_image(stem: Path, image: Any) -> None:

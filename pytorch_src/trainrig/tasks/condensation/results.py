@@ -1,5 +1,6 @@
 """The results of each hit, and the files and scores that upstream makes of them."""
 
+import csv
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -147,7 +148,10 @@ def write_results(folder: Path, ids: Sequence[Any], outputs: Outputs, marks: Mar
     write_text(folder / "results.json", json.dumps({n: v.tolist() for n, v in table.items()}))
     table["event_id"] = np.array([inert(str(id)) for id in ids])[events]
     with atomic_file(folder / "results.csv") as file:
-        pd.DataFrame(table).to_csv(file, index=False, lineterminator="\n")
+        # Unasked, csv leaves a carriage return bare before Python 3.13.
+        has_return = any("\r" in str(id) for id in ids)
+        quoting: Any = csv.QUOTE_NONNUMERIC if has_return else csv.QUOTE_MINIMAL
+        pd.DataFrame(table).to_csv(file, index=False, lineterminator="\n", quoting=quoting)
 
 
 def _tallied(values: np.ndarray) -> dict[int, int]:
