@@ -1,13 +1,17 @@
-"""Write a trained model as ONNX, with its scaling inside, and check it in onnxruntime.
+"""Write a trained model as ONNX, from raw records to predictions, and check it in onnxruntime.
 
-trainrig export RUN [out=FILE] [trust=true]
+trainrig export RUN [out=FILE] [data=PATH] [raw=false] [trust=true]
+
+The check uses records of the training data, or of data=PATH. With raw=false the graph takes
+prepared inputs of one size, and has no optional ones.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from trainrig.cli.arguments import Parser, as_switch, take
 from trainrig.config.overrides import parse_overrides
-from trainrig.formatting import listed
+from trainrig.formatting import counted, listed
 from trainrig.io.files import absolute
 from trainrig.terminal import log, print_table, short
 
@@ -15,31 +19,49 @@ from trainrig.terminal import log, print_table, short
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("export", __doc__)
     parser.add_argument("run", metavar="RUN", help="a run, or its model/")
-    parser.add_argument("settings", nargs="*", metavar="key=value", help="out and trust")
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="out, data, raw and trust")
     given = parser.parse_args(arguments)
     overrides = parse_overrides(given.settings)
-    out, trust = take(overrides, "out"), as_switch(take(overrides, "trust"), "trust")
+    out, data, raw = (take(overrides, key) for key in ("out", "data", "raw"))
+    trust, raw = as_switch(take(overrides, "trust"), "trust"), raw is None or as_switch(raw, "raw")
     if overrides:
         parser.error(f"unknown key {overrides[0].key_or_group}")
     from trainrig.inference.export import export
+    from trainrig.inference.sampling import sample_records
     from trainrig.predictor import load_model
 
     run = absolute(given.run.removeprefix("run="))
     path = absolute(out or run / "model.onnx")
-    graph = export(load_model(run, trust=trust), path)
+    predictor = load_model(run, trust=trust)
+    _show(export(predictor, path, sample_records(predictor, str(run), data), raw=raw))
+    log.info(f"Wrote {short(path)}")
+    return 0
+
+
+def _show(graph: Mapping[str, Any]) -> None:
     rows = [
         [
-            name,
+            name + " (optional)" * entry["optional"],
+            entry["dtype"],
             " x ".join(map(str, entry["shape"])),
             listed(entry["categories"] or entry["channels"] or entry["units"] or [""]),
         ]
         for name, entry in graph["inputs"].items()
     ]
-    print_table(["input", "shape", "categories, channels or unit"], rows)
+    print_table(["input", "type", "shape", "categories, channels or unit"], rows)
     log.info(f"Outputs: {listed(graph['outputs'])}")
+    log.info("\n  ".join(["Inside the graph:", *graph["inside"], "Scaling and the model"]))
     log.info("\n  ".join(["Outside the graph:", *(graph["outside"] or ["nothing"])]))
     if graph["synthetic"]:
         log.warning("The model was trained on synthetic data.")
-    log.info(f"onnxruntime agrees with the model to a relative {graph['difference']:.1g}.")
-    log.info(f"Wrote {short(path)}")
-    return 0
+    real = graph["real_records"]
+    tried = (
+        f"{counted(real, 'record')} of the data and on random ones" if real else "random records"
+    )
+    log.info(
+        f"onnxruntime agrees with the model to a relative {graph['difference']:.1g}, on {tried}."
+    )
+    if not real:
+        log.warning("No record of the data was at hand for the check. Give data=PATH.")
+    if graph["ties"]:
+        log.warning(f"Rounding gave {counted(graph['ties'], 'record')} another label or verdict.")

@@ -35,6 +35,8 @@ def pad(values: np.ndarray, length: int) -> np.ndarray:
 class FitLength(Transform):
     """Resamples or pads one field, and keeps its mask in step. Padding adds a mask."""
 
+    idempotent = True
+
     def __init__(self, field: Field, length: int, padded: bool) -> None:
         self.name, self.length, self.padded = field.name, length, padded
         itemsize = 1 if field.dtype == TEXT else np.dtype(field.dtype).itemsize
@@ -69,3 +71,12 @@ class FitLength(Transform):
             else:  # A new row counts only if both rows that it lies between do.
                 fitted[self.mask] = resample((~mask).astype(float), self.length) == 0
         return fitted
+
+    def in_graph(self, batch: Record, fields: Fields) -> Record:
+        from trainrig.data.tensor_ops import fit_length, rows_in_use
+
+        values, field = batch[self.name], fields[self.name]
+        count = rows_in_use(batch if field.shape[0] is None else {}, values)
+        mask, is_float = batch.get(self.mask or ""), field.dtype.startswith("float")
+        values, mask = fit_length(values, mask, count, self.length, self.padded, is_float)
+        return {self.name: values} | ({self.mask: mask} if self.mask else {})

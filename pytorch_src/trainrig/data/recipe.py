@@ -156,6 +156,9 @@ class PickChannels(FieldTransform):
     def apply(self, values: np.ndarray, field: Field) -> np.ndarray:
         return values[..., field.find_channels(self.channels)]
 
+    def in_graph(self, batch: Record, fields: Fields) -> Record:
+        return {self.output: self.apply(batch[self.field], fields[self.field])}
+
 
 def _work_back(
     transforms: Sequence[Transform], names: Iterable[str]

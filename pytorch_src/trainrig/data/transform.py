@@ -21,6 +21,9 @@ class Transform(ABC):
     takes_columns = False
     """Whether a call on whole columns of a table gives what a call on each row would."""
 
+    idempotent = False
+    """Whether its own output passes through it unchanged, even after resampling."""
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls.takes_columns = vars(cls).get("takes_columns", False)  # A subclass may work otherwise.
@@ -32,6 +35,10 @@ class Transform(ABC):
     @abstractmethod
     def __call__(self, record: Record, fields: Fields) -> Record:
         """The values that it writes. Raises `DamagedRecordError` if the record is unfit."""
+
+    def in_graph(self, batch: Record, fields: Fields) -> Record:
+        """Optional: `__call__` on tensors with a batch axis, which puts it into an ONNX export."""
+        raise NotImplementedError
 
 
 class FieldTransform(Transform):

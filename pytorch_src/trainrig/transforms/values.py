@@ -15,7 +15,7 @@ from trainrig.formatting import suggestion
 class FillMissing(FieldTransform):
     """Puts `value` in place of NaN, infinities and empty text, which are damage otherwise."""
 
-    takes_columns = True
+    takes_columns = idempotent = True
 
     def __init__(self, field: str, value: float | str = 0.0, output: str | None = None) -> None:
         super().__init__(field, output)
@@ -25,6 +25,10 @@ class FillMissing(FieldTransform):
         filler = str(self.value) if values.dtype.kind in "UO" else float(self.value)
         return np.where(is_missing(values), filler, values)
 
+    def in_graph(self, batch: Record, fields: Fields) -> Record:
+        values = batch[self.field]
+        return {self.output: values.where(values.isfinite(), float(self.value))}
+
 
 class MaskMissing(Transform):
     """Masks the rows or pixels of `field` where a channel is NaN, infinite or equal to `value`.
@@ -32,7 +36,7 @@ class MaskMissing(Transform):
     They are set to 0 and count in no statistic, loss or metric. The mask is `<output>_mask`.
     """
 
-    takes_columns = True
+    takes_columns = idempotent = True
 
     def __init__(self, field: str, value: float | None = None, output: str | None = None) -> None:
         self.field, self.value, self.output = field, value, output or field
@@ -57,6 +61,18 @@ class MaskMissing(Transform):
         values[~valid] = 0
         return {self.output: values, self.mask: valid}
 
+    def in_graph(self, batch: Record, fields: Fields) -> Record:
+        from trainrig.data.tensor_ops import spread
+
+        values, field = batch[self.field], fields[self.field]
+        valid = values.isfinite()
+        valid = valid if self.value is None else valid & (values != self.value)
+        valid = valid.all(dim=-1) if field.has_channel_axis else valid
+        # The graph's caller may have given the mask too.
+        for earlier in sorted(batch.keys() & {field.mask, self.mask}):
+            valid = valid & spread(batch[earlier], valid)
+        return {self.output: values.where(spread(valid, values), 0), self.mask: valid}
+
 
 class Peak(Transform):
     """The largest value of one `channel` of `field`, as the scalar `output`."""
@@ -79,6 +95,17 @@ class Peak(Transform):
         if not values.size:
             raise DamagedRecordError(f"'{field.name}' has no measurement to take the peak of.")
         return {self.output: values.max()}
+
+    def in_graph(self, batch: Record, fields: Fields) -> Record:
+        from trainrig.data.tensor_ops import for_all, nan_unless, spread
+
+        values, field = batch[self.field], fields[self.field]
+        if self.channel:
+            values = values[..., field.find_channels([self.channel])]
+        if field.mask:
+            values = values.where(spread(batch[field.mask], values), -np.inf)
+        peaks = values[..., None].flatten(1).amax(dim=1)
+        return {self.output: nan_unless(for_all(~values.isnan()), peaks)}
 
 
 class AddNoise(Augmentation):

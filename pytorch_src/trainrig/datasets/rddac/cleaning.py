@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trainrig.data import Axis, Field, FieldTransform
+from trainrig.data import Axis, Field, Fields, FieldTransform, Record
 from trainrig.datasets.rddac.layout import FORCES
 from trainrig.errors import DamagedRecordError
 
@@ -40,6 +40,13 @@ class CleanForce(FieldTransform):
         rows[:, position] = (2 * rows[:, position]).round() / 2
         return rows.astype(values.dtype)
 
+    def in_graph(self, batch: Record, fields: Fields) -> Record:
+        from trainrig.data.tensor_ops import ROWS
+        from trainrig.datasets.rddac.tensor_forms import clean_force
+
+        channels = fields[self.field].find_channels(["time", "punch_temp", "punch_pos", *FORCES])
+        return dict(zip((self.output, ROWS), clean_force(batch[self.field], channels), strict=True))
+
 
 class CleanSheet(FieldTransform):
     """Keeps the last 200 rows, starts positions at 0, turns error codes into NaN, and rounds.
@@ -60,6 +67,14 @@ class CleanSheet(FieldTransform):
         rows[:, position] -= rows[:1, position]
         rows[rows[:, thickness] < 0, thickness] = np.nan
         return rows.round(2).astype(values.dtype)
+
+    def in_graph(self, batch: Record, fields: Fields) -> Record:
+        from trainrig.data.tensor_ops import ROWS
+        from trainrig.datasets.rddac.tensor_forms import clean_sheet
+
+        channels = _traverse_channels(fields[self.field], "sheet_thickness")
+        rows, count = clean_sheet(batch[self.field], *channels)
+        return {self.output: rows, ROWS: count}
 
 
 class CleanOil(FieldTransform):
@@ -87,6 +102,12 @@ class CleanOil(FieldTransform):
         cleaned = np.empty((TRAVERSE_ROWS, 2), values.dtype)
         cleaned[:, channels] = np.column_stack([grid, np.interp(grid, places, means)])
         return cleaned
+
+    def in_graph(self, batch: Record, fields: Fields) -> Record:
+        from trainrig.datasets.rddac.tensor_forms import clean_oil
+
+        channels = _traverse_channels(fields[self.field], "oil_value")
+        return {self.output: clean_oil(batch[self.field], *channels)}
 
 
 def _traverse_channels(field: Field, measured: str) -> Sequence[int]:

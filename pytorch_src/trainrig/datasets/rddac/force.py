@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 import pydantic
 
-from trainrig.data import Axis, Field, FieldTransform
+from trainrig.data import Axis, Field, Fields, FieldTransform, Record
 from trainrig.datasets.rddac.layout import FORCES, STROKE_MM
 from trainrig.errors import DamagedRecordError
 
@@ -35,6 +35,12 @@ class Tare(FieldTransform):
         tared = values.copy()
         tared[:, columns] -= np.median(at_rest[:, columns], axis=0)
         return tared
+
+    def in_graph(self, batch: Record, fields: Fields) -> Record:
+        from trainrig.datasets.rddac.tensor_forms import tared
+
+        position, *columns = fields[self.field].find_channels(["punch_pos", *self.channels])
+        return {self.output: tared(batch[self.field], position, columns)}
 
 
 class AlignOnDepth(FieldTransform):
@@ -75,6 +81,12 @@ class AlignOnDepth(FieldTransform):
         means = np.add.reduceat(stroke, starts, dtype=float) / counts[:, None]
         grid = np.linspace(0, STROKE_MM, self.points)
         return np.stack([np.interp(grid, depths, channel) for channel in means.T], axis=1)
+
+    def in_graph(self, batch: Record, fields: Fields) -> Record:
+        from trainrig.datasets.rddac.tensor_forms import aligned
+
+        position, *columns = fields[self.field].find_channels(["punch_pos", *self.channels])
+        return {self.output: aligned(batch[self.field], position, columns, self.points)}
 
 
 def loading_depth(values: np.ndarray, field: Field) -> np.ndarray:

@@ -71,6 +71,15 @@ class EvenSteps(Transform):
             curve = values.astype(np.float32)
         return {self.field: curve, self.extent: np.array([len(times), times[0], times[-1]])}
 
+    def in_graph(self, batch: Record, fields: Fields) -> Record:
+        from trainrig.data.tensor_ops import ROWS
+        from trainrig.datasets.series.tensor_forms import even_steps
+
+        field, samples = fields[self.field], batch[self.field].double()
+        times = samples[..., field.channels.index(self.time)] if self.time else None
+        made = even_steps(samples[..., self._kept(field)], times, self.repeated_times, self.missing)
+        return dict(zip((self.field, self.extent, ROWS), made, strict=True))
+
     def _kept(self, field: Field) -> list[int]:
         return [place for place, name in enumerate(field.channels) if name != self.time]
 

@@ -40,7 +40,6 @@ def test_the_force_model_takes_settings_in_their_own_units():
     expected = trainrig.load_model(trained).predict([part] * 2)["prediction"]
     np.testing.assert_allclose(session.run(["prediction"], feed)[0], expected, atol=1e-3)
     assert "The anomaly score" in said
-    assert "Tare" not in said
 
 
 @pytest.mark.slow

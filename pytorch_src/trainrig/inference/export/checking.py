@@ -1,0 +1,174 @@
+"""Running an exported graph in onnxruntime, beside the Predictor."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+
+from trainrig.data import Batch, FieldBatch, Record
+from trainrig.data.batch import to_numpy
+from trainrig.errors import DataError, RunError
+from trainrig.inference.export.inputs import GRAPH_OF_NODE, Input, Interface
+from trainrig.predictor import Predictor
+from trainrig.predictor.evaluation import decoded
+
+Feed = dict[str, np.ndarray]
+
+TOLERANCE = 1e-4
+"""Of each output's largest value."""
+MOST_TIES = 0.1
+"""The share of records that may get another label or verdict, since rounding can decide a tie."""
+NODES_OF_EXAMPLE = 11
+
+
+def check(
+    content: bytes, predictor: Predictor, interface: Interface, records: Sequence[Record]
+) -> dict[str, Any]:
+    """Raise `RunError` unless the graph gives what the Predictor does, for raw and random records.
+
+    Returns the largest relative `difference`, and the numbers of `real_records` and of `ties`.
+    """
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.intra_op_num_threads = torch.get_num_threads()
+    real = list(_real_cases(predictor, interface, records))
+    cases = [*real, *_random_cases(predictor, interface)]
+    try:
+        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        taken = {entry.name for entry in session.get_inputs()}
+        results = [
+            session.run(None, {n: feed[n] for n in taken & feed.keys()}) for feed, _ in cases
+        ]
+    except Exception as error:  # onnxruntime's errors have no base class of their own.
+        raise RunError(
+            f"onnxruntime cannot run the graph, so it is not written: {error}"
+        ) from error
+
+    expected = [_expected(predictor, batch) for _, batch in cases]
+    difference, ties = 0.0, 0
+    for place, output in enumerate(session.get_outputs()):
+        pairs = zip(results, expected, strict=True)
+        found, wanted = (
+            np.concatenate(side)
+            for side in zip(
+                *((f[place], e[output.name]) for f, e in pairs if output.name in e), strict=True
+            )
+        )
+        if wanted.dtype.kind == "f":
+            gaps = np.where(np.isnan(found) & np.isnan(wanted), 0, np.abs(found - wanted))
+            error = gaps.max() / (np.abs(np.nan_to_num(wanted)).max() or 1)
+            difference, is_close = max(difference, float(error)), error <= TOLERANCE
+        else:
+            error = np.mean(found != wanted)
+            ties, is_close = max(ties, int(np.sum(found != wanted))), error <= MOST_TIES
+        if not is_close:
+            raise RunError(
+                f"The ONNX graph's {output.name} differs from the model's by {error:.2g}, so it is "
+                "not written."
+            )
+    return {"difference": difference, "real_records": len(real), "ties": ties}
+
+
+def example_feed(predictor: Predictor, interface: Interface, records: int = 3) -> Feed:
+    """Random values for every input, within the training range where that is known."""
+    random = np.random.RandomState(records)
+    sizes: dict[int | str, int] = {"batch": records, "nodes": records * NODES_OF_EXAMPLE}
+    # The tracer takes axes of equal size for one, and the model's own for fixed.
+    spare = max([50, *predictor.recipe.lengths.values()]) + 7 * records
+    feed = {}
+    for name, entry in interface.inputs.items():
+        shape = [
+            sizes.setdefault(size, spare + len(sizes)) if isinstance(size, str) else size
+            for size in entry.shape
+        ]
+        if entry.field is GRAPH_OF_NODE:
+            values = np.sort(random.randint(records, size=shape))
+        elif entry.categories:
+            values = random.randint(len(entry.categories), size=records)
+        elif entry.masks:
+            values = random.rand(*shape) < 0.8
+        else:
+            values = random.uniform(*_range_of(predictor, entry), shape)
+            values = values if entry.field.dtype.startswith("float") else values.round()
+        feed[name] = values.astype(entry.dtype)
+    return feed
+
+
+def _range_of(predictor: Predictor, entry: Input) -> Any:
+    known, prepared = predictor.ranges.get(entry.name), predictor.recipe.fields.get(entry.name)
+    if known is None or prepared is None or prepared.shape[1:] != entry.field.shape[1:]:
+        return 1, 100
+    return np.nan_to_num([known["low"], known["high"]])
+
+
+def _random_cases(predictor: Predictor, interface: Interface) -> Iterator[tuple[Feed, Batch]]:
+    """Prepared values, as version 0.1 took them; then raw ones, if the transforms accept them."""
+    released = Interface.of(predictor, raw=False)
+    needed = {name for name, entry in interface.inputs.items() if not entry.optional}
+    has_extent = any(route.field.extent for route in interface.routes)
+    for count in (1, 7) if needed <= released.inputs.keys() and not has_extent else ():
+        feed = example_feed(predictor, released, count)
+        values: dict[str, Any] = {
+            name: np.array(entry.categories)[feed[name]]
+            if entry.categories
+            else torch.from_numpy(feed[name])
+            for name, entry in released.inputs.items()
+        }
+        yield feed, FieldBatch(range(count), values)
+    for count in (1, 7) if any(route.steps for route in interface.routes) else ():
+        feed = example_feed(predictor, interface, count)
+        given = {name: entry for name, entry in interface.inputs.items() if not entry.masks}
+        records = [
+            {
+                entry.field.name: entry.categories[row] if entry.categories else row
+                for name, entry in sorted(given.items(), key=lambda pair: pair[1].is_raw)
+                for row in [feed[name][place]]
+            }
+            for place in range(count)
+        ]
+        with suppress(DataError):
+            yield _case(predictor, interface, records)
+
+
+def _real_cases(
+    predictor: Predictor, interface: Interface, records: Sequence[Record]
+) -> Iterator[tuple[Feed, Batch]]:
+    """One record at a time, since their lengths differ. Damaged ones are passed over."""
+    for record in records:
+        with suppress(DataError):
+            yield _case(predictor, interface, [record])
+
+
+def _case(
+    predictor: Predictor, interface: Interface, records: Sequence[Record]
+) -> tuple[Feed, Batch]:
+    """Raw records of one shape: as the graph takes them, and as the Predictor prepares them."""
+    batch = predictor.collate([predictor.prepare(record) for record in records])
+    stand_ins = {name for route in interface.routes for name in route.prepared.values()}
+    feed = {}
+    for name, entry in interface.inputs.items():
+        own = entry.field.name
+        if entry.categories:
+            predictor.scaling.refuse_unseen(own, to_numpy(batch[own]), batch.ids)
+            feed[name] = to_numpy(predictor.scaling.scale(own, batch))
+        elif entry.field is GRAPH_OF_NODE or entry.field.level == "node":
+            feed[name] = to_numpy(batch[own]).astype(entry.dtype)
+        elif entry.is_raw and own in records[0]:
+            feed[name] = np.array([record[own] for record in records], entry.dtype)
+        elif not entry.is_raw and name not in stand_ins and own in batch:
+            feed[name] = to_numpy(batch[own]).astype(entry.dtype)
+    return feed, batch
+
+
+def _expected(predictor: Predictor, batch: Any) -> Mapping[str, np.ndarray]:
+    """What `infer.py` writes, and the task's own tensors for outputs that it does not write."""
+    task = predictor.task
+    if any(field.level == "node" for field in predictor.scaling.inputs):
+        with torch.no_grad():
+            return {k: to_numpy(v) for k, v in task.graph_outputs(predictor(batch), batch).items()}
+    ((_, output, written),) = decoded(predictor, [batch])
+    with torch.no_grad():
+        return {k: to_numpy(v) for k, v in task.graph_outputs(output, batch).items()} | written
