@@ -41,6 +41,8 @@ class Source(ABC):
     """What its users call a record."""
     location: Path | None = None
     synthetic: bool = False
+    planted_faults: Mapping[int | str, str] = MappingProxyType({})
+    """In synthetic data, what was made wrong with each faulty record, by id."""
     unreadable: Sequence[str] = ()
     """What is wrong with each container, such as a zip, whose records cannot even be listed."""
     damaged: Mapping[int, str] = MappingProxyType({})

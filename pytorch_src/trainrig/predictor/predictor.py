@@ -107,7 +107,7 @@ class Predictor(nn.Module):
     def assemble(self, model: Spec) -> None:
         """Set up the task and build the model, once the scalers know their categories."""
         targets = [self.recipe.fields[name] for name in self.recipe.targets]
-        self.task.setup(Problem(targets, self.scaling, self.scaling.inputs))
+        self.task.setup(Problem(targets, self.scaling, self.scaling.inputs, self.recipe))
         model_class = factory.find_class(model, nn.Module, "model")
         named = factory.parameters(model_class)
         sizes: dict[str, Any] = self.scaling.input_sizes(series_apart="in_channels" in named)

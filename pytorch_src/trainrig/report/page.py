@@ -11,8 +11,9 @@ import jinja2
 import matplotlib
 
 from trainrig.io.files import write_text
+from trainrig.report.sketches import outlined
 from trainrig.runs.ranking import Table
-from trainrig.tasks import Chart
+from trainrig.tasks.hooks import Chart, Listing
 
 DOTS_PER_INCH = 150
 STYLE = {
@@ -33,7 +34,7 @@ class Page:
     title: str
     lead: str
     """The answer, in one sentence."""
-    charts: Callable[[], Sequence[Chart]]
+    charts: Callable[[], Sequence[Chart | Listing]]
     synthetic: bool = False
     findings: Sequence[str] = ()
     warnings: Sequence[str] = ()
@@ -44,7 +45,9 @@ class Page:
     def write(self, path: Path) -> None:
         with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            pictures = [(chart, *self._drawn(chart)) for chart in self.charts()]
+            parts = self.charts()
+            pictures = [(part, *self._drawn(part)) for part in parts if isinstance(part, Chart)]
+        listings = [part for part in parts if isinstance(part, Listing)]
         environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader(Path(__file__).parent),
             autoescape=True,
@@ -52,7 +55,9 @@ class Page:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        write_text(path, environment.get_template("page.html").render(page=self, pictures=pictures))
+        environment.filters["outlined"] = outlined
+        template = environment.get_template("page.html")
+        write_text(path, template.render(page=self, pictures=pictures, listings=listings))
 
     def _drawn(self, chart: Chart) -> tuple[str, int]:
         """The PNG in base64, and the width to show it at. A figure may travel without its page."""

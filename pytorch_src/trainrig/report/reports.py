@@ -13,6 +13,7 @@ from trainrig.report.scores import gain, score_table, verdict
 from trainrig.runs.folder import REPORT, Folder
 from trainrig.runs.inventory import in_words
 from trainrig.tasks import Chart, Task
+from trainrig.tasks.hooks import Listing
 
 
 def report_on(
@@ -29,9 +30,10 @@ def report_on(
     is_training, synthetic = record["kind"] == "training", record["data"]["synthetic"]
     before = record.get("scores_before", {})
 
-    def charts() -> list[Chart]:
+    def charts() -> list[Chart | Listing]:
         curves = _learning_curves(folder, task, evaluations.get("val")) if is_training else []
-        return [*task.charts(shown.ids, shown.outputs), *curves]
+        details = task.details(source, shown.ids, shown.outputs)
+        return [*details, *task.charts(shown.ids, shown.outputs), *curves]
 
     Page(
         title=f"Training: {record['config']['name']}" if is_training else "Inference",

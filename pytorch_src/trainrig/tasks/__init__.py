@@ -1,8 +1,9 @@
 """Tasks that suit any format, and the base class for new ones."""
 
+from trainrig.tasks.anomaly.task import Anomaly
 from trainrig.tasks.base import Chart, Outputs, Task
 from trainrig.tasks.classification import Classification
 from trainrig.tasks.curves import Curves
 from trainrig.tasks.regression import Regression
 
-__all__ = ["Chart", "Classification", "Curves", "Outputs", "Regression", "Task"]
+__all__ = ["Anomaly", "Chart", "Classification", "Curves", "Outputs", "Regression", "Task"]

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from trainrig.data import Batch, Field
+from trainrig.data.recipe import Recipe
 from trainrig.errors import ConfigError
 from trainrig.tasks.hooks import Chart as Chart
 from trainrig.tasks.hooks import DataNeeds, Export, Fitting, Metrics, Outputs, Reporting
@@ -35,6 +36,7 @@ class Problem:
     targets: Sequence[Field]
     scales: Scales
     inputs: Sequence[Field] = ()
+    recipe: Recipe | None = None
 
 
 class Task(DataNeeds, Metrics, Fitting, Reporting, Export, nn.Module, ABC):

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from trainrig.data import Field
 from trainrig.tasks.base import Chart, Outputs
-from trainrig.tasks.figures import BLUE, GREY, RED, new_axes, with_unit
+from trainrig.tasks.figures import BLUE, RED, with_unit
 
 RECORDS_DRAWN = 4
 BAND_SPREADS = 3
@@ -53,17 +53,6 @@ def expected_curves(
         _band(axes, expected, width, field, field.channel_count - 1)
         axes.set(title=str(ids[record]), xlabel=_x_label(field))
     return Chart("Expected curves", "The data has no measured curves to compare them with.", figure)
-
-
-def anomaly_scores(ids: Sequence[Any], scores: np.ndarray, threshold: float) -> Chart:
-    figure, axes = new_axes()
-    axes.scatter(range(len(scores)), scores, s=14, lw=0, c=np.where(scores > threshold, RED, BLUE))
-    axes.axhline(threshold, color=GREY, lw=1, ls="--", label=f"threshold {threshold:.3g}")
-    for record in np.argsort(-scores, kind="stable")[: min(8, (scores > threshold).sum())]:
-        axes.annotate(f" {ids[record]}", (record, scores[record]), fontsize=8, va="center")
-    axes.set(xlabel="record, in order", ylabel="anomaly score (spreads)", ylim=(0, None))
-    axes.legend()
-    return Chart("Anomaly scores", "Records above the line are flagged by is_anomaly.", figure)
 
 
 def _band(axes: Axes, expected: np.ndarray, spread: np.ndarray, field: Field, channel: int) -> Any:

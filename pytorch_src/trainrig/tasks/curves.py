@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
 import torch
 from torch import Tensor
 
-from trainrig.data import Batch
-from trainrig.data.batch import to_numpy
+from trainrig.config import Spec
+from trainrig.data import Batch, Source
+from trainrig.data.batch import to_numpy, valid_of
 from trainrig.errors import ConfigError
-from trainrig.formatting import counted
+from trainrig.tasks.anomaly.detector import Detector, records_needed
+from trainrig.tasks.anomaly.inspection import Inspection, Measured, flagged, too_few
 from trainrig.tasks.base import Chart, Outputs, Problem
+from trainrig.tasks.hooks import Listing
 from trainrig.tasks.regression import Regression
 
-EXPECTED_ALARMS_FOR_A_GOOD_FIT = 5
 SPREAD_FLOOR = 0.05
 """As a share of the channel's median spread: a row that never varied must not decide the score."""
 
@@ -24,11 +26,11 @@ SPREAD_FLOOR = 0.05
 class Curves(Regression):
     """Regression of a (rows, channels) curve, with an anomaly score for each measured one.
 
-    Each residual is divided by the spread of the training residuals at its row and channel. The
-    score is the root mean square of that over the rows of the worst channel: near 1 for an
-    ordinary record. `is_anomaly` is true above the score that `false_alarm_rate` of ordinary
-    records exceed. `group_by` names the columns whose combinations have a mean curve each, as a
-    baseline.
+    With `detector="distances"` the detector of `Anomaly` judges the residual curve. With `residual`
+    each residual is divided by the spread of the training residuals at its row and channel, and
+    the score is the root mean square of that over the worst channel: near 1 for an ordinary
+    record. `is_anomaly` is true above the score that `false_alarm_rate` of ordinary records
+    exceed. `group_by` names the columns whose combinations have a mean curve each, as a baseline.
     """
 
     outside_the_graph = ("The anomaly score, which needs the measured curve",)
@@ -37,10 +39,15 @@ class Curves(Regression):
         self,
         false_alarm_rate: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.01,
         group_by: Sequence[str] = (),
+        detector: Literal["residual", "distances"] = "residual",
+        loss: Spec | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(loss)
         self.false_alarm_rate = false_alarm_rate
         self.columns = list(group_by)
+        self.detector = Detector() if detector == "distances" else None
+        if self.detector:
+            self.adjustable = ("false_alarm_rate",)  # type: ignore[misc]
         self.spread: Tensor
         self.group_means: Tensor
         self.register_buffer("spread", torch.zeros(0))
@@ -95,8 +102,11 @@ class Curves(Regression):
         spread = np.maximum(spread, SPREAD_FLOOR * np.median(spread, axis=0) + 1e-12)
         self.spread = torch.from_numpy(spread).float().to(self.mean.device)
 
+        if self.detector:
+            self._fit_detector(self.detector, passes)
+            return
         # Unseen records give an honest threshold. Training records only fill in for too few.
-        wanted = math.ceil(EXPECTED_ALARMS_FOR_A_GOOD_FIT / self.false_alarm_rate)
+        wanted = records_needed(self.false_alarm_rate)
         splits = ["val"] if sizes.get("val", 0) >= wanted else list(passes)
         scores = np.sort(np.concatenate([self._scores(o) for s in splits for o in passes[s]()]))
         rank = math.ceil((len(scores) + 1) * (1 - self.false_alarm_rate))
@@ -108,7 +118,13 @@ class Curves(Regression):
 
     def decode(self, output: Tensor, batch: Batch) -> Outputs:
         outputs = super().decode(output, batch)
-        if "target" in outputs and "threshold" in self.fitted:
+        if "target" not in outputs:
+            return outputs
+        if self.detector and self.target.extent:
+            outputs["extent"] = to_numpy(batch[self.target.extent])
+        if inspection := self._inspection:
+            outputs |= inspection.outputs(inspection.tensors(self._from_outputs(outputs)))
+        elif "threshold" in self.fitted:
             scores = self._scores(outputs)
             outputs |= {"anomaly_score": scores, "is_anomaly": scores > self.fitted["threshold"]}
             if self.target.channels:
@@ -116,39 +132,87 @@ class Curves(Regression):
                 outputs["worst_channel"] = np.array(self.target.channels)[worst]
         return outputs
 
+    def graph_outputs(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+        outputs, target = super().graph_outputs(output, batch), self.target
+        if (inspection := self._inspection) and target.name in batch:
+            extent = batch[target.extent] if target.extent else None
+            valid = valid_of(target, batch)
+            outputs |= inspection.tensors(
+                _measured(batch[target.name], outputs["prediction"], valid, extent)
+            )
+        return outputs
+
+    def graph_labels(self) -> dict[str, Sequence[Any]]:
+        return {"worst_channel": self.target.channel_names}
+
+    def keep(self, outputs: Outputs, batch: Batch) -> Outputs:
+        if (inspection := self._inspection) and "target" in outputs:
+            return outputs | inspection.drawings(self._from_outputs(outputs))
+        return outputs
+
     def cautions(self) -> list[str]:
-        wanted = math.ceil(EXPECTED_ALARMS_FOR_A_GOOD_FIT / self.false_alarm_rate)
-        records = self.fitted.get("threshold_records", wanted)
-        if records >= wanted:
-            return []
-        return [
-            f"The threshold for is_anomaly rests on {counted(records, 'record')}, too few to fit "
-            f"it well: a false-alarm rate of {self.false_alarm_rate:g} needs about {wanted:,}."
-        ]
+        if inspection := self._inspection:
+            return inspection.cautions()
+        records = self.fitted.get("threshold_records")
+        return too_few(records, self.false_alarm_rate) if records and not self.detector else []
 
     def findings(self, outputs: Outputs) -> list[str]:
+        found = super().findings(outputs)
         if "is_anomaly" not in outputs:
-            return []
-        flags, fitted = outputs["is_anomaly"], self.fitted
-        return [
-            f"Anomalies: {flags.sum():,} of {counted(len(flags), 'record')} score above "
-            f"{fitted['threshold']:.3g}, the threshold for a false-alarm rate of "
-            f"{self.false_alarm_rate:g} on {fitted['threshold_records']:,} "
-            f"{' and '.join(fitted['threshold_splits'])} records."
-        ]
+            return found
+        if inspection := self._inspection:
+            return [*found, inspection.finding(outputs)]
+        threshold, *rest = (self.fitted[f"threshold{key}"] for key in ("", "_records", "_splits"))
+        return [*found, flagged(outputs["is_anomaly"], threshold, self.false_alarm_rate, *rest)]
 
     def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
         from trainrig.tasks import curve_figures
+        from trainrig.tasks.anomaly import figures
 
         spread = to_numpy(self.spread)
         if "anomaly_score" not in outputs:
             return [curve_figures.expected_curves(ids, outputs["prediction"], spread, self.target)]
+        if self.detector:
+            return super().charts(ids, outputs)
         worst = self._channel_scores(outputs).argmax(axis=1)
         return [
             curve_figures.most_anomalous(ids, outputs, worst, spread, self.target),
-            curve_figures.anomaly_scores(ids, outputs["anomaly_score"], self.fitted["threshold"]),
+            figures.scores(ids, outputs, self.fitted["threshold"], when=None),
             *super().charts(ids, outputs),
         ]
+
+    def details(
+        self, source: Source, ids: Sequence[Any], outputs: Outputs
+    ) -> list[Chart | Listing]:
+        from trainrig.tasks.anomaly.report import details
+
+        if (inspection := self._inspection) and "anomaly_score" in outputs:
+            return details(inspection, source, ids, outputs, self.columns)
+        return []
+
+    @property
+    def _inspection(self) -> Inspection | None:
+        """None with the residual score, and until training has ended."""
+        if not (self.detector and self.detector.is_fitted):
+            return None
+        return Inspection.of(self.detector, self.target, self.false_alarm_rate, self.problem)
+
+    def _fit_detector(
+        self, detector: Detector, passes: Mapping[str, Callable[[], Iterable[Outputs]]]
+    ) -> None:
+        detector.reset()  # The passes would score with it while it is refitted.
+        detector.fit((self._from_outputs(o).features(), None) for o in passes["train"]())
+        if "val" in passes:
+            detector.calibrate(outputs["anomaly_score"] for outputs in passes["val"]())
+
+    def _from_outputs(self, outputs: Outputs) -> Measured:
+        target, predicted, extent = (
+            torch.from_numpy(outputs[key]).to(self.mean.device) if key in outputs else None
+            for key in ("target", "prediction", "extent")
+        )
+        assert target is not None
+        assert predicted is not None
+        return _measured(target, predicted, ~target.isnan(), extent)
 
     def _channel_scores(self, outputs: Outputs) -> np.ndarray:
         """(records, channels)"""
@@ -163,3 +227,14 @@ class Curves(Regression):
         if not all(name in batch for name in self.columns):
             return []
         return list(zip(*(to_numpy(batch[name]).tolist() for name in self.columns), strict=True))
+
+
+def _measured(
+    target: Tensor, predicted: Tensor, valid: Tensor | None, extent: Tensor | None
+) -> Measured:
+    """A masked value counts as just what was predicted."""
+    target, predicted = target.float(), predicted.float()
+    target = target if valid is None else target.where(valid, predicted)
+    if target.ndim == 2:
+        target, predicted = target[..., None], predicted[..., None]
+    return Measured(target, extent, None, predicted)

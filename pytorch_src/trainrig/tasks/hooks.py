@@ -29,11 +29,33 @@ class Chart:
     figure: "Figure"
 
 
+@dataclass(frozen=True)
+class Sketch:
+    """A small plot in a cell of a `Listing`. Each line is (2, points) of x and y."""
+
+    line: np.ndarray
+    others: Sequence[np.ndarray]
+    marked: tuple[float, float]
+    """A stretch of x."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A long table of records, which a report shows below its charts."""
+
+    title: str
+    note: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+
 class DataNeeds:
     """What the task asks of the data."""
 
     needs_inputs: ClassVar[bool] = True
     needs_target: ClassVar[bool] = True
+    needs_model: ClassVar[bool] = True
+    """If not, `model=auto` chooses one with nothing to train."""
     has_class_targets: ClassVar[bool] = False
     columns: Sequence[str] = ()
     """Table columns that batches should carry for the task's own use, where the data has them."""
@@ -98,6 +120,12 @@ class Reporting:
     def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
         return []
 
+    def details(
+        self, source: Source, ids: Sequence[Any], outputs: Outputs
+    ) -> list[Chart | Listing]:
+        """Return lists of records, and charts that need the table. These charts come first."""
+        return []
+
     def write_batch(self, folder: Path, source: Source, batch: Batch, outputs: Outputs) -> None:
         """In an inference, write each record's own files, such as images."""
 
@@ -121,3 +149,7 @@ class Export:
     def graph_outputs(self, output: Any, batch: Batch) -> dict[str, Tensor]:
         """Return as much of `decode` as tensor operations can do."""
         raise NotImplementedError
+
+    def graph_labels(self) -> dict[str, Sequence[Any]]:
+        """Return the texts that an output of `graph_outputs` is an index into, by its name."""
+        return {}

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import zipfile
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -15,7 +16,8 @@ import numpy as np
 from trainrig.data.location import SYNTHETIC_MARK
 from trainrig.datasets.rddac import layout
 from trainrig.datasets.rddac.simulation import BLOCK, FAULT_LOSS, Part
-from trainrig.errors import ConfigError
+from trainrig.errors import ConfigError, DataError
+from trainrig.io.files import read_text
 from trainrig.terminal import progress_bar
 
 CACHED_NAME = "rddac-synthetic-v1"
@@ -59,6 +61,14 @@ def write_demo(folder: Path, records: int = DEFAULT_RECORDS, seed: int = 0) -> N
         f"{', '.join(map(str, faulty))}\n",
         encoding="utf-8",
     )
+
+
+def planted_faults(folder: Path) -> dict[int | str, str]:
+    """The faults that `write_demo` noted in `folder`, by id. Other data has none."""
+    mark = folder / SYNTHETIC_MARK
+    text = read_text(mark, DataError) if mark.is_file() else ""
+    found = re.search(r"^In these parts (.+): ([\d, ]*)$", text, re.MULTILINE)
+    return {int(id): found[1] for id in re.findall(r"\d+", found[2])} if found else {}
 
 
 def write_table(path: Path, parts: Sequence[Part], splits: Sequence[str]) -> None:

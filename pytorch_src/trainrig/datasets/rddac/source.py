@@ -12,7 +12,7 @@ from trainrig.datasets.croissant import hdf5
 from trainrig.datasets.croissant.manifest import MANIFEST_NAME
 from trainrig.datasets.croissant.source import CroissantSource
 from trainrig.datasets.croissant.view import View, ViewField
-from trainrig.datasets.rddac import layout
+from trainrig.datasets.rddac import demo, layout
 from trainrig.errors import ConfigError, DamagedRecordError
 from trainrig.formatting import counted, listed, suggestion
 
@@ -41,6 +41,7 @@ class RDDACSource(CroissantSource):
         # DDACS, which shares the layout, has other columns and gives its force in N.
         self.is_simulated = "curvature_radius" in self.columns
         self.column_units = {} if self.is_simulated else layout.COLUMN_UNITS
+        self.planted_faults = demo.planted_faults(self.location)
         self.columns = {
             name: np.char.lower(values)
             if name in layout.LOWER_CASE_COLUMNS and values.dtype.kind == "U"

@@ -48,9 +48,9 @@ class SeriesDataLoader(Loader):
         repeated_times: RepeatedTimes = "error",
         fill_missing: bool = False,
         columns: dict[str, Kind] | None = None,
-        missing_values: list[str | float] | None = None,
+        missing_values: str | float | list[str | float] | None = None,
         date_format: str | dict[str, str] | None = None,
-        sheet: str | None = None,
+        sheet: str | int | None = None,
         **options: Any,
     ) -> None:
         given, names = self.Options.parse(options, ARGS), as_list(channels)
@@ -64,7 +64,7 @@ class SeriesDataLoader(Loader):
             names or None,
             time,
             columns or {},
-            ReadOptions(missing_values or (), date_format, sheet),
+            ReadOptions.of(missing_values, date_format, sheet),
             _record_values(given),
         )
         source = SeriesSource(find_layout(data_dir, samples, table, reading), reading, units or {})

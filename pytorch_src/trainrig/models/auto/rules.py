@@ -23,6 +23,9 @@ STEP_KEYS = (
 
 def choose(facts: Facts) -> Plan:
     """Pick the rule by what the inputs are."""
+    if not facts.task.needs_model:
+        identity = {"module": "torch.nn", "type": "Identity", "args": {}}
+        return Plan(f"the task {facts.task.__name__}, which needs none", {"model": identity})
     levels = {field.level for field in facts.inputs}
     if "voxel" in levels:
         return volumes(facts)

@@ -1,0 +1,1 @@
+"""Finding faulty records by their distance from normal ones. Only `figures` imports matplotlib."""
