@@ -7,10 +7,11 @@ import numpy as np
 
 from trainrig.data.batch import Gathered, require_one_shape, stack
 from trainrig.data.cache.filling import Filling, open_store, refuse_damage
+from trainrig.data.digests import DIGEST_VERSION, from_hex, row_digests
 from trainrig.data.field import TEXT, Field, Fields, Record, dates_as_seconds, is_missing
 from trainrig.data.lengths import FitLength
 from trainrig.data.options import LoaderOptions
-from trainrig.data.reader import Prepared, Reader, digest_of
+from trainrig.data.reader import Prepared, Reader
 from trainrig.data.recipe import Pipeline, Recipe
 from trainrig.data.source import Source
 from trainrig.data.splits import Split, all_indices
@@ -80,8 +81,9 @@ class Records:
         for index in np.intersect1d(indices, np.array(list(source.damaged), int)).tolist():
             self._note_damage(index, f"{source.locate(index)}: {source.damaged[index]}")
         self._check_columns(indices, optional)
-        self._key = self._reader.cache_key(indices.tolist()) if self._stored else None
-        self._open(Filling(self._reader, indices.tolist(), self._reader.pipeline.fields, options))
+        to_read = indices.tolist() if self._stored else []
+        self._key = self._reader.cache_key(to_read) if self._stored else None
+        self._open(Filling(self._reader, to_read, self._reader.pipeline.fields, options))
         self._digests = np.append(self._store.digests, b"")[self._row]
 
     @property
@@ -91,19 +93,19 @@ class Records:
 
     def valid(self, indices: np.ndarray) -> np.ndarray:
         """Those of `indices` that are not damaged."""
-        return indices[~np.isin(indices, list(self.damage))]
+        return indices[~np.isin(indices, list(self.damage))] if self.damage else indices
 
     def shapes(self, name: str, indices: np.ndarray) -> np.ndarray:
         """(records, axes) of a stored field, before `fit_lengths`."""
         return self._store.columns[name].shapes[self._row[indices]]
 
-    def digests(self, indices: np.ndarray) -> list[str]:
-        """For each record, `<digest of its fields>-<digest of its columns>`, as they were read."""
+    def digests(self, indices: np.ndarray, version: int = DIGEST_VERSION) -> np.ndarray:
+        """Return (records, 2) as uint64: digests of the fields, or 0, and of the columns."""
         columns = [self.source.columns[n] for n in sorted(self.raw) if n in self.source.columns]
-        return [
-            f"{self._digests[index].decode()}-" + digest_of(column[index] for column in columns)
-            for index in indices.tolist()
-        ]
+        of_fields = (
+            from_hex(self._digests[indices]) if self._stored else np.zeros(len(indices), "u8")
+        )
+        return np.stack([of_fields, row_digests(columns, indices, version)], axis=1)
 
     def fit_lengths(self, lengths: dict[str, int], indices: np.ndarray) -> None:
         """Add `lengths` to the recipe, now that the records have shown how long they are."""
@@ -124,7 +126,7 @@ class Records:
 
     def settle_shapes(self, indices: np.ndarray) -> None:
         """Insist that records can be stacked, and write their common shape into the fields."""
-        ids = self.source.ids[indices].tolist()
+        ids = self.source.ids[indices].tolist() if self._stored else []
         for name, field in self.fields.items():
             if field.shape and name in self._store.columns and field.level in ("record", "row"):
                 shapes = self.shapes(name, indices).copy()

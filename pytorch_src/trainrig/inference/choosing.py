@@ -17,7 +17,7 @@ from trainrig.data.where import matching_rows
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted, listed
 from trainrig.predictor import Predictor
-from trainrig.runs.inventory import RecordInventory
+from trainrig.runs.inventory import RecordInventory, find_ids
 from trainrig.terminal import log
 
 SET_BY_THE_MODEL = ("inputs", "target", "transforms", "length", "variable_length")
@@ -74,10 +74,10 @@ def choose_records(
     if is_drawn_anew:
         held_out = predictor.task.held_out(source)
         drawn = split_records(source, selection.usable, opened.options, held_out)
-        run = RecordInventory({name: source.ids[at].tolist() for name, at in drawn.items()}, {})
+        run = RecordInventory.of_splits(source, drawn)
     split = config.split or "all"
     if config.split is None and run and (is_drawn_anew or not is_new):
-        split = next((name for name in ("test", "val") if run.splits[name]), "all")
+        split = next((name for name in ("test", "val") if run.sizes[name]), "all")
     chosen = np.ones(len(source), bool) if split == "all" else _in_split(source, split, run, is_new)
     if run and not is_new and not is_drawn_anew:
         _warn_of_drift(source, selection, run, split)
@@ -118,21 +118,16 @@ def warn_of_overlap(
     here: RecordInventory, run: RecordInventory, *, scored: bool, is_new: bool
 ) -> None:
     """Records are compared by content, since new parts may well reuse old ids."""
-
-    has_files = any(digest.partition("-")[0] for digest in run.digests.values())
-
-    def content(digest: str) -> str:
-        # Where there are files, they identify a record. Settings alone recur among parts.
-        return digest.partition("-")[0] or (digest if scored and not has_files else "")
-
-    trained = {content(run.digests[str(id)]) for id in run.splits["train"]} - {""}
-    if seen := [id for id, digest in here.digests.items() if content(digest) in trained]:
+    # Where there are files, they identify a record. Settings alone recur among parts.
+    part = 0 if run.digests[:, 0].any() or not scored else 1
+    trained, content = run.digests[run.in_split("train"), part], here.digests[:, part]
+    is_seen = find_ids(content.view(np.int64), trained[trained != 0].view(np.int64)) >= 0
+    if len(seen := here.ids[is_seen]):
         log.warning(
-            f"{len(seen):,} of {counted(len(here.digests), 'record')} were used in training "
+            f"{len(seen):,} of {counted(len(here.ids), 'record')} were used in training "
             f"({listed(seen, 5)}), so the model looks better on them than it is."
         )
-    changed = [id for id, digest in here.digests.items() if run.digests.get(id, digest) != digest]
-    if changed and not is_new:
+    if not is_new and len(changed := here.changed_in(run)):
         log.warning(
             f"Changed since the run: {counted(len(changed), 'record')} ({listed(changed)})."
         )
@@ -148,8 +143,11 @@ def _as_far_as_it_applies(where: Mapping[str, Any], source: Source) -> dict[str,
     kept = {name: condition for name, condition in where.items() if name in source.columns}
     for name, condition in kept.items():
         if not isinstance(condition, Mapping) and source.columns[name].dtype.kind in "UO":
-            values = condition if isinstance(condition, list) else [condition]
-            kept[name] = [value for value in values if str(value) in source.columns[name]]
+            kept[name] = [
+                value
+                for value in (condition if isinstance(condition, list) else [condition])
+                if matching_rows({name: value}, source.columns, len(source), strict=False).any()
+            ]
     return kept
 
 
@@ -161,20 +159,18 @@ def _in_split(source: Source, split: str, run: RecordInventory | None, is_new: b
             "a model alone does not know its run's splits, and the data marks none. Give the run.",
             "split",
         )
-    split_of = run.split_of if run else {}
-    own = [""] * len(source) if marks is None else marks.tolist()
-    ids = source.ids.tolist()
-    return np.array(
-        [split_of.get(str(id), mark) == split for id, mark in zip(ids, own, strict=True)]
-    )
+    chosen = np.zeros(len(source), bool) if marks is None else marks == split
+    if run:
+        places = find_ids(source.ids, run.ids)
+        chosen[places >= 0] = run.in_split(split)[places[places >= 0]]
+    return chosen
 
 
 def _warn_of_drift(source: Source, selection: Selection, run: RecordInventory, split: str) -> None:
-    split_of = run.split_of
-    on_disk = set(map(str, source.ids[~selection.absent].tolist()))
-    if gone := [id for id, s in split_of.items() if split in (s, "all") and id not in on_disk]:
+    is_gone = find_ids(run.ids, source.ids[~selection.absent]) < 0
+    if len(gone := run.ids[is_gone & run.in_split(split)]):
         log.warning(f"Vanished since the run: {counted(len(gone), 'record')} ({listed(gone)}).")
-    usable = map(str, source.ids[selection.usable].tolist())
-    if new := [id for id in usable if id not in split_of and id not in run.passed_over]:
+    new = source.ids[selection.usable & (find_ids(source.ids, run.ids) < 0)]
+    if len(new := new[find_ids(new, np.array(list(run.passed_over))) < 0]):
         fate = "" if split == "all" else " They are in none of its splits; split=all includes them."
         log.warning(f"Appeared since the run: {counted(len(new), 'record')} ({listed(new)}).{fate}")

@@ -16,6 +16,7 @@ from trainrig.compute.stopping import StopRequest, stoppable
 from trainrig.config import factory
 from trainrig.config.schema import InferConfig
 from trainrig.data import Batch, Loader
+from trainrig.data.digests import DIGEST_VERSION
 from trainrig.errors import ConfigError, RunError
 from trainrig.inference import choosing
 from trainrig.inference.writing import TABLE, write_predictions
@@ -31,8 +32,9 @@ from trainrig.tasks import Outputs, Task
 from trainrig.terminal import collected_warnings, log, progress_bar, short
 
 
-def infer(config: InferConfig) -> Folder:
-    return on_ranks(config.trainer.devices, partial(_infer, config, sys.argv))
+def infer(config: InferConfig, digest_version: int = DIGEST_VERSION) -> Folder:
+    """Predict into a new folder. An older `digest_version` serves to repeat a stored inference."""
+    return on_ranks(config.trainer.devices, partial(_infer, config, digest_version, sys.argv))
 
 
 def _load(config: InferConfig) -> Predictor:
@@ -54,7 +56,7 @@ def _load(config: InferConfig) -> Predictor:
     )
 
 
-def _infer(config: InferConfig, command: list[str], ranks: Ranks) -> Folder:
+def _infer(config: InferConfig, digest_version: int, command: list[str], ranks: Ranks) -> Folder:
     with collected_warnings() as warnings, ExitStack() as stack:
         stop = stack.enter_context(stoppable(lambda: START_AGAIN, impatient=ranks.count == 1))
         started = now()
@@ -71,7 +73,8 @@ def _infer(config: InferConfig, command: list[str], ranks: Ranks) -> Folder:
         if device.type == "cuda":
             hardware.use_deterministic_kernels(True)
 
-        inventory, data = RecordInventory.of(loader), account(loader)
+        version = trained_on.digest_version if trained_on else digest_version
+        inventory, data = RecordInventory.of(loader, version), account(loader)
         _warn_before(predictor, loader, data)
         if trained_on:
             scored = set(predictor.recipe.targets) <= loader.fields.keys()

@@ -1,7 +1,7 @@
 """`predictions.csv`, and `predictions.npz` for what is not a scalar."""
 
-import math
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,13 @@ from trainrig.io.files import atomic_file, write_csv
 from trainrig.tasks import Outputs
 
 TABLE, ARRAYS = "predictions.csv", "predictions.npz"
+CELLS_AT_ONCE = 2**17
 
 
 def write_predictions(folder: Path, ids: Sequence[int | str], outputs: Outputs) -> None:
     scalars = {name: v for name, v in outputs.items() if v.ndim == 1 and v.dtype != object}
-    cells = zip(*(map(_cell, values) for values in (ids, *scalars.values())), strict=True)
-    write_csv(folder / TABLE, [list(map(inert, ["id", *scalars])), *cells])
+    header = list(map(inert, ["id", *scalars]))
+    write_csv(folder / TABLE, itertools.chain([header], _rows([np.array(ids), *scalars.values()])))
 
     arrays: dict[str, Any] = {}
     for name, values in outputs.items():
@@ -31,8 +32,19 @@ def write_predictions(folder: Path, ids: Sequence[int | str], outputs: Outputs) 
             np.savez(file, id=np.array(ids), **arrays)
 
 
-def _cell(value: Any) -> str:
-    if isinstance(value, str):
-        return inert(value)
-    # NumPy prints the fewest digits that read back as the same number.
-    return "" if math.isnan(value) else str(value)
+def _rows(columns: Sequence[np.ndarray]) -> Iterator[tuple[str, ...]]:
+    step = 1 + CELLS_AT_ONCE // len(columns)
+    for start in range(0, len(columns[0]), step):
+        yield from zip(*(_cells(values[start : start + step]) for values in columns), strict=True)
+
+
+def _cells(values: np.ndarray) -> list[str]:
+    """Return a column as text. A number has the fewest digits that read back as the same."""
+    if values.dtype.kind == "U":
+        distinct, places = np.unique(values, return_inverse=True)
+        return np.array(list(map(inert, distinct.tolist())), object)[places].tolist()
+    is_narrow = values.dtype.kind == "f" and values.itemsize < 8  # Python would widen these.
+    cells = list(map(str, values if is_narrow else values.tolist()))
+    for place in np.flatnonzero(values != values):
+        cells[place] = ""
+    return cells

@@ -114,10 +114,10 @@ def write_text(path: Path, text: str) -> None:
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]], delimiter: str = ",") -> None:
     """Write rows that end in a line feed. A cell with any kind of line break is quoted."""
-    lines: list[str] = []
-    # Before Python 3.13, csv quotes a carriage return only if lines end in one.
-    csv.writer(SimpleNamespace(write=lines.append), delimiter=delimiter).writerows(rows)
-    write_text(path, "".join(f"{line[:-2]}\n" for line in lines))
+    with atomic_file(path) as file:
+        # Before Python 3.13, csv quotes a carriage return only if lines end in one.
+        lines = SimpleNamespace(write=lambda line: file.write(f"{line[:-2]}\n".encode()))
+        csv.writer(lines, delimiter=delimiter).writerows(rows)
 
 
 def write_json(path: Path, content: object) -> None:

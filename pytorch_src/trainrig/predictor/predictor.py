@@ -21,12 +21,14 @@ from trainrig.data.stages import for_training
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import listed
 from trainrig.models.fitted import FittedModel
+from trainrig.predictor.cells import as_cell
 from trainrig.predictor.examples import TrainingExamples
 from trainrig.predictor.prediction import predict_raw
 from trainrig.predictor.ranges import Ranges, widen
 from trainrig.predictor.scaling import Scaling, choose_scalers
 from trainrig.predictor.transfer import copy_scaler, copy_tensors
 from trainrig.scalers import Scaler
+from trainrig.scalers.affine import AffineScaler, FixedScaler, is_constant
 from trainrig.tasks.base import Outputs, Problem, Task
 from trainrig.terminal import log
 
@@ -96,6 +98,7 @@ class Predictor(nn.Module):
     def survey(self, loader: Loader) -> None:
         """Fit the task's baselines to the training records, and take those into the ranges."""
         self._take_in(loader, unfitted=[])
+        self._ignore_constant_inputs()
         self.task.fit(_fitting_batches(loader))
 
     def adapt(self, loader: Loader) -> None:
@@ -106,6 +109,7 @@ class Predictor(nn.Module):
 
     def assemble(self, model: Spec) -> None:
         """Set up the task and build the model, once the scalers know their categories."""
+        self._ignore_constant_inputs()
         targets = [self.recipe.fields[name] for name in self.recipe.targets]
         self.task.setup(Problem(targets, self.scaling, self.scaling.inputs, self.recipe))
         model_class = factory.find_class(model, nn.Module, "model")
@@ -148,7 +152,10 @@ class Predictor(nn.Module):
         if given not in self._pipelines:
             self._pipelines[given] = self._pipeline_for(given)
         pipeline = self._pipelines[given]
-        return pipeline({name: _as_array(record[name], f) for name, f in pipeline.raw.items()})
+        args = self.specs["data_loader"].args
+        return pipeline(
+            {n: _as_array(as_cell(record[n], f, args), f) for n, f in pipeline.raw.items()}
+        )
 
     def collate(self, records: Sequence[Record], ids: Sequence[int | str] | None = None) -> Batch:
         """Join prepared records as the training loader did."""
@@ -202,15 +209,23 @@ class Predictor(nn.Module):
         for scaler in unfitted:
             scaler.finish()
 
+    def _ignore_constant_inputs(self) -> None:
+        """Training cannot learn what such a column does, so its weights are still random."""
+        for field in self.scaling.inputs:
+            scaler, seen = self.scaling.by_name[field.name], self.ranges.get(field.name)
+            if seen and not field.shape and isinstance(scaler, AffineScaler):
+                is_fitted = not isinstance(scaler, FixedScaler)
+                scaler.is_ignored = is_fitted and bool(is_constant(seen["low"], seen["high"]).all())
+
     def _pipeline_for(self, given: frozenset[str]) -> Pipeline:
         recipe = self.recipe
         if missing := sorted(recipe.needs(recipe.inputs) - given):
             raise DataError(f"it lacks {listed(missing)}.")
         targets = recipe.targets if recipe.needs(recipe.targets) <= given else []
-        # A setting that was always whole in training need not be whole now.
+        # A setting that was always whole in training need not be whole, or even given, now.
         raw = {
             name: replace(field, dtype="float64")
-            if field.dtype == "int64" and not field.shape and name not in recipe.targets
+            if field.dtype in ("int64", "bool") and not field.shape and name not in recipe.targets
             else field
             for name, field in recipe.raw.items()
         }

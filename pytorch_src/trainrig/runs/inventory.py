@@ -1,76 +1,151 @@
 """Which records a run used, what they held, and what became of the rest."""
 
 import hashlib
+import itertools
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from trainrig.data import Loader
+import numpy as np
+
+from trainrig.data import Loader, Source
+from trainrig.data.digests import DIGEST_VERSION, from_hex
 from trainrig.data.selection import count_by_split
 from trainrig.data.splits import all_indices
 from trainrig.errors import RunError
 from trainrig.formatting import counted, listed
-from trainrig.io.files import read_json, write_json
+from trainrig.io.files import check_version, read_json, write_json, write_text
 from trainrig.runs.folder import Folder
 from trainrig.terminal import log
 
 SPLITS_FILE, DIGESTS_FILE = "splits.json", "digests.json"
+FILE_VERSION = 2
+"""Of the file: 16 hexadecimal digits for each record, in the order of the splits."""
 MOST_NAMED = 10_000
 SYNTHETIC = "The data is synthetic. A score on it says nothing of the real data set."
 
 
 @dataclass(frozen=True)
 class RecordInventory:
-    splits: dict[str, list[int | str]]
-    digests: dict[str, str]
-    """A digest of each record's values, keyed by its id."""
+    """The records of a run or of an inference, split after split."""
+
+    ids: np.ndarray
+    sizes: dict[str, int]
+    """The number of records in each split."""
+    digests: np.ndarray
+    """(records, 2) as uint64: of the values in files (0 if there are none), and of the columns."""
+    digest_version: int = DIGEST_VERSION
     passed_over: Collection[str] = ()
     """The ids that were skipped as damaged."""
 
     @classmethod
-    def of(cls, loader: Loader) -> Self:
-        splits = {name: loader.source.ids[at].tolist() for name, at in loader.splits.items()}
-        digests = {
-            str(id): digest
-            for name, indices in loader.splits.items()
-            for id, digest in zip(splits[name], loader.records.digests(indices), strict=True)
-        }
-        return cls(splits, digests)
+    def of(cls, loader: Loader, digest_version: int = DIGEST_VERSION) -> Self:
+        indices = all_indices(loader.splits)
+        sizes = {name: len(at) for name, at in loader.splits.items()}
+        digests = loader.records.digests(indices, digest_version)
+        return cls(loader.source.ids[indices], sizes, digests, digest_version)
+
+    @classmethod
+    def of_splits(cls, source: Source, splits: Mapping[str, np.ndarray]) -> Self:
+        """Without digests, for records that have not been read."""
+        ids, sizes = source.ids[all_indices(splits)], {n: len(at) for n, at in splits.items()}
+        return cls(ids, sizes, np.zeros((len(ids), 2), np.uint64))
 
     @classmethod
     def read(cls, run: Folder) -> Self:
-        splits, digests = (read_json(run.path / n, RunError) for n in (SPLITS_FILE, DIGESTS_FILE))
-        return cls(splits, digests, run.record["data"]["skipped_records"])
+        splits, stored = (read_json(run.path / n, RunError) for n in (SPLITS_FILE, DIGESTS_FILE))
+        try:
+            ids = np.array(list(itertools.chain(*splits.values())))
+            digests, version = _read_digests(stored, ids, run.path / DIGESTS_FILE)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise RunError(
+                f"{run.path / DIGESTS_FILE} is damaged, or does not fit {SPLITS_FILE}."
+            ) from error
+        sizes = {name: len(ids) for name, ids in splits.items()}
+        return cls(ids, sizes, digests, version, run.record["data"]["skipped_records"])
 
     def write(self, folder: Path) -> None:
-        write_json(folder / SPLITS_FILE, self.splits)
-        write_json(folder / DIGESTS_FILE, self.digests)
+        # With `indent`, json would take a Python call for each id.
+        lists = (
+            f'"{name}": '
+            + json.dumps(
+                self.ids[self.in_split(name)].tolist(), ensure_ascii=False, separators=(",\n", "")
+            )
+            for name in self.sizes
+        )
+        write_text(folder / SPLITS_FILE, "{\n" + ",\n".join(lists) + "\n}\n")
+        fields, columns = (part.astype(">u8").tobytes().hex() for part in self.digests.T)
+        stored = {
+            "format_version": FILE_VERSION,
+            "digest_version": self.digest_version,
+            "fields": fields if self.digests[:, 0].any() else None,
+            "columns": columns,
+        }
+        write_json(folder / DIGESTS_FILE, stored)
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(repr([self.splits, self.digests]).encode()).hexdigest()[:16]
+        ids = self.ids.astype("<i8") if self.ids.dtype.kind in "iu" else self.ids.tolist()
+        digest = hashlib.sha256(repr(self.sizes).encode())
+        digest.update(ids.tobytes() if isinstance(ids, np.ndarray) else repr(ids).encode())
+        digest.update(self.digests.astype("<u8").tobytes())
+        return digest.hexdigest()[:16]
 
-    @property
-    def split_of(self) -> dict[str, str]:
-        return {str(id): name for name, ids in self.splits.items() for id in ids}
+    def in_split(self, split: str) -> np.ndarray:
+        """Return a mask of the records in `split`. Every record is in `all`."""
+        return np.repeat([split in (name, "all") for name in self.sizes], list(self.sizes.values()))
+
+    def changed_in(self, later: "RecordInventory") -> np.ndarray:
+        """Return the ids of the records that both have, with other values."""
+        places = find_ids(self.ids, later.ids)
+        both = places >= 0
+        return self.ids[both][(self.digests[both] != later.digests[places[both]]).any(axis=1)]
 
     def changes_in(self, later: "RecordInventory") -> list[str]:
-        """A phrase for each way in which the data has changed, naming the records."""
-        before, after = self.split_of, later.split_of
-        both = [id for id in before if id in after]
+        """Return a phrase for each way in which the data has changed, naming the records."""
+        places = find_ids(self.ids, later.ids)
+        both = places >= 0
+        before, after = (np.repeat(list(i.sizes), list(i.sizes.values())) for i in (self, later))
         changes = {
-            "changed": [id for id in both if self.digests.get(id) != later.digests[id]],
-            "vanished": [id for id in before if id not in after],
-            "appeared": [id for id in after if id not in before],
-            "moved to another split": [id for id in both if before[id] != after[id]],
+            "changed": self.changed_in(later),
+            "vanished": self.ids[~both],
+            "appeared": np.delete(later.ids, places[both]),
+            "moved to another split": self.ids[both][before[both] != after[places[both]]],
         }
         phrases = [
             f"{counted(len(ids), 'record')} {how} ({listed(ids)})"
             for how, ids in changes.items()
-            if ids
+            if len(ids)
         ]
-        return phrases or ([] if self.splits == later.splits else ["the records' order changed"])
+        return phrases or (["the records' order changed"] if (np.diff(places) < 0).any() else [])
+
+
+def find_ids(ids: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Return the place of each of `ids` in `among`, or -1. The id 7 is the id "7"."""
+    if not len(among):
+        return np.full(len(ids), -1)
+    if not ids.dtype.kind == among.dtype.kind == "i":
+        ids, among = ids.astype(str, copy=False), among.astype(str, copy=False)
+    order = np.argsort(among, kind="stable")
+    places = order[among[order].searchsorted(ids).clip(max=len(among) - 1)]
+    return np.where(among[places] == ids, places, -1)
+
+
+def _read_digests(stored: dict[str, Any], ids: np.ndarray, path: Path) -> tuple[np.ndarray, int]:
+    """Return the digests in the order of `ids`, and the version of their function."""
+    if not isinstance(stored.get("format_version"), int):  # Version 1 maps each id to its digests.
+        pairs = [stored[str(id)].split("-") for id in ids.tolist()]
+        return from_hex(pairs).reshape(len(ids), 2), 1
+    check_version(stored["format_version"], FILE_VERSION, path)
+    check_version(stored["digest_version"], DIGEST_VERSION, path)
+    digests = np.zeros((len(ids), 2), np.uint64)
+    for place, name in enumerate(("fields", "columns")):
+        if stored[name] is not None:
+            digests[:, place] = np.frombuffer(bytes.fromhex(stored[name]), ">u8").reshape(len(ids))
+    return digests, stored["digest_version"]
 
 
 def account(loader: Loader) -> dict[str, Any]:

@@ -12,10 +12,28 @@ from trainrig.errors import ConfigError
 from trainrig.scalers.base import Scaler, samples_of
 
 ROBUST_SAMPLE_VALUES = 4_000_000
+ROUNDING = 64 * np.finfo(float).eps
+"""The relative error that arithmetic leaves in a value such as `0.1 + 0.2`."""
+
+
+def is_constant(low: Any, high: Any) -> np.ndarray:
+    """Return where a range is one value, but for rounding or a trip through float32."""
+    low, high = np.asarray(low, float), np.asarray(high, float)
+    with np.errstate(over="ignore", invalid="ignore"):
+        is_narrowed = (low == high.astype(np.float32)) | (high == low.astype(np.float32))
+        # Beyond 2**24, float32 would merge whole numbers, such as the seconds of a date.
+        is_narrowed &= np.abs(high) < 2**24
+        error = np.where(is_narrowed, np.finfo(np.float32).eps, ROUNDING)
+        return high - low <= error * np.abs(high)
 
 
 class AffineScaler(Scaler):
     """`(values - offset) / scale`. With `per_row`, each row has statistics of its own."""
+
+    is_ignored = False
+    """Whether every value scales to 0, as for an input column that training saw constant."""
+    _low: Any = np.nan
+    _high: Any = np.nan
 
     def __init__(self, per_row: bool = False) -> None:
         super().__init__()
@@ -26,6 +44,8 @@ class AffineScaler(Scaler):
         self.register_buffer("scale", torch.ones((), dtype=torch.float64))
 
     def forward(self, batch: Batch) -> Tensor:
+        if self.is_ignored:
+            return (batch[self.field.name].double() * 0).float()
         # In float32, values near 1e6 with a spread of 1 would be off by a few percent of that.
         return (batch[self.field.name].double() - self.offset).div_(self.scale).float()
 
@@ -38,11 +58,21 @@ class AffineScaler(Scaler):
         return samples_of(self.field, batch, self.per_row)
 
     def settle(self, offset: Any, scale: Any) -> None:
-        """A channel that is constant, to within float32, is shifted but not stretched."""
+        """Set the buffers. A channel that is constant but for rounding is not stretched."""
         offset, scale = np.nan_to_num(np.asarray(offset, float)), np.asarray(scale, float)
         resolution = np.finfo(np.float32 if self.field.dtype == "float32" else float).eps
+        is_spread = scale > max(resolution, ROUNDING) * np.abs(offset)
         self.offset = torch.tensor(offset)
-        self.scale = torch.tensor(np.where(scale > resolution * np.abs(offset), scale, 1.0))
+        self.scale = torch.tensor(
+            np.where(is_spread & ~is_constant(self._low, self._high), scale, 1.0)
+        )
+
+    def _observed(self, batch: Batch) -> np.ndarray:
+        """Return the batch's samples, and take them into the range that has been seen."""
+        samples = self.samples(batch)
+        self._low = np.fmin(self._low, np.fmin.reduce(samples, initial=np.nan))
+        self._high = np.fmax(self._high, np.fmax.reduce(samples, initial=np.nan))
+        return samples
 
 
 class StandardScaler(AffineScaler):
@@ -54,7 +84,7 @@ class StandardScaler(AffineScaler):
 
     def observe(self, batch: Batch) -> None:
         # Sums about the running mean, merged as by Chan et al., so that a large mean costs nothing.
-        samples = self.samples(batch)
+        samples = self._observed(batch)
         count = (~np.isnan(samples)).sum(axis=0)
         mean = np.nansum(samples, axis=0) / np.maximum(count, 1)
         share, shift = count / np.maximum(self._count + count, 1), mean - self._mean
@@ -68,13 +98,8 @@ class StandardScaler(AffineScaler):
 class MinMaxScaler(AffineScaler):
     """The training range becomes 0 to 1."""
 
-    _low: Any = np.nan
-    _high: Any = np.nan
-
     def observe(self, batch: Batch) -> None:
-        samples = self.samples(batch)
-        self._low = np.fmin(self._low, np.fmin.reduce(samples))
-        self._high = np.fmax(self._high, np.fmax.reduce(samples))
+        self._observed(batch)
 
     def finish(self) -> None:
         self.settle(self._low, self._high - self._low)
@@ -90,7 +115,7 @@ class RobustScaler(AffineScaler):
         self._random = np.random.RandomState(0)
 
     def observe(self, batch: Batch) -> None:
-        self._kept.append(self._thinned(self.samples(batch), self._share))
+        self._kept.append(self._thinned(self._observed(batch), self._share))
         while sum(part.size for part in self._kept) > ROBUST_SAMPLE_VALUES and self._rows() > 1000:
             self._kept, self._share = (
                 [self._thinned(part, 0.5) for part in self._kept],

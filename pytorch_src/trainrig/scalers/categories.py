@@ -1,5 +1,7 @@
 """Scalers that turn categories into codes."""
 
+import unicodedata
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ class CategoryScaler(Scaler):
         super().__init__()
         self._seen: set[Any] = set()
         self._vocabulary: np.ndarray | None = None
+        self._by_folded: dict[str, int] | None = None
         self.anchor: Tensor
         self.register_buffer("anchor", torch.zeros(0), persistent=False)  # Tells the device.
 
@@ -34,35 +37,43 @@ class CategoryScaler(Scaler):
     def observe(self, batch: Batch) -> None:
         if self.field.shape and self.field.level != "voxel":
             raise ConfigError(f"'{self.field.name}' is an array, so it cannot be a category.")
-        self._seen.update(np.unique(to_numpy(batch[self.field.name])).tolist())
+        values = to_numpy(batch[self.field.name]).ravel()
+        self._seen.update((values if values.dtype.kind in "UO" else np.unique(values)).tolist())
 
     def finish(self) -> None:
         self.fitted["categories"] = sorted(self._seen)
-        folded = [str(category).casefold() for category in self.categories]
-        if len(set(folded)) < len(folded):
-            alike = [c for c, f in zip(self.categories, folded, strict=True) if folded.count(f) > 1]
+        counts = Counter(map(_folded, self.categories))
+        if alike := [category for category in self.categories if counts[_folded(category)] > 1]:
             log.warning(
-                f"In '{self.field.name}', {listed(map(repr, alike))} differ only in letter case, "
-                "and are taken as different categories."
+                f"In '{self.field.name}', {listed(map(repr, alike))} differ only in letter case "
+                "or spaces, and are taken as different categories."
             )
 
     def codes(self, values: np.ndarray) -> np.ndarray:
-        """A value in another letter case counts, if only one category can be meant."""
+        """Return each value's code. Other letter case or spaces do, if only one category fits."""
         if self._vocabulary is None:
             is_text = self.field.dtype == TEXT
             self._vocabulary = as_text(self.categories) if is_text else np.array(self.categories)
         codes = np.minimum(self._vocabulary.searchsorted(values), len(self._vocabulary) - 1)
-        for place in np.flatnonzero(self._vocabulary[codes] != values):
-            folded = str(values[place]).casefold()
-            alike = [
-                n for n, known in enumerate(self.categories) if str(known).casefold() == folded
-            ]
-            codes[place] = alike[0] if len(alike) == 1 else -1
+        if (others := self._vocabulary[codes] != values).any():
+            distinct, places = np.unique(values[others], return_inverse=True)
+            codes[others] = np.array([self._nearest(value) for value in distinct.tolist()])[places]
         return codes
 
     def forward(self, batch: Batch) -> Tensor:
         return torch.from_numpy(self.codes(to_numpy(batch[self.field.name]))).to(self.anchor.device)
 
+    def _nearest(self, value: Any) -> int:
+        if self._by_folded is None:
+            self._by_folded = {}
+            for code, folded in enumerate(map(_folded, self.categories)):
+                self._by_folded[folded] = -1 if folded in self._by_folded else code
+        return self._by_folded.get(_folded(value), -1)
+
 
 class OpenCategoryScaler(CategoryScaler):
     """For an input with rare values. One that training never saw is all zeros, and no error."""
+
+
+def _folded(value: Any) -> str:
+    return " ".join(unicodedata.normalize("NFC", str(value)).casefold().split())

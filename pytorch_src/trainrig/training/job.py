@@ -60,7 +60,7 @@ def _train(config: TrainConfig, resume: Folder | None, command: list[str], ranks
             config, loader, predictor = _prepare(config)
         inventory = _take_inventory(loader, ranks)
         if resume:
-            resuming.require_same_data(resume, inventory)
+            resuming.require_same_data(resume, loader)
         preparing.check_categories(predictor, loader)
         loop = Loop(config, predictor.to(device), loader, ranks, state)
 

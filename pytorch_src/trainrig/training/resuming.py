@@ -4,6 +4,7 @@ from typing import Any
 
 from trainrig.config.layers import differences
 from trainrig.config.schema import TrainConfig
+from trainrig.data import Loader
 from trainrig.errors import ConfigError, DataError
 from trainrig.runs.folder import Folder
 from trainrig.runs.inventory import RecordInventory
@@ -43,8 +44,9 @@ def changed_settings(run: Folder, config: TrainConfig) -> dict[str, tuple[Any, A
     return changes
 
 
-def require_same_data(run: Folder, inventory: RecordInventory) -> None:
-    if changes := RecordInventory.read(run).changes_in(inventory):
+def require_same_data(run: Folder, loader: Loader) -> None:
+    stored = RecordInventory.read(run)
+    if changes := stored.changes_in(RecordInventory.of(loader, stored.digest_version)):
         raise DataError(
             f"The data differs from what the run began with: {'; '.join(changes)}. To train on "
             f"from its model with the data as it is now, use init_from={run.path}."

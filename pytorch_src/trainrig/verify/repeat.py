@@ -81,7 +81,8 @@ def _repeat_training(run: Folder, scratch: Path, findings: Findings, trust: bool
             require_trust(described, run.path)
         recipe = Recipe.from_json(described["recipe"])
     loader = preparing.training_data(config, opened, recipe)
-    if not _same_data(run, RecordInventory.of(loader), findings):
+    stored = RecordInventory.read(run)
+    if not _same_data(stored, RecordInventory.of(loader, stored.digest_version), findings):
         return None
     log.info("The records are the same. Training again...")
     with _quiet_and_cold(scratch):
@@ -97,9 +98,10 @@ def _repeat_inference(
     settings = folder.record["config"] | here
     stored = saving.read_description(settings["run"])["data_loader"]["args"]
     settings["data_loader"]["args"] |= _no_cache(stored)
+    inventory = RecordInventory.read(folder)
     with _quiet_and_cold(None):
-        again = infer(InferConfig.parse(settings))
-    _same_data(folder, RecordInventory.read(again), findings)
+        again = infer(InferConfig.parse(settings), inventory.digest_version)
+    _same_data(inventory, RecordInventory.read(again), findings)
     return again
 
 
@@ -108,8 +110,8 @@ def _no_cache(args: dict[str, Any]) -> dict[str, Any]:
     return {"cache": False} if "cache" in args else {}
 
 
-def _same_data(folder: Folder, inventory: RecordInventory, findings: Findings) -> bool:
-    changes = RecordInventory.read(folder).changes_in(inventory)
+def _same_data(stored: RecordInventory, now: RecordInventory, findings: Findings) -> bool:
+    changes = stored.changes_in(now)
     findings.differences += [f"Data: {change}." for change in changes]
     return not changes
 
