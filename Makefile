@@ -42,4 +42,4 @@ bench-quality:
 		printf '\n## %s\n\n' $$name; $(MAKE) --silent quality-$$name || failed=1; \
 	done; exit $${failed:-0}
 
-include $(wildcard make/*.mk make/quality/*.mk)
+include $(wildcard make/*.mk make/checks/*.mk make/quality/*.mk)

@@ -1,28 +1,40 @@
 #!/usr/bin/env bash
-# Train on two nodes, and requeue when time runs out:  sbatch examples/slurm.sh data_loader=...
+# Train on two nodes, and go on after a time limit or a preemption:
+#   sbatch examples/slurm.sh data_loader=...
+# Options before the script's name override those below. PYTHON names another environment.
 #SBATCH --nodes=2
-#SBATCH --ntasks-per-node=1
+#SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
-#SBATCH --cpus-per-task=16
+#SBATCH --cpus-per-task=4
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
 # A requeued job keeps its id, and so finds its run again. The folder must be on a shared disk.
+# The run names only the code that this job was given, so it can be trusted.
 run="runs/slurm/$SLURM_JOB_ID"
-if [ -d "$run/checkpoints" ]; then
-    set -- "resume=$run"
+if [ "${SLURM_RESTART_COUNT:-0}" -gt 0 ] && compgen -G "$run/checkpoints/*.pt" > /dev/null; then
+    set -- "resume=$run" trust=true
 else
     set -- "$@" "run_dir=$run"
 fi
 
-first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-srun .venv/bin/torchrun --nnodes="$SLURM_NNODES" --nproc-per-node="${SLURM_GPUS_ON_NODE:-1}" \
-    --rdzv-backend=c10d --rdzv-endpoint="$first_node:29500" --rdzv-id="$SLURM_JOB_ID" \
-    train.py "$@" &
+# On SIGTERM the tasks finish their step and save. This script must outlive them.
+trap 'is_late=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+trap : TERM
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit \
+    "${PYTHON:-.venv/bin/python}" -m trainrig train "$@" &
 step=$!
-
-# torchrun hands SIGTERM on to the ranks, which finish their step and save.
-trap 'scancel --signal=TERM "$SLURM_JOB_ID"; wait $step; scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+while kill -0 $step 2> /dev/null; do wait $step; done  # A signal ends a wait early.
 wait $step
+status=$?
+
+# SLURM requeues a job that it ends itself, but not one that stops within a period of grace.
+job=$(scontrol show job "$SLURM_JOB_ID")
+if [ $status -ne 0 ] && [[ $job == *JobState=RUNNING* ]]; then
+    if [ "${is_late:-}" ] || [[ $job =~ PreemptTime=[0-9] ]]; then
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
+fi
+exit $status
