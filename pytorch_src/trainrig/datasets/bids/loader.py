@@ -76,7 +76,8 @@ class BIDSDataLoader(Loader):
         augment = [_plugged_in(spec, position) for position, spec in enumerate(given.augment)]
         self._names_monai = augment != given.augment
         if window is not None:
-            args = {"size": window, "mask": next(iter(source.masks), None), "warped": warped}
+            mask = next(iter(source.masks), None)
+            args: dict[str, Any] = {"size": window, "mask": mask, "warped": warped}
             args |= {"foreground": foreground, "mirror": mirror, "rotation": rotation}
             args |= {"scaling": scaling, "voxel_size": voxel_size}
             augment.insert(0, Spec(module="datasets.bids", type="RandomWindow", args=args))

@@ -106,7 +106,8 @@ def _window(shape: np.ndarray, voxel_size: np.ndarray) -> list[int]:
 
 def _levels(window: np.ndarray, voxel_size: np.ndarray) -> tuple[list[Any], list[Any]]:
     """Strides and kernels. An axis joins in once its voxels are under twice the finest."""
-    strides, kernels = [], []
+    strides: list[list[int]] = []
+    kernels: list[list[int]] = []
     while True:
         is_fine = voxel_size < 2 * voxel_size.min()
         kernels.append(np.where(is_fine, 3, 1).tolist())
