@@ -22,6 +22,7 @@ from trainrig.tasks.roc import area_under, roc_auc, roc_curve
 
 MOST_NUMERIC_CLASSES = 1000
 MOST_FRACTIONAL_CLASSES = 20
+MOST_CLASSES = 10_000
 MOST_CURVES = 8
 LOPSIDED_SHARE = 0.8
 WEIGHTS_KEY = "task.args.class_weights"
@@ -75,6 +76,14 @@ class Classification(Task):
     def fit(self, batches: Iterable[Batch]) -> None:
         codes = np.concatenate([to_numpy(self._codes(batch)) for batch in batches])
         counts = np.bincount(codes[codes >= 0], minlength=len(self.classes))
+        # Checked here and not in `setup`, so that a stored model always opens.
+        is_like_ids = len(counts) > MOST_NUMERIC_CLASSES and 2 * len(counts) > len(codes)
+        if is_like_ids or len(counts) > MOST_CLASSES:
+            raise ConfigError(
+                f"it takes {len(counts):,} values in {len(codes):,} training records, which is too "
+                "many for classes. Is it an id, or free text?",
+                "data_loader.args.target",
+            )
         self.fitted |= {"most_frequent": int(counts.argmax()), "class_counts": counts.tolist()}
         if self.class_weights == "balanced":
             self._weights = None
