@@ -14,6 +14,7 @@ import pytest
 
 from croissant.probes import PROBE, build_cache, readers
 from support import (
+    infer,
     read_rows,
     run,
     series_args,
@@ -244,3 +245,24 @@ def test_the_cache_command_lists_entries_and_clears_only_its_own_unused_ones(ser
     assert len(list(cache.rglob("0.bin"))) == 1
     assert (cache / "records" / "notes.txt").exists()
     run("cache", "empty").refused("clear")
+
+
+@pytest.mark.parametrize("length", [None, 10])
+def test_inference_and_other_selections_reuse_what_training_read(series, length):
+    config = series_config(series, transforms=[PROBE], length=length, where={"subject": {"max": 7}})
+    trained = train(*config)
+    assert len(readers()) == 32
+    infer(trained, "trust=true")
+    assert len(readers()) == 32
+    infer(trained, "trust=true", f"data={series}", to="all")
+    assert len(readers()) == 40
+
+
+@pytest.mark.parametrize("mode", ["resample", "pad"])
+def test_with_no_room_for_fitted_lengths_files_are_still_read_only_once(series, cache, mode):
+    args = probed(series, length=500, variable_length=mode)
+    tight = next(iter(CroissantDataLoader(**args, cache_gb=50e-6)))
+    assert len(readers()) == 40
+    assert size_of(cache) <= 50e3
+    for name, values in next(iter(CroissantDataLoader(**args, cache=False))).items():
+        assert tight[name].equal(values)

@@ -227,3 +227,12 @@ def test_a_copied_shard_is_refused_since_it_would_leak_across_the_split(forty):
     shutil.copy("x/x-000001.tar", "x/x-000001 (copy).tar")
     with pytest.raises(DataError, match=r"is in .*\(copy\)\.tar and again in .*x-000001\.tar"):
         loader()
+
+
+def test_an_added_shard_leaves_the_cached_samples_of_the_others(cache):
+    write_samples(readings(40, length=1000), "x/x.tar", maxcount=10)
+    (last := max(Path("x").glob("*.tar"))).rename("aside")
+    assert len(loader().ids) == 30
+    Path("aside").rename(last)
+    assert len(loader().ids) == 40
+    assert sum(path.stat().st_size for path in cache.rglob("*.bin")) < 41 * 4000

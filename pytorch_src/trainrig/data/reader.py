@@ -71,7 +71,7 @@ class Reader:
         if stamps is None:
             return None
         if len(stamps) != len(indices):  # They cannot be told apart, so each record gets them all.
-            stamps = [digest_of([repr([list(indices), list(stamps)])])] * len(indices)
+            stamps = [digest_of([repr(list(stamps))])] * len(indices)
         columns = [source.columns[name][indices] for name in pipeline.raw if name in source.columns]
         if columns:
             stamps = list(zip(stamps, *(column.tolist() for column in columns), strict=True))

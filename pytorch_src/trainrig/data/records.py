@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trainrig.data.batch import Gathered, require_one_shape, stack
+from trainrig.data.cache.chunks import Read
 from trainrig.data.cache.filling import Filling, open_store, refuse_damage
+from trainrig.data.cache.store import Store
 from trainrig.data.digests import DIGEST_VERSION, from_hex, row_digests
 from trainrig.data.field import TEXT, Field, Fields, Record, dates_as_seconds, is_missing
 from trainrig.data.lengths import FitLength
@@ -36,6 +38,7 @@ def prepare(
     used = np.sort(all_indices(split.indices))
     records = Records(source, recipe, names, used, options, optional)
     valid = records.valid(used)
+    lengths = dict(recipe.lengths)
     if "train" in split.indices:
         training = records.valid(split.indices["train"])
         if not len(training):
@@ -44,7 +47,8 @@ def prepare(
                 f"{len(records.damage)} are damaged and the rest are for validation or test."
             )
         if not recipe.fields.keys() >= set(names):
-            records.fit_lengths(_open_lengths(records, training), valid)
+            lengths |= _open_lengths(records, training)
+    records.fit_lengths(lengths, valid)
     if len(valid):
         records.settle_shapes(valid)
     records.carry(carried)
@@ -74,7 +78,11 @@ class Records:
         self.raw, self.fields = whole.raw, whole.fields
         self.columns = self._prepare_columns(whole, names)
         self._stored = [name for name in names if name not in self.columns]
-        self._reader = Reader(source, Pipeline(recipe, self._available, self._stored))
+        # Records are cached at their own lengths first, which training and inference then share.
+        unfitted = replace(recipe, lengths={}, padded=False)
+        self._reader = Reader(source, Pipeline(unfitted, self._available, self._stored))
+        self._fitting: Sequence[FitLength] = ()
+        """What is left to do to cached records, if there was no room to cache them fitted."""
 
         self.carried: set[str] = set()
         self.damage: dict[int, str] = {}
@@ -82,8 +90,7 @@ class Records:
             self._note_damage(index, f"{source.locate(index)}: {source.damaged[index]}")
         self._check_columns(indices, optional)
         to_read = indices.tolist() if self._stored else []
-        self._key = self._reader.cache_key(to_read) if self._stored else None
-        self._open(Filling(self._reader, to_read, self._reader.pipeline.fields, options))
+        self._serve(self._open(self._reader, to_read), to_read)
         self._digests = np.append(self._store.digests, b"")[self._row]
 
     @property
@@ -108,21 +115,24 @@ class Records:
         return np.stack([of_fields, row_digests(columns, indices, version)], axis=1)
 
     def fit_lengths(self, lengths: dict[str, int], indices: np.ndarray) -> None:
-        """Add `lengths` to the recipe, now that the records have shown how long they are."""
+        """Bring the records to `lengths`, and note those in the recipe. Call it once."""
         before = self._reader.pipeline.fields
         changing = [
             FitLength(before[name], length, self.recipe.padded)
             for name, length in lengths.items()
-            if self.recipe.padded or (self.shapes(name, indices)[:, 0] != length).any()
+            if name in before
+            and (self.recipe.padded or (self.shapes(name, indices)[:, 0] != length).any())
         ]
         self.recipe = replace(self.recipe, lengths={**self.recipe.lengths, **lengths})
         pipeline = Pipeline(self.recipe, self._available, self._stored)
         self._reader = Reader(self.source, pipeline)
         self.fields = self.fields | pipeline.fields
         if changing and self._store.has_values:
-            self._key = self._reader.cache_key(indices.tolist())
-            refit = _Refit(self, changing, self._digests)
-            self._open(Filling(refit, indices.tolist(), pipeline.fields, self.options))
+            self._fitting = changing
+            fitted = self._open(_Refit(self, self._digests), indices.tolist())
+            if fitted.has_values:
+                self._fitting = ()
+                self._serve(fitted, indices.tolist())
 
     def settle_shapes(self, indices: np.ndarray) -> None:
         """Insist that records can be stacked, and write their common shape into the fields."""
@@ -130,7 +140,7 @@ class Records:
         for name, field in self.fields.items():
             if field.shape and name in self._store.columns and field.level in ("record", "row"):
                 shapes = self.shapes(name, indices).copy()
-                if not self._store.has_values and field.shape[0] is not None:
+                if (self._fitting or not self.is_packed) and field.shape[0] is not None:
                     shapes[:, 0] = field.shape[0]
                 require_one_shape(name, shapes, ids)
                 self.fields[name] = replace(field, shape=tuple(shapes[0].tolist()))
@@ -148,6 +158,8 @@ class Records:
         if self._store.has_values:
             stored = self._store.columns.items()
             records = [{n: c.record(row) for n, c in stored} for row in self._row[indices]]
+            for step in self._fitting:
+                records = [record | step(record, {}) for record in records]
         else:
             records = [_valid_values(prepared) for prepared in self._reader(indices.tolist())]
         return [
@@ -157,7 +169,7 @@ class Records:
 
     def gather(self, indices: np.ndarray) -> Gathered:
         gathered: Gathered = {name: column[indices] for name, column in self.columns.items()}
-        if self._store.has_values:
+        if self._store.has_values and not self._fitting:
             rows = self._row[indices]
             return gathered | {n: column.gather(rows) for n, column in self._store.columns.items()}
         if not self._stored:
@@ -177,11 +189,14 @@ class Records:
         columns = pipeline.transformed({name: source.column(name) for name in pipeline.raw})
         return {name: _as_column(columns[name], field) for name, field in pipeline.fields.items()}
 
-    def _open(self, filling: Filling) -> None:
-        store = open_store(filling, self._key)
+    def _open(self, read: Read, indices: list[int]) -> Store:
+        key = self._reader.cache_key(indices) if self._stored else None
+        return open_store(Filling(read, indices, self._reader.pipeline.fields, self.options), key)
+
+    def _serve(self, store: Store, indices: list[int]) -> None:
         for place, cause in store.damage.items():
-            self._note_damage(filling.indices[place], cause)
-        kept = np.delete(np.array(filling.indices, int), list(store.damage))
+            self._note_damage(indices[place], cause)
+        kept = np.delete(np.array(indices, int), list(store.damage))
         self._store, self._row = store, np.full(len(self.source), -1)
         self._row[kept] = np.arange(len(kept))
 
@@ -246,15 +261,16 @@ class _Refit:
     """Fits the lengths of cached records, so that their files are not read a second time."""
 
     records: Records
-    steps: Sequence[FitLength]
     digests: np.ndarray
 
     def __call__(self, indices: Sequence[int]) -> list[Prepared]:
         refitted = []
         for index, record in zip(indices, self.records.read(np.array(indices)), strict=True):
-            for step in self.steps:
-                record = record | step(record, {})
-            values = {name: np.asarray(value) for name, value in record.items()}
+            values = {
+                name: np.asarray(value)
+                for name, value in record.items()
+                if name not in self.records.columns
+            }
             refitted.append(Prepared(values, self.digests[index].decode()))
         return refitted
 

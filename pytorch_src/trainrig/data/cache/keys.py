@@ -26,10 +26,11 @@ class CacheKey:
     ) -> Self:
         """Everything counts by its `repr`. A record's stamp changes when the record does."""
         store = hashlib.sha256(repr(settings).encode()).hexdigest()[:32]
-        hashed = _hashes(ids)
+        hashed = hashes(ids)
         # An odd factor keeps equal ids and stamps from cancelling out.
-        return cls(store, about, hashed, hashed * np.uint64(0x9E3779B97F4A7C15) + _hashes(stamps))
+        return cls(store, about, hashed, hashed * np.uint64(0x9E3779B97F4A7C15) + hashes(stamps))
 
 
-def _hashes(values: Iterable[object]) -> np.ndarray:
+def hashes(values: Iterable[object]) -> np.ndarray:
+    """Return 64 bits for the `repr` of each value."""
     return np.fromiter(map(xxh3_64_intdigest, map(str.encode, map(repr, values))), np.uint64)

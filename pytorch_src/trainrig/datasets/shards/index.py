@@ -1,6 +1,5 @@
 """Random access to the samples of several shards."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,6 +11,7 @@ import numpy as np
 
 from trainrig.data import Field
 from trainrig.data.cache.filling import Filling, open_store
+from trainrig.data.cache.keys import CacheKey
 from trainrig.data.options import CACHE_GB, LoaderOptions
 from trainrig.data.reader import Prepared
 from trainrig.datasets.shards.tars import list_samples
@@ -35,11 +35,13 @@ def list_shard(path: Path) -> Listing:
 def scan_once(
     scan: Callable[[Path], Listing], paths: Sequence[Path], options: LoaderOptions
 ) -> Iterator[Listing | DamagedRecordError]:
-    """`scan` of each shard. The shared cache keeps the results for as long as no shard changes."""
+    """Yield `scan` of each shard. The cache keeps a result until its shard changes."""
     stamps = [stamp_of(path) for path in paths]
     store = None
     if options.cache and sum(stamp[0] for stamp in stamps if stamp) >= BYTES_WORTH_CACHING:
-        key = repr([INDEX_VERSION, scan.__name__, list(map(str, paths)), stamps])
+        home = paths[0].parent
+        settings = [INDEX_VERSION, scan.__name__, home]
+        key = CacheKey.of(settings, f"an index of the shards in {home}", paths, stamps)
         # An index is small, and most needed when the samples are beyond the budget.
         budget = max(options.cache_gb, CACHE_GB)
         filling = Filling(
@@ -48,7 +50,7 @@ def scan_once(
             {"listing": Field("listing", "uint8", (None,), "node")},
             options.model_copy(update={"on_error": "skip", "cache_gb": budget}),
         )
-        store = open_store(filling, hashlib.sha256(key.encode()).hexdigest()[:32])
+        store = open_store(filling, key)
     row = 0
     for place, path in enumerate(paths):
         if store and store.has_values and place not in store.damage:

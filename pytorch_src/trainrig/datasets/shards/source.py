@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainrig.data import Record, Source
+from trainrig.data.cache.keys import hashes
 from trainrig.data.field import TEXT
 from trainrig.data.location import SYNTHETIC_MARK
 from trainrig.data.options import LoaderOptions
@@ -75,11 +76,11 @@ class ShardSource(Source):
             {name: self._value(name, values.get(name)) for name in wanted} for values in samples
         ]
 
-    def stamps(self, indices: Sequence[int]) -> list[int]:
-        return self.index.offsets[indices].tolist()
-
-    def identity(self) -> Any:
-        return list(zip(self.index.paths, self.index.stamps, strict=True))
+    def stamps(self, indices: Sequence[int]) -> list[tuple[int, int]]:
+        index = self.index
+        shards = hashes(zip(index.paths, index.stamps, strict=True))
+        places = shards[index.shards[indices]].tolist(), index.offsets[indices].tolist()
+        return list(zip(*places, strict=True))
 
     def locate(self, index: int, name: str | None = None) -> str:
         return self.index.locate(index)
