@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader
 
 import trainrig.datasets.rddac as ours
@@ -26,7 +25,7 @@ from rddac_files import RECORDS, ensure_files
 
 LENGTH, BATCH = 1000, 64
 WINDOW = ((936, 1064), (1536, 1664))
-MOST_SHARE_READ, MOST_GROWTH = 0.02, 12
+MOST_SHARE_READ, MOST_GROWTH, MOST_TIMES_A_COPY = 0.02, 12, 2
 
 
 def drain(items: Iterable[object]) -> Callable[[], int]:
@@ -37,10 +36,6 @@ def interpolated(force: np.ndarray) -> np.ndarray:
     """What the tutorial's collate function does to one table."""
     old, new = np.linspace(0, 1, len(force)), np.linspace(0, 1, LENGTH)
     return np.stack([np.interp(new, old, channel) for channel in force.T], axis=1)
-
-
-def tutorial_collate(batch: list[dict[str, np.ndarray]]) -> dict[str, torch.Tensor]:
-    return {"force_data": torch.as_tensor(np.stack([interpolated(r["force_data"]) for r in batch]))}
 
 
 def with_and_without_workers(dataset: Any, **options: Any) -> list[Callable[[], int]]:
@@ -75,18 +70,6 @@ def rows(root: Path, scratch: Path) -> Iterator[Row]:
             np.testing.assert_array_equal(found["force_data"], expected["force_data"])
         work = f"`RDDACDataset`, force view, {work}"
         yield compare(work, drain(mine), drain(theirs), target=target, per=RECORDS[name])
-
-    loader = force_loader(root / "stored", validation_split=0, where={"split": "train"})
-    streamed = peer.RDDACDataset(
-        "force-curve", data_dir=root / "stored", sim_ids=loader.ids, shuffle=True
-    )
-    yield compare(
-        f"Later epoch, against streaming with the tutorial's collate, {len(loader.ids)} records",
-        later_epoch(loader),
-        *with_and_without_workers(streamed, collate_fn=tutorial_collate),
-        target=500,
-        per=len(loader.ids),
-    )
 
     loader = force_loader(root / "small-scans")
     peer.streaming.export_to_numpy(
@@ -174,13 +157,18 @@ def print_growth(folder: Path) -> bool:
     return met
 
 
-def print_copy_share(folder: Path) -> None:
+def print_against_a_copy(folder: Path) -> bool:
+    """A shuffled epoch from the cache, against one copy of as many bytes within memory."""
     loader = force_loader(folder)
     block = np.ones((len(loader.ids), LENGTH, 8), "f4")
     copy = np.empty_like(block)
     seconds = median_seconds({"epoch": later_epoch(loader), "copy": lambda: np.copyto(copy, block)})
-    epoch, plain = (block.nbytes / seconds[name] / 1e9 for name in ("epoch", "copy"))
-    print(f"Later epoch: {epoch:.1f} GB/s, {epoch / plain:.0%} of a memory copy ({plain:.1f} GB/s)")
+    ratio = seconds["epoch"] / seconds["copy"]
+    print(
+        f"Later epoch of {len(block):,} records: {block.nbytes / seconds['epoch'] / 1e9:.1f} GB/s, "
+        f"{ratio:.2f}x the time of a plain copy (at most {MOST_TIMES_A_COPY}x)"
+    )
+    return ratio <= MOST_TIMES_A_COPY
 
 
 def main() -> int:
@@ -200,7 +188,7 @@ def main() -> int:
         met = print_rows(rows(root, Path(scratch)), peer="rddac")
         share = share_read(root / "stored")
         print(f"\nRead of the stored archive: {share:.2%} (at most {MOST_SHARE_READ:.0%})")
-        print_copy_share(root / "small-scans")
+        met &= print_against_a_copy(root / "small-scans")
         os.environ["TRAINRIG_CACHE"] = f"{scratch}/cold"
         met &= print_growth(root / "small-scans")
     return 0 if met and share <= MOST_SHARE_READ else 1

@@ -1,0 +1,4 @@
+.PHONY: bench-cache
+
+bench-cache: $(INSTALLED)
+	$(BIN)/python benchmarks/cache_upkeep.py $(ARGS)
