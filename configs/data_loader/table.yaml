@@ -3,6 +3,7 @@
 defaults:
   - override /trainer@_global_.trainer: patient
 
+# model=auto gives better scores than this preset's small perceptron.
 name: table
 data_loader:
   module: datasets.table

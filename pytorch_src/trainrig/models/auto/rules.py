@@ -1,5 +1,6 @@
 """The rules of `model=auto`. They may change between releases, since a run stores their result."""
 
+import math
 from typing import Any
 
 from trainrig.config.layers import flatten
@@ -14,6 +15,8 @@ from trainrig.transforms.filling import fill_for
 
 RESPONSES = 4 * 10**9
 """Kernels times positions times records, at most: the work of one pass over the series."""
+ROWS_SEEN = 8 * 10**6
+"""Records times epochs, for a large table."""
 SOLVED_TASKS = ("Classification", "Regression", "Multi")
 STEP_KEYS = (
     *("optimizer", "lr_scheduler", "callbacks", "trainer.epochs", "trainer.early_stopping"),
@@ -47,7 +50,7 @@ def series(facts: Facts) -> Plan:
 
     kernels = 8192 if records <= 300 else 4096 if records <= 1200 else 3072
     kernels = kernels if facts.records() <= MOST_IN_MEMORY else 1536
-    positions = min(max(RESPONSES // (records * kernels), 256), 2048)
+    positions = _within(RESPONSES // (max(records, 1) * kernels), 256, 2048)
     # Least squares stands in for the loss of our own plain tasks, unless steps are asked for.
     takes_steps = (
         facts.task.__name__ not in SOLVED_TASKS
@@ -66,7 +69,40 @@ def series(facts: Facts) -> Plan:
 
 
 def table(facts: Facts) -> Plan:
-    return Plan(counted(facts.records(), "training record"), {"model": _model("MLP")})
+    """TabM, larger and with finer bins for more records, and with less for each of many columns."""
+    records = facts.records()
+    columns = sum(math.prod(size or 1 for size in field.shape) for field in facts.inputs) or 1
+    batch_size = _within(2 ** round(math.log2(records / 20 + 1)), 64, 512)
+    epochs = _within(ROWS_SEEN // max(records, 1), 10, 250)
+    if "trainer.epochs" in facts.set_by_user:
+        epochs = facts.config.trainer.epochs
+    model = _model(
+        "TabM",
+        hidden=[128, 128] if records < 2000 else [192, 192, 192],
+        embedding=_within(512 // columns, 2, 8 if records < 2000 else 16),
+        bins=_within(min(records // 100, 4096 // columns), 8, 64),
+    )
+    adamw = {"lr": 4e-3 if records < 4000 else 6e-3, "weight_decay": 0.05, "betas": [0.9, 0.99]}
+    schedule = {"max_lr": "${optimizer.args.lr}", "pct_start": 0.12, "cycle_momentum": False}
+    return Plan(
+        f"{counted(records, 'training record')} of {counted(columns, 'column')}",
+        {
+            "model": model,
+            **_any_cell(facts),
+            "data_loader.args.batch_size": batch_size,
+            "optimizer": {"module": "torch.optim", "type": "AdamW", "args": adamw},
+            "lr_scheduler": {"module": "torch.optim.lr_scheduler", "type": "OneCycleLR"},
+            "lr_scheduler.interval": "step",
+            "lr_scheduler.args": schedule,
+            "callbacks.average": {"type": "EMA", "args": {"decay": 0.99}},
+            "trainer.epochs": epochs,
+            "trainer.early_stopping": max(epochs // 3, 10),
+        },
+    )
+
+
+def _within(value: int, low: int, high: int) -> int:
+    return min(max(value, low), high)
 
 
 def _any_cell(facts: Facts) -> dict[str, Any]:

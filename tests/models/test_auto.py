@@ -1,0 +1,87 @@
+"""What `model=auto` chooses, and that what the user sets wins."""
+
+from pathlib import Path
+
+import pytest
+
+from support import series_args, write_rows
+from trainrig.config.compose import compose_training
+from trainrig.config.overrides import parse_overrides
+from trainrig.config.reading import to_yaml
+from trainrig.training.planning import planned
+
+TABLE = ["data_loader.args.data_dir=table.csv", "data_loader.args.target=y"]
+AUTO = ["data_loader=table", "model=auto", *TABLE]
+
+
+@pytest.fixture(autouse=True)
+def table(empty_working_folder):
+    write_rows("table.csv", [{"x": n, "a.b": "pq"[n % 2], "y": n / 2} for n in range(50)])
+
+
+def settings(*arguments, file=None):
+    if file is not None:
+        Path("mine.yaml").write_text(to_yaml(file))
+    overrides = parse_overrides(list(arguments))
+    return planned(compose_training(file and Path("mine.yaml"), overrides)).settings()
+
+
+def curves(series, *arguments, **args):
+    loader = {"type": "CroissantDataLoader", "args": series_args(series, **args)}
+    return settings("model=auto", *arguments, file={"data_loader": loader})
+
+
+def test_a_table_gets_the_table_model_and_may_have_any_cell():
+    found = settings(*AUTO)
+    assert found["model"]["type"] == "TabM"
+    assert found["scaling"] == {"default": "standard", "a.b": "open_category"}
+    assert found["data_loader"]["args"]["fill_missing"] is True
+    assert found["trainer"]["threads"] == 1  # What the rule leaves open comes from the preset.
+
+
+def test_values_on_the_command_line_win_even_where_they_equal_a_default():
+    mine = ["data_loader.args.batch_size=32", "optimizer.args.lr=1e-3", "model.args.bins=3"]
+    found = settings(*AUTO, *mine, "~callbacks.average")
+    assert found["data_loader"]["args"]["batch_size"] == 32
+    assert found["optimizer"]["args"]["lr"] == found["lr_scheduler"]["args"]["max_lr"] == 1e-3
+    assert (found["model"]["type"], found["model"]["args"]["bins"]) == ("TabM", 3)
+    assert not found["callbacks"]
+
+
+@pytest.mark.parametrize("where", ["command line", "file", "experiment"])
+def test_chosen_presets_win(where):
+    chosen = {"optimizer": "adamw", "lr_scheduler": "none", "trainer": "short"}
+    if where == "command line":
+        found = settings(*AUTO, *(f"{group}={name}" for group, name in chosen.items()))
+    elif where == "file":
+        found = settings(*TABLE, file={"data_loader": "table", "model": "auto", **chosen})
+    else:
+        Path("configs/experiment").mkdir(parents=True)
+        defaults = [{f"override /{group}": name} for group, name in chosen.items()]
+        text = to_yaml({"defaults": defaults[:2], "trainer": {"epochs": 20}})
+        Path("configs/experiment/mine.yaml").write_text(f"# @package _global_\n{text}")
+        found = settings(*AUTO, "experiment=mine")
+    assert found["optimizer"]["args"] == {"lr": 1e-3, "weight_decay": 1e-2, "fused": True}
+    assert found["lr_scheduler"] is None
+    assert (found["model"]["type"], found["trainer"]["epochs"]) == ("TabM", 20)
+
+
+def test_series_take_steps_only_if_those_are_asked_for(series):
+    assert curves(series)["model"]["type"] == "Rocket"
+    assert curves(series)["model"]["args"]["train_head"] is False
+    assert curves(series, "trainer.epochs=5")["model"]["args"]["train_head"] is True
+    huber = "task.args.loss={module: torch.nn, type: HuberLoss}"
+    assert curves(series, huber)["model"]["args"]["train_head"] is True
+
+
+def test_few_series_all_train_unless_validation_records_are_marked_or_needed(series):
+    def share(*arguments, **args):
+        return curves(series, *arguments, **args)["data_loader"]["args"].get("validation_split")
+
+    assert share() is None
+    table = series / "table.csv"
+    table.write_text(table.read_text().replace(",val", ",train"))
+    assert share() == 0
+    assert share(validation_split=0.2) == 0.2
+    assert share(split_by="subject") is None
+    assert share("task.args.coverage=0.9") is None
