@@ -70,6 +70,7 @@ FORMATS = {
 MODULE_ALIASES = {f"datasets.{name}": f"trainrig.datasets.{name}" for name in FORMATS}
 EXTRAS = {name: entry.packages for name, entry in FORMATS.items()} | {
     "export": ("onnx", "onnxruntime", "onnxscript"),
+    "hdf5": ("hdf5plugin",),
     "mlflow": ("mlflow",),
     "serve": ("fastapi", "uvicorn"),
     "tune": ("optuna",),

@@ -11,8 +11,9 @@ import numpy as np
 
 from trainrig.config.factory import build
 from trainrig.config.schema import Spec
-from trainrig.data.batch import Batch, Gathered, collate_fields, stack
+from trainrig.data.batch import Batch, stack
 from trainrig.data.field import Fields, has_volumes
+from trainrig.data.hooks import LoaderHooks
 from trainrig.data.options import ARGS, LoaderOptions
 from trainrig.data.plan import EpochPlan, in_batches
 from trainrig.data.recipe import Recipe
@@ -25,18 +26,14 @@ from trainrig.data.workers import Workers
 from trainrig.errors import ConfigError
 
 
-class Loader:
+class Loader(LoaderHooks):
     """Iterates over the training batches of a source. `options` are those of `LoaderOptions`.
 
-    A format's loader builds its `Source` and hands it on; it may also override `collate`.
+    A format's loader builds its `Source` and hands it on; `data.hooks` has what it may override.
     No record is read until the first batch, length or split is asked for.
     """
 
     Options: ClassVar[type[LoaderOptions]] = LoaderOptions
-    tied_to_data: ClassVar[Sequence[str]] = ("table",)
-    """Arguments that pick out the training data, and are unset when other data is given."""
-    settled_by_training: ClassVar[Sequence[str]] = ()
-    """The format's own arguments that shape what a model sees, which inference cannot change."""
 
     def __init__(self, source: Source, **options: Any) -> None:
         self.source = source
@@ -48,40 +45,6 @@ class Loader:
             raise ConfigError(f"'{both.pop()}' is an input too.", "data_loader.args.target")
         if self.options.repeats > 1 and not self.options.augment:
             raise ConfigError("without `augment`, repeats are copies.", "data_loader.args.repeats")
-
-    # What a format may override.
-
-    @staticmethod
-    def collate(ids: Sequence[int | str], gathered: Gathered) -> Batch:
-        """Turn gathered NumPy arrays into a batch of tensors."""
-        return collate_fields(ids, gathered)
-
-    @staticmethod
-    def as_record(given: Any) -> Mapping[str, Any]:
-        """A raw record from what a user hands to `predict`, such as the format's own objects."""
-        return given
-
-    def gains_from_workers(self) -> bool:
-        """Whether `num_workers` should make the batches. They fill the cache in any case."""
-        return True
-
-    def default_names(self) -> list[str]:
-        """What batches hold when neither `inputs` nor `target` is given."""
-        return list(self.source.fields)
-
-    def places(self) -> dict[str, Any]:
-        """The arguments that say where the data is, as absolute paths, for a run to store."""
-        return {"data_dir": str(self.source.location)} if self.source.location else {}
-
-    def args_for_other_data(self) -> dict[str, Any]:
-        """Arguments to store with a model, so that other data is read as this data was."""
-        return {}
-
-    def warn_of_traps(self) -> None:
-        """Log whatever someone who trains on this data should know."""
-
-    def warn_at_inference(self) -> None:
-        """Log whatever someone who predicts for these records should know."""
 
     # What users call.
 

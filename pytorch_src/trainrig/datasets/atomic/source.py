@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from trainrig.data import Field, Record, Source
+from trainrig.data.hooks import SPLIT_SPELLINGS
 from trainrig.data.rows import pointers
-from trainrig.data.source import SPLIT_SPELLINGS
 from trainrig.datasets.atomic.schema import KNOWN, NEIGHBORS
 from trainrig.datasets.atomic.store import AtomicStore
 from trainrig.datasets.atomic.structure_files import (

@@ -1,4 +1,4 @@
-"""HDF5 files, one per record, with a CSV table and a Croissant manifest."""
+"""Croissant data sets: any record set on disk, or HDF5 files with a table."""
 
 from trainrig.datasets.croissant.loader import CroissantDataLoader
 

@@ -12,11 +12,13 @@ import h5py
 import numpy as np
 from zlib_ng import zlib_ng
 
+from trainrig.config.formats import missing_extra
 from trainrig.data.field import TEXT, Field
+from trainrig.datasets.croissant.hdf5_types import as_real, is_plain, is_text
 from trainrig.datasets.croissant.members import Member
 from trainrig.datasets.croissant.streams import open_member
 from trainrig.datasets.croissant.view import Grid, ViewField, to_json_path
-from trainrig.errors import DamagedRecordError, TrainrigError
+from trainrig.errors import DamagedRecordError, DataError, TrainrigError
 
 MAX_ARRAY_BYTES = 2 * 2**30
 MOST_LINKS = 16
@@ -73,7 +75,19 @@ def find_dataset(file: h5py.File, path: str) -> h5py.Dataset:
     layout = found.get_create_plist()
     if layout.get_external_count() or layout.get_layout() == h5py.h5d.VIRTUAL:
         raise DamagedRecordError(f"'{path}' has external or virtual storage, which is not read.")
+    if not all(
+        h5py.h5z.filter_avail(layout.get_filter(n)[0]) for n in range(layout.get_nfilters())
+    ):
+        _load_filters(path)
     return h5py.Dataset(found, readonly=True)
+
+
+def _load_filters(path: str) -> None:
+    """Register Zstandard, LZ4, Blosc, Bitshuffle and the other common plug-in filters."""
+    try:
+        import hdf5plugin  # noqa: F401
+    except ModuleNotFoundError as error:
+        raise DataError(f"'{path}' needs a plug-in filter. {missing_extra(error)}") from error
 
 
 def read_values(dataset: h5py.Dataset, part: ViewField) -> np.ndarray:
@@ -125,7 +139,9 @@ def read_labels(dataset: h5py.Dataset, attribute: str) -> tuple[str, ...]:
 
 def describe(name: str, dataset: h5py.Dataset, part: ViewField) -> Field:
     """Axis 0 counts as rows, whose number may vary, unless the view has picked from it."""
-    dtype = TEXT if dataset.dtype.kind in "SO" else dataset.dtype.newbyteorder("=").name
+    dtype = TEXT if is_text(dataset.dtype) else dataset.dtype.newbyteorder("=").name
+    if not is_plain(dataset.dtype):
+        return _describe_converted(name, dataset, part)
     if part.grid:
         return Field(name, dtype, (None, None, 1), "row")
     shape: tuple[Any, ...] = dataset.shape[isinstance(part.index, int) :]
@@ -135,6 +151,23 @@ def describe(name: str, dataset: h5py.Dataset, part: ViewField) -> Field:
     if not shape or (len(shape) == 1 and isinstance(part.index, int)):
         return Field(name, dtype, shape, "record", channels, units)
     return Field(name, dtype, (None, *shape[1:]), "row", channels, units)
+
+
+def read_real(dataset: h5py.Dataset, part: ViewField) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Read a dataset that is not plain as real numbers, with the names of its channels."""
+    values = read_values(dataset, part)
+    return as_real(values[..., 0] if part.grid else values, dataset.dtype, str(part.path))
+
+
+def _describe_converted(name: str, dataset: h5py.Dataset, part: ViewField) -> Field:
+    values, channels = read_real(dataset, part)
+    members, written = dataset.dtype.names or (), np.atleast_1d(dataset.attrs.get("units", ()))
+    unit_of = dict(zip(members, written.astype(str).tolist(), strict=False))
+    units = tuple(unit_of.get(c, "") for c in channels) if len(written) == len(members) else ()
+    has_rows = values.ndim > bool(channels)
+    shape = (None, *values.shape[1:]) if has_rows else values.shape
+    level: Any = "row" if has_rows else "record"
+    return Field(name, values.dtype.name, shape, level, channels, units if any(units) else ())
 
 
 def _read_grid(dataset: h5py.Dataset, grid: Grid) -> np.ndarray:

@@ -1,21 +1,32 @@
-"""The loader for any data in this layout."""
+"""The loader for Croissant data sets, and for HDF5 files with a table."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import PositiveInt
+
 from trainrig.data import Loader
 from trainrig.data.location import DATA_DIR_KEY
+from trainrig.data.options import ARGS, as_list
 from trainrig.datasets.croissant.manifest import MANIFEST_NAME, Manifest, read_manifest
+from trainrig.datasets.croissant.members import find_members
 from trainrig.datasets.croissant.source import CroissantSource, home_of
 from trainrig.datasets.croissant.view import View, needs_manifest, view_from_config
+from trainrig.datasets.table.columns import open_columns, settled_args, warn_of_filled_cells
+from trainrig.datasets.table.source import TableSource
 from trainrig.errors import ConfigError
 from trainrig.io.files import absolute
 from trainrig.io.tables import Kind, ReadOptions
+from trainrig.transforms.filling import fill_for
 
 
 class CroissantDataLoader(Loader):
-    """Batches from HDF5 files, loose or zipped, and the table that lists them.
+    """Batches from a manifest's `record_set`, or from HDF5 files and the table that lists them.
+
+    A record set is read as a table is, so `exclude` and `fill_missing` apply to it. Its images
+    are resized to their `image_shapes`, as rows, columns and 1 or 3 channels.
 
     `view` is a view of the manifest, or a mapping that defines one; unset, it holds every
     dataset that the manifest declares. `table`, `id_column` and `columns` (name to kind) stand
@@ -23,14 +34,20 @@ class CroissantDataLoader(Loader):
     docs/tables.md. The other arguments are those of `Loader`.
     """
 
-    source: CroissantSource
+    source: Any
     source_class = CroissantSource
+    tied_to_data = ("table", "exclude")
+    settled_by_training = ("image_shapes",)
 
     def __init__(
         self,
         data_dir: str | Path | None = None,
         view: str | dict[str, Any] | None = None,
         *,
+        record_set: str | None = None,
+        image_shapes: dict[str, tuple[PositiveInt, PositiveInt, Literal[1, 3]]] | None = None,
+        exclude: str | list[str] | None = None,
+        fill_missing: bool = False,
         table: str | None = None,
         id_column: str | None = None,
         columns: dict[str, Kind] | None = None,
@@ -41,11 +58,30 @@ class CroissantDataLoader(Loader):
         **options: Any,
     ) -> None:
         root = self.find_data(data_dir)
+        reading = ReadOptions.of(missing_values, date_format, sheet, table_rules)
         manifest = self._read_manifest(root, view, columns)
-        source = self.source_class(
-            root, self.find_view(view, manifest), manifest, table=table, id_column=id_column,
-            kinds=columns, reading=ReadOptions.of(missing_values, date_format, sheet, table_rules),
-        )  # fmt: skip
+        if record_set and (view is not None or not manifest):
+            raise ConfigError(f"it needs a {MANIFEST_NAME}, and no view.", f"{ARGS}.record_set")
+        is_open = view is None and table is None and table_rules > 1
+        if manifest and (record_set or (is_open and not _has_hdf5(root, manifest))):
+            from trainrig.datasets.croissant.record_sets.joining import RecordSets
+            from trainrig.datasets.croissant.record_sets.source import RecordSetSource, as_table
+
+            given = self.Options.parse(options, ARGS)
+            records = RecordSets(manifest.metadata, root, given.cache_gb).choose(record_set)
+            inputs = records.header if given.inputs is None and given.target else given.input_names
+            fields = as_table(records, id_column, columns or {}, inputs, reading)
+            make_source = partial(RecordSetSource, records, image_shapes or {})
+            source: Any
+            source, options = open_columns(
+                fields, options, exclude, fill_missing, make_source, records.images
+            )
+        else:
+            source = self.source_class(
+                root, self.find_view(view, manifest), manifest, table=table, id_column=id_column,
+                kinds=columns, reading=reading,
+            )  # fmt: skip
+            options = _with_columns_settled(options, source, exclude, fill_missing)
         super().__init__(source, **options)
 
     def find_data(self, data_dir: str | Path | None) -> Path:
@@ -65,7 +101,9 @@ class CroissantDataLoader(Loader):
             if manifest or not needs_manifest(view):
                 return view_from_config(view, manifest.declared if manifest else {})
         elif manifest:
-            everything = {n: f for n, f in manifest.declared.items() if f.path and "/" not in n}
+            everything = {
+                n: f for n, f in manifest.declared.items() if not f.column and "/" not in n
+            }
             return everything if view is None else manifest.view(view)
         raise ConfigError(
             f"the data folder has no {MANIFEST_NAME} to look the view up in. Without one, define "
@@ -74,9 +112,17 @@ class CroissantDataLoader(Loader):
         )
 
     def default_names(self) -> list[str]:
-        return list(self.source.view)
+        if isinstance(self.source, CroissantSource):
+            return list(self.source.view)
+        return list(self.source.records.fields)
 
     def args_for_other_data(self) -> dict[str, Any]:
+        if not isinstance(self.source, CroissantSource):
+            records, raw = self.source.records, self.records.raw
+            return settled_args(self, self.source.table) | {
+                "record_set": records.node.uuid,
+                "image_shapes": {n: list(raw[n].shape) for n in records.images if n in raw},
+            }
         raw, view = self.records.raw, self.source.view
         names = [(view[name].column if name in view else name) or "" for name in raw]
         return {
@@ -85,6 +131,13 @@ class CroissantDataLoader(Loader):
             "columns": self.source.table.kinds_of(names) if self.source.table else {},
         }
 
+    def warn_of_traps(self) -> None:
+        if isinstance(self.source, TableSource):
+            warn_of_filled_cells(self, self.source)
+
+    def warn_at_inference(self) -> None:
+        CroissantDataLoader.warn_of_traps(self)
+
     @staticmethod
     def _read_manifest(root: Path, view: object, columns: object) -> Manifest | None:
         """A saved model says all that a manifest would, so inference does not wait for one."""
@@ -92,3 +145,20 @@ class CroissantDataLoader(Loader):
         if not path.is_file() or (columns is not None and not needs_manifest(view)):
             return None
         return read_manifest(path)
+
+
+def _has_hdf5(root: Path, manifest: Manifest) -> bool:
+    is_declared = any(field.path for field in manifest.declared.values())
+    return is_declared or bool(find_members(root, manifest.archives)[0])
+
+
+def _with_columns_settled(
+    options: dict[str, Any], source: CroissantSource, exclude: Any, fill_missing: bool
+) -> dict[str, Any]:
+    """Apply `exclude` and `fill_missing` to the inputs, which HDF5 data must name."""
+    if not (exclude or fill_missing):
+        return options
+    inputs = [name for name in as_list(options.get("inputs")) if name not in as_list(exclude)]
+    filled = [name for name in inputs if name in source.columns and fill_missing]
+    fills = [fill_for(name, source.column(name).dtype.kind in "UO") for name in filled]
+    return options | {"inputs": inputs, "transforms": [*options.get("transforms", ()), *fills]}

@@ -1,7 +1,8 @@
 """What a Croissant manifest says about the table, the HDF5 fields and the views."""
 
 import logging
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +15,22 @@ from trainrig.io.files import read_json, read_text
 from trainrig.io.tables import Kind
 
 MANIFEST_NAME = "metadata.json"
-_KINDS: dict[object, Kind] = {int: "integer", float: "number", bool: "boolean"}
+_KINDS: dict[str, Kind] = {
+    r"U?Int(eger|\d+)": "integer",
+    r"Float\d*|Number": "number",
+    "Boolean": "boolean",
+    "Date|DateTime|Time": "date",
+    "Text|URL": "text",
+}
+
+
+def has_type(node: Any, pattern: str) -> bool:
+    """Whether the last part of one of a field's or record set's `dataType`s matches `pattern`."""
+    return any(re.search(f"[/:#]({pattern})$", str(type)) for type in node.data_types or ())
+
+
+def kind_of(field: Any) -> Kind | None:
+    return next((kind for pattern, kind in _KINDS.items() if has_type(field, pattern)), None)
 
 
 def read_manifest(path: Path) -> "Manifest":
@@ -24,14 +40,22 @@ def read_manifest(path: Path) -> "Manifest":
 
 @lru_cache(maxsize=8)
 def _digested(path: Path, text: str) -> "Manifest":
-    return Manifest.of(load_dataset(path))
+    content = read_json(path, DataError)
+    if isinstance(context := content.get("@context"), dict):
+        # JSON-LD drops a term that the context lacks, and the usual one lacks these.
+        terms = ["excludes", "isArray", "arrayShape", "readLines", "unArchive"]
+        terms += ["containedIn"] if "croissant/1.1" in str(content.get("conformsTo")) else []
+        content["@context"] = {t: f"http://mlcommons.org/croissant/{t}" for t in terms} | context
+    return Manifest.of(load_dataset(content, path=path))
 
 
-def load_dataset(manifest: Path | dict[str, Any], dataset_class: type | None = None) -> Any:
-    """A file or its content as an `mlcroissant.Dataset`, validated and without going online."""
+def load_dataset(
+    manifest: Path | dict[str, Any], dataset_class: type | None = None, path: object = None
+) -> Any:
+    """Return a file or its content as an `mlcroissant.Dataset`, without going online."""
     import mlcroissant
 
-    path = manifest if isinstance(manifest, Path) else "The changed manifest"
+    path = path or (manifest if isinstance(manifest, Path) else "The changed manifest")
     content = read_json(manifest, DataError) if isinstance(manifest, Path) else manifest
     if _has_remote_context(content):
         raise DataError(f"{path} takes its @context from the network. Write it into the file.")
@@ -61,6 +85,8 @@ class Manifest:
     declared: dict[str, ViewField]
     """Columns and HDF5 datasets, each by its bare name and by its full @id."""
     views: dict[str, View]
+    metadata: Any = None
+    """As mlcroissant has it."""
 
     @classmethod
     def of(cls, dataset: Any) -> Self:
@@ -73,22 +99,24 @@ class Manifest:
         columns = [f for f in columns if f.source.file_object == columns[0].source.file_object]
         by_id = {f.uuid: ViewField(column=f.source.extract.column) for f in columns}
         by_id |= {
-            f.uuid: ViewField(path=f.source.transforms[0].regex)
+            f.uuid: _by_regex(f)
             for f in sourced
             if f.source.file_set and f.source.transforms and f.source.transforms[0].regex
         }
         keys = [key for record_set in metadata.record_sets for key in record_set.key or ()]
         return cls(
+            metadata=metadata,
             version=str(metadata.version or ""),
             table=_local_path(files[columns[0].source.file_object], True) if columns else None,
             id_column=next((f.source.extract.column for f in columns if f.uuid in keys), None),
-            kinds={f.source.extract.column: _KINDS.get(f.data_type, "text") for f in columns},
+            kinds={f.source.extract.column: kind_of(f) or "text" for f in columns},
             archives=[
                 path
                 for file in files.values()
                 if (path := _local_path(file, False)) and path.lower().endswith(".zip")
             ],
-            declared={f.name: by_id[f.uuid] for f in sourced if f.uuid in by_id} | by_id,
+            declared={f.name.rpartition("/")[2]: by_id[f.uuid] for f in sourced if f.uuid in by_id}
+            | by_id,
             views={
                 record_set.uuid: {f.name: _view_field(f, by_id) for f in record_set.fields}
                 for record_set in metadata.record_sets
@@ -104,12 +132,20 @@ class Manifest:
         return self.views[name]
 
 
+def _by_regex(field: Any) -> ViewField:
+    """On a file's content the regex is the path of an HDF5 dataset. On its name it is a regex."""
+    regex, of = field.source.transforms[0].regex, field.source.extract.file_property
+    if getattr(of, "name", "") in ("filename", "fullpath", "filepath"):
+        return ViewField(file_name=regex, number=kind_of(field) in ("integer", "number"))
+    return ViewField(path=regex)
+
+
 def _view_field(field: Any, by_id: dict[str, ViewField]) -> ViewField:
     base = by_id[field.source.field]
     json_path = field.source.transforms[0].json_path if field.source.transforms else None
-    if json_path and base.column:
+    if json_path and not base.path:
         raise DataError(f"The manifest's field '{field.uuid}' slices a column.")
-    return ViewField(base.path, base.column, from_json_path(json_path, f"Field '{field.uuid}'"))
+    return replace(base, index=from_json_path(json_path, f"Field '{field.uuid}'"))
 
 
 def _local_path(file: Any, or_name: bool) -> str | None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache, cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import h5py
@@ -12,9 +12,10 @@ import numpy as np
 from trainrig.data import Field, Record, Source
 from trainrig.data.field import TEXT
 from trainrig.datasets.croissant import hdf5
+from trainrig.datasets.croissant.hdf5_types import is_plain
 from trainrig.datasets.croissant.manifest import Manifest
 from trainrig.datasets.croissant.members import Members, find_members, visible_files
-from trainrig.datasets.croissant.view import View
+from trainrig.datasets.croissant.view import View, ViewField, first_group
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.formatting import listed, suggestion
 from trainrig.io.files import stamp_of
@@ -59,8 +60,9 @@ class CroissantSource(Source):
         columns = self.table.columns if self.table else {}
         # The view's names come before the table's.
         self.columns = {name: values for name, values in columns.items() if name not in view} | {
-            name: columns[part.column] for name, part in view.items() if part.column in columns
+            name: columns[str(part.column)] for name, part in view.items() if part.column in columns
         }
+        self.columns |= {n: self._from_names(part) for n, part in view.items() if part.file_name}
 
     @cached_property
     def fields(self) -> dict[str, Field]:  # type: ignore[override]
@@ -160,6 +162,17 @@ class CroissantSource(Source):
     def describe(self, name: str, dataset: h5py.Dataset) -> Field:
         return hdf5.describe(name, dataset, self.view[name])
 
+    def _from_names(self, part: ViewField) -> np.ndarray:
+        """Return what a regex finds in each file's name. A record without a file has nothing."""
+        names = [PurePosixPath(self.members[index].name).name for index in range(len(self))]
+        found = np.array([name and first_group(str(part.file_name), name) for name in names])
+        try:
+            return np.where(found == "", "nan", found).astype(float) if part.number else found
+        except ValueError as error:
+            raise DataError(
+                f"'{part.file_name}' finds no number in a file's name: {error}."
+            ) from None
+
     def _descriptions(self, file: h5py.File, name: str) -> list[Field]:
         try:
             return [self.describe(name, hdf5.find_dataset(file, self.view[name].path or ""))]
@@ -169,7 +182,10 @@ class CroissantSource(Source):
     def _read_field(self, file: h5py.File, name: str) -> np.ndarray:
         part, field = self.view[name], self.fields[name]
         dataset = hdf5.find_dataset(file, part.path or "")
-        values = hdf5.read_values(dataset, part)
+        if is_plain(dataset.dtype):
+            values = hdf5.read_values(dataset, part)
+        else:
+            values = hdf5.read_real(dataset, part)[0]
         if (values.dtype.kind in "SO") != (field.dtype == TEXT):
             raise DamagedRecordError(f"'{part.path}' holds {values.dtype}, not {field.dtype}.")
         if field.dtype == TEXT:

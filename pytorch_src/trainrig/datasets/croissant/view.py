@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt, StrictInt
@@ -33,13 +33,21 @@ class ViewField:
     column: str | None = None
     index: Index = None
     grid: Grid | None = None
+    file_name: str | None = None
+    """A regex whose group, in the name of a record's file, is the value."""
+    number: bool = False
 
     def to_config(self) -> dict[str, Any]:
         """The form that `view_from_config` takes, and that needs no manifest."""
-        config = {"path": self.path, "column": self.column, "index": to_json_path(self.index)}
+        config: dict[str, Any] = {
+            "path": self.path,
+            "column": self.column,
+            "index": to_json_path(self.index),
+        }
+        config |= {"file_name": self.file_name, "number": self.number or None}
         config |= asdict(self.grid) if self.grid else {}
         if self.grid and self.grid.window:
-            config["window"] = [list(span) for span in self.grid.window]  # type: ignore[assignment]
+            config["window"] = [list(span) for span in self.grid.window]
         return {key: value for key, value in config.items() if value is not None}
 
 
@@ -50,6 +58,8 @@ class _Entry(Settings):
     field: str | None = None
     path: str | None = None
     column: str | None = None
+    file_name: str | None = None
+    number: bool = False
     index: StrictInt | list[StrictInt] | str | None = None
     window: tuple[Span, Span] | None = None
     stride: PositiveInt | None = None
@@ -72,21 +82,35 @@ def view_from_config(entries: Mapping[str, Any], declared: Mapping[str, ViewFiel
         elif isinstance(written, list | tuple) and len(written) == 2:
             written = {"field": written[0], "index": written[1]}
         entry = _Entry.parse(written, key)
-        if [entry.field, entry.path, entry.column].count(None) != 2:
-            raise ConfigError("give one of field, path and column.", key)
+        if [entry.field, entry.path, entry.column, entry.file_name].count(None) != 3:
+            raise ConfigError("give one of field, path, column and file_name.", key)
         if entry.field is not None and entry.field not in declared:
             advice = suggestion(entry.field, declared)
             raise ConfigError(f"the manifest has no field '{entry.field}'. {advice}", key)
-        base = declared[entry.field] if entry.field else ViewField(entry.path, entry.column)
+        own = ViewField(entry.path, entry.column, file_name=entry.file_name, number=entry.number)
+        base = declared[entry.field] if entry.field else own
         index = from_json_path(entry.index, key) if isinstance(entry.index, str) else entry.index
         grid = Grid(entry.window, entry.stride or 1, entry.width)
         has_grid = bool(entry.window or entry.stride or entry.width)
         if index == [] or (has_grid and index is not None):
             raise ConfigError("an index cannot be empty, nor go with a window or stride.", key)
-        if base.column and (has_grid or index is not None):
+        if not base.path and (has_grid or index is not None):
             raise ConfigError("a column cannot be sliced.", key)
-        view[name] = ViewField(base.path, base.column, index, grid if has_grid else None)
+        view[name] = replace(base, index=index, grid=grid if has_grid else None)
     return view
+
+
+def regex_of(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise DataError(f"The regex '{pattern}' is broken: {error}.") from error
+
+
+def first_group(regex: str, text: str) -> str:
+    """Return the first group that matched. Text that does not match stays, as in mlcroissant."""
+    match = regex_of(regex).search(text)
+    return next(filter(None, match.groups()), match[0]) if match else text
 
 
 def from_json_path(text: str | None, owner: str) -> Index:

@@ -1,7 +1,5 @@
 """The loader for those who would write no Python."""
 
-import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,19 +7,19 @@ import numpy as np
 
 from trainrig.data import Loader
 from trainrig.data.location import DATA_DIR_KEY
-from trainrig.data.options import ARGS, LoaderOptions, as_list
-from trainrig.data.recipe import Recipe
-from trainrig.data.splits import all_indices
+from trainrig.data.options import ARGS, as_list
+from trainrig.datasets.table.columns import (
+    open_columns,
+    settled_args,
+    splitting_columns,
+    warn_of_filled_cells,
+)
 from trainrig.datasets.table.source import TableSource
 from trainrig.errors import ConfigError
-from trainrig.formatting import listed, suggestion
+from trainrig.formatting import listed
 from trainrig.io.files import absolute
-from trainrig.io.tables import Kind, ReadOptions, Table, is_table, open_table
+from trainrig.io.tables import Kind, ReadOptions, is_table, open_table
 from trainrig.terminal import log
-from trainrig.transforms.filling import fill_for
-
-_SAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)*|\.\.\.1")
-"""What pandas and R call the row numbers of a file that they have saved and read again."""
 
 
 class TableDataLoader(Loader):
@@ -52,7 +50,7 @@ class TableDataLoader(Loader):
         **options: Any,
     ) -> None:
         given, excluded = self.Options.parse(options, ARGS), as_list(exclude)
-        splitting = _splitting_columns(given)
+        splitting = splitting_columns(given)
         named = [*given.input_names, *given.target_names, *(columns or ()), *excluded, *splitting]
         table = open_table(
             _find_table(data_dir),
@@ -61,62 +59,24 @@ class TableDataLoader(Loader):
             None if id_column else named,
             options=ReadOptions.of(missing_values, date_format, sheet, table_rules),
         )
-        if unknown := sorted(set(excluded) - set(table.names)):
-            advice = suggestion(unknown[0], table.names)
-            raise ConfigError(f"there is no column '{unknown[0]}'. {advice}", f"{ARGS}.exclude")
-        inputs = given.input_names
-        if given.target_names and (given.inputs is None or (table_rules == 1 and not inputs)):
-            inputs = _default_inputs(table, given)
-        options["inputs"] = inputs = [name for name in inputs if name not in excluded]
-
-        used = Recipe(inputs, given.target_names, given.transforms).needs(
-            [*inputs, *given.target_names]
-        )
-        uses_all = not used or callable(given.where)
-        source = TableSource(table, table.names if uses_all else [*used, *splitting, "split"])
-        if fill_missing:
-            filled = [name for name in inputs if name in source.columns]
-            fills = [fill_for(name, source.column(name).dtype.kind in "UO") for name in filled]
-            options["transforms"] = [*given.transforms, *fills]
+        source, options = open_columns(table, options, exclude, fill_missing)
         super().__init__(source, **options)
 
     def default_names(self) -> list[str]:
         return list(self.source.table.names)
 
     def args_for_other_data(self) -> dict[str, Any]:
-        table, where = self.source.table, self.options.where
-        names = [*self.records.raw, *self.records.carried]
-        names += where if isinstance(where, Mapping) else []
-        return {"inputs": self.options.input_names, "columns": table.kinds_of(names)}
+        return settled_args(self, self.source.table)
 
     def warn_of_traps(self) -> None:
         keys = self.source.table.keys
         is_text = keys.dtype.kind == "U" and len(keys) > 1
         if is_text and not keys[-1].isdigit() and np.char.isdigit(keys[:-1]).all():
             log.warning(f"The last row's id is '{keys[-1]}'. If it is a row of totals, remove it.")
-        # Empty cells that are no damage have been filled, by `fill_missing` or a transform.
-        used, recipe = all_indices(self.splits), self.records.recipe
-        if filled := self.source.empty_cells(recipe.needs(recipe.inputs), used):
-            log.warning(f"Empty cells were filled in: {filled}.")
+        warn_of_filled_cells(self, self.source)
 
     def warn_at_inference(self) -> None:
         self.warn_of_traps()
-
-
-def _splitting_columns(options: LoaderOptions) -> list[str]:
-    """The columns by which records are filtered and split."""
-    names = [options.split_by, options.split_in_order, options.stratify]
-    names += options.where if isinstance(options.where, Mapping) else []
-    return [name for name in names if isinstance(name, str) and name != "auto"]
-
-
-def _default_inputs(table: Table, options: LoaderOptions) -> list[str]:
-    others = {*options.target_names, table.id_column, "split"}
-    others |= {options.split_by, options.split_in_order}
-    if table.options.version > 1 and (saved := list(filter(_SAVED_INDEX.fullmatch, table.names))):
-        table.load(saved)
-        others |= {name for name in saved if table.kinds[name] == "integer"}
-    return [name for name in table.names if name not in others]
 
 
 def _find_table(data_dir: str | Path | None) -> Path:
