@@ -1,5 +1,5 @@
 # @package _global_
-# Any Croissant-described HDF5 data; set data_dir, view, inputs and target
+# A Croissant record set, or HDF5 files with a table; set data_dir, inputs and target
 # model=auto gives better scores than this preset's small perceptron.
 name: croissant
 data_loader:
