@@ -1,0 +1,33 @@
+# The tests on other versions, each in an environment of its own under ENVIRONMENTS. Python and
+# PyTorch come from conda-forge, through micromamba: PyPI's PyTorch brings gigabytes of CUDA.
+ENVIRONMENTS ?= .venv-versions
+LOWEST_TORCH ?= 2.11
+TESTS ?= --numprocesses 2 --dist loadscope
+EXTRAS := atomic,bids,export,nps,serve,shards,table,tensorboard,tune,dev
+
+.PHONY: test-lowest
+.PRECIOUS: $(ENVIRONMENTS)/%/.installed
+
+conda_environment = micromamba create --yes --quiet --prefix $(abspath $(@D)) \
+	--override-channels --channel conda-forge pip
+pip_install = $(@D)/bin/python -m pip install --quiet --no-compile --editable '.[$(EXTRAS)]'
+
+# test-python-3.12 and test-python-3.13 take the newest version of every package.
+$(ENVIRONMENTS)/%/.installed:
+	$(conda_environment) python=$* 'pytorch=*=cpu*'
+	$(pip_install)
+	touch $@
+
+# Each `name>=version` of pyproject.toml becomes `name==version`.
+$(ENVIRONMENTS)/lowest/.installed:
+	$(conda_environment) python=3.11 'pytorch=$(LOWEST_TORCH)=cpu*'
+	grep -oE '"[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed -e 's/"//; s/>=/==/; /^torch==/d' \
+		> $(@D)/lowest.txt
+	$(pip_install) --constraint $(@D)/lowest.txt
+	touch $@
+
+test-python-%: $(ENVIRONMENTS)/%/.installed
+	$(<D)/bin/python -m pip install --quiet --no-deps --editable .
+	$(<D)/bin/python -m pytest -m 'not slow' $(TESTS)
+
+test-lowest: test-python-lowest
