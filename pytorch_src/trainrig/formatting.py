@@ -1,7 +1,8 @@
 """Pieces of wording that messages share."""
 
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -16,9 +17,10 @@ def counted(number: int, noun: str) -> str:
 
 def listed(items: Iterable[object], most: int = 20) -> str:
     """`a, b, c and 12 more`."""
-    words = [one_line(str(item)) for item in items]
-    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
-    return ", ".join(words[:most]) + rest if words else "none"
+    items = items if isinstance(items, Collection) else list(items)
+    words = [one_line(str(item)) for item in itertools.islice(items, most)]
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(words) + rest if words else "none"
 
 
 def suggestion(name: object, valid: Iterable[object]) -> str:

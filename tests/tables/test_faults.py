@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import trainrig
-from support import infer, read_json, read_rows, run, shared_data, train, write_rows
+from support import infer, read_json, read_rows, run, shared_data, train, weights, write_rows
 from trainrig import ConfigError, DataError
 from trainrig.datasets.table import TableDataLoader
 
@@ -215,3 +215,13 @@ def test_a_row_has_one_digest_in_any_format_and_a_change_is_named():
     frame.astype({"x": float}).to_parquet("t.parquet")
     moved = infer(trained, "data_loader.args.data_dir=t.parquet", "split=all", "report=false")
     assert "Changed since the run: 2 records (3, 5)." in read_json(moved / "run.json")["warnings"]
+
+
+def test_a_split_scaled_in_pieces_gives_the_weights_of_one_scaled_batch_by_batch():
+    rows = np.arange(40_000)
+    sites, labels = np.array(["a", "bb", "ccc"])[rows % 3], np.where(rows % 5, "ok", "faulty")
+    pq.write_table(pa.table({"x": np.sin(rows), "site": sites, "y": labels}), "t.parquet")
+    args = "data_loader.args={data_dir:t.parquet,target:y,batch_size:8192}"
+    settings = [*TABLE, args, "task=classification", "trainer.epochs=1"]
+    first, second = (train(*settings, f"trainer.resident_gb={gb}", to=f"gb{gb}") for gb in (0, 1))
+    assert weights(first) == weights(second)

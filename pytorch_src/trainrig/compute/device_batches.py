@@ -8,8 +8,14 @@ import numpy as np
 import torch
 
 from trainrig.data import Batch, FieldBatch, Loader
+from trainrig.data.batch import collate_fields
+from trainrig.data.plan import in_batches
+from trainrig.data.records import Records
 from trainrig.models.fitted import FittedModel
 from trainrig.predictor import Predictor
+
+RECORDS_AT_ONCE = 2**15
+"""Scaling a large table in one piece would need room for it several times over."""
 
 
 class DeviceBatches:
@@ -23,16 +29,14 @@ class DeviceBatches:
         self.loader, self.device = loader, predictor.device
         self._resident: dict[str, Any] | None = None
         if _resident_bytes(loader, predictor) <= resident_gb * 1e9:
-            whole = next(loader.batches([loader.indices])).to(self.device)
-            assert isinstance(whole, FieldBatch)
-            self._resident = dict(whole.items()) | predictor.in_advance(whole)
+            self._resident = _scaled_once(loader, predictor)
             self._row = np.full(len(loader.source), -1)
             self._row[loader.indices] = np.arange(len(loader.indices))
 
     def batches(self, plan: Sequence[np.ndarray]) -> Iterator[Batch]:
         if self._resident is not None:
-            ids = self.loader.source.ids
-            return (_Rows(self._resident, ids, at, self._row[at], self.device) for at in plan)
+            records = self.loader.records
+            return (_Rows(self._resident, records, at, self._row[at], self.device) for at in plan)
         batches = self.loader.batches(plan)
         return _copied_ahead(batches, self.device) if self.device.type == "cuda" else batches
 
@@ -43,24 +47,27 @@ class _Rows:
     def __init__(
         self,
         whole: dict[str, Any],
-        all_ids: np.ndarray,
+        records: Records,
         indices: np.ndarray,
         rows: np.ndarray,
         device: torch.device,
     ) -> None:
-        self._whole, self._all_ids, self._indices, self._rows = whole, all_ids, indices, rows
+        self._whole, self._records, self._indices, self._rows = whole, records, indices, rows
         self._rows_on_device = torch.from_numpy(rows).to(device)
         self._found: dict[str, Any] = {}
 
     @property
     def ids(self) -> Sequence[int | str]:
-        return self._all_ids[self._indices].tolist()
+        return self._records.source.ids[self._indices].tolist()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._whole
+        return name in self._whole or name in self._records.columns
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._found:
+        if name not in self._found and name not in self._whole:
+            batch = collate_fields((), {name: self._records.columns[name][self._indices]})
+            self._found[name] = batch.to(self._rows_on_device.device)[name]
+        elif name not in self._found:
             values = self._whole[name]
             self._found[name] = (
                 values[self._rows]
@@ -71,6 +78,28 @@ class _Rows:
 
     def to(self, device: Any, non_blocking: bool = False) -> "_Rows":
         return self
+
+
+def _scaled_once(loader: Loader, predictor: Predictor) -> dict[str, Any]:
+    """Return the split as one batch, less the raw input columns, which the table still holds."""
+    left_out = loader.records.columns.keys() & set(predictor.recipe.inputs)
+    whole: dict[str, Any] = {}
+    plan, start = in_batches(loader.indices, RECORDS_AT_ONCE), 0
+    for batch in loader.batches(plan):
+        batch = batch.to(predictor.device)
+        assert isinstance(batch, FieldBatch)
+        part = {n: v for n, v in batch.items() if n not in left_out} | predictor.in_advance(batch)
+        if len(plan) == 1:
+            return part
+        for name, values in part.items():
+            if isinstance(values, np.ndarray):  # Text, whose width may grow.
+                whole[name] = np.concatenate([whole.get(name, values[:0]), values])
+                continue
+            if not start:
+                whole[name] = values.new_empty((len(loader.indices), *values.shape[1:]))
+            whole[name][start : start + len(values)] = values
+        start += len(batch.ids)
+    return whole
 
 
 def _resident_bytes(loader: Loader, predictor: Predictor) -> float:

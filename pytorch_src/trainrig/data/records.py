@@ -86,7 +86,7 @@ class Records:
 
         self.carried: set[str] = set()
         self.damage: dict[int, str] = {}
-        for index in np.intersect1d(indices, np.array(list(source.damaged), int)).tolist():
+        for index in indices[np.isin(indices, np.array(list(source.damaged), int))].tolist():
             self._note_damage(index, f"{source.locate(index)}: {source.damaged[index]}")
         self._check_columns(indices, optional)
         to_read = indices.tolist() if self._stored else []

@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -114,10 +115,16 @@ def write_text(path: Path, text: str) -> None:
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]], delimiter: str = ",") -> None:
     """Write rows that end in a line feed. A cell with any kind of line break is quoted."""
+    lines: list[str] = []
+    # Before Python 3.13, csv quotes a carriage return only if lines end in one.
+    writer, rows = csv.writer(SimpleNamespace(write=lines.append), delimiter=delimiter), iter(rows)
     with atomic_file(path) as file:
-        # Before Python 3.13, csv quotes a carriage return only if lines end in one.
-        lines = SimpleNamespace(write=lambda line: file.write(f"{line[:-2]}\n".encode()))
-        csv.writer(lines, delimiter=delimiter).writerows(rows)
+        while True:
+            writer.writerows(itertools.islice(rows, 10_000))
+            if not lines:
+                break
+            file.write("".join([f"{line[:-2]}\n" for line in lines]).encode())
+            lines.clear()
 
 
 def write_json(path: Path, content: object) -> None:

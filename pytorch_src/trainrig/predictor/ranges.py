@@ -69,6 +69,14 @@ class RangeWatch:
         described, trained = self.fields[name], self.ranges[name]
         unit, channel_name = described.unit_of(channel), described.channel_names[channel]
         what = f"'{name}'" if channel_name == name else f"'{name}', channel '{channel_name}',"
+        if described.is_date:
+            seconds = [found[0][1], trained["low"][channel], trained["high"][channel]]
+            reached, first, last = np.array(seconds).astype("datetime64[s]")
+            return (
+                f"{what} lies far outside the training period in {counted(len(found), 'record')} "
+                f"({listed((id for id, _ in found), 5)}): it reaches {reached}, against {first} "
+                f"to {last} in training."
+            )
         return (
             f"{what} lies far outside the training range in {counted(len(found), 'record')} "
             f"({listed((id for id, _ in found), 5)}): it reaches {found[0][1]:g}, against "

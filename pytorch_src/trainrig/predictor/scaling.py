@@ -190,15 +190,8 @@ class Scaling(nn.Module):
         categories = self.categories(field.name)
         if categories is None:
             return scaled[:, None]
-        if isinstance(self.by_name[field.name], OpenCategoryScaler):
-            return (scaled[:, None] == torch.arange(len(categories), device=scaled.device)).float()
-        try:
-            return nn.functional.one_hot(scaled.cpu(), len(categories)).to(
-                scaled.device, torch.float32
-            )
-        except RuntimeError:
-            self.refuse_unseen(field.name, to_numpy(batch[field.name]), batch.ids)
-            raise
+        self._require_seen(field, scaled, batch)
+        return (scaled[:, None] == torch.arange(len(categories), device=scaled.device)).float()
 
 
 def _channels_first(field: Field, scaled: Tensor) -> Tensor:
