@@ -22,7 +22,7 @@ SHARED_DATA = ROOT.parent / "shared" / "data"
 # A command's process is forked from a server that has imported these, which saves seconds each.
 PRELOADED = ["torch._dynamo", "mlcroissant", "trainrig.cli.sweep", "trainrig.training.job"]
 PRELOADED += ["trainrig.inference.job", "trainrig.report.reports", "torch_geometric.nn", "zarr"]
-PRELOADED += ["sklearn.cluster"]
+PRELOADED += ["sklearn.cluster", "sklearn.ensemble"]
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload([*PRELOADED, "support"])
 

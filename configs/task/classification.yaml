@@ -1,4 +1,5 @@
 # Predict a class
 module: trainrig.tasks
 type: Classification
-args: {}
+args:
+  calibrated: true

@@ -3,3 +3,4 @@ module: trainrig.tasks
 type: Classification
 args:
   class_weights: balanced
+  calibrated: true

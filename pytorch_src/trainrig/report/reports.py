@@ -8,8 +8,10 @@ from trainrig.config.reading import to_yaml
 from trainrig.data import Source
 from trainrig.predictor.evaluation import Evaluation
 from trainrig.report import learning
+from trainrig.report.importance import importance_chart
 from trainrig.report.page import Page
-from trainrig.report.scores import gain, score_table, verdict
+from trainrig.report.scores import contest, gain, score_table, verdict
+from trainrig.report.worst import worst_errors
 from trainrig.runs.folder import REPORT, Folder
 from trainrig.runs.inventory import in_words
 from trainrig.tasks import Chart, Task
@@ -28,20 +30,27 @@ def report_on(
     scores = {split: evaluation.scores() for split, evaluation in evaluations.items()}
     split, shown = next(iter(evaluations.items()))
     is_training, synthetic = record["kind"] == "training", record["data"]["synthetic"]
-    before = record.get("scores_before", {})
+    before, rival = record.get("scores_before", {}), record.get("rival")
 
     def charts() -> list[Chart | Listing]:
         curves = _learning_curves(folder, task, evaluations.get("val")) if is_training else []
         details = task.details(source, shown.ids, shown.outputs)
-        return [*details, *task.charts(shown.ids, shown.outputs), *curves]
+        own = [*details, *task.charts(shown.ids, shown.outputs)]
+        if importance := record.get("importance"):
+            own.append(importance_chart(importance, task.unit_of(importance["metric"])))
+        return [*own, *curves, *worst_errors(task, shown.ids, shown.outputs)]
 
     Page(
         title=f"Training: {record['config']['name']}" if is_training else "Inference",
         lead=verdict(task, split, scores[split], source),
         synthetic=synthetic,
-        findings=[*gain(task, before.get(split, {}), scores[split]), *task.findings(shown.outputs)],
+        findings=[
+            *gain(task, before.get(split, {}), scores[split]),
+            *task.findings(shown.outputs),
+            *contest(task, scores[split], rival),
+        ],
         warnings=warnings,
-        tables={"Scores": score_table(task, scores, before)},
+        tables={"Scores": score_table(task, scores, before, rival)},
         charts=charts,
         facts=_facts(record),
         settings=to_yaml(record["config"]),

@@ -20,11 +20,11 @@ def verdict(task: Task, split: str, scores: Scores, source: Source) -> str:
     if name not in scores["metrics"]:
         return f"Predicted for {records}. The data has no targets to score against."
     sentence = f"{name} {measured(scores['metrics'][name], unit)} on {records}"
-    rivals = {rival: found[name] for rival, found in scores["baselines"].items() if name in found}
-    if not rivals:
+    others = {other: found[name] for other, found in scores["baselines"].items() if name in found}
+    if not others:
         return f"{sentence}."
-    best = (max if name in task.maximised else min)(rivals, key=rivals.__getitem__)
-    return f"{sentence}, against {measured(rivals[best], unit)} for the baseline ({_words(best)})."
+    best = (max if name in task.maximised else min)(others, key=others.__getitem__)
+    return f"{sentence}, against {measured(others[best], unit)} for the baseline ({_words(best)})."
 
 
 def gain(task: Task, before: Mapping[str, float], scores: Scores) -> list[str]:
@@ -36,8 +36,28 @@ def gain(task: Task, before: Mapping[str, float], scores: Scores) -> list[str]:
     return [f"Fine-tuning took {name} from {old} to {new}."]
 
 
-def score_table(task: Task, by_split: Mapping[str, Scores], before: Scores) -> Table:
-    """Return a row each for the model, its state `before` fine-tuning, and each baseline."""
+def contest(task: Task, scores: Scores, rival: Mapping[str, Any] | None) -> list[str]:
+    """Return a sentence on how the scikit-learn `rival` did on the same records, if it ran."""
+    shared = rival["metrics"].keys() & scores["metrics"].keys() if rival else set()
+    common = [metric for metric in (task.score, "roc_auc") if metric in shared]
+    if not (rival and common):
+        return []
+    name, unit = common[0], task.unit_of(common[0])
+    theirs, ours = rival["metrics"][name], scores["metrics"][name]
+    wins = theirs > ours if name in task.maximised else theirs < ours
+    outcome = "beats" if wins else "ties with" if theirs == ours else "is behind"
+    fitted_on, records = rival["fitted_on"], rival["of"]
+    part = f", fitted on {fitted_on:,} of {records:,} records," if fitted_on < records else ""
+    return [
+        f"Rival: scikit-learn's {rival['name']}{part} {outcome} this model, with {name} "
+        f"{measured(theirs, unit)} against {measured(ours, unit)}."
+    ]
+
+
+def score_table(
+    task: Task, by_split: Mapping[str, Scores], before: Scores, rival: Mapping[str, Any] | None
+) -> Table:
+    """Return a row each for the model, its state `before` fine-tuning, `rival` and baselines."""
     columns = [
         (split, metric)
         for split, scores in by_split.items()
@@ -52,6 +72,11 @@ def score_table(task: Task, by_split: Mapping[str, Scores], before: Scores) -> T
     found = {
         split: {"model": scores["metrics"]}
         | ({"before fine-tuning": before[split]} if split in before else {})
+        | (
+            {f"rival: {rival['name']}": rival["metrics"]}
+            if rival and rival["split"] == split
+            else {}
+        )
         | {f"baseline: {_words(name)}": metrics for name, metrics in scores["baselines"].items()}
         for split, scores in by_split.items()
     }

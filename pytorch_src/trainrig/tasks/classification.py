@@ -1,7 +1,6 @@
 """Predicting one of several classes."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -15,41 +14,54 @@ from trainrig.data import Batch, FieldBatch
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.data.field import is_missing
 from trainrig.errors import ConfigError
-from trainrig.formatting import counted, listed, measured, suggestion
-from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task
-from trainrig.tasks.losses import ChosenLoss
+from trainrig.formatting import counted, listed, measured
+from trainrig.tasks.base import Chart, Outputs, Problem, Tally
+from trainrig.tasks.calibration import Share, fit_temperature, softmax
+from trainrig.tasks.head import Head
+from trainrig.tasks.operating_point import OperatingPoint, find_class
 from trainrig.tasks.roc import area_under, roc_auc, roc_curve
 
 MOST_NUMERIC_CLASSES = 1000
 MOST_FRACTIONAL_CLASSES = 20
 MOST_CLASSES = 10_000
 MOST_CURVES = 8
+FEWEST_FOR_RELIABILITY = 100
 LOPSIDED_SHARE = 0.8
+SMALLEST_FLOAT32 = 1e-45
 WEIGHTS_KEY = "task.args.class_weights"
 
 Weight = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 
 
-class Classification(Task):
+class Classification(Head):
     """Cross-entropy, or `loss`, over the classes of the training records.
 
     A record of any other class counts as misclassified, and adds nothing to the loss or to
     ROC AUC. `class_weights` is `balanced`, which gives each class the same share of the loss, or
     maps classes to weights, 1 where not given. With weights, the score is balanced accuracy.
+    `calibrated` divides the logits by a temperature that is fitted on validation records.
+
+    Of two classes, `positive` is by default the rarer. It is predicted where its probability
+    reaches `threshold`, or exceeds that of all but `false_alarm_rate` of the other's records.
     """
 
     score = "accuracy"
-    maximised = ("accuracy", "balanced_accuracy", "roc_auc")
+    maximised = ("accuracy", "balanced_accuracy", "roc_auc", "precision", "recall")
     has_class_targets = True
+    adjustable = ("positive", "threshold", "false_alarm_rate")
 
     def __init__(
         self,
         class_weights: Literal["balanced"] | dict[Any, Weight] | None = None,
         loss: Spec | None = None,
+        calibrated: bool = False,
+        positive: bool | int | float | str | None = None,
+        threshold: Annotated[float, pydantic.Field(ge=0, le=1)] | None = None,
+        false_alarm_rate: Share | None = None,
     ) -> None:
-        super().__init__()
-        self.chosen_loss = ChosenLoss(loss) if loss else None
-        self.class_weights = class_weights
+        super().__init__(loss)
+        self.class_weights, self.calibrated = class_weights, calibrated
+        self.operating_point = OperatingPoint(positive, threshold, false_alarm_rate)
         self._weights: Tensor | None = None
         if class_weights:
             self.score = "balanced_accuracy"
@@ -68,6 +80,10 @@ class Classification(Task):
             raise ConfigError(f"it takes {len(self.classes):,} values. Try task=regression.", key)
         if isinstance(self.class_weights, Mapping):
             self._weights = _named_weights(self.class_weights, self.classes.tolist())
+        self.operating_point.setup(self.classes.tolist(), self.fitted)
+        if self.names_its_targets:
+            self.score = self._named(self.score)
+            self.maximised = tuple(map(self._named, self.maximised))  # type: ignore[misc]
 
     @property
     def out_features(self) -> int:
@@ -87,6 +103,35 @@ class Classification(Task):
         self.fitted |= {"most_frequent": int(counts.argmax()), "class_counts": counts.tolist()}
         if self.class_weights == "balanced":
             self._weights = None
+        self.fitted.pop("temperature", None)
+        self.operating_point.reset()
+
+    def calibrate(
+        self, passes: Mapping[str, Callable[[], Iterable[Outputs]]], sizes: Mapping[str, int]
+    ) -> None:
+        has_validation = "val" in passes
+        wants_temperature = self.calibrated and has_validation
+        wants_tails = len(self.classes) == 2 and (has_validation or self.operating_point.rate)
+        if not (wants_temperature or wants_tails):
+            return
+        split, needed = "val" if has_validation else "train", self._named("target")
+        parts = [
+            (self._probabilities(outputs), self._codes_of(outputs[needed]))
+            for outputs in passes[split]()
+            if outputs.keys() >= {needed, *self._probability_names}
+        ]
+        if not any((codes >= 0).any() for _, codes in parts):
+            return
+        probabilities, codes = map(np.concatenate, zip(*parts, strict=True))
+        probabilities, codes = probabilities[codes >= 0].astype(float), codes[codes >= 0]
+        if wants_temperature:
+            logits = np.log(np.maximum(probabilities, SMALLEST_FLOAT32))
+            weights = self._weights_on(torch.device("cpu"))
+            shares = np.ones(len(codes)) if weights is None else weights.numpy()[codes]
+            self.fitted["temperature"] = temperature = fit_temperature(logits, codes, shares)
+            probabilities = softmax(logits / temperature)
+        if wants_tails:
+            self.operating_point.calibrate(probabilities, codes, split)
 
     def loss(self, output: Tensor, batch: Batch) -> tuple[Tensor, float]:
         self.require_width(output)
@@ -102,61 +147,102 @@ class Classification(Task):
         return total, float(shares.sum())
 
     def decode(self, output: Tensor, batch: Batch) -> Outputs:
-        probabilities = to_numpy(self.graph_outputs(output, batch)["probabilities"])
-        outputs = {"prediction": self.classes[probabilities.argmax(axis=1)]}
+        probabilities = to_numpy(self.graph_outputs(output, batch)[self._named("probabilities")])
+        outputs = self.outputs_from(probabilities, self.operating_point.threshold)
         if self.target.name in batch:
-            outputs["target"] = to_numpy(batch[self.target.name])
-        return outputs | dict(zip(self._probability_names, probabilities.T, strict=True))
+            outputs = _with_second(outputs, self._named("target"), batch[self.target.name])
+        return outputs
 
     def graph_outputs(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
         self.require_width(output)
-        return {"probabilities": output.float().softmax(dim=1)}
+        logits, point = output.float(), self.operating_point
+        if temperature := self.fitted.get("temperature"):
+            logits = logits / temperature
+        probabilities = logits.softmax(dim=1)
+        if (threshold := point.threshold) is None:
+            codes = probabilities.argmax(dim=1)
+        else:
+            codes = (probabilities[:, point.positive] >= threshold).long()
+            codes = codes if point.positive else 1 - codes
+        return {self._named("probabilities"): probabilities, self._named("prediction"): codes}
+
+    def graph_labels(self) -> dict[str, Sequence[Any]]:
+        return {self._named("prediction"): self.classes.tolist()}
+
+    def outputs_from(self, probabilities: np.ndarray, threshold: float | None = None) -> Outputs:
+        """Return the outputs for (records, classes) `probabilities`, without the targets."""
+        if threshold is None:
+            codes = probabilities.argmax(axis=1)
+        else:
+            positive = self.operating_point.positive
+            codes = np.where(probabilities[:, positive] >= threshold, positive, 1 - positive)
+        by_class = dict(zip(self._probability_names, probabilities.T, strict=True))
+        return {self._named("prediction"): self.classes[codes], **by_class}
+
+    def averaged(self, members: Sequence[Head], outputs: Sequence[Outputs]) -> Outputs:
+        """The mean probabilities and threshold. A class that a member never saw gets 0 from it."""
+        means = [sum(own.get(name, 0) for own in outputs) for name in self._probability_names]
+        points = [m.operating_point for m in members if isinstance(m, Classification)]
+        thresholds = [point.threshold for point in points if point.threshold is not None]
+        threshold = float(np.mean(thresholds)) if thresholds else None
+        found = self.outputs_from(np.stack(means, axis=1) / len(outputs), threshold)
+        key = self._named("target")
+        return _with_second(found, key, outputs[0][key]) if key in outputs[0] else found
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
-        codes = to_numpy(self._codes(batch))
-        right = (codes >= 0) & (self.classes[codes] == outputs["prediction"])
+        codes, predicted = to_numpy(self._codes(batch)), outputs[self._named("prediction")]
+        right = (codes >= 0) & (self.classes[codes] == predicted)
         valid = valid_of(self.target, batch)
         labelled = np.ones(len(codes), bool) if valid is None else to_numpy(valid)
         # Classes that training never saw share the first bin.
         bins, size = codes[labelled] + 1, len(self.classes) + 1
         ranked = labelled & (codes >= 0)
-        return {
-            "recall": (np.bincount(bins, right[labelled], size), np.bincount(bins, None, size)),
-            # An exact AUC needs every record's probabilities, and tuples add up by joining.
-            "ranking": ((self._probabilities(outputs)[ranked],), (codes[ranked],)),
-        }
+        recall = np.bincount(bins, right[labelled], size), np.bincount(bins, None, size)
+        # An exact AUC needs every record's probabilities, and tuples add up by joining.
+        ranking = (self._probabilities(outputs)[ranked],), (codes[ranked],)
+        return {self._named("recall"): recall, self._named("ranking"): ranking}
 
     def summarise(self, tally: Tally) -> dict[str, float]:
-        right, seen = tally["recall"]
+        right, seen = tally[self._named("recall")]
         if not seen.any():
             return {}
-        probabilities, codes = map(np.concatenate, tally["ranking"])
+        probabilities, codes = map(np.concatenate, tally[self._named("ranking")])
         areas = [roc_auc(probabilities[:, code], codes == code) for code in self._ranked(codes)]
-        return {
-            "accuracy": float(right.sum() / seen.sum()),
-            "balanced_accuracy": float((right[seen > 0] / seen[seen > 0]).mean()),
-        } | ({"roc_auc": float(np.mean(areas))} if areas else {})
+        metrics = {
+            "accuracy": right.sum() / seen.sum(),
+            "balanced_accuracy": (right[seen > 0] / seen[seen > 0]).mean(),
+            **({"roc_auc": np.mean(areas)} if areas else {}),
+            **self.operating_point.metrics(right[1:], seen[1:]),
+        }
+        return {self._named(name): float(value) for name, value in metrics.items()}
 
     def baselines(self, batch: Batch) -> dict[str, Outputs]:
-        label = self.classes[self.fitted["most_frequent"]]
+        labels = np.full(len(batch.ids), self.classes[self.fitted["most_frequent"]])
         # It is as sure of one record as of another, so it ranks none above the rest.
         tied = dict.fromkeys(self._probability_names, np.zeros(len(batch.ids), bool))
-        return {"most_frequent_class": {"prediction": np.full(len(batch.ids), label), **tied}}
+        return {"most_frequent_class": {self._named("prediction"): labels, **tied}}
+
+    def cautions(self) -> list[str]:
+        return self.operating_point.cautions()
 
     def findings(self, outputs: Outputs) -> list[str]:
-        """Where one class outnumbers the rest, how the rarest one fares."""
-        if "target" not in outputs:
+        """The operating point, or else how the rarest class fares if one outnumbers the rest."""
+        predicted, true = outputs[self._named("prediction")], outputs.get(self._named("target"))
+        codes = None if true is None else self._codes_of(true)
+        if self.operating_point.is_chosen:
+            return [
+                self.operating_point.finding(self.target.name, self._codes_of(predicted), codes)
+            ]
+        if codes is None:
             return []
-        codes = self._codes_of(outputs["target"])
         present, counts = np.unique(codes[codes >= 0], return_counts=True)
         if len(present) < 2 or counts.max() < LOPSIDED_SHARE * counts.sum():
             return []
         common, rare = present[counts.argmax()], present[counts.argmin()]
-        called = (outputs["prediction"] == self.classes[rare]) & (codes >= 0)
+        called = (predicted == self.classes[rare]) & (codes >= 0)
         area = roc_auc(self._probabilities(outputs)[codes >= 0, rare], codes[codes >= 0] == rare)
-        advice = (
-            "" if self.class_weights else f" To favour rare classes, set {WEIGHTS_KEY}=balanced."
-        )
+        is_settled = self.class_weights or self.names_its_targets
+        advice = "" if is_settled else f" To favour rare classes, set {WEIGHTS_KEY}=balanced."
         return [
             f"Accuracy misleads here: {self.target.name} is {self.classes[common]} in "
             f"{counts.max() / counts.sum():.1%} of the records. Of the {counts.min():,} where it "
@@ -165,24 +251,44 @@ class Classification(Task):
             f"{measured(area)}.{advice}"
         ]
 
+    def record_errors(self, outputs: Outputs) -> dict[str, dict[str, np.ndarray]]:
+        if not outputs.keys() >= {self._named("target"), *self._probability_names}:
+            return {}
+        true, predicted = outputs[self._named("target")], outputs[self._named("prediction")]
+        codes = self._codes_of(predicted)
+        is_wrong = (codes != self._codes_of(true)) & ~is_missing(true)
+        sureness = self._probabilities(outputs)[np.arange(len(codes)), codes]
+        columns = {"true": true, "predicted": predicted}
+        return {self.target.name: columns | {"probability": np.where(is_wrong, sureness, np.nan)}}
+
     def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
         from trainrig.tasks import figures
 
-        if "target" not in outputs or is_missing(outputs["target"]).all():
-            return [figures.class_counts(outputs["prediction"], self.target)]
-        charts = [figures.confusion_matrix(outputs["target"], outputs["prediction"], self.target)]
-        codes = self._codes_of(outputs["target"])
+        predicted, true = outputs[self._named("prediction")], outputs.get(self._named("target"))
+        if true is None or is_missing(true).all():
+            return [figures.class_counts(predicted, self.target)]
+        charts = [figures.confusion_matrix(true, predicted, self.target)]
+        codes = self._codes_of(true)
         probabilities, codes = self._probabilities(outputs)[codes >= 0], codes[codes >= 0]
         ranked = sorted(self._ranked(codes), key=np.bincount(codes).__getitem__)
+        if ranked and len(self.classes) == 2:
+            ranked = [self.operating_point.positive]
         curves = []
         for code in sorted(ranked[:MOST_CURVES]):
             curve = roc_curve(probabilities[:, code], codes == code)
             curves.append((self.classes[code], curve / curve[:, -1:], area_under(curve)))
-        return charts + ([figures.roc_curves(curves, len(ranked), self.target)] if curves else [])
+        if curves:
+            charts.append(figures.roc_curves(curves, len(ranked), self.target))
+        if len(codes) >= FEWEST_FOR_RELIABILITY:
+            charts.append(figures.reliability(probabilities, codes, self.target))
+        return charts
+
+    def _named(self, stem: str) -> str:
+        return self._key(stem, self.target)
 
     @property
     def _probability_names(self) -> list[str]:
-        return [f"probability_{label}" for label in self.classes]
+        return [f"{self._named('probability')}_{label}" for label in self.classes]
 
     def _probabilities(self, outputs: Outputs) -> np.ndarray:
         """(records, classes)"""
@@ -209,23 +315,16 @@ class Classification(Task):
         return self.problem.scales.scale(self.target.name, batch)
 
 
+def _with_second(outputs: Outputs, name: str, values: Any) -> Outputs:
+    """Put `values` beside the prediction, where a reader of `predictions.csv` looks for them."""
+    first, *rest = outputs.items()
+    return dict([first, (name, to_numpy(values)), *rest])
+
+
 def _named_weights(given: Mapping[Any, float], classes: Sequence[Any]) -> Tensor:
     weights = torch.ones(len(classes))
     for name, weight in given.items():
-        weights[_find_class(str(name), classes)] = weight
+        weights[find_class(name, classes, WEIGHTS_KEY)] = weight
     if not weights.any():
         raise ConfigError(f"all classes ({listed(classes)}) have the weight 0.", WEIGHTS_KEY)
     return weights
-
-
-def _find_class(name: str, classes: Sequence[Any]) -> int:
-    """A config's keys may have become text on the way, so `true` and `1` both name True."""
-    spellings = [str(label) for label in classes]
-    if name in spellings:
-        return spellings.index(name)
-    if len(alike := [n for n, s in enumerate(spellings) if s.casefold() == name.casefold()]) == 1:
-        return alike[0]
-    with suppress(ValueError):
-        return classes.index(float({"true": "1", "false": "0"}.get(name.casefold(), name)))
-    advice = suggestion(name, spellings)
-    raise ConfigError(f"no training record has the class '{name}'. {advice}", WEIGHTS_KEY)

@@ -117,5 +117,21 @@ def roc_curves(curves: Sequence[tuple[object, np.ndarray, float]], of: int, fiel
     return Chart("ROC curve" if of == 1 else "ROC curves", caption, figure)
 
 
+def reliability(probabilities: np.ndarray, codes: np.ndarray, field: Field) -> Chart:
+    """How often the likeliest class is the true one, against the probability that it was given."""
+    sureness, right = probabilities.max(axis=1), probabilities.argmax(axis=1) == codes
+    groups = np.array_split(np.argsort(sureness, kind="stable"), min(10, len(codes) // 25))
+    claimed, reached = ([values[group].mean() for group in groups] for values in (sureness, right))
+    figure, axes = new_axes()
+    axes.axline((1, 1), slope=1, color=GREY, lw=1, ls="--")
+    axes.plot(claimed, reached, marker="o", color=BLUE)
+    axes.set(xlabel=f"probability of the likeliest {field.name}", ylabel="share that is right")
+    caption = (
+        f"Each point stands for about {len(groups[0]):,} records. Below the dashed line, the model "
+        "is too sure."
+    )
+    return Chart("Calibration", caption, figure)
+
+
 def _ticks(labels: np.ndarray) -> list[str]:
     return [str(label)[:30] for label in labels]

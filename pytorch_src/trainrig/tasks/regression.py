@@ -1,8 +1,8 @@
 """Predicting numbers: scalars or arrays, one target or several."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,34 +14,45 @@ from trainrig.data import Batch, Field
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed, measured
-from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task
-from trainrig.tasks.losses import ChosenLoss
+from trainrig.tasks.base import Chart, Outputs, Problem, Tally
+from trainrig.tasks.calibration import NOT_CALIBRATED, Share, bound, doubts, tail_of
+from trainrig.tasks.head import Head
 from trainrig.terminal import log
 
 FEW_VALUES = 10
+MOST_TARGETS_CALIBRATED_UNASKED = 8
+METRICS = ("mae", "rmse", "coverage", "interval_width")
+PREDICTED = ("prediction", "prediction_low", "prediction_high")
 
 
-class Regression(Task):
+class Regression(Head):
     """Squared error, or `loss`, on the scaled targets. Metrics are in the data's units.
 
     With several targets, outputs and metrics carry each one's name, as in `mae_width`; plain
-    `mae` is that of the first.
+    `mae` is that of the first. `coverage` adds `prediction_low` and `prediction_high`: a conformal
+    interval that holds that share of the targets, from the errors on validation records.
     """
 
     score = "mae"
+    adjustable: ClassVar[Sequence[str]] = ("coverage",)
 
-    def __init__(self, loss: Spec | None = None) -> None:
-        super().__init__()
-        self.chosen_loss = ChosenLoss(loss) if loss else None
+    def __init__(self, loss: Spec | None = None, coverage: Share | None = None) -> None:
+        super().__init__(loss)
+        self.coverage = coverage
 
     def setup(self, problem: Problem) -> None:
         super().setup(problem)
         self.targets = problem.targets
+        if self.names_its_targets:
+            self.score = self._key("mae", self.targets[0])
+        self._is_one_of_several = self.names_its_targets
+        self.names_its_targets |= len(self.targets) > 1
         for target in self.targets:
             self.require_fixed_size(target)
             if problem.scales.categories(target.name) is not None:
                 raise ConfigError(
-                    f"'{target.name}' holds categories. Try task=classification.",
+                    f"'{target.name}' holds categories. Try task="
+                    f"{'multi' if len(self.targets) > 1 else 'classification'}.",
                     "data_loader.args.target",
                 )
         self.shapes = [tuple(size or 0 for size in target.shape) for target in self.targets]
@@ -65,11 +76,33 @@ class Regression(Task):
             totals += np.nansum(values, axis=0, dtype=float)
             counts += (~np.isnan(values)).sum(axis=0)
         self.mean = torch.from_numpy(totals / np.maximum(counts, 1))
+        self.fitted["error_tails"] = {}
         if 0 < len(labels) <= min(FEW_VALUES, counts[0] / 4):
-            log.warning(
-                f"'{self.targets[0].name}' takes only {counted(len(labels), 'whole value')}. If "
-                "those are classes, set task=classification."
+            name = self.targets[0].name
+            advice = (
+                f"task.args.classes=[{name}]" if self.names_its_targets else "task=classification"
             )
+            log.warning(
+                f"'{name}' takes only {counted(len(labels), 'whole value')}. If those are "
+                f"classes, set {advice}."
+            )
+
+    def calibrate(
+        self, passes: Mapping[str, Callable[[], Iterable[Outputs]]], sizes: Mapping[str, int]
+    ) -> None:
+        """Keep the sizes of the errors. For a few scalars that is cheap, so it is done unasked."""
+        is_cheap = "val" in passes and self.out_features <= MOST_TARGETS_CALIBRATED_UNASKED
+        if not (self.coverage or is_cheap):
+            return
+        split = "val" if "val" in passes else "train"
+        errors: dict[str, list[np.ndarray]] = {}
+        for outputs in passes[split]():
+            for target in self.targets:
+                if (found := self._errors(outputs, target)) is not None:
+                    errors.setdefault(target.name, []).append(np.abs(found).ravel())
+        tails = {name: tail_of(np.concatenate(parts)) for name, parts in errors.items()}
+        self.fitted["error_tails"] = {name: tail for name, tail in tails.items() if tail["count"]}
+        self.fitted["calibrated_on"] = split
 
     def loss(self, output: Tensor, batch: Batch) -> tuple[Tensor, float]:
         totals, count = [], 0.0
@@ -89,30 +122,61 @@ class Regression(Task):
     def decode(self, output: Tensor, batch: Batch) -> Outputs:
         predicted, outputs = self.graph_outputs(output, batch), {}
         for target in self.targets:
-            key = self._key("prediction", target)
-            outputs[key] = to_numpy(predicted[key])
+            for stem in PREDICTED:
+                if (key := self._key(stem, target)) in predicted:
+                    outputs[key] = to_numpy(predicted[key])
             if target.name in batch:
                 outputs[self._key("target", target)] = self.measured(target, batch)
         return outputs
 
     def graph_outputs(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return {
-            self._key("prediction", target): self.problem.scales.unscale(target.name, scaled)
-            for target, scaled in zip(self.targets, self._split(output), strict=True)
-        }
+        outputs = {}
+        for target, scaled in zip(self.targets, self._split(output), strict=True):
+            predicted = self.problem.scales.unscale(target.name, scaled)
+            outputs[self._key("prediction", target)] = predicted
+            if self.coverage and (tail := self._error_tails.get(target.name)):
+                margin = bound(tail, 1 - self.coverage)
+                outputs[self._key("prediction_low", target)] = predicted - margin
+                outputs[self._key("prediction_high", target)] = predicted + margin
+        return outputs
+
+    def averaged(self, members: Sequence[Head], outputs: Sequence[Outputs]) -> Outputs:
+        """The means of the predictions and of their bounds, and the members' spread."""
+        found = {}
+        for target in self.targets:
+            for stem in PREDICTED:
+                key = self._key(stem, target)
+                if all(key in own for own in outputs):
+                    found[key] = np.mean([own[key] for own in outputs], axis=0)
+            each = [own[self._key("prediction", target)] for own in outputs]
+            found[self._key("prediction_std", target)] = np.std(each, axis=0)
+            if (key := self._key("target", target)) in outputs[0]:
+                found[key] = outputs[0][key]
+        return found
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         tally: Tally = {}
         for target in self.targets:
-            errors = outputs[self._key("prediction", target)] - self.measured(target, batch)
-            if (valid := valid_of(target, batch)) is not None:
-                errors = errors[np.broadcast_to(to_numpy(valid), errors.shape)]
-            for metric, operation in (("mae", np.abs), ("rmse", np.square)):
-                total = operation(errors, out=errors).sum()
+            true, valid = self.measured(target, batch), valid_of(target, batch)
+            errors = outputs[self._key("prediction", target)] - true
+            kept = ... if valid is None else np.broadcast_to(to_numpy(valid), errors.shape)
+            errors = errors[kept]
+            totals = {"mae": np.abs(errors, out=errors).sum()}
+            totals["rmse"] = np.square(errors, out=errors).sum()
+            if self.coverage and self._key("prediction_low", target) in outputs:
+                low, high = (outputs[self._key(stem, target)] for stem in PREDICTED[1:])
+                totals["coverage"] = ((low <= true) & (true <= high)).sum()
+                totals["interval_width"] = (high - low)[kept].sum()
+            for metric, total in totals.items():
                 tally[self._key(metric, target)] = (float(total), errors.size)
+        if len(self.targets) == 1:
+            return tally
         return {name: tally[self._key(name, self.targets[0])] for name in ("mae", "rmse")} | tally
 
     def summarise(self, tally: Tally) -> dict[str, float]:
+        if self._is_one_of_several:
+            own = [self._key(metric, self.targets[0]) for metric in METRICS]
+            tally = {name: tally[name] for name in own if name in tally}
         means = super().summarise(tally)
         return {k: math.sqrt(v) if k.startswith("rmse") else v for k, v in means.items()}
 
@@ -122,19 +186,50 @@ class Regression(Task):
         return {"mean": dict(zip(keys, map(to_numpy, means), strict=True))}
 
     def unit_of(self, metric: str) -> str:
-        named = [target for target in self.targets if metric.partition("_")[2] == target.name]
-        return (named or self.targets)[0].unit if metric.startswith(("mae", "rmse")) else ""
+        in_units = ("mae", "rmse", "interval_width")
+        for target in self.targets:
+            if metric in [self._key(stem, target) for stem in in_units]:
+                return target.unit
+        is_plain = metric.startswith(in_units) and not self._is_one_of_several
+        return self.targets[0].unit if is_plain else ""
+
+    def cautions(self) -> list[str]:
+        if not self.coverage:
+            return []
+        if not (tails := self._error_tails):
+            raise ConfigError(NOT_CALIBRATED, "task.args.coverage")
+        what, tail = f"The {self.coverage:.4g} interval", next(iter(tails.values()))
+        return doubts(what, tail, 1 - self.coverage, self.fitted["calibrated_on"])
 
     def findings(self, outputs: Outputs) -> list[str]:
-        if len(self.targets) == 1 or self._key("target", self.targets[0]) not in outputs:
-            return []
-        each = []
+        each, found = [], []
         for target in self.targets:
-            errors = outputs[self._key("prediction", target)] - outputs[self._key("target", target)]
-            if len(known := np.abs(errors[~np.isnan(errors)])):
-                each.append(f"{target.name} {measured(known.mean(), target.unit)}")
-        first = self.targets[0].name
-        return [f"mae by target: {listed(each)}. The score is that of {first}."] if each else []
+            errors = self._errors(outputs, target)
+            if errors is None or not (known := ~np.isnan(errors)).any():
+                continue
+            each.append(f"{target.name} {measured(np.abs(errors[known]).mean(), target.unit)}")
+            if (high := outputs.get(self._key("prediction_high", target))) is not None:
+                margins = (high - outputs[self._key("prediction", target)])[known]
+                found.append(
+                    f"Intervals of ±{measured(margins.mean(), target.unit)} cover "
+                    f"{(np.abs(errors[known]) <= margins).mean():.1%} of the values of "
+                    f"{target.name}, for a coverage of {self.coverage:.4g}."
+                )
+        if len(self.targets) > 1 and each:
+            first = self.targets[0].name
+            found.insert(0, f"mae by target: {listed(each)}. The score is that of {first}.")
+        return found
+
+    def record_errors(self, outputs: Outputs) -> dict[str, dict[str, np.ndarray]]:
+        return {
+            f"{target.name} ({target.unit})" if target.unit else target.name: {
+                "measured": outputs[self._key("target", target)],
+                "predicted": outputs[self._key("prediction", target)],
+                "absolute error": np.abs(errors),
+            }
+            for target in self.targets
+            if not target.shape and (errors := self._errors(outputs, target)) is not None
+        }
 
     def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
         from trainrig.tasks import figures
@@ -156,8 +251,16 @@ class Regression(Task):
     def _may_be_classes(self) -> bool:
         return self.shapes == [()] and np.dtype(self.targets[0].dtype).kind in "biu"
 
-    def _key(self, stem: str, target: Field) -> str:
-        return stem if len(self.targets) == 1 else f"{stem}_{target.name}"
+    @property
+    def _error_tails(self) -> dict[str, Any]:
+        return self.fitted.get("error_tails", {})
+
+    def _errors(self, outputs: Outputs, target: Field) -> np.ndarray | None:
+        """Return prediction less target, or None if the outputs lack either."""
+        predicted, true = (outputs.get(self._key(s, target)) for s in ("prediction", "target"))
+        if predicted is None or true is None or predicted.shape != true.shape:
+            return None
+        return predicted - true
 
     def _flat(self, output: Tensor) -> Sequence[Tensor]:
         """The model's output as (batch, size) for each target. A series may come channels first."""

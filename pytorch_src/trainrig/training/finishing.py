@@ -6,7 +6,7 @@ from functools import partial
 from trainrig.data import Loader
 from trainrig.predictor import Predictor, saving
 from trainrig.predictor.evaluation import decoded, evaluate
-from trainrig.report.scores import gain, verdict
+from trainrig.report.scores import contest, gain, verdict
 from trainrig.runs.folder import REPORT, Folder
 from trainrig.tasks import Outputs
 from trainrig.terminal import log, short
@@ -48,20 +48,30 @@ def finish(loop: Loop, run: Folder, warnings: Sequence[str], *, report: bool) ->
     subsets = _subsets(loader, ("test", "val")) or _subsets(loader, ("train",))
     evaluations = {split: evaluate(predictor, subset) for split, subset in subsets.items()}
     run.note(scores={split: evaluation.scores() for split, evaluation in evaluations.items()})
+    split, shown = next(iter(evaluations.items()))
+    rival = importance = None
     if report:
+        from trainrig.report.importance import permutation_importance
         from trainrig.report.reports import report_on
+        from trainrig.report.rival import rival_scores
 
+        if split != "train":
+            rival = rival_scores(predictor, _subsets(loader, ["train"])["train"], subsets[split])
+        seen = progress.epoch * len(loader.indices)
+        importance = permutation_importance(predictor, subsets[split], seen)
+    run.note(rival=rival, importance=importance)
+    if report:
         report_on(run, predictor.task, loader.source, evaluations, warnings)
     else:
         (run.path / REPORT).unlink(missing_ok=True)  # It would be of the run before its resume.
 
-    split, shown = next(iter(evaluations.items()))
     kept = f"Kept epoch {progress.best_epoch} of {progress.epoch}, by {loop.monitor.key}."
     log.info(f"{kept if progress.step else 'The model has no weights to train.'}\n")
     before = run.record.get("scores_before", {}).get(split, {})
     for finding in (
         *gain(predictor.task, before, shown.scores()),
         *predictor.task.findings(shown.outputs),
+        *contest(predictor.task, shown.scores(), rival),
     ):
         log.info(finding)
     log.info(f"Score: {verdict(predictor.task, split, shown.scores(), loader.source)}")

@@ -1,6 +1,7 @@
 """From a config to a loader and an untrained predictor, with every mistake found on the way."""
 
 from importlib import import_module
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from trainrig.formatting import listed
 from trainrig.predictor import Predictor
 from trainrig.predictor.evaluation import unseen_inputs
 from trainrig.predictor.predictor import FILLED_IN, require_names
-from trainrig.tasks import Task
+from trainrig.tasks import Multi, Task
 from trainrig.terminal import log
 from trainrig.training import schedule
 
@@ -57,7 +58,17 @@ def open_loader(config: TrainConfig) -> tuple[TrainConfig, Loader]:
     """The loader, and `config` with the place where it found its data."""
     loader = factory.build(config.data_loader, Loader, "data_loader", offered={"seed": config.seed})
     places = {k: v for k, v in loader.places().items() if k in config.data_loader.args}
-    return config.model_copy(update={"data_loader": config.data_loader.with_args(**places)}), loader
+    settled = {"data_loader": config.data_loader.with_args(**places)}
+    return config.model_copy(update=settled | {"scaling": _with_classes(config, loader)}), loader
+
+
+def _with_classes(config: TrainConfig, loader: Loader) -> dict[str, Any]:
+    """Return `scaling` with an entry for each target that `task=multi` takes as classes."""
+    if not issubclass(factory.find_class(config.task, Task, "task"), Multi):  # type: ignore[type-abstract]
+        return config.scaling
+    task = factory.build(config.task, Multi, "task")
+    classes = task.class_targets(loader.options.target_names, loader.source)
+    return dict.fromkeys(classes, "category") | config.scaling
 
 
 def training_data(config: TrainConfig, opened: Loader, recipe: Recipe | None = None) -> Loader:

@@ -78,5 +78,7 @@ def _of_lines(old: Path, new: Path) -> str:
 def _description_differences(old: Path, new: Path) -> list[str]:
     """What was fitted. The rest of `model.json` holds settings, which a resume may change."""
     before, now = (read_json(folder / DESCRIPTION, RunError) for folder in (old, new))
+    # A later release may fit more than the one that stored the run.
+    now["task_fitted"] = {name: now["task_fitted"].get(name) for name in before["task_fitted"]}
     keys = [key for key in ("task_fitted", "scaling") if before.get(key) != now[key]]
     return [f"Result: {key} in model/{DESCRIPTION} differs." for key in keys]
