@@ -23,6 +23,11 @@ def listed(items: Iterable[object], most: int = 20) -> str:
     return ", ".join(words) + rest if words else "none"
 
 
+def quoted(names: Iterable[object]) -> str:
+    """List names in quotes, as in `'a', 'b'`."""
+    return listed(f"'{name}'" for name in names)
+
+
 def suggestion(name: object, valid: Iterable[object]) -> str:
     """Return a sentence that offers the nearest valid name, or else all of them."""
     by_folded = {str(choice).casefold(): str(choice) for choice in valid}

@@ -169,7 +169,7 @@ def _take_choices(settings: dict[str, Any], file: Path | None) -> Choices:
 def _frozen_layers(
     file: Path, settings: dict[str, Any], choices: Choices
 ) -> list[tuple[Path | None, dict[str, Any]]]:
-    """A run's own config, with the blocks of any presets chosen on the command line."""
+    """Return a run's own config, with the blocks of any presets chosen on the command line."""
     check_version(settings["format_version"], CONFIG_VERSION, file)
     if "experiment" in choices:
         raise ConfigError(f"{file} is a run's complete config, so no experiment lies under it.")

@@ -154,7 +154,7 @@ def _checked_args(cls: type, spec: Spec, key: str, supplied: Collection[str]) ->
 
 
 def _expected_type(cls: type, parameter: inspect.Parameter | None, value: Any) -> Any:
-    """Other people's annotations are often loose, so only their defaults are gone by."""
+    """Return the type to check against. Outside trainrig, only the default's type is trusted."""
     if parameter is None:
         return Any
     is_annotated = parameter.annotation is not parameter.empty

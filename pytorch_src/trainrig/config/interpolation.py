@@ -73,5 +73,5 @@ def _by_place(value: Any, place: Place) -> dict[Place, Any]:
 
 
 def _target(place: Place, dots: str, path: str) -> Place:
-    """Each leading dot goes one level up from `place`. Without any, `path` starts at the top."""
+    """Resolve `path` from `place`: each leading dot goes a level up, and none means the top."""
     return (*(place[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", path))

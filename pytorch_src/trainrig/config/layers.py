@@ -26,7 +26,7 @@ def lay_over(lower: Any, upper: Any, key: str = "") -> Any:
 
 
 def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
-    """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
+    """Turn nested settings into dotted keys: `{"a": {"b": 1}}` gives `{"a.b": 1}`."""
     if not isinstance(settings, Mapping):
         return {prefix: settings}
     return {
@@ -43,7 +43,7 @@ def differences(before: Any, after: Any) -> dict[str, tuple[Any, Any]]:
 
 
 def _lay_over_list(lower: list[Any], upper: dict[Any, Any], key: str) -> Any:
-    """`transforms.1.args.points=61` changes one entry; any other mapping replaces the list."""
+    """Change a list's entries by position, as in `transforms.1.args.points=61`, or replace it."""
     if not all(str(position).isdecimal() for position in upper):
         return lay_over({}, upper, key)
     merged = list(lower)

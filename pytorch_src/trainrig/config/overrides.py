@@ -26,7 +26,7 @@ def parse_overrides(arguments: Iterable[str], *, sweep: bool = False) -> list[Ov
 
 
 def as_layers(overrides: Iterable[Override]) -> list[dict[str, Any]]:
-    """Each override as nested settings. `~key` sets its key to `DELETE`.
+    """Turn each override into nested settings. `~key` sets its key to `DELETE`.
 
     A new `type` drops its block's args, so types come first, whatever the order typed.
     """

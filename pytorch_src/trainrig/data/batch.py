@@ -106,9 +106,10 @@ def stack(records: Sequence[Record], ids: Sequence[object], fields: Fields) -> G
 def require_one_shape(
     name: str, shapes: ArrayLike, ids: Sequence[object], advice: str = _EVEN_OUT
 ) -> None:
-    """`shapes` is (records, axes)."""
+    """Refuse records whose `shapes`, given as (records, axes), are not all the same."""
     sizes = np.asarray(shapes)
-    for other in np.flatnonzero((sizes != sizes[:1]).any(axis=1))[:1]:
+    if (differs := (sizes != sizes[:1]).any(axis=1)).any():
+        other = int(differs.argmax())
         raise DataError(
             f"'{name}' has shape {tuple(sizes[0].tolist())} in record {ids[0]}, but "
             f"{tuple(sizes[other].tolist())} in record {ids[other]}. {advice}"

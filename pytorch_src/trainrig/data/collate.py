@@ -11,7 +11,7 @@ import numpy as np
 from trainrig.data.batch import collate_fields, require_one_shape
 from trainrig.data.lengths import pad, resample
 from trainrig.errors import ConfigError, DataError
-from trainrig.formatting import suggestion
+from trainrig.formatting import quoted, suggestion
 
 __all__ = ["pad_collate", "resample_collate"]
 
@@ -56,8 +56,9 @@ def _by_key(records: Records) -> dict[str, list[np.ndarray]]:
 def _tables(columns: Mapping[str, list[np.ndarray]], fields: Collection[str] | None) -> list[str]:
     if fields is None:
         return [name for name, values in columns.items() if values[0].ndim > 1]
-    for name in set(fields) - columns.keys():
-        raise ConfigError(f"the records have no '{name}'. {suggestion(name, columns)}", "fields")
+    if missing := sorted(set(fields) - columns.keys()):
+        advice = suggestion(missing[0], columns)
+        raise ConfigError(f"the records have no {quoted(missing)}. {advice}", "fields")
     return list(fields)
 
 

@@ -131,7 +131,7 @@ def dates_as_seconds(values: Any) -> Any:
 
 
 def is_missing(values: np.ndarray) -> np.ndarray:
-    """Where `values` holds NaN, NaT, an infinity or empty text."""
+    """Return a mask of the values that are NaN, NaT, infinite or empty text."""
     return values == "" if values.dtype.kind in "UO" else ~np.isfinite(values)
 
 

@@ -14,7 +14,7 @@ MOST_BYTES = 2 * 2**30
 
 
 def resample(values: np.ndarray, length: int) -> np.ndarray:
-    """`length` evenly spaced rows from first to last: linear for floats, else the nearest row."""
+    """Resample to `length` evenly spaced rows: linearly for floats, else by the nearest row."""
     if len(values) == length:
         return values
     at = np.linspace(0, len(values) - 1, length)

@@ -65,7 +65,7 @@ class Loader(LoaderHooks):
         return self.subset("test")
 
     def subset(self, split: str) -> Self | None:
-        """A loader over one split, in order and without augmentation. None if it is empty."""
+        """Return a loader over one split, in order and unaugmented, or None if it is empty."""
         return self._in_order(split) if len(self.splits[split]) else None
 
     @property

@@ -88,7 +88,7 @@ def current_worker() -> tuple[int, int]:
 def epoch_order(
     count: int, *, shuffle: bool, seed: int, epoch: int, block: int | None = None
 ) -> np.ndarray:
-    """A permutation of `range(count)`. With `block`, runs of that many neighbours stay together."""
+    """Return a permutation of `range(count)`. With `block`, that many neighbours stay together."""
     if not shuffle:
         return np.arange(count)
     random = _THIS_THREAD.random
@@ -105,5 +105,5 @@ def in_batches(items: Items, size: int) -> list[Items]:
 
 
 def share_of(batch: np.ndarray, rank: int, ranks: int) -> np.ndarray:
-    """A rank's part of a batch. One that a short batch leaves out gets a stand-in, to keep step."""
+    """Return a rank's part of a batch. If it has none, it repeats a record to keep step."""
     return batch[rank::ranks] if rank < len(batch) else batch[:1]

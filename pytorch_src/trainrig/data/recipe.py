@@ -20,7 +20,7 @@ from trainrig.data.field import (
 from trainrig.data.lengths import FitLength
 from trainrig.data.transform import FieldTransform, Transform
 from trainrig.errors import DamagedRecordError, DataError
-from trainrig.formatting import suggestion
+from trainrig.formatting import quoted, suggestion
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,10 @@ class Pipeline:
     def __init__(self, recipe: Recipe, available: Fields, names: Collection[str]) -> None:
         transforms = recipe.build_transforms()
         active, needed = _work_back(transforms, names)
-        for name in sorted(needed - available.keys()):
+        if missing := sorted(needed - available.keys()):
             known = [*available, *(name for t in transforms for name in t.writes)]
-            raise DataError(f"The data has no field or column '{name}'. {suggestion(name, known)}")
+            advice = suggestion(missing[0], known)
+            raise DataError(f"The data has no field or column {quoted(missing)}. {advice}")
         self.raw = _with_companions(available, [name for name in available if name in needed])
         self._dates = [name for name, field in self.raw.items() if field.is_date]
         self.steps: list[tuple[Transform, Fields]] = []

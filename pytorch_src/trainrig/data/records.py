@@ -99,11 +99,11 @@ class Records:
         return self._store.has_values
 
     def valid(self, indices: np.ndarray) -> np.ndarray:
-        """Those of `indices` that are not damaged."""
+        """Return those of `indices` that are not damaged."""
         return indices[~np.isin(indices, list(self.damage))] if self.damage else indices
 
     def shapes(self, name: str, indices: np.ndarray) -> np.ndarray:
-        """(records, axes) of a stored field, before `fit_lengths`."""
+        """Return a stored field's shapes as (records, axes), before `fit_lengths`."""
         return self._store.columns[name].shapes[self._row[indices]]
 
     def digests(self, indices: np.ndarray, version: int = DIGEST_VERSION) -> np.ndarray:
@@ -154,7 +154,7 @@ class Records:
                 self.carried.add(name)
 
     def read(self, indices: np.ndarray) -> list[Record]:
-        """One record each. From the cache these are read-only views."""
+        """Return the records one by one. From the cache, their arrays are read-only views."""
         if self._store.has_values:
             stored = self._store.columns.items()
             records = [{n: c.record(row) for n, c in stored} for row in self._row[indices]]

@@ -10,7 +10,7 @@ LONG_RUN = 48
 
 
 def pointers(counts: np.ndarray) -> np.ndarray:
-    """(n + 1,) offsets for (n,) counts."""
+    """Turn (n,) counts into the (n + 1,) offsets at which each run starts and ends."""
     offsets = np.zeros(len(counts) + 1, np.int64)
     counts.cumsum(out=offsets[1:])
     return offsets

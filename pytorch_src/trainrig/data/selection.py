@@ -22,7 +22,7 @@ class PartlyMeasured(Protocol):
     def leave_out_unmeasured(
         self, indices: np.ndarray, names: Collection[str]
     ) -> tuple[np.ndarray, list[str]]:
-        """Those of `indices` that have `names`, and sentences that count the others."""
+        """Return those of `indices` that have `names`, and sentences that count the others."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def row_numbers(values: Tensor) -> Tensor:
 
 
 def rows_in_use(record: Mapping[str, Tensor], values: Tensor) -> Tensor:
-    """(batch, 1)"""
+    """Return the number of rows that each record really has, as (batch, 1)."""
     if ROWS in record:
         return record[ROWS]
     return values.new_full((values.shape[0], 1), values.shape[1], dtype=torch.int64)

@@ -152,7 +152,7 @@ def _as_far_as_it_applies(where: Mapping[str, Any], source: Source) -> dict[str,
 
 
 def _in_split(source: Source, split: str, run: RecordInventory | None, is_new: bool) -> np.ndarray:
-    """A record that the run knows keeps its split. In other data the rest go by their column."""
+    """Return a mask of the records in `split`: by the run's list, else by their own column."""
     marks = source.own_split() if is_new or run is None else None
     if marks is None and run is None:
         raise ConfigError(

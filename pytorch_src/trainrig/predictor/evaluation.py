@@ -138,7 +138,7 @@ def interleave(by_rank: Sequence[Sequence[BatchResult]]) -> list[BatchResult]:
 
 
 def unseen_inputs(predictor: "Predictor", loader: Loader, indices: np.ndarray) -> dict[str, int]:
-    """For each input column with an unknown category, the first of `indices` that has one."""
+    """Map each input column with an unknown category to the first of `indices` that has one."""
     columns = loader.records.columns
     return {
         name: indices[place]

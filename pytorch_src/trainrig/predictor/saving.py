@@ -24,7 +24,7 @@ DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
 
 
 def describe(predictor: Predictor) -> dict[str, Any]:
-    """All of a predictor but its tensors, as JSON values."""
+    """Return all of a predictor but its tensors, as JSON values."""
     scalers = predictor.scaling.by_name
     return {
         "format_version": MODEL_VERSION,
@@ -41,7 +41,7 @@ def describe(predictor: Predictor) -> dict[str, Any]:
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    """A copy on the CPU, in which no two tensors share memory."""
+    """Copy a module's state to the CPU, so that no two tensors share memory."""
     return {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in module.state_dict().items()
@@ -134,7 +134,7 @@ def read_description(path: str | Path) -> dict[str, Any]:
 
 
 def identify(path: str | Path) -> dict[str, str]:
-    """Where a model is, and a digest of all that it holds."""
+    """Return where a model is, and a digest of all that it holds."""
     folder = find_model(path)
     description = (folder / DESCRIPTION).read_bytes()  # It holds the weights' own checksum.
     return {"location": str(folder), "digest": hashlib.sha256(description).hexdigest()[:16]}

@@ -32,9 +32,10 @@ SHORT_NAMES = {
 def choose_scalers(
     config: Mapping[str, Any], recipe: Recipe, has_class_targets: bool
 ) -> dict[str, Spec]:
-    """Each field's own entry, else `target` for a target, else `default`."""
+    """Choose each field's scaler: by its own entry, else `target` for a target, else `default`."""
     names = [*recipe.inputs, *recipe.targets]
-    for name in config.keys() - {"default", "target", *names}:
+    if unknown := config.keys() - {"default", "target", *names}:
+        name = min(unknown, key=str)
         advice = suggestion(name, ["default", "target", *names])
         raise ConfigError(f"this is neither an input nor a target. {advice}", f"scaling.{name}")
     specs = {}
@@ -102,7 +103,8 @@ class Scaling(nn.Module):
         return scaler.codes(values) < 0
 
     def refuse_unseen(self, name: str, values: np.ndarray, ids: Sequence[Any]) -> None:
-        for place in np.flatnonzero(self.unseen(name, values))[:1]:
+        if (unseen := self.unseen(name, values)).any():
+            place = int(unseen.argmax())
             raise DataError(
                 f"Record {ids[place]} has {name} '{values[place]}', which no training record "
                 f"had. The model knows: {listed(self.categories(name) or ())}."
@@ -138,7 +140,7 @@ class Scaling(nn.Module):
         return torch.stack(masks).any(dim=0)  # type: ignore[arg-type]
 
     def input_sizes(self, series_apart: bool) -> dict[str, int]:
-        """`in_features` counts the values of all inputs, less the series if those are apart."""
+        """Return the sizes offered to a model. With `series_apart`, `in_features` omits series."""
         series = [field for field in self.inputs if field.level in ("row", "voxel")]
         return {
             "in_channels": sum(field.channel_count for field in series),

@@ -119,7 +119,7 @@ class Folder:
         return [f"{key}={short(self.path)}", *trust]
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
-        """`run.json` keeps a copy, against which a later edit of `config.yaml` shows."""
+        """Write `config.yaml`, and a copy in `run.json` against which a later edit shows."""
         write_text(self.path / CONFIG, to_yaml(settings))
         self.note(config=settings)
 

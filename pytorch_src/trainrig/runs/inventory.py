@@ -149,7 +149,7 @@ def _read_digests(stored: dict[str, Any], ids: np.ndarray, path: Path) -> tuple[
 
 
 def account(loader: Loader) -> dict[str, Any]:
-    """For `run.json`: the number of records in use, and of each kind that is not."""
+    """Count the records in use and each kind that is not, for `run.json`."""
     source, selection = loader.source, loader.selection
     unused = selection.usable.copy()
     unused[all_indices(loader.assigned)] = False
@@ -171,7 +171,7 @@ def account(loader: Loader) -> dict[str, Any]:
 
 
 def in_words(counts: Mapping[str, int]) -> str:
-    """`14 train, 2 val, 2 test`."""
+    """Spell out counts, as in `14 train, 2 val, 2 test`."""
     return ", ".join(f"{count:,} {name}" for name, count in counts.items() if name != "total")
 
 

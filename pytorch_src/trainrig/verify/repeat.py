@@ -106,7 +106,7 @@ def _repeat_inference(
 
 
 def _no_cache(args: dict[str, Any]) -> dict[str, Any]:
-    """A change that keeps a file's size and time would not show through the cache."""
+    """Return the argument that turns the cache off, so that every file is read again."""
     return {"cache": False} if "cache" in args else {}
 
 

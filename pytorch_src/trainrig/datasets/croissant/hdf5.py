@@ -36,7 +36,7 @@ class ViewIndexError(DamagedRecordError, IndexError):
 
 @contextmanager
 def open_hdf5(member: Member, *, whole: bool = False) -> Iterator[h5py.File]:
-    """Whatever goes wrong while the file is open is raised as `DamagedRecordError`."""
+    """Open a member as HDF5. Any failure while it is open becomes `DamagedRecordError`."""
     with as_damage(), open_member(member, whole=whole) as stream, h5py.File(stream, "r") as file:
         yield file
 
@@ -171,7 +171,7 @@ def _describe_converted(name: str, dataset: h5py.Dataset, part: ViewField) -> Fi
 
 
 def _read_grid(dataset: h5py.Dataset, grid: Grid) -> np.ndarray:
-    """(rows, columns, 1). Only the chunks that those rows touch are inflated."""
+    """Read a window of an image as (rows, columns, 1), inflating only the chunks it touches."""
     attributes = dataset.parent.attrs
     if len(dataset.shape) == 1 and "x_shape" in attributes and "y_shape" in attributes:
         height, width = int(attributes["y_shape"]), int(attributes["x_shape"])

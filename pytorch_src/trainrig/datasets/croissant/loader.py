@@ -140,7 +140,7 @@ class CroissantDataLoader(Loader):
 
     @staticmethod
     def _read_manifest(root: Path, view: object, columns: object) -> Manifest | None:
-        """A saved model says all that a manifest would, so inference does not wait for one."""
+        """Read the manifest, unless the arguments stored with a model already say all it would."""
         path = home_of(root) / MANIFEST_NAME
         if not path.is_file() or (columns is not None and not needs_manifest(view)):
             return None

@@ -133,7 +133,7 @@ class Manifest:
 
 
 def _by_regex(field: Any) -> ViewField:
-    """On a file's content the regex is the path of an HDF5 dataset. On its name it is a regex."""
+    """Read a regex as an HDF5 path if it is on a file's content, and else as one on its name."""
     regex, of = field.source.transforms[0].regex, field.source.extract.file_property
     if getattr(of, "name", "") in ("filename", "fullpath", "filepath"):
         return ViewField(file_name=regex, number=kind_of(field) in ("integer", "number"))

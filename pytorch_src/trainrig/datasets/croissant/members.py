@@ -88,7 +88,7 @@ def folder_stamp(root: Path) -> object:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """Without dot-files, and without the `~$` lock files of a spreadsheet that is still open."""
+    """List a folder's files, without dot-files and the `~$` lock files of spreadsheets."""
     paths = sorted(folder.iterdir()) if folder.is_dir() else []
     return [path for path in paths if not path.name.startswith((".", "~$"))]
 

@@ -66,7 +66,7 @@ class CroissantSource(Source):
 
     @cached_property
     def fields(self) -> dict[str, Field]:  # type: ignore[override]
-        """As most of a few files, spread over the data, describe them. Absent ones are left out."""
+        """The view's fields, as most of a few sample files describe them, less those in none."""
         present = np.flatnonzero(self.members.present)
         stride = max(1, len(present) // FILES_TO_DESCRIBE)
         votes: dict[str, Counter[Field]] = {n: Counter() for n, p in self.view.items() if p.path}
@@ -136,7 +136,7 @@ class CroissantSource(Source):
         return self.view
 
     def split_order(self) -> np.ndarray:
-        """By id, so that sorting the table another way does not change a split."""
+        """Order the records by id, so that sorting the table does not change a split."""
         return np.argsort(self.table.keys if self.table else self.ids, kind="stable")
 
     def locate(self, index: int, name: str | None = None) -> str:
@@ -216,7 +216,7 @@ class CroissantSource(Source):
 
 
 def home_of(root: Path) -> Path:
-    """Where the manifest and the table are. A folder of processed files uses its parent's."""
+    """Return the folder of the manifest and the table. For processed files it is the parent."""
     has_own = any(path.suffix.lower() in (".csv", ".json") for path in visible_files(root))
     return root.parent if (root / PROCESSED_MARKER).exists() and not has_own else root
 

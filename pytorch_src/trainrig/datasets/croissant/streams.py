@@ -25,7 +25,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 @contextmanager
 def open_member(member: Member, *, whole: bool = False) -> Iterator[Path | IO[bytes]]:
-    """What `h5py.File` needs to open it. With `whole`, all of it is read and its CRC checked."""
+    """Yield a path or stream for `h5py.File`. With `whole`, read it all and check its CRC."""
     if member.method == LOOSE:
         yield member.path
         return
@@ -48,7 +48,7 @@ def open_member(member: Member, *, whole: bool = False) -> Iterator[Path | IO[by
 
 
 def _unpacked(member: Member) -> bytes:
-    """A member in one of the rarer methods. It may hold far more than its headers say."""
+    """Unpack a bzip2 or LZMA member, which may hold far more than its headers say."""
     if member.method == zipfile.ZIP_BZIP2:  # Here zipfile would make gigabytes of one small read.
         with member.path.open("rb", buffering=0) as file:
             packed: Any = _Stored(file, member._replace(size=member.packed_size))

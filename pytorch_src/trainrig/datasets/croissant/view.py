@@ -114,7 +114,7 @@ def first_group(regex: str, text: str) -> str:
 
 
 def from_json_path(text: str | None, owner: str) -> Index:
-    """`$[2]` drops the axis; `$[2,3]`, `$[0:2]` and `$[2:3]` keep it."""
+    """Parse an index: `$[2]` drops the axis, while `$[2,3]`, `$[0:2]` and `$[2:3]` keep it."""
     if text is None:
         return None
     compact = text.replace(" ", "")

@@ -18,7 +18,7 @@ PT_TENSORS = ("x", "edge_index", "edge_attr", "y", "pos")
 
 
 def read_npy(folder: str, name: str) -> np.ndarray:
-    """A read-only array of numbers. `np.load` spends most of its time on parsing the header."""
+    """Read a `.npy` file of numbers, read-only, without `np.load`'s slow header parsing."""
     content = _read_bytes(f"{folder}/{name}", name)
     start = 10 if content[6:7] == b"\x01" else 12
     start += int.from_bytes(content[8:start], "little")

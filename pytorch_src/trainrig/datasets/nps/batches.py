@@ -68,7 +68,7 @@ def torch_batch(ids: Sequence[int | str], gathered: Gathered) -> TorchGraphBatch
 
 
 def pyg_batch(ids: Sequence[int | str], gathered: Gathered) -> Any:
-    """What `Batch.from_data_list` gives, without its loop. It can be taken apart as usual."""
+    """Build the batch that PyG's `Batch.from_data_list` would, without its loop."""
     import torch
 
     batch, tensors = copy.copy(_empty_pyg_batch()), _tensors(ids, gathered)

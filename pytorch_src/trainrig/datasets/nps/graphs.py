@@ -33,7 +33,7 @@ def fields_like(arrays: Mapping[str, np.ndarray]) -> Fields:
 
 
 def as_graph(arrays: Mapping[str, np.ndarray], fields: Fields, files: Mapping[str, str]) -> Record:
-    """`arrays` holds `x`, and edges as (2, E). `files` says what messages call each array."""
+    """Check an event's `arrays`, with edges as (2, E). `files` names each one for messages."""
     graph: Record = {}
     for name, field in fields.items():
         shown = files.get(name, name)

@@ -12,6 +12,7 @@ from trainrig.datasets.nps import demo
 from trainrig.datasets.nps.batches import has_pyg, pyg_batch, torch_batch
 from trainrig.datasets.nps.compat.dataset import GivenGraphs, NPSDataset
 from trainrig.errors import ConfigError
+from trainrig.formatting import listed
 from trainrig.tasks.condensation.detector import NCOLS, NROWS, NTIME
 
 _FOR_VALIDATION = ("batch_size", "shuffle", "num_workers", "use_torch_loader")
@@ -106,8 +107,10 @@ class NPSDataLoader(Loader):
 
     def split_validation(self, **changes: Any) -> Self | None:
         """The validation events in order, or None. `changes` are arguments such as `batch_size`."""
-        for name in changes.keys() - set(_FOR_VALIDATION):
-            raise ConfigError(f"split_validation takes {', '.join(_FOR_VALIDATION)}; not {name}.")
+        if others := sorted(changes.keys() - set(_FOR_VALIDATION)):
+            raise ConfigError(
+                f"split_validation takes {listed(_FOR_VALIDATION)}; not {listed(others)}."
+            )
         if (loader := super().split_validation()) is None:
             return None
         loader._choose_collation(changes.pop("use_torch_loader", self.use_torch_loader))

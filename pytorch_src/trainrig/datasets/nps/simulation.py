@@ -104,7 +104,7 @@ def _as_read_out(hits: np.ndarray) -> np.ndarray:
 
 
 def _waveforms(hits: np.ndarray) -> np.ndarray:
-    """A row for each block that was hit, in block order, and so not in the order of the labels."""
+    """Simulate a waveform for each block that was hit, in block order and not the labels'."""
     blocks, row_of = np.unique(hits[:, 3] * NCOLS + hits[:, 2], return_inverse=True)
     since = (np.arange(NTIME) - hits[:, 1:2] + 1).clip(0)
     waveforms = np.zeros((len(blocks), NTIME))

@@ -81,14 +81,14 @@ class Events(Source):
     def missing_from(self, path: str) -> list[str]: ...
 
     def advice(self) -> str:
-        """Why there may be no valid event."""
+        """Return a hint at why no valid event was found."""
         return f" {self.describe_lacking(0)}." if self.lacking else ""
 
     def describe_lacking(self, index: int) -> str:
         return f"{self.paths[index]} lacks {listed(self.lacking[index])}"
 
     def graph(self, index: int) -> Record:
-        """One event by itself, which need not fit into a batch with the others."""
+        """Read one event by itself, which need not fit into a batch with the others."""
         return self.read(index, self.fields)
 
     def present(self) -> np.ndarray:
@@ -185,7 +185,7 @@ class TorchEvents(Events):
 
     @cached_property
     def fields(self) -> Fields:  # type: ignore[override]
-        """Those of the first valid event. The number of features differs between converters."""
+        """The first valid event's fields. The number of features differs between converters."""
         causes = []
         for index in np.flatnonzero(self.present()).tolist():
             try:

@@ -131,6 +131,6 @@ def _are_outliers(position: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def _medians(windows: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Of each row's `counts` numbers; NaNs sort last. `np.nanmedian` is several times slower."""
+    """Return the median of each row's `counts` numbers, several times faster than `nanmedian`."""
     ordered, rows = np.sort(windows, axis=1), np.arange(len(windows))
     return (ordered[rows, (counts - 1) // 2] + ordered[rows, counts // 2]) / 2

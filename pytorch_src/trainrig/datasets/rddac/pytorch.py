@@ -20,7 +20,7 @@ from trainrig.datasets.rddac.compat.experiments import (
     select_experiments,
 )
 from trainrig.errors import ConfigError
-from trainrig.formatting import counted
+from trainrig.formatting import counted, quoted
 
 __all__ = ["DDACSDataset", "RDDACDataset"]
 
@@ -50,10 +50,11 @@ class RDDACDataset(IterableDataset[Record]):
         self.shuffle, self.seed = shuffle, seed
         self._experiments = select_experiments(view, source, data_dir, dataset, sim_ids, where)
         parts = self._experiments.source.view
-        for name in (name for name, part in parts.items() if part.column):
+        if columns := [name for name, part in parts.items() if not part.path]:
             raise ConfigError(
-                f"'{name}' of the view '{view}' is a table column, and {type(self).__name__} "
-                "yields only HDF5 fields. iter_view and RDDACDataLoader yield both."
+                f"{quoted(columns)} of the view '{view}' is a table column, and "
+                f"{type(self).__name__} yields only HDF5 fields. iter_view and RDDACDataLoader "
+                "yield both."
             )
         self._field_specs = {name: (part.path, part.index) for name, part in parts.items()}
         self._epochs = EpochCounter()

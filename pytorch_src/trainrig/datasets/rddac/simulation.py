@@ -65,7 +65,7 @@ class Part:
         return 990 + 6 * self.random(0).randn()
 
     def force(self) -> np.ndarray:
-        """(rows, 8), in the published order of channels."""
+        """Simulate a force table of (rows, 8), in the published order of channels."""
         random, settings = self.random(1), self.settings()
         speed, rows = (47, 1140) if settings["blankholder_force"] == 100 else (79, 690)
         time = np.arange(rows + (random.randint(32) if self.id % BLOCK else 0)) / RATE_HZ
@@ -91,7 +91,7 @@ class Part:
         return np.column_stack([time, cells, temperature, position, cells.sum(axis=1)])
 
     def sheet(self) -> np.ndarray:
-        """(208 or 209, 2), with an occasional error code."""
+        """Simulate a thickness table of (208 or 209, 2), with an occasional error code."""
         random = self.random(2)
         position = 50.0 + np.arange(208 + random.randint(2))
         thickness = self.sheet_um + 1.5 * random.randn(len(position))
@@ -99,7 +99,7 @@ class Part:
         return np.column_stack([position, thickness])
 
     def oil(self) -> np.ndarray:
-        """(rows, 2), with NaNs and outliers. At 100 kN each position comes twice."""
+        """Simulate (rows, 2) of oil, with NaNs and outliers. At 100 kN each position repeats."""
         random, settings = self.random(3), self.settings()
         position = np.repeat(np.arange(211.0), 2 if settings["blankholder_force"] == 100 else 1)
         position = position[: 421 if len(position) > 211 else None]

@@ -50,7 +50,7 @@ class RDDACSource(CroissantSource):
         }
 
     def describe(self, name: str, dataset: h5py.Dataset) -> Field:
-        """A table that does not name its channels is taken to have the published ones."""
+        """Describe a dataset. One that names no channels is taken to have the published ones."""
         field = super().describe(name, dataset)
         published = layout.TABLES.get(self.view[name].path or "", {})
         if field.channels or field.shape[-1:] != (len(published),):
@@ -60,7 +60,7 @@ class RDDACSource(CroissantSource):
     def leave_out_unmeasured(
         self, indices: np.ndarray, names: Collection[str]
     ) -> tuple[np.ndarray, list[str]]:
-        """Those of `indices` that by the table have `names`, and sentences about the others."""
+        """Return those of `indices` that the table says have `names`, and notes on the rest."""
         groups = {(part.path or "").split("/")[0] for n, part in self.view.items() if n in names}
         omissions = []
         for group, flag in layout.FLAG_OF_GROUP.items():
@@ -75,7 +75,7 @@ class RDDACSource(CroissantSource):
         return indices, omissions
 
     def release_warning(self, indices: np.ndarray, names: Collection[str]) -> str | None:
-        """Why `names` of the convex parts among `indices` may be those of release 1.0."""
+        """Return a warning if the convex parts' `names` may be those of release 1.0."""
         read = {self.view[n].path or self.view[n].column if n in self.view else n for n in names}
         if self.is_simulated or self.ids.dtype.kind != "i" or not read & WRONG_IN_RELEASE_1:
             return None

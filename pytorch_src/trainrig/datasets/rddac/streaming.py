@@ -15,7 +15,7 @@ from trainrig.datasets.rddac.compat.experiments import (
 )
 from trainrig.datasets.rddac.compat.exports import load_export, write_arrays, write_records
 from trainrig.errors import ConfigError, DataError
-from trainrig.formatting import suggestion
+from trainrig.formatting import quoted, suggestion
 from trainrig.terminal import progress_bar
 
 __all__ = [
@@ -40,7 +40,7 @@ def iter_view(
     sim_ids: Iterable[int] | None = None,
     where: Where | None = None,
 ) -> Iterator[Record]:
-    """Each experiment on disk, in the table's order, with its id under `_sim_id`."""
+    """Yield each experiment on disk, in the table's order, with its id under `_sim_id`."""
     yield from _records(select_experiments(view, source, data_dir, dataset, sim_ids, where))
 
 
@@ -98,8 +98,9 @@ def _for_export(
 ) -> Iterator[tuple[int, Record]]:
     """Checks at once, so that nothing is written for a wrong call; reads when iterated."""
     view = experiments.source.view
-    for key in each.keys() - {*view, ID_KEY}:
-        raise ConfigError(f"the view has no '{key}'. {suggestion(key, view)}", "transforms")
+    if unknown := sorted(each.keys() - {*view, ID_KEY}):
+        advice = suggestion(unknown[0], view)
+        raise ConfigError(f"the view has no {quoted(unknown)}. {advice}", "transforms")
     if not len(experiments.readable):
         raise DataError(f"Nothing to export: no selected file is in {experiments.source.location}.")
 

@@ -39,7 +39,7 @@ def array_to_bytes(array: np.ndarray) -> bytes:
 
 
 def array_from_bytes(stored: bytes) -> np.ndarray:
-    """A writable array. A `DamagedRecordError` says what the field, left unnamed, holds."""
+    """Decode a writable array. The caller adds the field's name to a `DamagedRecordError`."""
     dtype, shape, start = layout_of(stored)
     try:
         if stored[0] == NPY_MAGIC[0]:
@@ -50,7 +50,7 @@ def array_from_bytes(stored: bytes) -> np.ndarray:
 
 
 def layout_of(stored: bytes) -> Layout:
-    """What the header declares, once the number of bytes agrees with it."""
+    """Parse an array's header, and check that the number of bytes agrees with it."""
     if stored.startswith(NPY_MAGIC):
         layout, size = _sized(_npy_layout(stored))
     else:

@@ -102,7 +102,7 @@ class Index:
 
     @classmethod
     def joined(cls, parts: Sequence["Index"]) -> Self:
-        """`parts` are of one shard each."""
+        """Join the indexes of single shards into one."""
         return cls(
             [part.paths[0] for part in parts],
             [part.stamps[0] for part in parts],
@@ -148,7 +148,7 @@ class Index:
         return None
 
     def read(self, positions: np.ndarray) -> Iterator[tuple[int, bytes]]:
-        """Each position and its bytes, in the order given. A few MB are held, and no file."""
+        """Yield each position and its bytes in the order given, holding only a few MB at a time."""
         start = 0
         while start < len(positions):
             run = positions[start : start + RUN_SAMPLES]
@@ -162,7 +162,7 @@ class Index:
         return order, self.keys[order]
 
     def _read_run(self, run: np.ndarray) -> list[bytes]:
-        """Each shard is opened once, and read from front to back."""
+        """Read some samples, opening each shard once and going from front to back."""
         found = [b""] * len(run)
         places = np.argsort(run, kind="stable")
         for in_shard in np.split(places, np.flatnonzero(np.diff(self.shards[run[places]])) + 1):

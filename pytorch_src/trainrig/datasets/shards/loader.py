@@ -13,7 +13,7 @@ from trainrig.datasets.shards.patterns import as_location, find_shards
 from trainrig.datasets.shards.samples import decode_array, values_of
 from trainrig.datasets.shards.source import ShardSource
 from trainrig.errors import ConfigError, DataError
-from trainrig.formatting import counted, listed, suggestion
+from trainrig.formatting import counted, listed, quoted, suggestion
 from trainrig.terminal import log
 
 
@@ -51,7 +51,7 @@ class ShardDataLoader(Loader):
 
     @staticmethod
     def as_record(given: Any) -> Mapping[str, Any]:
-        """A typed sample's fields, or a `DictSample`'s with its arrays decoded. None is absent."""
+        """Return a sample's fields with arrays decoded, leaving out those that are None."""
         return {
             name: decode_array(name, value) if looks_like_array(value) else value
             for name, value in values_of(given).items()
@@ -64,10 +64,11 @@ class ShardDataLoader(Loader):
     def _check_names(self, vectors: Sequence[str]) -> None:
         source, options = self.source, self.options
         # New data may lack the target, and then has none to be a vector.
-        for name in sorted({*vectors} - {*source.fields, *options.target_names}):
-            advice = suggestion(name, source.fields)
-            raise ConfigError(f"there is no array '{name}'. {advice}", f"{ARGS}.vectors")
+        if unknown := sorted({*vectors} - {*source.fields, *options.target_names}):
+            advice = suggestion(unknown[0], source.fields)
+            raise ConfigError(f"there is no array {quoted(unknown)}. {advice}", f"{ARGS}.vectors")
         filtered = list(options.where) if isinstance(options.where, Mapping) else []
         for key, columns in (("split_by", [options.split_by]), ("where", filtered)):
-            for name in sorted(source.not_scalar.intersection(columns)):
-                raise ConfigError(str(source.explain_missing(name)), f"{ARGS}.{key}")
+            if unfit := sorted(source.not_scalar.intersection(columns)):
+                causes = " ".join(str(source.explain_missing(name)) for name in unfit)
+                raise ConfigError(causes, f"{ARGS}.{key}")

@@ -67,7 +67,7 @@ class Manifest:
         write_json(json_path, summary)
 
     def _kinds(self) -> dict[str, str]:
-        """By the values, which need not be as annotated; by the annotation if all are None."""
+        """Return each field's kind by its values, or by its annotation if they are all None."""
         is_typed = self.sample_type is not DictSample
         declared = annotations_of(self.sample_type) if is_typed else {}
         arrays = array_fields(self.sample_type) if is_typed else ()

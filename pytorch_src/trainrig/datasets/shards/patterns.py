@@ -18,7 +18,7 @@ _TAR = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)$", re.IGNORECASE)
 
 
 def as_location(source: str | os.PathLike[str]) -> Path:
-    """`source` made absolute. A link to a shard keeps its name, since a pattern's do too."""
+    """Make `source` absolute. A link to a shard keeps its own name, as it does in a pattern."""
     text = os.fspath(source).removeprefix("file://")
     if re.match(r"[a-z][a-z0-9+]+://|pipe:", text):
         raise DataError(f"Shards are read from local files only. Download {text} first.")
@@ -47,7 +47,7 @@ def find_shards(location: Path) -> list[Path]:
 
 
 def brace_pattern(paths: Sequence[Path]) -> str:
-    """`x-00000{0,1,2}.tar`: what the paths share, around what they do not."""
+    """Write paths as one pattern, such as `x-00000{0,1,2}.tar`."""
     names = [str(path) for path in paths]
     if len(names) == 1:
         return names[0]
@@ -91,7 +91,7 @@ def _in_folder(folder: Path) -> list[Path]:
 
 
 def _in_order(paths: Sequence[Path]) -> list[Path]:
-    """Without hidden files, and with `x-2` before `x-10`."""
+    """Sort paths with `x-2` before `x-10`, and drop hidden files."""
 
     def numbered(path: Path) -> tuple[list[int | str], Path]:
         parts = re.split(r"(\d+)", str(path))

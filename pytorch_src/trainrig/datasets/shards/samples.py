@@ -188,7 +188,7 @@ def builder(sample_type: Any) -> Callable[[dict[str, Any]], Any]:
 
 
 def convert(sample_type: Any, sample: Any) -> Any:
-    """`sample` as a `sample_type`, without the fields that it does not declare."""
+    """Convert `sample` to `sample_type`, dropping the fields that it does not declare."""
     if sample_type is DictSample:
         return DictSample(storable(sample))
     declared = annotations_of(sample_type)

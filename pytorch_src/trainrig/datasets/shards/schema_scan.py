@@ -162,7 +162,7 @@ class SchemaScan:
         return fields
 
     def describe(self, name: str) -> str:
-        """`numbers (as in sample a) and text (as in sample b)`."""
+        """Say what a field holds, such as `numbers (as in sample a) and text (as in sample b)`."""
         seen = self.kinds[name].items()
         return " and ".join(f"{kind} (as in sample {key})" for kind, key in seen) or "only None"
 

@@ -86,7 +86,7 @@ class ShardSource(Source):
         return self.index.locate(index)
 
     def own_split(self) -> np.ndarray | None:
-        """A `split` field that holds numbers means something else."""
+        """Return the splits that the `split` field marks, unless it holds numbers."""
         return super().own_split() if self._has_split else None
 
     def explain_missing(self, name: str) -> str | None:

@@ -61,9 +61,10 @@ def list_samples(path: Path) -> tuple[list[bytes], list[int], list[int]]:
                 offsets.append(offset)
                 sizes.append(size)
         # WebDataset lets a sample have more members, but each typed one has its msgpack.
-        for key in sorted(others.keys() - keys)[:1]:
+        if strays := others.keys() - keys:
+            stray = _shown(others[min(strays)])
             raise DamagedRecordError(
-                f"holds {_shown(others[key])}, which belongs to no typed sample (<key>.{SUFFIX})"
+                f"holds {stray}, which belongs to no typed sample (<key>.{SUFFIX})"
             )
     except OSError as cause:
         raise DamagedRecordError(f"Cannot read the shard {path}: {cause.strerror}.") from cause
@@ -155,7 +156,7 @@ def _name(header: bytes) -> bytes:
 
 
 def _pax_records(content: bytes, at: int) -> dict[bytes, bytes]:
-    """Each record is `<its length> <keyword>=<value>\\n`."""
+    """Parse PAX records, each of the form `<its length> <keyword>=<value>\\n`."""
     records = {}
     while content:
         digits = content[:20].partition(b" ")[0]
@@ -168,7 +169,7 @@ def _pax_records(content: bytes, at: int) -> dict[bytes, bytes]:
 
 
 def _require_end(file: BinaryIO, block: bytes, at: int, length: int) -> None:
-    """What is no header must be the end marker, with nothing but padding after it."""
+    """Require the tar's end marker here, with nothing but padding after it."""
     if at == 0 and block.startswith(_COMPRESSED):
         raise DamagedRecordError("is compressed. Random access needs a plain tar: decompress it")
     if any(block) and len(block) == BLOCK:

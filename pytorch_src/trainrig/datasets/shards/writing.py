@@ -57,7 +57,7 @@ def write_keyed(
     maxsize: float | None = None,
     manifest: bool = False,
 ) -> Dataset[Any]:
-    """`write_samples` for (key, sample) pairs. A key has no dot, and at most 92 bytes."""
+    """Write (key, sample) pairs as `write_samples` does. A key has no dot, and 92 bytes at most."""
     for name, limit in (("maxcount", maxcount), ("maxsize", maxsize)):
         if limit is not None and not (isinstance(limit, numbers.Real) and limit > 0):
             raise ConfigError(f"got {limit!r}, but expected a number above 0.", name)

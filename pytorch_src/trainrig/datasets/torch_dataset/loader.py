@@ -14,6 +14,7 @@ from trainrig.data.field import TEXT
 from trainrig.data.options import ARGS
 from trainrig.data.reader import digest_of
 from trainrig.errors import ConfigError, DamagedRecordError
+from trainrig.formatting import quoted
 from trainrig.terminal import log
 
 KEY = "data_loader.args.dataset"
@@ -85,8 +86,8 @@ class _Items(Source):
 
     def read(self, index: int, names: Collection[str]) -> Record:
         record = TorchDatasetLoader.as_record(self.dataset[index])  # type: ignore[index]
-        for name in sorted(set(names) - record.keys()):
-            raise DamagedRecordError(f"it has no '{name}'.")
+        if missing := sorted(set(names) - record.keys()):
+            raise DamagedRecordError(f"it has no {quoted(missing)}.")
         return record
 
 

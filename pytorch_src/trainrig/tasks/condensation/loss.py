@@ -19,7 +19,7 @@ def condensation_terms(
     margin: float = 1.0,
     noise_idx: int = -1,
 ) -> dict[str, Tensor]:
-    """`attr`, `repul`, `coward`, `noise` and `feat`: unweighted, and summed over the events.
+    """Return the unweighted terms `attr`, `repul`, `coward`, `noise` and `feat`, summed.
 
     `x_c` is (N, C), and the rest are (N,) or (N, 1). Clusters are numbered within each event.
     """

@@ -44,7 +44,7 @@ class Side:
     flags: np.ndarray
 
     def objects(self, events: np.ndarray, chosen: np.ndarray | bool = True) -> np.ndarray:
-        """(2, objects): the event and the size of each object among the `chosen` hits."""
+        """Return the event and size of each object among the `chosen` hits, as (2, objects)."""
         members = (self.ids != self.unassigned) & chosen
         groups = scores.groups_of(events[members], self.ids[members], self.unassigned)
         _, first, sizes = np.unique(groups, return_index=True, return_counts=True)
@@ -89,7 +89,7 @@ def known_triggers(hits: Hits) -> list[np.ndarray]:
 
 
 def metrics(ids: Sequence[Any], outputs: Outputs, marks: Marks) -> dict[str, Any]:
-    """Upstream's keys of `metrics.json`. Without truth there are only the two counts."""
+    """Return upstream's keys of `metrics.json`. Without truth there are only the two counts."""
     hits = by_hit(outputs)
     sizes = {"num_events": len(ids), "num_hits": len(hits["event"])}
     if "truth_ids" not in hits:
@@ -134,7 +134,7 @@ def statistics(hits: Hits, marks: Marks) -> dict[str, dict[str, dict[int, int]]]
 
 
 def write_results(folder: Path, ids: Sequence[Any], outputs: Outputs, marks: Marks) -> None:
-    """`results.csv`, `results.json` and `stats_summary.json`."""
+    """Write `results.csv`, `results.json` and `stats_summary.json`."""
     import pandas as pd
 
     hits = by_hit(outputs)

@@ -64,7 +64,7 @@ class Agreement:
 
 
 def confusion(truth: np.ndarray, flagged: np.ndarray) -> np.ndarray:
-    """(2, 2) counts, with a row for each truth."""
+    """Return the (2, 2) confusion matrix, with the truth in its rows."""
     return np.bincount(2 * truth + flagged, minlength=4).reshape(2, 2)
 
 

@@ -94,7 +94,7 @@ class ObjectCondensation(Task):
         return 0
 
     def model_sizes(self, sizes: dict[str, int]) -> dict[str, int]:
-        """Upstream builds a model from its `args` alone."""
+        """Offer the model no sizes, since upstream builds it from its `args` alone."""
         return {}
 
     def fit(self, batches: Iterable[Batch]) -> None:

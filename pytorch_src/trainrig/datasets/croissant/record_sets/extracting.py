@@ -158,7 +158,7 @@ def as_column(values: Sequence[Any]) -> pa.ChunkedArray:
 
 
 def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A whole number is spelled alike whether it is stored as an integer or as a float."""
+    """Cast to text, spelling a whole number alike whether it was an integer or a float."""
     column = plain(column)
     return (as_written(column, 2) if is_list(column.type) else column).cast(pa.string())
 

@@ -143,7 +143,7 @@ class Distribution:
         ]
 
     def _without_compression(self, path: Path) -> Path:
-        """A compressed tar has no random access, so it is inflated into the cache once."""
+        """Return a plain tar for random access. A compressed one is inflated into the cache."""
         with path.open("rb") as file:
             unpacker = _UNPACKERS.get(file.read(2))
         if unpacker is None or _is_tar(path):

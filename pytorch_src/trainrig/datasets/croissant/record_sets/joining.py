@@ -38,7 +38,7 @@ class RecordSets:
         self.owner = {f.uuid: owner for owner in self.by_id.values() for f in owner.fields.values()}
 
     def choose(self, name: str | None) -> "RecordSet":
-        """Without a name, take the only record set that no other one refers to."""
+        """Return the record set `name`, or else the only one that no other refers to."""
         if name is None:
             referred = {origin for owner in self.by_id.values() for origin in owner.origins}
             if len(free := self.by_id.keys() - referred) != 1:

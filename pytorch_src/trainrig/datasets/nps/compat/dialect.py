@@ -47,7 +47,7 @@ class _Switches(Settings):
 
 
 def translate(settings: Block, command: str) -> Block:
-    """`command` is `train` or `infer`. Keys of our own schema pass through."""
+    """Turn an upstream config for `train` or `infer` into ours. Our own keys pass through."""
     idle: list[str] = []
     schema = TrainConfig if command == "train" else InferConfig
     known = {*TOP_LEVEL[command], *schema.model_fields} - {"format_version"}
@@ -148,7 +148,7 @@ def _loader_args(given: Block, idle: list[str]) -> Block:
 
 
 def _monitor(loop: Block, idle: list[str]) -> str:
-    """Upstream's `loss` is the training loss. Here a metric knows which way is better."""
+    """Translate upstream's `monitor`, in which `loss` is the training loss."""
     metric, mode = str(loop["mnt_metric"]), loop["mnt_mode"]
     better = "min" if metric.endswith("loss") else "max"
     if mode == "off":
@@ -159,7 +159,7 @@ def _monitor(loop: Block, idle: list[str]) -> str:
 
 
 def _hardware(given: Block) -> Block:
-    """As upstream, it uses as many of `n_gpu` as there are, and the CPU if there are none."""
+    """Translate `n_gpu`: as many of them as there are, or the CPU if there are none."""
     wanted = devices = _Switches.parse({"n_gpu": given.pop("n_gpu", 1)}).n_gpu
     if wanted > 1:
         import torch
@@ -195,12 +195,12 @@ def _plug_in(block: Block, key: str, idle: list[str]) -> Block:
 
 
 def _known(block: Block, names: Collection[str], prefix: str, idle: list[str]) -> Block:
-    """Upstream passes over keys that it does not use, so only a likely typo is an error."""
+    """Drop unknown keys, as upstream does, but refuse one that is likely a typo."""
     for key in block:
         if key in names:
             continue
         unset = [name for name in names if name not in block]
-        for close in get_close_matches(str(key), unset, n=1, cutoff=0.82):
-            raise ConfigError(f"unknown key. Did you mean '{close}'?", f"{prefix}{key}")
+        if close := get_close_matches(str(key), unset, n=1, cutoff=0.82):
+            raise ConfigError(f"unknown key. Did you mean '{close[0]}'?", f"{prefix}{key}")
         idle.append(f"{prefix}{key}")
     return {key: value for key, value in block.items() if key in names}

@@ -60,7 +60,7 @@ def find_manifest(source: PathLike | None, data_dir: PathLike | None) -> Path:
 
 
 def choose_manifest(root: Path, source: PathLike | None, dataset: Any) -> Manifest | None:
-    """`dataset`, else `source`, else the folder's own, if it has one."""
+    """Return the manifest of `dataset`, else of `source`, else the folder's own if it has one."""
     if dataset is not None:
         return Manifest.of(dataset)
     if source or (home_of(root) / MANIFEST_NAME).exists():
@@ -76,7 +76,7 @@ def select_experiments(
     sim_ids: Iterable[int] | None,
     where: Where | None,
 ) -> Experiments:
-    """Whatever is left out without having been filtered out is counted or named."""
+    """Select the experiments to read, and warn of any left out other than by the filters."""
     root = find_folder(data_dir)
     manifest = choose_manifest(root, source, dataset)
     data = RDDACSource(root, manifest.view(view) if manifest else published_view(view), manifest)

@@ -13,7 +13,7 @@ import numpy as np
 from trainrig.data import Record
 from trainrig.datasets.rddac.compat.experiments import MissingFileError, PathLike
 from trainrig.errors import DataError
-from trainrig.formatting import counted, listed, suggestion
+from trainrig.formatting import counted, listed, quoted, suggestion
 from trainrig.io.files import atomic_file
 from trainrig.terminal import log
 
@@ -72,13 +72,14 @@ def load_export(directory: PathLike, fields: Iterable[str] | None = None) -> Exp
         raise MissingFileError(f"{folder} is not an export: it has no {IDS}.npy.")
     found = _field_names(folder)
     names = found if fields is None else list(fields)
-    for name in (name for name in names if name not in found):
-        raise DataError(f"The export {folder} has no field '{name}'. {suggestion(name, found)}")
+    if missing := [name for name in names if name not in found]:
+        advice = suggestion(missing[0], found)
+        raise DataError(f"The export {folder} has no field {quoted(missing)}. {advice}")
     return Export(folder, names)
 
 
 def write_arrays(folder: Path, records: Numbered, count: int) -> dict[str, Path]:
-    """An export that is already in `folder` stays as it is until the new one is whole."""
+    """Write one `.npy` per field. An earlier export stays until the new one is whole."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
         files: dict[str, _ArrayFile] = {}

@@ -64,7 +64,7 @@ def scan_to_pointcloud(
     drop_invalid: bool = True,
     stride: int = 1,
 ) -> np.ndarray:
-    """(points, 3) float32: column, row and height of every `stride`-th pixel, in sensor units.
+    """Return every `stride`-th pixel's column, row and height: (points, 3), in sensor units.
 
     Pixels whose `luminescence` is 0 are left out and, with `drop_invalid`, those whose `z` is.
     """

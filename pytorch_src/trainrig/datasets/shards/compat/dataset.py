@@ -71,7 +71,7 @@ class Dataset(Generic[T]):
 
     @classmethod
     def of_files(cls, sample_type: Any, url: str, paths: Sequence[Path]) -> "Dataset[Any]":
-        """Of exactly `paths`, whatever characters their names have."""
+        """Open exactly `paths`, without reading their names as patterns."""
         dataset = cls[sample_type](url)  # type: ignore[index]
         dataset._shards.paths = list(paths)
         return dataset
@@ -216,7 +216,7 @@ class Dataset(Generic[T]):
 
     @cached_property
     def _positions(self) -> np.ndarray:
-        """Of the samples that pass the filters. With any, finding them takes one pass."""
+        """The positions of the samples that pass the filters. Finding them takes one pass."""
         index = self._shards.index
         every = np.arange(len(index))
         if not self._is_filtered:

@@ -22,7 +22,7 @@ class SampleLocation:
 def locate_matches(
     index: Index, samples: Iterable[tuple[int, Any]], where: Callable[[Any], Any]
 ) -> list[SampleLocation]:
-    """`samples` are (position, sample). `where` maps a table like a manifest's to a row mask."""
+    """Locate the (position, sample) pairs that `where`, given their scalars' table, selects."""
     import pandas as pd
 
     positions, rows = [], []
