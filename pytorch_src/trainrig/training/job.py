@@ -14,7 +14,7 @@ from trainrig.compute import hardware
 from trainrig.compute.launch import on_ranks
 from trainrig.compute.ranks import Ranks
 from trainrig.compute.stopping import stoppable
-from trainrig.config.factory import build, code_of, require_trust
+from trainrig.config.factory import code_of, require_trust
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Loader
 from trainrig.errors import DataError, Stopped, TrainrigError
@@ -30,6 +30,7 @@ from trainrig.training.checkpoints import load_checkpoint, save_checkpoint
 from trainrig.training.finishing import finish, keep_best_model
 from trainrig.training.logging import logging_to
 from trainrig.training.loop import DivergedError, Loop
+from trainrig.training.tracking import Tracking
 
 
 def train(config: TrainConfig, resume: Folder | None = None) -> Folder:
@@ -65,21 +66,23 @@ def _train(config: TrainConfig, resume: Folder | None, command: list[str], ranks
         loop = Loop(config, predictor.to(device), loader, ranks, state)
 
         stop.defer_to(partial(setattr, loop, "signal"))
-        run = resume
+        run, logger = resume, None
         if ranks.is_first:
             entry = {"command": command, "hardware": hardware.describe(device, ranks)}
             if not run:
                 run = Folder.create(config.run_dir, Path(config.runs_dir, config.name), "training")
                 stack.enter_context(run.locked())
                 _note_start(run, config, loop, inventory, entry)
+            tracking = stack.enter_context(Tracking(config.logger, run))
             stack.enter_context(run.running(warnings))
             stack.enter_context(stop.explained(run.way_on))
             if resume:
                 _note_resume(run, config, loop, entry)
             else:
                 _save_start(run, config, loop, inventory)
+            logger = tracking.start()
         run = ranks.from_first(run)
-        ending = _run_loop(loop, run, config, warnings)
+        ending = _run_loop(loop, run, config, warnings, logger)
         if ending:
             outer.callback(ranks.wait_for_all)  # Not before the first rank has noted the ending.
             raise ending
@@ -179,14 +182,14 @@ def _note_resume(run: Folder, config: TrainConfig, loop: Loop, entry: dict[str, 
 
 
 def _run_loop(
-    loop: Loop, run: Folder, config: TrainConfig, warnings: Sequence[str]
+    loop: Loop, run: Folder, config: TrainConfig, warnings: Sequence[str], logger: Logger | None
 ) -> TrainrigError | None:
     """Returns what cut the run short, if all ranks know of it."""
     ranks = loop.ranks
     ending: TrainrigError | None
     try:
         if ranks.is_first:
-            with logging_to(run, loop, _logger(config, run)) as reporter:
+            with logging_to(run, loop, logger) as reporter:
                 stop = loop.run(run.path, partial(_save, loop, run), reporter)
         else:
             stop = loop.run(run.path, lambda: None)
@@ -207,11 +210,6 @@ def _stopped(number: int, loop: Loop, run: Folder) -> Stopped:
 
 def _save(loop: Loop, run: Folder) -> None:
     save_checkpoint(run.path, loop.progress.step, loop.state(), loop.settings.keep_checkpoints)
-
-
-def _logger(config: TrainConfig, run: Folder) -> Logger | None:
-    offered = {"root_dir": str(run.path), "name": "logs", "version": ""}
-    return build(config.logger, Logger, "logger", offered=offered) if config.logger else None  # type: ignore[type-abstract]
 
 
 def _as_stored(config: TrainConfig, run: Folder) -> dict[str, Any]:

@@ -17,13 +17,9 @@ SECONDS_BETWEEN_LINES = 2.0
 
 @contextmanager
 def logging_to(folder: Folder, loop: Loop, logger: Logger | None) -> Iterator[Callback]:
-    """Yield the callback that reports on `loop`, and close the bar and the logger afterwards."""
+    """Yield the callback that reports on `loop`, and close its bar afterwards."""
     with progress_bar("Training", loop.settings.epochs * loop.steps_per_epoch) as update_bar:
-        try:
-            yield ProgressLog(folder, loop, logger, update_bar)
-        finally:
-            if logger:
-                logger.finalize("success" if loop.is_done else "failed")
+        yield ProgressLog(folder, loop, logger, update_bar)
 
 
 class ProgressLog(Callback):

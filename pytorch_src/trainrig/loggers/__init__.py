@@ -1,0 +1,5 @@
+"""Loggers beyond those of Lightning Fabric."""
+
+from trainrig.loggers.mlflow import MLflowLogger
+
+__all__ = ["MLflowLogger"]
