@@ -27,6 +27,7 @@ COMMANDS = {
     "verify": "repeat a run or an inference, and say what has changed",
     "compare": "set runs side by side",
     "export": "write a trained model as ONNX",
+    "serve": "answer HTTP requests with a trained model",
     "cache": "show the cache's size and entries, or clear it",
 }
 _format_warning = warnings.formatwarning

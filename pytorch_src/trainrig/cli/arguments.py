@@ -2,13 +2,18 @@
 
 import argparse
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any, NoReturn
 
 from hydra.core.override_parser.types import Override
 
 from trainrig.config import presets
+from trainrig.config.layers import lay_over
+from trainrig.config.overrides import as_layers
+from trainrig.config.schema import InferConfig
 from trainrig.errors import ConfigError
+from trainrig.formatting import suggestion
 from trainrig.io.files import absolute
 
 
@@ -72,3 +77,13 @@ def names_for(paths: Sequence[Path]) -> list[str]:
         if len(set(names)) == len(set(paths)):
             break
     return names
+
+
+def model_settings(run: str, overrides: Sequence[Override], *keys: str) -> InferConfig:
+    """The settings of a command that opens a model as `infer.py` does, but takes only `keys`."""
+    for override in overrides:
+        if not f"{override.key_or_group}.".startswith(tuple(f"{key}." for key in keys)):
+            advice = suggestion(override.key_or_group, keys)
+            raise ConfigError(f"unknown key. {advice}", override.key_or_group)
+    settings = reduce(lay_over, as_layers(overrides), {"run": run.removeprefix("run=")})
+    return InferConfig.parse(settings)

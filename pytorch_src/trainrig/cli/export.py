@@ -1,15 +1,16 @@
 """Write a trained model as ONNX, from raw records to predictions, and check it in onnxruntime.
 
-trainrig export RUN [out=FILE] [data=PATH] [raw=false] [trust=true]
+trainrig export RUN [out=FILE] [data=PATH] [raw=false] [trust=true] [task.args.KEY=VALUE]
 
 The check uses records of the training data, or of data=PATH. With raw=false the graph takes
 prepared inputs of one size, and has no optional ones.
 """
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from trainrig.cli.arguments import Parser, as_switch, take
+from trainrig.cli.arguments import Parser, as_switch, model_settings, take
 from trainrig.config.overrides import parse_overrides
 from trainrig.formatting import counted, listed
 from trainrig.io.files import absolute
@@ -19,21 +20,18 @@ from trainrig.terminal import log, print_table, short
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("export", __doc__)
     parser.add_argument("run", metavar="RUN", help="a run, or its model/")
-    parser.add_argument("settings", nargs="*", metavar="key=value", help="out, data, raw and trust")
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="as above")
     given = parser.parse_args(arguments)
     overrides = parse_overrides(given.settings)
-    out, data, raw = (take(overrides, key) for key in ("out", "data", "raw"))
-    trust, raw = as_switch(take(overrides, "trust"), "trust"), raw is None or as_switch(raw, "raw")
-    if overrides:
-        parser.error(f"unknown key {overrides[0].key_or_group}")
+    raw = take(overrides, "raw")
+    raw = raw is None or as_switch(raw, "raw")
+    config = model_settings(given.run, overrides, "out", "data", "raw", "trust", "task.args")
     from trainrig.inference.export import export
+    from trainrig.inference.job import load_predictor
     from trainrig.inference.sampling import sample_records
-    from trainrig.predictor import load_model
 
-    run = absolute(given.run.removeprefix("run="))
-    path = absolute(out or run / "model.onnx")
-    predictor = load_model(run, trust=trust)
-    _show(export(predictor, path, sample_records(predictor, str(run), data), raw=raw))
+    path, predictor = absolute(config.out or Path(config.run, "model.onnx")), load_predictor(config)
+    _show(export(predictor, path, sample_records(predictor, config), raw=raw))
     log.info(f"Wrote {short(path)}")
     return 0
 

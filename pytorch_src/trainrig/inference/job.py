@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from trainrig.compute import hardware
 from trainrig.compute.device_batches import DeviceBatches
 from trainrig.compute.launch import on_ranks
@@ -37,7 +39,8 @@ def infer(config: InferConfig, digest_version: int = DIGEST_VERSION) -> Folder:
     return on_ranks(config.trainer.devices, partial(_infer, config, digest_version, sys.argv))
 
 
-def _load(config: InferConfig) -> Predictor:
+def load_predictor(config: InferConfig) -> Predictor:
+    """Return the model of `config.run`, with the overrides of its task."""
     try:
         predictor = saving.load_model(config.run, trust=config.trust)
     except RunError as error:
@@ -56,6 +59,17 @@ def _load(config: InferConfig) -> Predictor:
     )
 
 
+def use_hardware(
+    config: InferConfig, predictor: Predictor, device: torch.device, ranks: Ranks
+) -> int:
+    """Choose the kernels and the threads, and return the number of those."""
+    if device.type == "cuda":
+        hardware.use_deterministic_kernels(True)
+    # With the run's own number of threads, its scores come out the same to the last digit.
+    as_in_training = min(predictor.about["threads"], usable_cores())
+    return hardware.use_threads(config.trainer.threads or as_in_training, ranks)
+
+
 def _infer(config: InferConfig, digest_version: int, command: list[str], ranks: Ranks) -> Folder:
     with collected_warnings() as warnings, ExitStack() as stack:
         stop = stack.enter_context(stoppable(lambda: START_AGAIN, impatient=ranks.count == 1))
@@ -63,15 +77,11 @@ def _infer(config: InferConfig, digest_version: int, command: list[str], ranks: 
         if ranks.is_first:
             Folder.refuse_used(config.out, "inference")
         device = hardware.choose_device(config.trainer.accelerator, ranks)
-        predictor, run = _load(config), _run_of(config)
+        predictor, run = load_predictor(config), _run_of(config)
         trained_on = RecordInventory.read(run) if run else None
         opened = choosing.open_loader(config, predictor)
         split, loader = choosing.choose_records(config, predictor, opened, trained_on)
-        # With the run's own number of threads, its scores come out the same to the last digit.
-        as_in_training = min(predictor.about["threads"], usable_cores())
-        threads = hardware.use_threads(config.trainer.threads or as_in_training, ranks)
-        if device.type == "cuda":
-            hardware.use_deterministic_kernels(True)
+        threads = use_hardware(config, predictor, device, ranks)
 
         version = trained_on.digest_version if trained_on else digest_version
         inventory, data = RecordInventory.of(loader, version), account(loader)

@@ -13,13 +13,13 @@ from trainrig.predictor import Predictor
 MOST_RECORDS = 32
 
 
-def sample_records(predictor: Predictor, run: str, data: str | None = None) -> list[Record]:
-    """Return records spread evenly over `data`, or over the training data if that is at hand."""
+def sample_records(predictor: Predictor, config: InferConfig) -> list[Record]:
+    """Return records spread evenly over `config.data`, or over the training data if at hand."""
     try:
-        source = open_loader(InferConfig(run=run, data=data), predictor).source
+        source = open_loader(config, predictor).source
         present = np.flatnonzero(source.present())
     except (TrainrigError, ModuleNotFoundError):
-        if data is not None:
+        if config.data is not None:
             raise
         return []
     columns = [name for name in predictor.recipe.raw if name in source.columns]

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -244,17 +245,31 @@ def _as_array(values: Any, field: Field) -> np.ndarray:
     if field.channels and hasattr(values, "keys"):
         if missing := [channel for channel in field.channels if channel not in values]:
             raise DamagedRecordError(f"'{field.name}' has no channel {listed(missing)}.")
-        values = np.stack([np.asarray(values[channel]) for channel in field.channels], axis=-1)
-    try:
-        array = np.asarray(values, str if field.dtype == TEXT else field.dtype)
-    except (TypeError, ValueError):
-        raise DamagedRecordError(f"'{field.name}' does not hold {field.dtype} values.") from None
+        channels = {name: _converted(values[name], field) for name in field.channels}
+        if len({channel.shape for channel in channels.values()}) > 1:
+            sizes = listed(f"{name} has {channel.size:,}" for name, channel in channels.items())
+            raise DamagedRecordError(f"the channels of '{field.name}' differ in length: {sizes}.")
+        values = np.stack(list(channels.values()), axis=-1)
+    array = _converted(values, field)
     if array.ndim != len(field.shape) or any(
         expected not in (None, size)
         for size, expected in zip(array.shape, field.shape, strict=True)
     ):
         raise DamagedRecordError(f"'{field.name}' has shape {array.shape}, not {field.shape}.")
     return array
+
+
+def _converted(values: Any, field: Field) -> np.ndarray:
+    """None is an empty cell: NaN, or empty text."""
+    with suppress(TypeError, ValueError, OverflowError), np.errstate(over="ignore"):
+        if field.dtype == "bool":  # NumPy would take the text "false" for true.
+            if not np.isnan(numbers := np.asarray(values, float)).any():
+                return numbers.astype(bool)
+        elif field.dtype != TEXT:
+            return np.asarray(values, field.dtype)
+        elif field.shape or not isinstance(values, list | Mapping):
+            return np.asarray("" if values is None else values, str)
+    raise DamagedRecordError(f"'{field.name}' does not hold {field.dtype} values.")
 
 
 def _fitting_batches(loader: Loader) -> Iterator[Batch]:

@@ -59,7 +59,7 @@ class EvenSteps(Transform):
             times, values = self._in_order(samples[:, field.channels.index(self.time)], values)
         if len(times) < 2:
             raise DamagedRecordError(
-                f"it has {counted(len(times), 'sample')}, and a curve needs at least 2."
+                f"'{self.field}' has {counted(len(times), 'sample')}, and a curve needs at least 2."
             )
         if self.missing != "keep" and not np.isfinite(values).all():
             values = self._filled(times, values, [field.channels[place] for place in kept])
@@ -86,7 +86,7 @@ class EvenSteps(Transform):
     def _in_order(self, times: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if untimed := int((~np.isfinite(times)).sum()):
             raise DamagedRecordError(
-                f"'{self.time}' is empty or NaN in {counted(untimed, 'sample')}."
+                f"'{self.time}' is empty or NaN in {counted(untimed, 'sample')} of '{self.field}'."
             )
         order = np.argsort(times, kind="stable")
         times, values = times[order], values[order]
@@ -111,12 +111,12 @@ class EvenSteps(Transform):
     def _filled(self, times: np.ndarray, values: np.ndarray, names: Sequence[str]) -> np.ndarray:
         channels = []
         for name, channel in zip(names, values.T, strict=True):
-            given = np.isfinite(channel)
+            given, which = np.isfinite(channel), f"in '{self.field}', the channel '{name}'"
             if not given.any():
-                raise DamagedRecordError(f"the channel '{name}' is empty or NaN throughout.")
+                raise DamagedRecordError(f"{which} is empty or NaN throughout.")
             if self.missing == "error" and not given.all():
                 raise DamagedRecordError(
-                    f"the channel '{name}' is empty, NaN or infinite at {self.time or 'sample'} "
+                    f"{which} is empty, NaN or infinite at {self.time or 'sample'} "
                     f"{times[given.argmin()]:.15g}. In training, {ARGS}.fill_missing=true "
                     "interpolates over such gaps."
                 )

@@ -93,7 +93,7 @@ class Graph(nn.Module):
             return output | ~valid
         if output.is_floating_point():
             return _choose(valid, output, torch.full_like(output, torch.nan))
-        labels = getattr(self.predictor.task, "graph_labels", dict)().get(name)
+        labels = self.predictor.task.graph_labels().get(name)
         return output.where(valid, len(labels)) if labels and isinstance(labels[0], str) else output
 
 
@@ -101,11 +101,7 @@ def trace(graph: Graph, feed: Mapping[str, np.ndarray]) -> Any:
     """Return the ONNX model, with its optional inputs and its labels."""
     inputs, example = list(graph.interface.inputs.values()), _tensors(feed)
     outputs = graph.output_names(feed)
-    labels = {
-        k: v
-        for k, v in getattr(graph.predictor.task, "graph_labels", dict)().items()
-        if k in outputs
-    }
+    labels = {k: v for k, v in graph.predictor.task.graph_labels().items() if k in outputs}
     axes = [{n: s for n, s in enumerate(entry.shape) if isinstance(s, str)} for entry in inputs]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:

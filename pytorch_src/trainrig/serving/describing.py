@@ -1,0 +1,138 @@
+"""A served model in words, for `/model`, and as OpenAPI schemas."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from trainrig.data import Field
+from trainrig.data.field import TEXT
+from trainrig.errors import DataError
+from trainrig.predictor import Predictor
+from trainrig.scalers import OpenCategoryScaler
+from trainrig.serving.answering import ID, Answerer
+
+EXAMPLE_ROWS = 4
+JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
+
+
+def describe_model(predictor: Predictor, digest: str) -> dict[str, Any]:
+    """The raw fields that a record holds, and what the model makes of them."""
+    recipe, scaling = predictor.recipe, predictor.scaling
+    required = recipe.needs(recipe.inputs)
+    return {
+        "digest": digest,
+        "model": predictor.specs["model"].type,
+        "task": predictor.specs["task"].type,
+        "synthetic": predictor.about["synthetic"],
+        "fields": {
+            name: {
+                "required": name in required,
+                "type": "date" if field.is_date else field.dtype,
+                "shape": list(field.shape),
+                "channels": list(field.channels),
+                "units": [] if field.is_date else list(field.units),
+                "categories": scaling.categories(name) if name in scaling.by_name else None,
+            }
+            for name, field in recipe.raw.items()
+        },
+        "targets": {
+            name: {
+                "shape": list(field.shape),
+                "channels": list(field.channels),
+                "units": list(field.units),
+                "categories": scaling.categories(name),
+            }
+            for name in recipe.targets
+            for field in [recipe.fields[name]]
+        },
+    }
+
+
+def example_exchange(answerer: Answerer) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """A request made up from the training ranges, and its answer. None if the model refuses it."""
+    predictor = answerer.predictor
+    recipe = predictor.recipe
+    required = recipe.needs(recipe.inputs)
+    fields = [field for name, field in recipe.raw.items() if name in required]
+    if any(field.level not in ("record", "row") or len(field.shape) > 2 for field in fields):
+        return None
+    record = {field.name: _example(predictor, field) for field in fields}
+    try:
+        return {"records": [record]}, answerer.answer([record])
+    except DataError:
+        return None
+
+
+def request_schema(predictor: Predictor, max_records: int) -> dict[str, Any]:
+    recipe = predictor.recipe
+    properties = {name: _field_schema(predictor, field) for name, field in recipe.raw.items()}
+    label = {"type": ["string", "integer"], "description": "Comes back with the prediction."}
+    record = _object({ID: label} | properties, sorted(recipe.needs(recipe.inputs)))
+    records = {"type": "array", "items": record, "minItems": 1, "maxItems": max_records}
+    return _object({"records": records}, ["records"])
+
+
+def response_schema(example: Mapping[str, Any]) -> dict[str, Any]:
+    """`example` is one prediction. A record with its measured targets may get further outputs."""
+    outputs = {
+        name: {"type": JSON_TYPES[type(value)]} if value is not None and name != ID else {}
+        for name, value in example.items()
+    }
+    predictions = _object(outputs, []) | {"description": "With the names of predictions.csv."}
+    lists = {"predictions": predictions, "warnings": {"type": "string"}}
+    return _object({k: {"type": "array", "items": v} for k, v in lists.items()}, list(lists))
+
+
+def _field_schema(predictor: Predictor, field: Field) -> dict[str, Any]:
+    scaler = predictor.scaling.by_name.get(field.name)
+    if field.is_date:
+        return {"type": "string", "description": "A date, such as 2024-03-14 or 2024-03-14T08:30."}
+    kind = {TEXT: "string", "bool": "boolean"}.get(field.dtype, "number")
+    if scaler and (categories := predictor.scaling.categories(field.name)) and not field.shape:
+        key = "examples" if isinstance(scaler, OpenCategoryScaler) else "enum"
+        return {"type": kind, key: list(categories)}
+    if not field.channels:
+        return _array(kind, field.shape, field.unit)
+    channels = {
+        name: _array(kind, field.shape[:-1], field.unit_of(place))
+        for place, name in enumerate(field.channels)
+    }
+    return _object(channels, list(channels))
+
+
+def _array(kind: str, shape: tuple[int | None, ...], unit: str) -> dict[str, Any]:
+    schema: dict[str, Any] = {"type": kind}
+    for size in reversed(shape):
+        sized = {"minItems": size, "maxItems": size} if size else {}
+        schema = {"type": "array", "items": schema, **sized}
+    return schema | ({"description": f"In {unit}."} if unit else {})
+
+
+def _object(properties: Mapping[str, Any], required: list[str]) -> dict[str, Any]:
+    return {"type": "object", "properties": dict(properties), "required": required}
+
+
+def _example(predictor: Predictor, field: Field) -> Any:
+    if field.name in predictor.scaling.by_name and (
+        known := predictor.scaling.categories(field.name)
+    ):
+        return known[0]
+    if field.is_date:
+        return "2024-03-14"
+    if field.dtype in (TEXT, "bool"):
+        filler = "text" if field.dtype == TEXT else True
+        return np.full([size or EXAMPLE_ROWS for size in field.shape], filler).tolist()
+    prepared = predictor.recipe.fields.get(field.name)
+    trained = predictor.ranges.get(field.name)
+    ends = {}
+    if prepared and trained:
+        pairs = np.nan_to_num([trained["low"], trained["high"]]).T
+        ends = dict(zip(prepared.channel_names, pairs, strict=False))
+    shape = [size or EXAMPLE_ROWS for size in field.shape[: -1 if field.channels else None]]
+
+    def values(channel: str) -> Any:
+        steps = np.linspace(*ends.get(channel, (0, 1)), int(np.prod(shape)) + 2)[1:-1]
+        return np.array([float(f"{step:.4g}") for step in steps]).reshape(shape).tolist()
+
+    return {name: values(name) for name in field.channels} or values(field.name)
