@@ -19,6 +19,7 @@ settings.load_profile("seeded")
 # Tests run two at a time, and the server that commands are forked from must find `support`.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # For the tests that import onnxruntime themselves.
 
 
 @pytest.fixture(scope="session", autouse=True)

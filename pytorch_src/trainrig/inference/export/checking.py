@@ -1,11 +1,11 @@
 """Running an exported graph in onnxruntime, beside the Predictor."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 
 from trainrig.data import Batch, FieldBatch, Record
@@ -14,6 +14,10 @@ from trainrig.errors import DataError, RunError
 from trainrig.inference.export.inputs import GRAPH_OF_NODE, Input, Interface
 from trainrig.predictor import Predictor
 from trainrig.predictor.evaluation import decoded
+
+# onnxruntime reports its use to its makers, unless this is set before it loads.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime
 
 Feed = dict[str, np.ndarray]
 
