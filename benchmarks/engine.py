@@ -1,7 +1,7 @@
 """What the harness adds to an epoch, and to the start of an inference. The data is synthetic.
 
 Each contender trains the `rddac_force` model at batch 64 with the same optimizer, and finds the
-validation loss after each epoch. The peers get the better of 1 and 2 threads. The harness also does
+validation loss after each epoch. All have the same number of threads. The harness also does
 all else that it does in a run: metrics in kN, the best weights, the schedule and `metrics.jsonl`.
 Its checkpoint, once a minute, is left out.
 """
@@ -51,12 +51,13 @@ def harness(
     folder.mkdir()
 
     def turn() -> None:
-        loop.settings = loop.settings.model_copy(update={"epochs": loop.progress.epoch + epochs})
         hardware.use_deterministic_kernels(True)
-        loop.run(folder, lambda: None, reporter)
+        for _ in range(epochs):
+            loop.run_epoch(save=lambda: None)
         torch.use_deterministic_algorithms(False)
 
     with logging_to(run, loop, None) as reporter:
+        loop.start(folder, reporter)
         yield turn
 
 
@@ -118,14 +119,6 @@ def lightning_trainer(model: nn.Module, training: Pairs, validation: Pairs, epoc
     return turn
 
 
-def on_threads(threads: int, turn: Turn) -> Turn:
-    def run() -> None:
-        torch.set_num_threads(threads)
-        turn()
-
-    return run
-
-
 def scaled(predictor: Predictor, loader: Loader, split: str) -> Pairs:
     batch = next(loader.batches([loader.splits[split]]))
     return predictor.scaling.model_inputs(batch)[0], predictor.scaling.scale(
@@ -133,27 +126,25 @@ def scaled(predictor: Predictor, loader: Loader, split: str) -> Pairs:
     ).flatten(1)
 
 
-def time_epochs(data: Path, scratch: Path, repeats: int) -> None:
-    typed = [f"data_loader.args.data_dir={data}", "trainer.early_stopping=null"]
+def time_epochs(data: Path, scratch: Path, repeats: int, threads: int) -> None:
+    endless = ["trainer.early_stopping=null", "trainer.epochs=1000000"]
+    typed = [f"data_loader.args.data_dir={data}", *endless]
     settings = compose_training(None, parse_overrides(typed)).settings()
-    config, loader = preparing.open_loader(preparing.completed(TrainConfig.parse(settings)))
+    config, opened = preparing.open_loader(preparing.completed(TrainConfig.parse(settings)))
+    loader = preparing.training_data(config, opened)
     predictor = preparing.new_predictor(config, loader)
     tensors = scaled(predictor, loader, "train"), scaled(predictor, loader, "val")
     epochs = max(2, 200 // len(loader))
-    contenders = {}
-    for name, peer in {"bare": bare, "lightning": lightning_trainer}.items():
-        for threads in (1, 2):
-            turn = peer(copy.deepcopy(predictor.model), *tensors, epochs)
-            contenders[f"{name} {threads}"] = on_threads(threads, turn)
-    with harness(config, predictor, loader, scratch / f"run of {data.name}", epochs) as ours:
-        contenders["trainrig"] = on_threads(config.trainer.threads or 1, ours)
-        seconds = median_seconds(contenders, repeats)
-    seconds |= {n: min(seconds[f"{n} 1"], seconds[f"{n} 2"]) for n in ("bare", "lightning")}
-    pairs = ("trainrig", "bare"), ("lightning", "bare"), ("trainrig", "bare 1")
-    ratios = [f"{seconds[one] / seconds[other]:.2f}x" for one, other in pairs]
-    print(
-        f"| {len(loader.source):,} | {duration(seconds['bare'] / epochs)} | {' | '.join(ratios)} |"
-    )
+    peers = {"bare": bare, "lightning": lightning_trainer}
+    contenders = {
+        name: peer(copy.deepcopy(predictor.model), *tensors, epochs) for name, peer in peers.items()
+    }
+    torch.set_num_threads(threads)
+    with harness(config, predictor, loader, scratch / f"{data.name} on {threads}", epochs) as ours:
+        seconds = median_seconds(contenders | {"trainrig": ours}, repeats)
+    ratios = [f"{seconds[name] / seconds['bare']:.2f}x" for name in ("trainrig", "lightning")]
+    cells = [f"{len(loader.source):,}", str(threads), duration(seconds["bare"] / epochs), *ratios]
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def time_start_up(data: Path, scratch: Path, repeats: int) -> None:
@@ -190,12 +181,11 @@ def main() -> None:
             if not (path / "SYNTHETIC.txt").exists():
                 write_demo(path, size)
         print(describe_machine("torch", "lightning"), end="\n\n")
-        print(
-            "| Records | Bare epoch | trainrig (target: 1.15x) | Lightning's Trainer "
-            "| trainrig, with the bare loop on 1 thread too |\n|---|---|---|---|---|"
-        )
+        print("| Records | Threads | Bare epoch | trainrig (target: 1.15x) | Lightning's Trainer |")
+        print("|---|---|---|---|---|")
         for size in (9000, 720) if given.only != "start-up" else ():
-            time_epochs(data[size], scratch, given.repeats)
+            for threads in (1, 2):
+                time_epochs(data[size], scratch, given.repeats, threads)
         if given.only != "epoch":
             time_start_up(data[18], scratch, given.repeats)
 

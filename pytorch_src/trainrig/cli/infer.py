@@ -3,6 +3,7 @@
   infer.py run=RUN                       to the run's test records
   infer.py run=RUN data=PATH             to all records of other data
   infer.py run=RUN split=val out=DIR     split is train, val, test or all
+  infer.py run=SWEEP                     the sweep's runs as one ensemble
 
 RUN is a run's folder, or its model/. Also: report=false, trust=true, trainer.devices=N,
 trainer.accelerator=cpu, and any data_loader.args.KEY=VALUE that training has not settled.

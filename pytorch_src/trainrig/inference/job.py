@@ -20,7 +20,7 @@ from trainrig.config.schema import InferConfig
 from trainrig.data import Batch, Loader
 from trainrig.data.digests import DIGEST_VERSION
 from trainrig.errors import ConfigError, RunError
-from trainrig.inference import choosing
+from trainrig.inference import choosing, ensemble
 from trainrig.inference.writing import TABLE, write_predictions
 from trainrig.io.allocation import usable_cores
 from trainrig.io.files import absolute, write_json
@@ -45,6 +45,11 @@ def load_predictor(config: InferConfig) -> Predictor:
         predictor = saving.load_model(config.run, trust=config.trust)
     except RunError as error:
         run = Folder(absolute(config.run))
+        if runs := ensemble.runs_in(config.run):
+            raise RunError(
+                f"{run.path} is a sweep, which only infer.py applies as an ensemble. Give one of "
+                f"its runs, such as {runs[0].path}."
+            ) from error
         if run.has_checkpoint and (status := run.record["status"]) != "finished":
             cause = f"The run {run.path} is {status}, and has no model yet."
             raise RunError(cause if status == "running" else f"{cause} {run.way_on()}") from error
@@ -77,8 +82,8 @@ def _infer(config: InferConfig, digest_version: int, command: list[str], ranks: 
         if ranks.is_first:
             Folder.refuse_used(config.out, "inference")
         device = hardware.choose_device(config.trainer.accelerator, ranks)
-        predictor, run = load_predictor(config), _run_of(config)
-        trained_on = RecordInventory.read(run) if run else None
+        members, trained_on, home, identity = _open(config)
+        predictor = members[0]
         opened = choosing.open_loader(config, predictor)
         split, loader = choosing.choose_records(config, predictor, opened, trained_on)
         threads = use_hardware(config, predictor, device, ranks)
@@ -92,15 +97,15 @@ def _infer(config: InferConfig, digest_version: int, command: list[str], ranks: 
 
         folder = None
         if ranks.is_first:
-            home = Path(config.runs_dir or (run.path if run else "runs"), "inference")
-            folder = Folder.create(config.out, home, "inference")
+            parent = Path(config.runs_dir or home, "inference")
+            folder = Folder.create(config.out, parent, "inference")
             stack.enter_context(folder.locked())
             folder.begin(
                 "inference",
                 started=started,
                 command=command,
                 config=_as_stored(config, split, threads, ranks),
-                model=saving.identify(config.run) | predictor.about,
+                model=identity | predictor.about,
                 hardware=hardware.describe(device, ranks),
                 **provenance.software(),
                 data=data | {"fingerprint": inventory.fingerprint},
@@ -109,10 +114,23 @@ def _infer(config: InferConfig, digest_version: int, command: list[str], ranks: 
             stack.enter_context(stop.explained(folder.way_on))
             inventory.write(folder.path)
         folder = ranks.from_first(folder)
-        found = _predict(predictor.to(device), loader, folder, ranks, stop)
+        found = _predict([member.to(device) for member in members], loader, folder, ranks, stop)
         if ranks.is_first:
             _write(folder, predictor, loader, found, split, warnings)
         return folder
+
+
+def _open(
+    config: InferConfig,
+) -> tuple[list[Predictor], RecordInventory | None, Path, dict[str, Any]]:
+    """Return the model or a sweep's models, their records, their folder, and their identity."""
+    if runs := ensemble.runs_in(config.run):
+        members = [load_predictor(config.model_copy(update={"run": str(r.path)})) for r in runs]
+        identity = ensemble.identify(config.run, runs)
+        return ensemble.checked(members), ensemble.joint_inventory(runs), Path(config.run), identity
+    predictor, run = load_predictor(config), _run_of(config)
+    trained_on = RecordInventory.read(run) if run else None
+    return [predictor], trained_on, run.path if run else Path("runs"), saving.identify(config.run)
 
 
 def _warn_before(predictor: Predictor, loader: Loader, data: dict[str, Any]) -> None:
@@ -125,9 +143,10 @@ def _warn_before(predictor: Predictor, loader: Loader, data: dict[str, Any]) -> 
 
 
 def _predict(
-    predictor: Predictor, loader: Loader, folder: Folder, ranks: Ranks, stop: StopRequest
+    members: Sequence[Predictor], loader: Loader, folder: Folder, ranks: Ranks, stop: StopRequest
 ) -> evaluation.Evaluation:
     """Ranks take whole batches in turn, so that their number changes nothing."""
+    predictor, *others = members
     plan, watch = ranks.my_turns(loader.plan()), RangeWatch(predictor.ranges, loader.fields)
     done = itertools.count(1)
 
@@ -138,7 +157,12 @@ def _predict(
 
     with progress_bar("Predicting", len(plan)) as update:
         batches = watch.over(DeviceBatches(loader, predictor).batches(plan))
-        mine = evaluation.apply(predictor, batches, full=True, on_batch=on_batch)
+        if others:
+            loaders = (ensemble.loader_for(member, predictor, loader) for member in others)
+            theirs = [own.batches(plan) for own in loaders]
+            mine = ensemble.apply(members, [batches, *theirs], on_batch)
+        else:
+            mine = evaluation.apply(predictor, batches, full=True, on_batch=on_batch)
     results, watches = zip(*ranks.gather((mine, watch)), strict=True)
     for other in watches[1:]:
         watches[0].merge(other)

@@ -118,16 +118,20 @@ class Loop:
         rates = zip(names, self.optimizer.param_groups, strict=False)
         return {"epoch": self.epoch, "step": self.step} | {n: float(g["lr"]) for n, g in rates}
 
-    def run(self, folder: Path, save: Callable[[], None], *reporters: Callback) -> int:
-        """Train until done and return 0, or return the signal that stopped it.
-
-        `save` writes a checkpoint. `reporters` come after the config's callbacks, on this rank.
-        """
+    def start(self, folder: Path, *reporters: Callback) -> None:
+        """Start the config's callbacks, and after them this rank's `reporters`."""
         self.folder, self._hooks = folder, [*self.callbacks.values(), *reporters]
         for callback in self._hooks:
             callback.on_train_start(self)
         for name, state in self._stored_callbacks.items():
             self.callbacks[name].load_state_dict(state)
+
+    def run(self, folder: Path, save: Callable[[], None], *reporters: Callback) -> int:
+        """Train until done and return 0, or return the signal that stopped it.
+
+        `save` writes a checkpoint.
+        """
+        self.start(folder, *reporters)
         if not (self.updater.parameters or self.is_done):
             if self._is_fine_tuning:
                 self.predictor.adapt(self.training.loader)
@@ -135,7 +139,7 @@ class Loop:
             self._finish_epoch()
             save()
         while not self.is_done:
-            if signal := self._run_epoch(save):
+            if signal := self.run_epoch(save):
                 return signal
         self.epoch, self._logged = self.progress.epoch, self.progress.history[-1]
         for callback in self._hooks:
@@ -154,7 +158,7 @@ class Loop:
             **self.updater.state(),
         }
 
-    def _run_epoch(self, save: Callable[[], None]) -> int:
+    def run_epoch(self, save: Callable[[], None]) -> int:
         """Run the rest of the epoch under way. Return the signal that cut the run short, or 0."""
         progress, loader, ranks = self.progress, self.training.loader, self.ranks
         self.epoch, self._logged = progress.epoch + 1, progress.logged

@@ -96,7 +96,8 @@ def _repeat_inference(
 
     here = {"out": str(scratch / "inference"), "report": False, "trust": trust}
     settings = folder.record["config"] | here
-    stored = saving.read_description(settings["run"])["data_loader"]["args"]
+    model = Path(settings["run"], *folder.record["model"].get("members", [])[:1])
+    stored = saving.read_description(model)["data_loader"]["args"]
     settings["data_loader"]["args"] |= _no_cache(stored)
     inventory = RecordInventory.read(folder)
     with _quiet_and_cold(None):
