@@ -1,5 +1,6 @@
 """The contract that every loader keeps. Call `check_loader` on your own, in a test."""
 
+import multiprocessing
 import pickle
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,7 +31,10 @@ class ContractError(AssertionError):
     """A loader breaks a rule that the engine relies on."""
 
 
-def check_loader(spec: LoaderSpec, start_methods: Sequence[str] = ("fork", "spawn")) -> None:
+START_METHODS = tuple(m for m in ("fork", "spawn") if m in multiprocessing.get_all_start_methods())
+
+
+def check_loader(spec: LoaderSpec, start_methods: Sequence[str] = START_METHODS) -> None:
     """All of the checks. Raises `ContractError` at the first rule that is broken."""
     check_stable_ids(spec)
     check_disjoint_splits(spec)
@@ -80,7 +84,7 @@ def check_pickling(spec: LoaderSpec) -> None:
     _require_same(_epochs(copy), expected, "after pickling")
 
 
-def check_workers(spec: LoaderSpec, start_methods: Sequence[str] = ("fork", "spawn")) -> None:
+def check_workers(spec: LoaderSpec, start_methods: Sequence[str] = START_METHODS) -> None:
     """Neither the cache, nor the number of workers, nor how they start changes a batch."""
     expected = _epochs(_build(spec, cache=False))
     _require_same(_epochs(_build(spec)), expected, "from the cache")

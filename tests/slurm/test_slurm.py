@@ -65,7 +65,7 @@ def preempt():
 def own(series):
     """The settings of a run of the user's own model, which crawls while `slowly` exists."""
     Path("mine.py").write_text(OWN_MODEL)
-    yield [*series_config(series), "model.module=mine", "model.type=Net", "trainer.epochs=200"]
+    yield [*series_config(series), "model.module=mine", "model.type=Net", "trainer.epochs=80"]
     call("scancel", "--me")
 
 
@@ -132,7 +132,7 @@ def test_a_cancelled_job_saves_and_is_not_requeued(own):
     wait_for_training(job, run, 0)
     call("scancel", job)
     wait_until(lambda: state_of(job) == "CANCELLED", job)
-    assert "saved at step" in job_output()
+    assert job_output().count("saved at step") == 1
 
 
 def test_a_submitit_sweep_survives_the_preemption_of_its_jobs(own):

@@ -15,7 +15,7 @@ from trainrig.config.formats import missing_extra
 from trainrig.errors import ConfigError, RunError, Stopped, TrainrigError
 from trainrig.formatting import printable, suggestion
 from trainrig.io.files import describe_full_disk, is_disk_full
-from trainrig.terminal import print_error, show_log
+from trainrig.terminal import is_log_shown, print_error, show_log
 
 __all__ = ["main"]
 
@@ -75,7 +75,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def explain(error: TrainrigError) -> int:
-    print_error(str(error) if isinstance(error, Stopped) else f"error: {error}")
+    if not isinstance(error, Stopped):
+        print_error(f"error: {error}")
+    elif is_log_shown():  # All ranks stop together, and the first says so.
+        print_error(str(error))
     return error.status
 
 

@@ -43,6 +43,8 @@ class _Lease:
 
 
 _lease: _Lease | None = None
+_inherited: list[_Lease] = []
+"""Collected in a forked child, a lease would unlock its parent's."""
 
 
 @contextmanager
@@ -60,6 +62,8 @@ def hold(path: Path, reserved: int = 0) -> Callable[[], None]:
     """
     global _lease
     if _lease is None or not _lease.is_current:
+        if _lease is not None and _lease.pid != os.getpid():
+            _inherited.append(_lease)
         _lease = _Lease(cache_root())
     lease, number = _lease, next(_lease.numbers)
     lease.write(f"{number} {reserved} {path.relative_to(lease.root).as_posix()}")
