@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainrig.tasks.anomaly.blame import worst_stretch
+from trainrig.tasks.anomaly.blame import unexplained, worst_stretch
 from trainrig.tasks.anomaly.conditioning import Expectation
 from trainrig.tasks.anomaly.distances import MOST_REFERENCES, Fitted, Mahalanobis, Neighbours
 from trainrig.tasks.anomaly.features import Features
@@ -35,10 +35,10 @@ class Verdict(NamedTuple):
     first: Tensor
     """The first point of the outline's worst stretch."""
     last: Tensor
-    nearest: Tensor
-    """(records, neighbours): the nearest references."""
-    expected: Features
-    """What the settings lead one to expect."""
+    neighbours: Tensor
+    """(records, neighbours, points, channels): the nearest normal outlines, at its settings."""
+    durations: Tensor
+    """(records, neighbours): of each neighbour, as a multiple of the record's own."""
 
 
 class Normal(Fitted):
@@ -91,13 +91,14 @@ class Normal(Fitted):
             self.of_outline(standard.outline.flatten(1)),
             self.of_texture(standard.texture.flatten(1)),
         ]
-        usual = self.by_outline.references[nearest].mean(dim=1).reshape_as(scaled.outline)
+        others = self.by_outline.references[nearest].unflatten(2, scaled.outline.shape[1:])
+        level = (expected.outline / self.channel_spread)[:, None]
         return _Comparison(
             torch.stack(distances, dim=1),
-            nearest,
-            scaled.outline - usual,
-            standard.roughness,
-            expected,
+            standard,
+            scaled.outline + level[:, 0],
+            others + level,
+            (self.sizes[nearest][..., 1] - scaled.size[:, 1:]).exp(),
         )
 
     def from_mean(self, features: Features, settings: Tensor | None) -> Tensor:
@@ -118,10 +119,11 @@ class Normal(Fitted):
 
 class _Comparison(NamedTuple):
     distances: Tensor
-    nearest: Tensor
-    residual: Tensor
-    roughness: Tensor
-    expected: Features
+    standard: Features
+    outline: Tensor
+    neighbours: Tensor
+    """(records, neighbours, points, channels). Like `outline`, in units of `channel_spread`."""
+    durations: Tensor
 
 
 class Detector(Fitted):
@@ -174,7 +176,7 @@ class Detector(Fitted):
             self.normal.fit(*part(fold != number if len(fold) > 1 else fold == number))
             compared = self.normal(*part(fold == number))
             distances.append(compared.distances)
-            residuals.append(compared.residual)
+            residuals.append(compared.outline - compared.neighbours.mean(dim=1))
         self.normal.fit(features, settings)
 
         held_out = torch.cat(distances)
@@ -193,13 +195,16 @@ class Detector(Fitted):
         ranks = torch.linspace(0, len(scores) - 1, min(len(scores), MOST_SCORES)).round().long()
         self.validation_scores = scores.sort().values[ranks].to(self.centre)
 
-    def forward(self, features: Features, settings: Tensor | None = None) -> Verdict:
-        compared = self.normal(features, settings)
-        # Bends have a long tail even in normal records, so they count half.
-        departures = (compared.residual / self.residual_spread).abs()
-        departures = departures.maximum(compared.roughness / 2)
-        score = self._score(compared.distances)
-        return Verdict(score, *worst_stretch(departures), compared.nearest, compared.expected)
+    def forward(
+        self, features: Features, settings: Tensor | None = None, resampled: bool = True
+    ) -> Verdict:
+        """`resampled` curves fill all rows whatever their duration, which padded ones do not."""
+        distances, standard, outline, neighbours, durations = self.normal(features, settings)
+        durations = durations if resampled else torch.ones_like(durations)
+        residual = unexplained(outline, neighbours, durations) / self.residual_spread
+        stretch = worst_stretch(residual, standard.roughness, standard.size)
+        neighbours = neighbours * self.normal.channel_spread
+        return Verdict(self._score(distances), *stretch, neighbours, durations)
 
     def calibration(self, rate: float) -> tuple[Tensor, list[str]]:
         """The normal scores that the threshold rests on, and their splits.

@@ -63,6 +63,7 @@ def scores(
     if values.max() > 5 * max(threshold, 1):
         axes.set_yscale("symlog", linthresh=1, linscale=0.5)
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axes.set_ylim(min(values.min(), 0) - 0.2, 1.4 * values.max())
     if when:
         axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
     for record in np.flatnonzero(flags) if flags.sum() <= 8 else ():

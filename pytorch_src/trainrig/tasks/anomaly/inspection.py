@@ -92,20 +92,17 @@ class Inspection:
         `worst_curve` is (records, rows) and `nearest_curves` (records, neighbours, points). The
         `_span` of each holds the position of its first and its last value.
         """
-        verdict, normal = self._verdict(batch), self.detector.normal
-        records, rows = torch.arange(len(batch.curves)), self._stretches(batch)
-        nearest = verdict.nearest[:, :DRAWN_NEIGHBOURS]
-        expected = verdict.expected.outline
+        verdict, rows = self._verdict(batch), self._stretches(batch)
+        records, outlines = (
+            torch.arange(len(batch.curves)),
+            verdict.neighbours[:, :DRAWN_NEIGHBOURS],
+        )
         if batch.predicted is not None:
-            expected = expected + batch.predicted[:, rows].mean(dim=2)
-        outlines = normal.by_outline.references[nearest].unflatten(2, expected.shape[1:])
-        outlines = outlines * normal.channel_spread + expected[:, None]
+            outlines = outlines + batch.predicted[:, rows].mean(dim=2)[:, None]
 
         ends = [torch.full_like(verdict.first, row) for row in (0, batch.curves.shape[1] - 1)]
         span = torch.stack([self._position(row, batch, clamped=False) for row in ends], dim=1)
-        width = (span[:, 1:] - span[:, :1]).expand_as(nearest)
-        if batch.extent is not None and not self.padded:
-            width = (normal.sizes[nearest][..., 1] + verdict.expected.size[:, 1:]).exp().to(width)
+        width = (span[:, 1:] - span[:, :1]) * verdict.durations[:, :DRAWN_NEIGHBOURS]
         middles = rows[[0, -1]].to(width).mean(dim=1) / max(1, batch.curves.shape[1] - 1)
         drawn = {
             "worst_curve": _thinned(batch.curves[records, :, verdict.channel]),
@@ -125,7 +122,7 @@ class Inspection:
         return flagged(outputs["is_anomaly"], self.threshold, self.rate, len(scores), splits)
 
     def _verdict(self, batch: Measured) -> Verdict:
-        return self.detector(batch.features(), batch.settings)
+        return self.detector(batch.features(), batch.settings, resampled=not self.padded)
 
     def _stretches(self, batch: Measured) -> Tensor:
         return torch.from_numpy(stretches(*batch.curves.shape[1:])).to(batch.curves.device)

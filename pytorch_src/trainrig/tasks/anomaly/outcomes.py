@@ -17,13 +17,13 @@ def known(outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
 
 
 def metrics(outputs: Outputs) -> dict[str, float]:
-    """Those that the records allow. `faults_caught`, `false_alarms` and `flagged` are shares."""
+    """Those that the records allow. `faults_caught` and `false_alarms` are shares."""
     (normal, fault), found = known(outputs), {}
     if normal.any() and fault.any():
         found["roc_auc"] = roc_auc(outputs["anomaly_score"][normal | fault], fault[normal | fault])
     if (flags := outputs.get("is_anomaly")) is None:
         return found
-    groups = {"faults_caught": fault, "false_alarms": normal, "flagged": np.ones_like(fault)}
+    groups = {"faults_caught": fault, "false_alarms": normal}
     return found | {name: float(flags[of].mean()) for name, of in groups.items() if of.any()}
 
 

@@ -100,8 +100,8 @@ class Anomaly(Task):
         return self.inspection.tensors(self._measured(batch))
 
     def loss(self, output: Any, batch: Batch) -> tuple[Tensor, float]:
-        """The score itself. Nothing descends it."""
-        return output["anomaly_score"].sum(), len(batch.ids)
+        """There is none, since nothing is trained by steps."""
+        return torch.zeros(()), 0
 
     def graph_outputs(self, output: Any, batch: Batch) -> dict[str, Tensor]:
         return dict(output)
