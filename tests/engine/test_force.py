@@ -48,6 +48,27 @@ def test_the_demo_ends_with_its_score_its_report_and_the_next_command(trained):
     assert "The most anomalous records" in page
 
 
+def test_the_demo_s_report_lists_the_planted_faults_and_all_are_flagged(trained):
+    folder = Path(read_json(trained / "run.json")["data"]["location"])
+    planted = (folder / "SYNTHETIC.txt").read_text().rpartition(": ")[2].strip().split(", ")
+    page = (trained / "report.html").read_text(encoding="utf-8")
+    table = page.partition("<h2>Planted faults</h2>")[2].partition("</table>")[0]
+    assert sorted(re.findall(r"<tr><td>(\d+)", table)) == sorted(planted)
+    assert table.count("one load cell loses 15%") == table.count("<td>yes</td>") == 6
+
+
+@pytest.mark.slow
+def test_a_run_with_the_residual_score_keeps_its_threshold_and_can_start_one_with_the_detector():
+    run("demo", "rddac", "data", "--records", "36").ok()
+    old = train("task.args.detector=residual", "trainer.epochs=1", "report=false", to="old")
+    run("infer", f"run={old}", "task.args.false_alarm_rate=0.5").refused("false_alarm_rate")
+    new = train(
+        f"init_from={old}", "task.args.detector=distances", "trainer.epochs=1", "report=false"
+    )
+    rows = read_rows(infer(new, "task.args.false_alarm_rate=0.5") / "predictions.csv")
+    assert all(0 <= float(row["worst_from"]) <= float(row["worst_to"]) <= 30 for row in rows)
+
+
 def test_the_model_comes_within_a_tenth_of_the_mean_curve_per_setting(trained):
     scores = read_json(infer(trained) / "metrics.json")
     baselines = {name: metrics["mae"] for name, metrics in scores["baselines"].items()}

@@ -159,7 +159,7 @@ def test_samples_without_a_row_and_rows_without_samples_are_each_named(trained, 
         [{"id": 300, "result": "NOK"}, {"id": 402, "result": ""}, {"id": 777, "result": "NOK"}],
     )
     said = run("infer", f"run={trained}", f"data={folder}", "out=out", "report=false").ok().err
-    assert "401 in curves.csv" in said
+    assert "1 curve (401 in curves.csv)" in said
     assert "777" in said
     assert [(r["id"], r["known_as"]) for r in read_rows("out/predictions.csv")] == [
         ("300", "fault"),
@@ -231,7 +231,7 @@ def test_each_channel_of_a_predicted_curve_has_its_own_error_figure(tmp_path):
     arrays, metrics = np.load(out / "predictions.npz"), read_json(out / "metrics.json")["metrics"]
     errors = np.abs(arrays["prediction"] - arrays["target"]).mean(axis=(0, 1))
     assert [metrics["mae_angle"], metrics["mae_torque"]] == pytest.approx(errors, rel=1e-4)
-    assert metrics["mae"] != pytest.approx(errors.mean())
+    assert metrics["mae"] == metrics["mae_angle"]
 
 
 def fitted(curves):
@@ -251,8 +251,9 @@ def test_the_saved_detector_stops_growing_with_the_training_set(monkeypatch):
 def test_new_normal_records_are_flagged_at_about_the_rate_asked_for():
     curves = torch.randn(3000, 12, 2, generator=torch.Generator().manual_seed(0)).cumsum(dim=1)
     found = fitted(curves[:600])
-    flags = found(Features.of(curves[600:])).score > found.threshold(0.05)
-    assert 0.03 < flags.float().mean() < 0.07
+    flags = found(Features.of(curves[600:])).score > found.threshold(0.2)
+    # A threshold from 600 records and a share of 2,400 have a standard error of 0.018.
+    assert flags.float().mean() == pytest.approx(0.2, abs=0.045)
 
 
 @pytest.mark.parametrize(("factor", "offset"), [(1e-9, 0), (1e9, 0), (1, 1e3)])

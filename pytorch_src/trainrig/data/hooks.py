@@ -43,6 +43,7 @@ class Accounting:
     """Containers, such as shards, that are named but not on disk. Their records are unknown."""
     unlisted: Sequence[str] = ()
     """Files that belong to no record."""
+    unlisted_noun: str = "file"
 
     def present(self) -> np.ndarray:
         """Return whether each record's file is on disk."""

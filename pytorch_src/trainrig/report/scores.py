@@ -17,6 +17,8 @@ def verdict(task: Task, split: str, scores: Scores, source: Source) -> str:
     kinds = ["synthetic"] * source.synthetic + [split] * (split != "all")
     records = counted(scores["records"], " ".join([*kinds, source.noun]))
     name, unit = task.score, task.unit_of(task.score)
+    if name not in scores["metrics"] and scores["metrics"].keys() - {"loss"}:
+        return f"Predicted for {records}. They give no {name}, which needs records of two kinds."
     if name not in scores["metrics"]:
         return f"Predicted for {records}. The data has no targets to score against."
     sentence = f"{name} {measured(scores['metrics'][name], unit)} on {records}"

@@ -167,7 +167,7 @@ def account(loader: Loader) -> dict[str, Any]:
         "skipped_records": {str(source.ids[i]): why for i, why in loader.records.damage.items()},
         "unreadable": list(source.unreadable),
         "files_without_a_row": list(source.unlisted),
-    }
+    } | ({} if source.unlisted_noun == "file" else {"unlisted_noun": source.unlisted_noun})
 
 
 def in_words(counts: Mapping[str, int]) -> str:
@@ -195,7 +195,5 @@ def warn_of_gaps(data: Mapping[str, Any], *, absent: bool = True) -> None:
             f"The first: {next(iter(skipped.values()))}"
         )
     if unlisted := data["files_without_a_row"]:
-        log.warning(
-            f"Left out for want of a row in the table: {counted(len(unlisted), 'file')} "
-            f"({listed(unlisted)})."
-        )
+        count = counted(len(unlisted), data.get("unlisted_noun", "file"))
+        log.warning(f"Left out for want of a row in the table: {count} ({listed(unlisted)}).")

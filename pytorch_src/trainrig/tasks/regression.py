@@ -21,6 +21,7 @@ from trainrig.terminal import log
 
 FEW_VALUES = 10
 MOST_TARGETS_CALIBRATED_UNASKED = 8
+MOST_CHANNELS_APART = 32
 METRICS = ("mae", "rmse", "coverage", "interval_width")
 PREDICTED = ("prediction", "prediction_low", "prediction_high")
 
@@ -29,8 +30,9 @@ class Regression(Head):
     """Squared error, or `loss`, on the scaled targets. Metrics are in the data's units.
 
     With several targets, outputs and metrics carry each one's name, as in `mae_width`; plain
-    `mae` is that of the first. `coverage` adds `prediction_low` and `prediction_high`: a conformal
-    interval that holds that share of the targets, from the errors on validation records.
+    `mae` is that of the first. So it is with channels in different units. `coverage` adds
+    `prediction_low` and `prediction_high`: a conformal interval that holds that share of the
+    targets, from the errors on validation records.
     """
 
     score = "mae"
@@ -169,6 +171,8 @@ class Regression(Head):
                 totals["interval_width"] = (high - low)[kept].sum()
             for metric, total in totals.items():
                 tally[self._key(metric, target)] = (float(total), errors.size)
+            if _channels_apart(target):
+                tally |= self._by_channel(target, outputs[self._key("prediction", target)] - true)
         if len(self.targets) == 1:
             return tally
         return {name: tally[self._key(name, self.targets[0])] for name in ("mae", "rmse")} | tally
@@ -188,10 +192,13 @@ class Regression(Head):
     def unit_of(self, metric: str) -> str:
         in_units = ("mae", "rmse", "interval_width")
         for target in self.targets:
+            for channel, name in enumerate(_channels_apart(target)):
+                if metric in [f"{self._key(stem, target)}_{name}" for stem in in_units]:
+                    return target.unit_of(channel)
             if metric in [self._key(stem, target) for stem in in_units]:
-                return target.unit
+                return target.unit_of(0) if _channels_apart(target) else target.unit
         is_plain = metric.startswith(in_units) and not self._is_one_of_several
-        return self.targets[0].unit if is_plain else ""
+        return self.unit_of(self._key("mae", self.targets[0])) if is_plain else ""
 
     def cautions(self) -> list[str]:
         if not self.coverage:
@@ -207,7 +214,8 @@ class Regression(Head):
             errors = self._errors(outputs, target)
             if errors is None or not (known := ~np.isnan(errors)).any():
                 continue
-            each.append(f"{target.name} {measured(np.abs(errors[known]).mean(), target.unit)}")
+            parts = [(field, np.abs(v[~np.isnan(v)])) for field, v in _by_unit(target, errors)]
+            each += [f"{f.name} {measured(v.mean(), f.unit)}" for f, v in parts if len(v)]
             if (high := outputs.get(self._key("prediction_high", target))) is not None:
                 margins = (high - outputs[self._key("prediction", target)])[known]
                 found.append(
@@ -215,9 +223,10 @@ class Regression(Head):
                     f"{(np.abs(errors[known]) <= margins).mean():.1%} of the values of "
                     f"{target.name}, for a coverage of {self.coverage:.4g}."
                 )
-        if len(self.targets) > 1 and each:
-            first = self.targets[0].name
-            found.insert(0, f"mae by target: {listed(each)}. The score is that of {first}.")
+        if (len(self.targets) > 1 and each) or len(each) > 1:
+            first = next(iter(_channels_apart(self.targets[0])), self.targets[0].name)
+            kind = "target" if len(self.targets) > 1 else "channel"
+            found.insert(0, f"mae by {kind}: {listed(each)}. The score is that of {first}.")
         return found
 
     def record_errors(self, outputs: Outputs) -> dict[str, dict[str, np.ndarray]]:
@@ -234,12 +243,17 @@ class Regression(Head):
     def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
         from trainrig.tasks import figures
 
-        return [
-            figures.parity(outputs[key], outputs[self._key("prediction", target)], target)
-            if (key := self._key("target", target)) in outputs
-            else figures.histogram(outputs[self._key("prediction", target)], target)
-            for target in self.targets
-        ]
+        charts = []
+        for target in self.targets:
+            true = outputs.get(self._key("target", target))
+            parts = _by_unit(target, outputs[self._key("prediction", target)])
+            for place, (field, predicted) in enumerate(parts):
+                charts.append(
+                    figures.histogram(predicted, field)
+                    if true is None
+                    else figures.parity(_by_unit(target, true)[place][1], predicted, field)
+                )
+        return charts
 
     @staticmethod
     def measured(target: Field, batch: Batch) -> np.ndarray:
@@ -262,6 +276,16 @@ class Regression(Head):
             return None
         return predicted - true
 
+    def _by_channel(self, target: Field, errors: np.ndarray) -> Tally:
+        """A mean over different units says nothing, so the target's own figures are the first's."""
+        tally: Tally = {}
+        for field, values in _by_unit(target, errors):
+            known = values[~np.isnan(values)]
+            for metric, total in (("mae", np.abs(known).sum()), ("rmse", np.square(known).sum())):
+                for key in (self._key(metric, target), f"{self._key(metric, target)}_{field.name}"):
+                    tally.setdefault(key, (float(total), known.size))
+        return tally
+
     def _flat(self, output: Tensor) -> Sequence[Tensor]:
         """The model's output as (batch, size) for each target. A series may come channels first."""
         self.require_width(output)
@@ -274,3 +298,17 @@ class Regression(Head):
     def _split(self, output: Tensor) -> list[Tensor]:
         parts = zip(self._flat(output), self.shapes, strict=True)
         return [part.reshape(-1, *shape) for part, shape in parts]
+
+
+def _channels_apart(target: Field) -> Sequence[str]:
+    """The channels, if there are a few and their units are not known to be the same."""
+    is_mixed = target.units and not target.unit and 1 < len(target.channels) <= MOST_CHANNELS_APART
+    return target.channels if is_mixed else ()
+
+
+def _by_unit(target: Field, values: np.ndarray) -> list[tuple[Field, np.ndarray]]:
+    """The target and its values, or each channel's if they must be kept apart."""
+    return [
+        (Field(name, units=(target.unit_of(channel),)), values[..., channel])
+        for channel, name in enumerate(_channels_apart(target))
+    ] or [(target, values)]

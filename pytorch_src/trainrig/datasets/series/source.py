@@ -24,6 +24,8 @@ class SeriesSource(Source):
     The records are the rows of the table if there is one, and else the curves.
     """
 
+    unlisted_noun = "curve"
+
     def __init__(self, layout: Layout, reading: Reading, units: Mapping[str, str]) -> None:
         self.location, self.layout, self.reading = layout.location, layout, reading
         if len(layout.samples) <= 2 and all(map(ucr.is_ucr, layout.samples)):

@@ -27,8 +27,7 @@ STEP_KEYS = (
 def choose(facts: Facts) -> Plan:
     """Pick the rule by what the inputs are."""
     if not facts.task.needs_model:
-        identity = {"module": "torch.nn", "type": "Identity", "args": {}}
-        return Plan(f"the task {facts.task.__name__}, which needs none", {"model": identity})
+        return no_model(facts)
     levels = {field.level for field in facts.inputs}
     if "voxel" in levels:
         return volumes(facts)
@@ -37,6 +36,16 @@ def choose(facts: Facts) -> Plan:
     if levels - {"record", "row"}:
         raise ConfigError("auto has no rule for these inputs. Leave it to the preset.", "model")
     return series(facts) if "row" in levels else table(facts)
+
+
+def no_model(facts: Facts) -> Plan:
+    """For a task that fits itself, and scores each training record by a refit without it."""
+    identity = {"module": "torch.nn", "type": "Identity", "args": {}}
+    settings: dict[str, Any] = {"model": identity, "trainer.threads": 1}
+    is_tested = facts.records("test") or facts.config.task.args.get("normal")
+    if facts.records() < 1000 and is_tested and not _splits_with_care(facts):
+        settings["data_loader.args.validation_split"] = 0
+    return Plan(f"the task {facts.task.__name__}, which needs no network", settings)
 
 
 def series(facts: Facts) -> Plan:
@@ -120,13 +129,19 @@ def _any_cell(facts: Facts) -> dict[str, Any]:
     return settings
 
 
-def _needs_validation(facts: Facts) -> bool:
-    """Whether the data marks validation records, or the user asks for what takes them."""
+def _splits_with_care(facts: Facts) -> bool:
+    """Whether the data marks validation records, or the user says how to draw them."""
     marks = facts.loader.source.own_split()
     splitting = ("folds", "split_by", "split_in_order", "stratify")
+    return (marks is not None and bool((marks == "val").any())) or any(
+        f"data_loader.args.{key}" in facts.set_by_user for key in splitting
+    )
+
+
+def _needs_validation(facts: Facts) -> bool:
+    """Whether there are validation records by design, or the user asks for what takes them."""
     return (
-        (marks is not None and bool((marks == "val").any()))
-        or any(f"data_loader.args.{key}" in facts.set_by_user for key in splitting)
+        _splits_with_care(facts)
         or bool(facts.config.model.args)  # Whoever tunes needs a score to go by.
         or any(
             key.endswith(("coverage", "false_alarm_rate")) and value
