@@ -152,5 +152,6 @@ def test_a_submitit_sweep_survives_the_preemption_of_its_jobs(own):
             sweep.kill()
     assert sweep.returncode == 0, shown + job_output()
     assert "Sweep: sweep" in shown
+    assert job_output().count("saved at step") == job_output().count("Score:") == 2
     assert [len(read_json(f"sweep/{n}/run.json")["resumes"]) for n in (0, 1)] == [1, 1]
     assert weights("sweep/1") == weights(train(*own, "seed=1"))

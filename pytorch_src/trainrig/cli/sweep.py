@@ -23,7 +23,7 @@ from trainrig.formatting import counted
 from trainrig.io.files import absolute, write_text
 from trainrig.runs.folder import RECORD, Folder, new_folder
 from trainrig.runs.ranking import Metric
-from trainrig.terminal import command_to_type, log, short
+from trainrig.terminal import command_to_type, log, short, show_log
 
 FAILED = "{}.failed"
 """Jobs may run in other processes, so each that fails leaves its cause in the sweep's folder."""
@@ -75,6 +75,8 @@ def sweep(file: Path | None, overrides: list[Override]) -> int:
 
 def _job(file: Path | None, fixed: Sequence[str], folder: Path, by_loss: bool, _: object) -> float:
     """Train once. Returns the score on validation records, for sweepers that optimise it."""
+    if not log.handlers:  # A launcher has started this process.
+        show_log()
     hydra = HydraConfig.get()
     own = [line.removeprefix("++") for line in hydra.overrides.task]
     name = " ".join(own)
