@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import h5py
@@ -7,7 +8,7 @@ import onnxruntime
 import pytest
 
 import trainrig
-from support import run, series_config, train, write_signal
+from support import ROOT, run, series_config, train, write_signal
 
 
 def exported(trained, *settings):
@@ -20,7 +21,8 @@ def signals(folder, count):
     return np.stack([h5py.File(folder / f"{id}.h5")["signal/data"][()] for id in range(count)])
 
 
-def test_the_force_model_takes_settings_in_their_own_units():
+@pytest.mark.slow
+def test_the_force_model_takes_settings_alone_as_version_0_1_did():
     run("demo", "rddac", "data", "--records", "36").ok()
     trained = train("trainer.epochs=3", "report=false")
     session, about, said = exported(trained)
@@ -39,7 +41,9 @@ def test_the_force_model_takes_settings_in_their_own_units():
     }
     expected = trainrig.load_model(trained).predict([part] * 2)["prediction"]
     np.testing.assert_allclose(session.run(["prediction"], feed)[0], expected, atol=1e-3)
-    assert "The anomaly score" in said
+    assert "The transform Tare" in said.partition("Outside")[0]
+    score, verdict = session.run(["anomaly_score", "is_anomaly"], feed)
+    assert (np.isnan(score).all(), verdict.all()) == (True, True)  # It was given no curve.
 
 
 @pytest.mark.slow
@@ -113,3 +117,72 @@ def test_an_empty_cell_and_an_unseen_category_have_their_codes(series):
     (found,) = exported(trained)[0].run(None, {name: np.array(v) for name, v in feed.items()})
     expected = trainrig.load_model(trained).predict({"subject": np.nan, "colour": "pink"})
     assert found == pytest.approx(expected["prediction"], rel=1e-5)
+
+
+def test_raw_curves_of_any_length_go_in_and_a_damaged_one_is_nan(series):
+    write_signal(series / "0.h5", signals(series, 1)[0, :9])
+    trained = train(*series_config(series, target="label"), "task=classification")
+    session, about, said = exported(trained)
+    predictor = trainrig.load_model(trained)
+    assert (about["format_version"], "32 records of the data" in said) == (2, True)
+    assert str(ROOT).encode() not in (trained / "model.onnx").read_bytes()
+    for rows in (1, 5, 16, 1000):
+        values = np.random.RandomState(rows).uniform([10, 10], 16, (3, rows, 2)).astype("f4")
+        expected = predictor.predict([{"signal": curve} for curve in values[:2]])
+        values[2, 0, 1] = np.nan
+        probabilities, labels = session.run(None, {"signal": values})
+        np.testing.assert_allclose(probabilities[:2, 1], expected["probability_low"], atol=1e-5)
+        assert labels.tolist() == [*expected["prediction"], ""]
+        assert np.isnan(probabilities[2]).all()
+
+
+@pytest.mark.slow
+def test_a_field_that_a_transform_replaces_goes_in_raw_or_prepared(series):
+    pick = {"field": "signal", "channels": ["b"]}
+    transforms = [{"module": "trainrig.transforms", "type": "PickChannels", "args": pick}]
+    trained = train(*series_config(series, transforms=transforms))
+    session, values = exported(trained)[0], signals(series, 3)
+    expected = trainrig.load_model(trained).predict([{"signal": v} for v in values])["prediction"]
+    raw, prepared = {"raw_signal": values}, {"signal": values[..., 1:].copy()}
+    for feed in (raw, prepared, raw | {"signal": np.zeros((0, 16, 1), "f4")}):
+        np.testing.assert_allclose(session.run(None, feed)[0], expected, rtol=1e-5)
+
+    plain, about, _ = exported(trained, "raw=false")
+    assert [(i.name, i.shape) for i in plain.get_inputs()] == [("signal", ["batch", 16, 1])]
+    assert "The transform PickChannels" in about["outside"]
+
+
+@pytest.mark.slow
+def test_the_residual_score_of_version_0_1_is_in_the_graph(series):
+    config = series_config(series, inputs=["height"], target="signal")
+    trained = train(*config, "task=curves", "task.args.detector=residual")
+    values = signals(series, 2)
+    values[1, :, 1] += 100
+    records = [{"height": 10.5, "signal": curve} for curve in values]
+    expected = trainrig.load_model(trained).predict(records)
+    names = ["anomaly_score", "is_anomaly", "worst_channel"]
+    found = exported(trained)[0].run(names, {"height": np.full(2, 10.5), "signal": values})
+    np.testing.assert_allclose(found[0], expected["anomaly_score"], rtol=1e-5)
+    assert (found[1].tolist(), found[2][1]) == ([expected["is_anomaly"][0], True], "b")
+
+
+@pytest.mark.slow
+def test_an_own_transform_stays_outside_and_one_whose_tensor_form_is_wrong_is_refused(series):
+    Path("mine.py").write_text(
+        "from trainrig.data import FieldTransform\n"
+        "class Double(FieldTransform):\n"
+        "    def apply(self, values, field):\n"
+        "        return 2 * values\n"
+        "class Wrong(Double):\n"
+        "    def in_graph(self, batch, fields):\n"
+        "        return {self.output: 3 * batch[self.field]}\n"
+    )
+    for name in ("Double", "Wrong"):
+        transforms = [{"module": "mine", "type": name, "args": {"field": "signal"}}]
+        train(*series_config(series, transforms=transforms), to=name)
+    shutil.move(series, "elsewhere")
+    result = run("export", "Double", "trust=true").ok()
+    assert "Double" in result.out.partition("Outside the graph")[2]
+    assert "No record of the data was at hand" in result.err
+    run("export", "Wrong", "trust=true", "data=elsewhere").refused("differs from the model")
+    assert not Path("Wrong/model.onnx").exists()

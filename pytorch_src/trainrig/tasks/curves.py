@@ -33,8 +33,6 @@ class Curves(Regression):
     exceed. `group_by` names the columns whose combinations have a mean curve each, as a baseline.
     """
 
-    outside_the_graph = ("The anomaly score, which needs the measured curve",)
-
     def __init__(
         self,
         false_alarm_rate: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.01,
@@ -140,6 +138,8 @@ class Curves(Regression):
             outputs |= inspection.tensors(
                 _measured(batch[target.name], outputs["prediction"], valid, extent)
             )
+        elif "threshold" in self.fitted and target.name in batch:
+            outputs |= self._residual_verdicts(batch, outputs["prediction"])
         return outputs
 
     def graph_labels(self) -> dict[str, Sequence[Any]]:
@@ -218,6 +218,16 @@ class Curves(Regression):
         """(records, channels)"""
         standard = (outputs["target"] - outputs["prediction"]) / to_numpy(self.spread)
         return np.sqrt(np.nanmean(np.square(np.atleast_3d(standard)), axis=1))
+
+    def _residual_verdicts(self, batch: Batch, predicted: Tensor) -> dict[str, Tensor]:
+        """What `decode` makes of `_channel_scores`, in tensor operations."""
+        squares = ((batch[self.target.name] - predicted) / self.spread).square()
+        valid = valid_of(self.target, batch)
+        weights = torch.ones_like(squares) if valid is None else valid.to(squares.dtype)
+        by_channel = ((squares * weights).sum(dim=1) / weights.sum(dim=1)).sqrt()
+        scores = by_channel.amax(dim=1) if by_channel.ndim > 1 else by_channel
+        found = {"anomaly_score": scores, "is_anomaly": scores > self.fitted["threshold"]}
+        return found | ({"worst_channel": by_channel.argmax(dim=1)} if self.target.channels else {})
 
     def _scores(self, outputs: Outputs) -> np.ndarray:
         return self._channel_scores(outputs).max(axis=1)

@@ -103,7 +103,8 @@ def trace(graph: Graph, feed: Mapping[str, np.ndarray]) -> Any:
     outputs = graph.output_names(feed)
     labels = {k: v for k, v in graph.predictor.task.graph_labels().items() if k in outputs}
     axes = [{n: s for n, s in enumerate(entry.shape) if isinstance(s, str)} for entry in inputs]
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for package in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(package).setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
