@@ -1,10 +1,12 @@
 """What `model=auto` chooses, and that what the user sets wins."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from support import series_args, write_rows
+from trainrig import ConfigError
 from trainrig.config.compose import compose_training
 from trainrig.config.overrides import parse_overrides
 from trainrig.config.reading import to_yaml
@@ -16,7 +18,7 @@ AUTO = ["data_loader=table", "model=auto", *TABLE]
 
 @pytest.fixture(autouse=True)
 def table(empty_working_folder):
-    write_rows("table.csv", [{"x": n, "a.b": "pq"[n % 2], "y": n / 2} for n in range(50)])
+    write_rows("table.csv", [{"x": n, "kind": "pq"[n % 2], "y": n / 2} for n in range(50)])
 
 
 def settings(*arguments, file=None):
@@ -34,7 +36,7 @@ def curves(series, *arguments, **args):
 def test_a_table_gets_the_table_model_and_may_have_any_cell():
     found = settings(*AUTO)
     assert found["model"]["type"] == "TabM"
-    assert found["scaling"] == {"default": "standard", "a.b": "open_category"}
+    assert found["scaling"] == {"default": "standard", "text_inputs": "open_category"}
     assert found["data_loader"]["args"]["fill_missing"] is True
     assert found["trainer"]["threads"] == 1  # What the rule leaves open comes from the preset.
 
@@ -85,3 +87,12 @@ def test_few_series_all_train_unless_validation_records_are_marked_or_needed(ser
     assert share(validation_split=0.2) == 0.2
     assert share(split_by="subject") is None
     assert share("task.args.coverage=0.9") is None
+
+
+def test_the_model_of_init_from_is_not_taken_over_without_trust():
+    Path("run/model").mkdir(parents=True)
+    description = {"format_version": 1, "model": {"module": "mine", "type": "Net", "args": {}}}
+    Path("run/model/model.json").write_text(json.dumps(description))
+    with pytest.raises(ConfigError, match="trust=true"):
+        settings(*AUTO, "init_from=run")
+    assert settings(*AUTO, "init_from=run", "trust=true")["model"]["type"] == "Net"

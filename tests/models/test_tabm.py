@@ -12,7 +12,10 @@ EFFECTS = {"red": -2.0, "green": 0.0, "blue": 2.0}
 
 
 def write_table(path, count=600):
-    """`y` has a step in `x`, an effect for each colour, and 3 more where `gap` is empty."""
+    """`y` has a step in `x`, an effect for each colour, and 3 more where `gap` is empty.
+
+    The colours' column is called `default`, as is an entry of `scaling`.
+    """
     random = np.random.RandomState(0)
     rows = []
     for row in range(count):
@@ -21,7 +24,7 @@ def write_table(path, count=600):
             {
                 "x": x,
                 "gap": "" if is_empty else random.randn(),
-                "colour": colour,
+                "default": colour,
                 "constant": 0.1,
                 "y": 2 * (x > 0.3) + EFFECTS[colour] + 3 * is_empty,
                 "split": "test" if row % 4 == 1 else "train",
@@ -51,10 +54,11 @@ def test_steps_categories_and_empty_cells_are_learned(trained):
 
 
 def test_new_data_may_have_any_cell_empty_and_categories_never_seen(trained):
-    usual = {"x": -0.5, "gap": 0, "colour": "green", "constant": 0.1}
-    changes = [{}, {"colour": "pink"}, {"colour": ""}, {"x": ""}, {"constant": 0.2}, {"gap": 1e9}]
+    usual = {"x": -0.5, "gap": 0, "default": "green", "constant": 0.1}
+    changes = [{}, {"default": "pink"}, {"default": ""}, {"x": ""}, {"constant": 0.2}, {"gap": 1e9}]
     write_rows("new.csv", [usual | change for change in changes])
     rows = read_rows(infer(trained, "data=new.csv") / "predictions.csv")
+    assert "never saw ((empty), pink)" in " ".join(read_json("out/run.json")["warnings"])
     plain, pink, blank, no_x, other_constant, huge = (float(row["prediction"]) for row in rows)
     assert pink == blank
     assert EFFECTS["red"] < pink < EFFECTS["blue"]

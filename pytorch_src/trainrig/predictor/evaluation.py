@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from trainrig.data import Batch, Loader
+from trainrig.data.field import TEXT
 from trainrig.errors import ConfigError, TrainrigError
 from trainrig.formatting import listed
 from trainrig.tasks.base import Outputs, Tally, Task
 from trainrig.tasks.losses import loss_terms
+from trainrig.terminal import log
 
 if TYPE_CHECKING:
     from trainrig.predictor.predictor import Predictor
@@ -153,6 +155,10 @@ def refuse_unseen_inputs(predictor: "Predictor", loader: Loader, indices: np.nda
     for name, index in unseen_inputs(predictor, loader, indices).items():
         values, ids = loader.records.columns[name][[index]], loader.source.ids[[index]]
         predictor.scaling.refuse_unseen(name, values, ids.tolist())
+    columns = loader.records.columns
+    texts = {name: columns[name][indices] for name in columns if loader.fields[name].dtype == TEXT}
+    for warning in predictor.scaling.unseen_warnings(texts):
+        log.warning(warning)
 
 
 def _added(tallies: Iterable[Tally]) -> Tally:

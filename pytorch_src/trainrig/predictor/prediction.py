@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import is_dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from trainrig.data import Record
-from trainrig.data.field import has_volumes
+from trainrig.data.field import TEXT, has_volumes
 from trainrig.data.plan import in_batches
 from trainrig.errors import DataError
 from trainrig.predictor.evaluation import decoded, join_outputs
@@ -26,7 +28,9 @@ def predict_raw(
     batches = (predictor.collate([prepared[place] for place in ids], ids) for ids in plan)
     watch = RangeWatch(predictor.ranges, fields)
     parts = [outputs for _, _, outputs in decoded(predictor, watch.over(batches))]
-    return join_outputs(parts), watch.warnings()
+    names = [name for name in predictor.recipe.inputs if fields[name].dtype == TEXT]
+    texts = {name: np.array([str(record[name]) for record in prepared]) for name in names}
+    return join_outputs(parts), [*watch.warnings(), *predictor.scaling.unseen_warnings(texts)]
 
 
 def _prepared(predictor: "Predictor", records: Any) -> list[Record]:

@@ -15,10 +15,12 @@ from trainrig.data.batch import to_numpy, valid_of
 from trainrig.data.field import TEXT
 from trainrig.data.recipe import Recipe
 from trainrig.errors import ConfigError, DataError
-from trainrig.formatting import listed, suggestion
+from trainrig.formatting import counted, listed, suggestion
 from trainrig.scalers import CategoryScaler, OpenCategoryScaler, Scaler
 
 SCALED = "scaled:"
+SHARED_ENTRIES = ("default", "target", "text_inputs")
+CATEGORY_TYPES = ("CategoryScaler", "OpenCategoryScaler")
 SHORT_NAMES = {
     "standard": "StandardScaler",
     "minmax": "MinMaxScaler",
@@ -32,25 +34,32 @@ SHORT_NAMES = {
 def choose_scalers(
     config: Mapping[str, Any], recipe: Recipe, has_class_targets: bool
 ) -> dict[str, Spec]:
-    """Choose each field's scaler: by its own entry, else `target` for a target, else `default`."""
+    """Choose each field's scaler: by its own entry, else by that for its kind, else `default`."""
     names = [*recipe.inputs, *recipe.targets]
-    if unknown := config.keys() - {"default", "target", *names}:
+    if unknown := config.keys() - {*SHARED_ENTRIES, *names}:
         name = min(unknown, key=str)
-        advice = suggestion(name, ["default", "target", *names])
+        advice = suggestion(name, [*SHARED_ENTRIES, *names])
         raise ConfigError(f"this is neither an input nor a target. {advice}", f"scaling.{name}")
     specs = {}
     for name in names:
-        is_target = name in recipe.targets
-        key = (
-            name if name in config else "target" if is_target and "target" in config else "default"
-        )
+        is_target, is_text = name in recipe.targets, recipe.fields[name].dtype == TEXT
+        has_categories = is_text or (is_target and has_class_targets)
+        kind = "target" if is_target else "text_inputs" if is_text else "default"
+        keys = [key for key in (name, kind) if key in config]
+        if name in SHARED_ENTRIES and has_categories and keys[:1] == [name]:
+            # A column may be called `default`, and the entry for numbers is then not its own.
+            keys = (
+                keys if _spec(config[name], f"scaling.{name}").type in CATEGORY_TYPES else keys[1:]
+            )
+        key = keys[0] if keys else "default"
         specs[name] = _spec(config.get(key, "standard"), f"scaling.{key}")
         if specs[name].type == "OpenCategoryScaler":
-            if is_target or key != name:
+            if is_target or key not in (name, "text_inputs"):
                 raise ConfigError("open_category is for an input, by its name.", f"scaling.{key}")
-        elif recipe.fields[name].dtype == TEXT or (is_target and has_class_targets):
-            if key == name and specs[name].type != "CategoryScaler":
-                raise ConfigError("it holds categories, not numbers.", f"scaling.{name}")
+        elif has_categories:
+            is_shared = key in ("default", "target")
+            if not is_shared and specs[name].type != "CategoryScaler":
+                raise ConfigError("it holds categories, not numbers.", f"scaling.{key}")
             specs[name] = _spec("category", "")
     return specs
 
@@ -109,6 +118,18 @@ class Scaling(nn.Module):
                 f"Record {ids[place]} has {name} '{values[place]}', which no training record "
                 f"had. The model knows: {listed(self.categories(name) or ())}."
             )
+
+    def unseen_warnings(self, columns: Mapping[str, np.ndarray]) -> list[str]:
+        """Name the categories that a `FittedModel` takes without knowing them."""
+        warnings = []
+        for name, values in columns.items() if self.is_coded else ():
+            scaler = self.by_name.get(name)
+            if isinstance(scaler, OpenCategoryScaler) and (new := scaler.codes(values) < 0).any():
+                warnings.append(
+                    f"In {counted(int(new.sum()), 'record')}, '{name}' is a category that training "
+                    f"never saw ({listed(np.unique(values[new]), 5)}). It counts as a rare one."
+                )
+        return warnings
 
     def model_inputs(self, batch: Batch) -> list[Tensor]:
         """The scaled inputs in order: series channels first, and scalars joined as one table."""

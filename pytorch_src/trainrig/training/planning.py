@@ -5,11 +5,12 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 from trainrig.compute.ranks import joined
 from trainrig.config.compose import Composition
-from trainrig.config.factory import build
+from trainrig.config.factory import build, require_trust
 from trainrig.config.layers import flatten, lay_over
 from trainrig.config.planned import UserSettings
 from trainrig.config.schema import TrainConfig
@@ -27,6 +28,8 @@ def planned(composition: Composition) -> Composition:
     """Apply the rules to the data that `composition` names, and print what they chose."""
     config, users = TrainConfig.parse(composition.settings()), UserSettings(composition)
     trained = saving.read_description(config.init_from) if config.init_from else None
+    if trained and not config.trust:
+        require_trust(trained, Path(str(config.init_from)))
     with joined():  # Every rank makes the same plan, and the first prints it.
         with _without_warnings():
             offered = {"seed": config.seed}

@@ -13,7 +13,7 @@ from trainrig.models.auto.volumes import volumes
 from trainrig.models.rocket import MOST_IN_MEMORY
 from trainrig.transforms.filling import fill_for
 
-RESPONSES = 4 * 10**9
+RESPONSES = 5 * 10**9
 """Kernels times positions times records, at most: the work of one pass over the series."""
 ROWS_SEEN = 8 * 10**6
 """Records times epochs, for a large table."""
@@ -59,7 +59,7 @@ def series(facts: Facts) -> Plan:
 
     kernels = 8192 if records <= 300 else 4096 if records <= 1200 else 3072
     kernels = kernels if facts.records() <= MOST_IN_MEMORY else 1536
-    positions = _within(RESPONSES // (max(records, 1) * kernels), 256, 2048)
+    positions = _within(RESPONSES // (max(records + facts.records("test"), 1) * kernels), 256, 2048)
     # Least squares stands in for the loss of our own plain tasks, unless steps are asked for.
     takes_steps = (
         facts.task.__name__ not in SOLVED_TASKS
@@ -118,8 +118,8 @@ def _any_cell(facts: Facts) -> dict[str, Any]:
     """Settings with which a column may have empty cells, and categories that training lacks."""
     scalars = [field for field in facts.inputs if not field.shape]
     settings: dict[str, Any] = {}
-    if texts := [field.name for field in scalars if field.dtype == TEXT]:
-        settings["scaling"] = dict.fromkeys(texts, "open_category")
+    if any(field.dtype == TEXT for field in scalars):
+        settings["scaling.text_inputs"] = "open_category"
     if facts.loader_takes("exclude"):  # The table loader, which has a switch for it.
         settings["data_loader.args.fill_missing"] = True
     elif columns := [field for field in scalars if field.name in facts.loader.source.columns]:
