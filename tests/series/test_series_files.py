@@ -221,6 +221,11 @@ def test_files_in_other_units_are_refused():
 TS = "# A comment\n@problemName x\n@univariate false\n@classLabel true a b\n@data\n"
 
 
+def test_a_tsv_whose_channels_are_named_by_numbers_is_a_table():
+    Path("part.tsv").write_text("time\t1\t2\n0\t5\t6\n1\t7\t8\n")
+    np.testing.assert_equal(curves_of("part.tsv", time="time"), {"part": [[5, 6], [7, 8]]})
+
+
 def test_a_ucr_folder_gives_labels_splits_and_curves_without_their_padding():
     Path("Set").mkdir()
     Path("Set/Set_TRAIN.tsv").write_text("1\t0.5\t1\t2\n2.0\t3\t4\tNaN\n")
@@ -255,6 +260,7 @@ def test_a_ts_file_gives_its_channels(text, curves):
         ("x.ts", TS + "1,x:3,4:a", "line 6: .*'x'"),
         ("x.ts", TS + "1,2:3,4:a\n1,2:b", "record 1 has 1 channels"),
         ("x.ts", "1,2:a", "line 1: .*@data"),
+        ("x.tsv", "1\t2\tn/a\t4\n1\t2\t3\t4", "line 1: .*'n/a'"),
         ("x.tsv", "1\t2\t3\t4\n1\t2\t3", "line 2 has 2 values"),
     ],
 )

@@ -12,7 +12,7 @@ from trainrig.datasets.series.curves import Reading
 from trainrig.datasets.series.layout import find_layout
 from trainrig.datasets.series.source import SIGNAL, SeriesSource
 from trainrig.datasets.series.steps import RepeatedTimes
-from trainrig.errors import ConfigError
+from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted, listed, suggestion
 from trainrig.io.tables import Kind, ReadOptions
 from trainrig.terminal import log
@@ -68,7 +68,9 @@ class SeriesDataLoader(Loader):
             _record_values(given),
         )
         source = SeriesSource(find_layout(data_dir, samples, table, reading), reading, units or {})
-        found = source.curves.units
+        found, varying = source.curves.units, source.curves.no_columns
+        if not source.table and (named := [name for name in reading.named if name in varying]):
+            raise DataError(varying[named[0]])
         if unknown := sorted((units or {}).keys() - found.keys()):
             advice = suggestion(unknown[0], found)
             raise ConfigError(f"there is no channel {listed(unknown)}. {advice}", f"{ARGS}.units")

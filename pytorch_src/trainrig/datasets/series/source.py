@@ -45,6 +45,7 @@ class SeriesSource(Source):
                 layout.table, reading.id_names, reading.kinds, options=reading.options
             )
             table.load(name for name in table.names if not table.is_list(name))
+            table.refuse_totals()
             self._curve = _places(*comparable(table.keys, curves.keys))
             if len(table) and (self._curve < 0).all():
                 raise DataError(

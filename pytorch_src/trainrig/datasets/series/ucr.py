@@ -26,8 +26,11 @@ def is_ucr(path: Path) -> bool:
     if path.suffix.lower() != ".tsv":
         return path.suffix.lower() == ".ts"
     with open_text(path) as file:
-        _, *cells = next((line for line in file if line.strip()), "").strip().split("\t")
-    return len(cells) > 1 and all(_NUMBER.fullmatch(cell.strip()) for cell in cells)
+        cells = next((line for line in file if line.strip()), "").strip().split("\t")
+    numeric = [bool(_NUMBER.fullmatch(cell.strip())) for cell in cells]
+    # Channels may be named by numbers, but then a name such as `time` comes first.
+    is_label = numeric[0] or bool(SPLIT_FILE.fullmatch(path.name))
+    return is_label and len(cells) > 2 and 2 * sum(numeric) > len(cells)
 
 
 def read_ucr(files: Sequence[Path], channels: Sequence[str] | None, text_labels: bool) -> Curves:

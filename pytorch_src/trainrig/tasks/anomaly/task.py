@@ -54,6 +54,9 @@ class Anomaly(Task):
     def held_out(self, source: Source) -> np.ndarray | None:
         if not self.normal:
             return None
+        absent = [name for name in self.normal if name not in source.columns]
+        if absent and (cause := source.explain_missing(absent[0])):
+            raise ConfigError(cause, NORMAL_KEY)
         is_normal = matching_rows(self.normal, source.columns, len(source), key=NORMAL_KEY)
         if not is_normal.any():
             raise ConfigError(f"none of {counted(len(source), source.noun)} meets it.", NORMAL_KEY)
