@@ -6,6 +6,7 @@ import numpy as np
 
 from trainrig.config.schema import InferConfig
 from trainrig.data import Record
+from trainrig.data.field import dates_as_seconds
 from trainrig.errors import DamagedRecordError, TrainrigError
 from trainrig.inference.choosing import open_loader
 from trainrig.predictor import Predictor
@@ -31,5 +32,7 @@ def sample_records(predictor: Predictor, config: InferConfig) -> list[Record]:
     for index in present[places].tolist():
         with suppress(DamagedRecordError):
             record = source.read(index, fields) if fields else {}
-            records.append(record | {name: source.columns[name][index] for name in columns})
+            records.append(
+                record | {name: dates_as_seconds(source.columns[name][index]) for name in columns}
+            )
     return records

@@ -25,6 +25,8 @@ TOLERANCE = 1e-4
 """Of each output's largest value."""
 MOST_TIES = 0.1
 """The share of records that may get another label or verdict, since rounding can decide a tie."""
+PLACES = ("worst_from", "worst_to")
+"""Numbers that are chosen, as a label is."""
 NODES_OF_EXAMPLE = 11
 
 
@@ -35,45 +37,26 @@ def check(
 
     Returns the largest relative `difference`, and the numbers of `real_records` and of `ties`.
     """
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    options.intra_op_num_threads = torch.get_num_threads()
     real = list(_real_cases(predictor, interface, records))
     cases = [*real, *_random_cases(predictor, interface)]
-    try:
-        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        taken = {entry.name for entry in session.get_inputs()}
-        results = [
-            session.run(None, {n: feed[n] for n in taken & feed.keys()}) for feed, _ in cases
-        ]
-    except Exception as error:  # onnxruntime's errors have no base class of their own.
-        raise RunError(
-            f"onnxruntime cannot run the graph, so it is not written: {error}"
-        ) from error
-
+    found = _run(content, [feed for feed, _ in cases])
     expected = [_expected(predictor, batch) for _, batch in cases]
     difference, ties = 0.0, 0
-    for place, output in enumerate(session.get_outputs()):
-        pairs = zip(results, expected, strict=True)
-        found, wanted = (
-            np.concatenate(side)
-            for side in zip(
-                *((f[place], e[output.name]) for f, e in pairs if output.name in e), strict=True
-            )
-        )
-        if wanted.dtype.kind == "f":
-            gaps = np.where(np.isnan(found) & np.isnan(wanted), 0, np.abs(found - wanted))
-            error = gaps.max() / (np.abs(np.nan_to_num(wanted)).max() or 1)
-            difference, is_close = max(difference, float(error)), error <= TOLERANCE
-        else:
-            error = np.mean(found != wanted)
-            ties, is_close = max(ties, int(np.sum(found != wanted))), error <= MOST_TIES
-        if not is_close:
+    for name in found:
+        places = [place for place, outputs in enumerate(expected) if name in outputs]
+        if not places:
+            raise RunError(f"No record is at hand on which to check {name}. Give data=PATH.")
+        ours = np.concatenate([found[name][place] for place in places])
+        errors = _errors(ours, np.concatenate([expected[place][name] for place in places]))
+        is_off = ~(errors <= TOLERANCE)
+        is_choice = ours.dtype.kind != "f" or name in PLACES
+        if is_off.mean() > MOST_TIES * is_choice:
             raise RunError(
-                f"The ONNX graph's {output.name} differs from the model's by {error:.2g}, so it is "
+                f"The ONNX graph's {name} differs from the model's by {errors.max():.2g}, so it is "
                 "not written."
             )
-    return {"difference": difference, "real_records": len(real), "ties": ties}
+        difference, ties = max(difference, errors[~is_off].max()), max(ties, is_off.sum())
+    return {"difference": float(difference), "real_records": len(real), "ties": int(ties)}
 
 
 def example_feed(predictor: Predictor, interface: Interface, records: int = 3) -> Feed:
@@ -99,6 +82,30 @@ def example_feed(predictor: Predictor, interface: Interface, records: int = 3) -
             values = values if entry.field.dtype.startswith("float") else values.round()
         feed[name] = values.astype(entry.dtype)
     return feed
+
+
+def _run(content: bytes, feeds: Sequence[Feed]) -> dict[str, list[np.ndarray]]:
+    """Return each output's values for each feed."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
+    try:
+        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        taken = {entry.name for entry in session.get_inputs()}
+        results = [session.run(None, {n: feed[n] for n in taken & set(feed)}) for feed in feeds]
+    except Exception as error:  # onnxruntime's errors have no base class of their own.
+        raise RunError(f"onnxruntime cannot run the graph: {error}") from error
+    names = [output.name for output in session.get_outputs()]
+    return {name: [result[place] for result in results] for place, name in enumerate(names)}
+
+
+def _errors(found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Each value's error, as a share of the largest finite value. Another label counts as 1."""
+    if wanted.dtype.kind != "f":
+        return (found != wanted).astype(float)
+    is_same = (found == wanted) | (np.isnan(found) & np.isnan(wanted))
+    largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0) or 1
+    with np.errstate(invalid="ignore"):
+        return np.where(is_same, 0, np.abs(found - wanted) / largest)
 
 
 def _range_of(predictor: Predictor, entry: Input) -> Any:
