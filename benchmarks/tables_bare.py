@@ -19,7 +19,7 @@ x, y = ((values - values[train].mean(0)) / values[train].std(0) for values in (x
 
 layers = [nn.Linear(x.shape[1], 128), nn.SiLU(), nn.Linear(128, 128), nn.SiLU(), nn.Linear(128, 1)]
 model = nn.Sequential(*layers)
-optimizer = torch.optim.AdamW(model.parameters())
+optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 for rows in train.split(1024):
     optimizer.zero_grad()
     nn.functional.mse_loss(model(x[rows]), y[rows]).backward()

@@ -160,3 +160,10 @@ def test_a_sheet_gives_what_it_shows_below_its_title():
     with pytest.raises(DataError, match=r"no sheet 'Note'. Did you mean 'Notes'"):
         read("t.xlsx", sheet="Note")
     assert read("t.xlsx", sheet="sheet") == expected
+
+
+def test_decimals_stored_as_text_in_parquet_are_numbers_once_declared():
+    pq.write_table(pa.table({"x": [f"{n}.5" for n in range(30)]}), "t.parquet")
+    with pytest.raises(DataError, match=r"row 1: '0\.5' .*columns\.x=number"):
+        read_table(Path("t.parquet")).refuse_doubts("x")
+    assert read_table(Path("t.parquet"), [], {"x": "number"}).columns["x"].sum() == 450

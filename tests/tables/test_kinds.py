@@ -156,3 +156,14 @@ def test_the_first_version_of_the_rules_reads_as_it_did():
     assert read(["038", "7"], version=1).tolist() == [38, 7]
     assert read(["14 044", "a\xa0b"], version=1).tolist() == ["14 044", "a\xa0b"]
     assert read(["1,234", "950"], beside="0.5", version=1).tolist() == [1.234, 950]
+
+
+@pytest.mark.parametrize("form", ["${}.50", "{} %", "{},5 €", "-{} mm", "{}.1kg"])
+def test_numbers_with_a_unit_are_never_categories(form):
+    with pytest.raises(DataError, match=r"line 2: .* is a number with a unit"):
+        read([form.format(n) for n in range(30)])
+
+
+@pytest.mark.parametrize("cells", [["5 mm", "7.5 mm"] * 20, [f"{n}A" for n in range(30)]])
+def test_a_few_sizes_and_numbered_places_are_labels(cells):
+    assert read(cells).tolist() == cells

@@ -33,7 +33,7 @@ class TableDataLoader(Loader):
     """
 
     source: TableSource
-    tied_to_data = ("exclude", "sheet")
+    tied_to_data = ("exclude",)
 
     def __init__(
         self,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -33,6 +34,8 @@ class Converter:
         raw, is_first_version = typed.plain(raw), self.options.version == 1
         if typed.is_list(raw.type) and kind != "text":
             return Column(typed.as_arrays(name, raw, self.file.locate), "number")
+        if kind in (None, "integer") and raw.type == "string" and not self.file.is_typed(place):
+            raw = numbers.as_plain_integers(raw)
         own = typed.kind_of(raw.type)
         if own == "date" and (kind == "date" or not (kind or is_first_version)):
             return Column(self._without_missing_dates(typed.as_dates(raw)), "date")
@@ -49,6 +52,8 @@ class Converter:
         given = numbers.given_in(trimmed)
         found = kind or self._infer(trimmed, given, is_typed)
         try:
+            if found == "text" and not is_first_version:
+                numbers.refuse_measurements(trimmed, given)
             values = cells.as_numpy() if found == "text" else self._parse(trimmed, given, found)
         except CellError as error:
             if kind:
@@ -76,12 +81,13 @@ class Converter:
 
     def _infer(self, cells: Cells, given: np.ndarray, is_typed: bool) -> Kind:
         is_first_version = self.options.version == 1
-        if not is_typed:
-            if numbers.are_switches(cells, given):
-                return "boolean"
-            if self._numbers.recognises(cells, given):
-                is_code = not is_first_version and numbers.are_codes(cells, given)
-                return "text" if is_code else "integer"
+        if not is_typed and numbers.are_switches(cells, given):
+            return "boolean"
+        if not pc.any(pc.match_substring_regex(cells.values, r"\d|(?i:inf)")).as_py():
+            return "text"
+        if not is_typed and self._numbers.recognises(cells, given):
+            is_code = not is_first_version and numbers.are_codes(cells, given)
+            return "text" if is_code else "integer"
         format = self.options.format_of(cells.name)
         return "date" if not is_first_version and dates.are_dates(cells, given, format) else "text"
 
@@ -107,7 +113,7 @@ class Converter:
         values[np.isin(values, np.array(marks, dates.DATE))] = np.datetime64("NaT")
         return values
 
-    def _missing_as(self, parse: Callable[[str], object]) -> list[object]:
+    def _missing_as(self, parse: Callable[[str], Any]) -> list[Any]:
         """Those of `missing_values` that `parse` can read."""
         marks = []
         for value in self.options.missing_values:

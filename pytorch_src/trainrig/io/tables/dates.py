@@ -42,7 +42,7 @@ _CELLS_TO_JUDGE = 1000
 def are_dates(cells: Cells, given: np.ndarray, format: str | None) -> bool:
     """Whether most values are dates. Codes such as `12-34-56` have the form, but are none."""
     values = cells.values.filter(given)[:_CELLS_TO_JUDGE]
-    if not matches(values, r".*\d.*").any():
+    if not matches(values, r"(.*\d){3}.*").any():
         return False
     found = ~np.isnat(_by_format(values, format))
     for form in _CLEAR_FORMS:

@@ -67,7 +67,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
     """Open a UTF-8 file, plain or gzipped. Whatever goes wrong in reading it is a `DataError`."""
     try:
         with (gzip.open if is_gzip(path) else open)(path, "rt", encoding="utf-8-sig") as file:
-            yield file  # type: ignore[misc]
+            yield file
     except UnicodeDecodeError:
         raise not_utf8(path) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as cause:

@@ -25,13 +25,12 @@ SUFFIXES = (".jsonl", ".ndjson")
 class JsonLinesFile(TableFile):
     """Any line may bring a new key, so the whole file is parsed to learn its columns.
 
-    A key whose values are of several types, such as numbers and `"?"`, is read as in a CSV file.
+    Text is read as in a CSV file, and so is a key with several types, such as numbers and `"?"`.
     """
 
     def __init__(self, path: Path) -> None:
         require_unpacked_size(path)
         self.path, self.header_place = path, str(path)
-        self._mixed: set[str] = set()
         try:
             self._table = flattened(self._parse())
             self._table.validate(full=True)
@@ -47,9 +46,6 @@ class JsonLinesFile(TableFile):
 
     def locate(self, row: int) -> str:
         return f"{self.path}, line {self._lines[min(row, len(self._lines) - 1)]}"
-
-    def is_typed(self, place: int) -> bool:
-        return self.header[place] not in self._mixed
 
     def is_list(self, place: int) -> bool:
         return is_list(self._table[place].type)
@@ -87,7 +83,6 @@ class JsonLinesFile(TableFile):
                 columns[name] = pa.array(values)
             except (pa.ArrowException, OverflowError):
                 columns[name] = pa.array(["" if v is None else str(v) for v in values])
-                self._mixed.add(name)
         return pa.table(columns)
 
     def _row(self, number: int, line: str) -> dict[str, Any]:

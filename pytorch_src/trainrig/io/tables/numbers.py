@@ -13,6 +13,8 @@ from trainrig.io.tables.text import Cells, among, matches
 
 NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "none")
 TRUE, FALSE = ("true", "1", "1.0", "yes", "wahr"), ("false", "0", "0.0", "no", "falsch")
+MOST_LABELS = 20
+"""With more distinct values, cells such as `5 mm` are measurements and not sizes."""
 OFFER_MISSING = "If it stands for an empty cell, list it in data_loader.args.missing_values."
 
 _SIGN = "[-+\N{MINUS SIGN}]?"
@@ -27,6 +29,8 @@ _GROUPED = {
 _EITHER = rf"{_SIGN}[1-9]\d{{0,2}}[.,]\d{{3}}"
 """A number whose mark may be a decimal one or separate thousands."""
 _PLACEHOLDER = r"[^\pL\pN]+|#.*|n\.? ?[ad]\.?|k\.? ?a\.?|missing|unknown|<na>|\\n"
+_MEASUREMENT = rf"{_SIGN}([$€£¥] ?)?{_SIGN}\d[\d., ]*([$€£¥%‰]|[°µa-z][a-z/²³]{{0,4}})?"
+_CELLS_TO_JUDGE = 1000
 _DECIMAL = re.compile(rf"(?!{_EITHER}$){_SIGN}\d*([.,])\d+([eE][-+]?\d+)?", re.ASCII)
 
 
@@ -45,6 +49,16 @@ def plain_decimal_mark(cells: Sequence[str]) -> str | None:
             if not all([float(cell.replace(mark, ".")).is_integer() for cell in given]):  # noqa: C419
                 return mark
     return None
+
+
+def as_plain_integers(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Text as int64 if that would be written back the same, which needs none of the rules."""
+    with suppress(pa.ArrowInvalid):
+        column[:_CELLS_TO_JUDGE].cast(pa.int64())  # A cast is slow to fail.
+        whole = column.cast(pa.int64())
+        if len(column) and whole.cast(column.type).equals(column):
+            return whole
+    return column
 
 
 def given_in(cells: Cells) -> np.ndarray:
@@ -70,6 +84,24 @@ def are_codes(cells: Cells, given: np.ndarray) -> bool:
     return bool(
         matches(cells.values, r"0\d+|\d{21,}").any() and matches(cells.values, r"\d+")[given].all()
     )
+
+
+def refuse_measurements(cells: Cells, given: np.ndarray) -> None:
+    """Refuse quantities such as `$12.50` or `7 %`, if they have too many values for labels."""
+    values = cells.values.filter(given)[:_CELLS_TO_JUDGE]
+    if not len(values) or not matches(values, _MEASUREMENT).all():
+        return
+    units = pc.replace_substring_regex(values, rf"{_SIGN}\d[\d., ]*|{_SIGN}", "").unique()
+    has_fractions = matches(values, r".*\d[.,]\d.*").any()
+    is_unique = len(values) > 2 and len(values) == cells.count(given)
+    if len(units) > 1 or not (len(values) > MOST_LABELS or (is_unique and has_fractions)):
+        return
+    if unit := units[0].as_py().strip():
+        if has_fractions or not matches(values, r"\d+[a-z]+").all():  # As seats are numbered.
+            raise cells.error(given, f"is a number with a unit. Save it without '{unit}'.")
+    elif has_fractions and matches(values, _PLAIN).all():
+        key = f"data_loader.args.columns.{cells.name}"
+        raise cells.error(given, f"is a number stored as text. Set {key}=number.")
 
 
 @dataclass(frozen=True)

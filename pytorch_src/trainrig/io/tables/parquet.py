@@ -135,7 +135,7 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
 
 def _types_of(fields: Iterable[pa.Field]) -> dict[str, pa.DataType]:
     """Each column's type, with a column `a.b` for each member `b` of a struct `a`."""
-    types = {}
+    types: dict[str, pa.DataType] = {}
     for field in fields:
         is_struct = pa.types.is_struct(field.type)
         types |= _types_of(field.flatten()) if is_struct else {field.name: field.type}

@@ -14,6 +14,7 @@ from trainrig.io.tables.columns import Converter
 from trainrig.io.tables.file import TableFile
 from trainrig.io.tables.header import folded
 from trainrig.io.tables.ids import find_duplicate, parse_ids
+from trainrig.io.tables.numbers import as_plain_integers
 from trainrig.io.tables.options import Kind, ReadOptions
 from trainrig.io.tables.totals import totalled_columns
 
@@ -148,6 +149,8 @@ class Table:
     def _take_ids(self, name: str, raw: pa.ChunkedArray) -> None:
         place, is_first_version = self._places[name], self.options.version == 1
         is_plain = not raw.null_count and self._declared.get(name) != "text"
+        if is_plain and raw.type == "string" and not self._file.is_typed(place):
+            raw = as_plain_integers(raw)
         if is_plain and pa.types.is_signed_integer(raw.type):
             ids = keys = raw.to_numpy().astype(np.int64)
         elif is_plain and is_first_version and pa.types.is_floating(raw.type):

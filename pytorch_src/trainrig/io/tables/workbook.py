@@ -80,13 +80,11 @@ def _read_sheet(path: Path, sheet: str | None) -> dict[int, list[str]]:
 
 
 def _choose(path: Path, sheets: Sequence[Any], name: str | None) -> Any:
+    """The sheet `name`, or else the only one with content, as new data for a model may have."""
     for sheet in sheets:
         sheet.reset_dimensions()  # Some programs declare a wrong size, which would cut rows off.
-    if name is not None:
-        titles = {sheet.title.strip().casefold(): sheet for sheet in sheets}
-        if name.strip().casefold() not in titles:
-            advice = suggestion(name, (sheet.title for sheet in sheets))
-            raise DataError(f"{path} has no sheet '{name}'. {advice}")
+    titles = {sheet.title.strip().casefold(): sheet for sheet in sheets}
+    if name is not None and name.strip().casefold() in titles:
         return titles[name.strip().casefold()]
     filled = [
         sheet
@@ -94,6 +92,9 @@ def _choose(path: Path, sheets: Sequence[Any], name: str | None) -> Any:
         if sheet.sheet_state == "visible"
         and any(value is not None for row in sheet.values for value in row)
     ]
+    if len(filled) > 1 and name is not None:
+        advice = suggestion(name, (sheet.title for sheet in filled))
+        raise DataError(f"{path} has no sheet '{name}'. {advice}")
     if len(filled) > 1:
         raise DataError(
             f"{path} has several sheets ({listed(sheet.title for sheet in filled)}). Choose one "
