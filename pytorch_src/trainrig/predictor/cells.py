@@ -12,7 +12,7 @@ from trainrig.data.field import TEXT, dates_as_seconds
 
 def as_cell(value: Any, field: Field, loader_args: Mapping[str, Any]) -> Any:
     """Return a date as seconds, and any spelling of "empty" as empty text or NaN."""
-    if field.shape or np.ndim(value):
+    if field.shape or isinstance(value, list | tuple | Mapping) or np.ndim(value):
         return value
     marks = loader_args.get("missing_values")
     marks = marks if isinstance(marks, list | tuple) else [] if marks is None else [marks]
