@@ -48,6 +48,23 @@ def write_stores(folder: Path) -> None:
     ours.AtomicDataZarrWriter(folder / "quarter.zarr").write(whole[: STRUCTURES // 4])
 
 
+def write_molecules(store: Path) -> None:
+    """Molecules of 5 to 30 atoms with 6 edges an atom, all of random numbers."""
+    random = np.random.RandomState(0)
+    samples = [
+        ours.AtomicData(
+            atomic_numbers=random.randint(1, 9, atoms),
+            positions=random.randn(atoms, 3).astype(np.float32),
+            forces=random.randn(atoms, 3).astype(np.float32),
+            energy=random.randn(1, 1).astype(np.float32),
+            neighbor_list=random.randint(0, atoms, (6 * atoms, 2)),
+            shifts=np.zeros((6 * atoms, 3), np.float32),
+        )
+        for atoms in random.randint(5, 31, STRUCTURES)
+    ]
+    ours.AtomicDataZarrWriter(store).write(samples, synthetic=True)
+
+
 def drain(batches: Iterable[Any]) -> None:
     count = 0
     for batch in batches:
@@ -109,23 +126,31 @@ def speed_rows(folder: Path, repeats: int) -> list[Row]:
         for work in contenders
     ]
 
-    store = stores["one-chunk"]
+    return rows + resident_rows("cells", stores["default"], repeats)
+
+
+def resident_rows(kind: str, store: Path, repeats: int) -> list[Row]:
+    """Later epochs against the peer's `InMemoryDataset`, for which the layout does not matter."""
+    import nvalchemi.data as peer
+
     resident = peer.InMemoryDataset(reader=peer.AtomicDataZarrReader(store), skip_validation=True)
     best = fastest(
         {
-            f"InMemoryDataset, prefetch_factor={n}": epochs(peer, resident, prefetch_factor=n)
+            f"InMemoryDataset of {kind}, prefetch_factor={n}": epochs(
+                peer, resident, prefetch_factor=n
+            )
             for n in (0, 2, 16)
         }
     )
     own = {
-        "`Dataset`": contenders["Later epoch, default store"],
+        "`Dataset`": our_epochs(store),
         "`InMemoryDataset`": epochs(
             ours, ours.InMemoryDataset(reader=ours.AtomicDataZarrReader(store))
         ),
     }
-    return rows + [
+    return [
         compare(
-            f"Later epoch of {name}, against `InMemoryDataset`",
+            f"Later epoch of {name}, {kind}, against `InMemoryDataset`",
             run,
             best,
             target=2,
@@ -158,19 +183,24 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="keep the stores here, for another run")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--molecules", action="store_true", help="time only the small molecules")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TRAINRIG_CACHE"] = scratch
         folder = arguments.data or Path(scratch)
-        if not (folder / "quarter.zarr").exists():
+        molecules = folder / "molecules.zarr"
+        if not molecules.exists():
+            write_molecules(molecules)
+        if not arguments.molecules and not (folder / "quarter.zarr").exists():
             write_stores(folder)
         print(describe_machine("torch", "zarr", "nvalchemi-toolkit"))
         print(f"Times are for an epoch of {STRUCTURES:,} synthetic structures, {BATCH} a batch.\n")
-        rows = speed_rows(folder, arguments.repeats)
+        rows = [] if arguments.molecules else speed_rows(folder, arguments.repeats)
+        rows += resident_rows("small molecules", molecules, arguments.repeats)
         print()
         met = print_rows(rows, "nvalchemi")
         print()
-        for name in ("quarter", "default"):
+        for name in () if arguments.molecules else ("quarter", "default"):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 print(fresh.submit(stream, folder / f"{name}.zarr").result())
     return 0 if met else 1

@@ -16,5 +16,7 @@ data_loader:
     data_dir: null
     inputs: [atomic_numbers, edges, edge_vectors, cutoff]
     target: [energy, forces]
+    partial_labels: true
+    isolated_atoms: true
     cutoff: 5.0
     batch_size: 8

@@ -2,4 +2,4 @@
 module: trainrig.optimizers
 type: SOAP
 args:
-  lr: 4.0e-3
+  lr: 5.0e-3

@@ -21,6 +21,10 @@ from torch.nn.functional import one_hot, pad, silu
 
 from trainrig.data.elements import ELEMENTS
 
+READ_SCALE, SUM_SCALE = 0.25, 0.4
+"""Of a state along an edge, and of the sum of the messages. Kept small, they start the model off
+smooth in the angles, and it then needs far fewer structures."""
+
 
 class EquivariantPotential(nn.Module):
     """Each atom's energy from the distances and angles around it, by message passing.
@@ -42,14 +46,14 @@ class EquivariantPotential(nn.Module):
         self.radial = nn.Linear(basis, width, bias=False)
         for table in (self.embedding, self.first, self.second):
             nn.init.normal_(table.weight, std=0.5)
-        nn.init.normal_(self.radial.weight, std=1.5 / basis**0.5)
+        nn.init.normal_(self.radial.weight, std=2.25 / basis**0.5)
         self.layers = nn.ModuleList(
             _Layer(width, degree, is_first=at == 0, is_last=at == layers - 1)
             for at in range(layers)
         )
         self.readout = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, 1))
-        self.frequencies: Tensor
-        self.register_buffer("frequencies", torch.arange(1, basis + 1) * math.pi, persistent=False)
+        self.orders: Tensor
+        self.register_buffer("orders", torch.arange(1.0, basis + 1), persistent=False)
 
     def forward(self, numbers: Tensor, edges: Tensor, vectors: Tensor) -> Tensor:
         """(V,) scaled energies, from (V,) atomic numbers, (E, 2) pairs and their (E, 3) vectors.
@@ -73,7 +77,8 @@ class EquivariantPotential(nn.Module):
         vectors = vectors.new_ones(atoms * slots, 3).index_put((outgoing,), vectors)
         lengths = vectors.norm(dim=1, keepdim=True)
         harmonics = self.harmonics(vectors / lengths)
-        pairs = self.radial(torch.cos(lengths * self.frequencies))
+        # Faster waves are weaker, so that the model is smooth where the data does not object.
+        pairs = self.radial(torch.cos(lengths * (math.pi * self.orders)) / self.orders)
         pairs = pairs + self.second(numbers).index_select(
             0, empty.index_put((outgoing,), edges[:, 1])
         )
@@ -129,11 +134,12 @@ class _Layer(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         messages = self.filter(graph.pairs)
         if state is not None:
-            theirs = graph.incoming.bmm(self._mixed(state, self.other).transpose(0, 1))
+            read = READ_SCALE * state
+            theirs = graph.incoming.bmm(self._mixed(read, self.other).transpose(0, 1))
             theirs = theirs.flatten(0, 1).index_select(0, graph.other_end).view_as(messages)
-            own = self._mixed(state, self.own).transpose(0, 1)
+            own = self._mixed(read, self.own).transpose(0, 1)
             messages = messages * silu(theirs.baddbmm(graph.outgoing, own))
-        received = graph.outgoing.mT.bmm(messages).transpose(0, 1).contiguous()
+        received = SUM_SCALE * graph.outgoing.mT.bmm(messages).transpose(0, 1).contiguous()
         state = received if state is None else state + received
         # Bounded, so that neither a dense structure nor a close pair makes the products explode.
         state = state * (1 + state.square().mean((0, 2), keepdim=True)).rsqrt()

@@ -1,14 +1,15 @@
 """What a potential takes from its training structures: elements, reference energies and scales."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from ase.data import chemical_symbols
+from ase.data import atomic_numbers, chemical_symbols
 from torch import Tensor
 
-from trainrig.data import Batch
-from trainrig.data.batch import to_numpy
+from trainrig.data import Batch, Field
+from trainrig.data.batch import to_numpy, valid_of
 from trainrig.data.elements import ELEMENTS
 from trainrig.errors import DataError
 from trainrig.formatting import listed
@@ -49,8 +50,9 @@ class Elements(Scaler):
 class ReferenceEnergies(Scaler):
     """The energy above the sum of one reference energy per atom, in eV.
 
-    The references are a least-squares fit of energy per atom to composition. Where compositions
-    cannot tell elements apart, it is the fit of least norm. `scale` is the RMS of what is left.
+    An element's reference is the energy of its isolated atom, if the field's `constants` give it.
+    The others are a least-squares fit of energy per atom to composition: that of least norm, where
+    compositions cannot tell elements apart. `scale` is the RMS of what no such fit explains.
     """
 
     has_range = False
@@ -70,16 +72,31 @@ class ReferenceEnergies(Scaler):
         np.add.at(rows, (to_numpy(batch["batch_idx"]), to_numpy(batch["atomic_numbers"])), 1)
         atoms = rows.sum(axis=1, keepdims=True)
         rows[:, -1] = to_numpy(batch[self.field.name])
-        self._factor = np.linalg.qr(np.vstack([self._factor, rows / atoms]), mode="r")
+        rows = _labelled(self.field, batch, rows / atoms)
+        self._factor = np.linalg.qr(np.vstack([self._factor, rows]), mode="r")
         self._count += len(rows)
 
     def finish(self) -> None:
         seen = np.flatnonzero(self._factor[:, :-1].any(axis=0))
         shares, energies = self._factor[:, seen], self._factor[:, -1]
-        fit = np.linalg.lstsq(shares, energies, rcond=1e-10)[0]
-        self.references[seen] = torch.from_numpy(fit)
-        self.scale.fill_(_usable(np.linalg.norm(shares @ fit - energies) / self._count**0.5))
-        self.fitted["eV"] = {chemical_symbols[z]: float(e) for z, e in zip(seen, fit, strict=True)}
+        symbols, isolated = [chemical_symbols[z] for z in seen], dict(self.field.constants)
+        fit = _least_squares(shares, energies)
+        self.scale.fill_(
+            _usable(np.linalg.norm(shares @ fit - energies) / max(self._count, 1) ** 0.5)
+        )
+        if isolated:
+            fit = np.array([isolated.get(symbol, 0.0) for symbol in symbols])
+            others = np.array([symbol not in isolated for symbol in symbols], bool)
+            fit[others] = _least_squares(shares[:, others], energies - shares @ fit)
+            binding = _least_squares(shares, energies - shares @ fit)
+            self.fitted["binding eV"] = dict(zip(symbols, binding.tolist(), strict=True))
+        self.fitted["eV"] = isolated | dict(zip(symbols, fit.tolist(), strict=True))
+        self.references.copy_(_by_number(self.fitted["eV"]))
+
+    def binding(self) -> Tensor | None:
+        """By atomic number, a bound atom's mean energy above an isolated one's, if known."""
+        means = self.fitted.get("binding eV")
+        return None if means is None else _by_number(means).to(self.references.device)
 
     def of(self, batch: Batch) -> Tensor:
         """(structures,) sums of the references, in float64."""
@@ -102,18 +119,34 @@ class ForceScale(Scaler):
         self._squares, self._count = 0.0, 0
 
     def observe(self, batch: Batch) -> None:
-        forces = to_numpy(batch[self.field.name])
+        forces = _labelled(self.field, batch, to_numpy(batch[self.field.name]))
         self._squares += float(np.square(forces, dtype=float).sum())
         self._count += forces.size
 
     def finish(self) -> None:
-        self.scale.fill_(_usable((self._squares / self._count) ** 0.5))
+        self.scale.fill_(_usable((self._squares / max(self._count, 1)) ** 0.5))
 
     def forward(self, batch: Batch) -> Tensor:
         return (batch[self.field.name] / self.scale).float()
 
     def inverse(self, values: Tensor) -> Tensor:
         return values * self.scale
+
+
+def _labelled(field: Field, batch: Batch, rows: np.ndarray) -> np.ndarray:
+    """Those of `rows`, one for each row of the field, that its mask does not rule out."""
+    valid = valid_of(field, batch)
+    return rows if valid is None else rows[to_numpy(valid).ravel()]
+
+
+def _least_squares(shares: np.ndarray, energies: np.ndarray) -> np.ndarray:
+    return np.linalg.lstsq(shares, energies, rcond=1e-10)[0]
+
+
+def _by_number(by_symbol: Mapping[str, float]) -> Tensor:
+    table = np.zeros(ELEMENTS + 1)
+    table[[atomic_numbers[symbol] for symbol in by_symbol]] = list(by_symbol.values())
+    return torch.from_numpy(table)
 
 
 def _usable(scale: float) -> float:

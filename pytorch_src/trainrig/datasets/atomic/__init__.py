@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from trainrig.datasets.atomic.compat.writer import AtomicDataZarrWriter
     from trainrig.datasets.atomic.loader import AtomicDataLoader
     from trainrig.datasets.atomic.neighbors import Neighbors
+    from trainrig.inference.calculator import Calculator
     from trainrig.models.potential import Potential
     from trainrig.scalers.atomic import Elements, ForceScale, ReferenceEnergies
     from trainrig.scalers.base import Unscaled
@@ -31,6 +32,7 @@ __all__ = [
     "AtomicDataZarrWriter",
     "Batch",
     "BatchDatasetProtocol",
+    "Calculator",
     "DataLoader",
     "Dataset",
     "Elements",
@@ -56,6 +58,7 @@ __getattr__ = lazy_names(
     AtomicDataZarrWriter=".compat.writer",
     Batch=".compat.batch",
     BatchDatasetProtocol=".compat.prefetching",
+    Calculator="trainrig.inference.calculator",
     DataLoader=".compat.dataloader",
     Dataset=".compat.datasets",
     Elements="trainrig.scalers.atomic",

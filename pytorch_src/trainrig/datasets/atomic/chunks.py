@@ -60,6 +60,10 @@ class StoredArray:
         """About how much was decoded and let go again without having been asked for."""
         return max(0, self.decoded_bytes - self._served_bytes - self._held[1].nbytes)
 
+    @property
+    def is_held(self) -> bool:
+        return len(self._held[1]) == self.rows
+
     def hold(self, values: np.ndarray, start: int = 0) -> None:
         """Serve the rows from `start` on from `values`."""
         self._held = start, values
@@ -82,9 +86,8 @@ class StoredArray:
     def gather(self, rows: Rows) -> np.ndarray:
         """A copy of `rows`. Beside that, it needs memory for a window or two chunks."""
         self._served_bytes += rows.total * self.row_bytes
-        held = self._held[1]
-        if len(held) == self.rows:
-            return rows.of(held)
+        if self.is_held:
+            return rows.of(self._held[1])
         gathered = np.empty((rows.total, *self.width), self.dtype)
         order = np.flatnonzero(rows.counts)
         if not len(order):

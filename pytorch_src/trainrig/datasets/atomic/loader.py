@@ -1,9 +1,12 @@
 """The loader that configs name."""
 
+import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from ase.data import chemical_symbols
 from pydantic import PositiveFloat
 
@@ -12,25 +15,39 @@ from trainrig.data import Batch, Loader, Ragged
 from trainrig.data.batch import Gathered, collate_fields
 from trainrig.data.graphs import graph_of_each_node, joined_edges
 from trainrig.data.location import DATA_DIR_KEY, given_or_demo
+from trainrig.data.options import ARGS
 from trainrig.data.plan import in_batches
+from trainrig.data.reader import Reader
+from trainrig.data.recipe import Pipeline
+from trainrig.data.records import available_fields
+from trainrig.data.selection import Selection
 from trainrig.datasets.atomic.demo import DEMO_NAME, write_demo
+from trainrig.datasets.atomic.labels import LABELS, Labelling, with_masks
 from trainrig.datasets.atomic.schema import KNOWN, NEIGHBORS
 from trainrig.datasets.atomic.source import AtomicSource
 from trainrig.datasets.atomic.structures import as_record
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed
+from trainrig.terminal import log
+
+_WEIGHT = re.compile(r"config_(\w+_)?weight")
 
 
 class AtomicDataLoader(Loader):
     """Structures from `data_dir`: a store, a file that ASE reads, or a folder of either.
 
     Beside the data's own fields it offers `edges`, `edge_vectors` and `cutoff`: the pairs within
-    `cutoff` Å, which it builds or takes from the `stored` lists. `energy_key` and `forces_key` are
-    the labels' names in the data. Stored lists are checked even if unused, unless
-    `check_neighbors` is off. Without `data_dir` it reads `./data`, or else synthetic demo data.
+    `cutoff` Å, which it builds or takes from the `stored` lists. Stored lists are checked even if
+    unused, unless `check_neighbors` is off. Without `data_dir` it reads `./data`, or else synthetic
+    demo data.
+
+    The `_key` arguments are the labels' names in the data. With `partial_labels`, a structure needs
+    only one of the targets; it never needs a stress. With `isolated_atoms`, frames that are marked
+    as such give the reference energies and do not train.
     """
 
     settled_by_training = ("cutoff", "neighbors")
+    source: AtomicSource
 
     def __init__(
         self,
@@ -41,15 +58,47 @@ class AtomicDataLoader(Loader):
         check_neighbors: bool = True,
         energy_key: str = "energy",
         forces_key: str = "forces",
+        stress_key: str = "stress",
+        virials_key: str | None = None,
+        partial_labels: bool = False,
+        isolated_atoms: bool = False,
         **options: Any,
     ) -> None:
+        given = self.Options.parse(options, ARGS)
+        labels = [name for name in given.target_names if name in LABELS]
         keys = {"energy": energy_key, "forces": forces_key}
-        super().__init__(AtomicSource(_find(data_dir), keys, check_neighbors), **options)
-        args = {"cutoff": cutoff, "stored": neighbors == "stored"}
-        graph = Spec(module="datasets.atomic", type="Neighbors", args=args)
-        self.options = self.options.model_copy(
-            update={"transforms": [*self.options.transforms, graph]}
+        if "virial" in stress_key.casefold():
+            raise ConfigError(
+                "a virial is no stress. Name it in virials_key.", f"{ARGS}.stress_key"
+            )
+        if "stress" in labels:
+            keys["stress"] = stress_key
+        optional = [name for name in labels if partial_labels or name == "stress"]
+        labelling = Labelling(keys, virials_key, optional, isolated_atoms)
+        cache_gb = given.cache_gb if given.cache else 0
+        super().__init__(
+            AtomicSource(_find(data_dir), labelling, check_neighbors, cache_gb), **options
         )
+        args = {"cutoff": cutoff, "stored": neighbors == "stored"}
+        added = [Spec(module="datasets.atomic", type="Neighbors", args=args)]
+        changes: dict[str, Any] = {}
+        if "stress" in labels and given.inputs:
+            added.insert(0, Spec(module="trainrig.datasets.atomic.neighbors", type="Volume"))
+            changes["inputs"] = list(dict.fromkeys([*given.input_names, "volume"]))
+        changes["transforms"] = [*given.transforms, *added]
+        self.options = self.options.model_copy(update=changes)
+
+    @cached_property
+    def selection(self) -> Selection:
+        """Training needs each target somewhere, though an inference scores what it finds."""
+        optional = self.source.labelling.optional
+        if absent := [name for name in optional if not self.source.labelled(name).any()]:
+            raise DataError(str(self.source.explain_missing(absent[0])))
+        return super().selection
+
+    def args_for_other_data(self) -> dict[str, Any]:
+        """An inference predicts for isolated atoms as for any structure."""
+        return {"isolated_atoms": False} if self.source.labelling.isolated_atoms else {}
 
     @staticmethod
     def collate(ids: Sequence[int | str], gathered: Gathered) -> Batch:
@@ -70,10 +119,31 @@ class AtomicDataLoader(Loader):
 
     @staticmethod
     def as_record(given: Any) -> Mapping[str, Any]:
-        return as_record(given)
+        record = as_record(given)
+        has_atoms = np.ndim(record.get("atomic_numbers")) == 1
+        return with_masks(record, record.keys() & LABELS.keys()) if has_atoms else record
+
+    def graph_sizes(self, most: int = 64) -> np.ndarray:
+        """For some training structures, (n, 2): their atoms, and the most edges at one atom."""
+        names, training = ["atomic_numbers", "edges"], self.assigned["train"]
+        available = available_fields(self.source, self.draft_recipe.needs(names))
+        read = Reader(self.source, Pipeline(self.draft_recipe, available, names))
+        sample = training[:: -(-len(training) // most) or 1].tolist()
+        graphs = [prepared.values for prepared in read(sample) if not prepared.damage]
+        sizes = [
+            (len(g["atomic_numbers"]), np.bincount(g["edges"][:, 0], minlength=1).max())
+            for g in graphs
+        ]
+        return np.array(sizes or [(1, 0)])
+
+    def warn_at_inference(self) -> None:
+        self._count_labels(self.indices, "structures")
 
     def warn_of_traps(self) -> None:
         """An element that only the held-out structures have is refused now, not after training."""
+        self._count_labels(self.splits["train"], "training structures")
+        if weights := sorted(filter(_WEIGHT.fullmatch, self.source.names)):
+            log.warning(f"Every structure weighs the same: {listed(weights)} is not used.")
         if self.records.recipe.fields or "atomic_numbers" not in self.options.input_names:
             return
         known = set(self._elements("train"))
@@ -86,6 +156,11 @@ class AtomicDataLoader(Loader):
                     f"The {split} split has elements that no training structure has: {names}. Add "
                     "such structures to training, or try another data_loader.args.split_seed."
                 )
+
+    def _count_labels(self, indices: np.ndarray, noun: str) -> None:
+        for name in self.source.labelling.optional:
+            if name in self.fields and (lacking := (~self.source.labelled(name)[indices]).sum()):
+                log.warning(f"{lacking:,} of {len(indices):,} {noun} have no {name}.")
 
     def _elements(self, split: str) -> dict[int, Any]:
         """For each atomic number in a split, the id of a structure that has it."""

@@ -8,6 +8,7 @@ from pydantic import PositiveFloat
 
 from trainrig.data import Field, Fields, Record, Transform
 from trainrig.data.elements import ELEMENTS
+from trainrig.datasets.atomic.labels import volume_of
 from trainrig.datasets.atomic.schema import NEIGHBORS
 from trainrig.errors import DamagedRecordError
 
@@ -63,6 +64,18 @@ class Neighbors(Transform):
             raise DamagedRecordError(f"its atoms {first} and {second} lie on top of each other.")
         near = lengths < self.cutoff
         return {"edges": edges[near], "edge_vectors": vectors[near], "cutoff": self.cutoff}
+
+
+class Volume(Transform):
+    """Writes the cell's `volume` in Å³, which is 0 for a structure that is not periodic."""
+
+    reads, writes = ("cell", "pbc"), ("volume",)
+
+    def describe(self, fields: Fields) -> Sequence[Field]:
+        return [Field("volume", "float64", units=("Å³",))]
+
+    def __call__(self, record: Record, fields: Fields) -> Record:
+        return {"volume": volume_of(record)}
 
 
 def find_neighbors(

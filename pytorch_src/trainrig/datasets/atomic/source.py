@@ -1,41 +1,57 @@
 """Structures for the engine: a store, a file that ASE reads, or a folder of either."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ase.data import chemical_symbols
 
 from trainrig.data import Field, Record, Source
 from trainrig.data.hooks import SPLIT_SPELLINGS
 from trainrig.data.rows import pointers
+from trainrig.datasets.atomic.labels import (
+    LABELS,
+    MASKS,
+    Labelling,
+    masked,
+    require_labels,
+    with_masks,
+    with_stress,
+)
 from trainrig.datasets.atomic.schema import KNOWN, NEIGHBORS
 from trainrig.datasets.atomic.store import AtomicStore
 from trainrig.datasets.atomic.structure_files import (
     GEOMETRY,
-    LABELS,
     SUFFIXES,
     StructureFile,
     plain_name,
 )
 from trainrig.datasets.atomic.structures import STEPS, as_record
 from trainrig.errors import DamagedRecordError, DataError
-from trainrig.formatting import listed
+from trainrig.formatting import counted, listed
 
 _LEVELS: dict[str, Any] = {"atom": "node", "edge": "edge", "system": "record"}
+SAME_ENERGY = 1e-3
+"""In eV: how far two energies of one isolated atom may differ."""
 
 
 class StoredStructures:
     """A store's samples, by physical index, which a later `delete` leaves as it is."""
 
-    def __init__(self, path: Path, keys: Mapping[str, str], check_neighbors: bool) -> None:
+    def __init__(self, path: Path, labelling: Labelling, check_neighbors: bool) -> None:
         self.path, self._store = path, AtomicStore(path)
-        store = self._store
+        store, keys = self._store, labelling.keys
         store.warn_of_gaps()
         self.numbers, self.stamp, self.names = store.live, store.stamp, set(store.levels)
         self.synthetic = store.mark.get("synthetic") is True
-        self._keys = {name: key for name, key in keys.items() if key in store.levels}
-        self._always = {"positions", "cell", "pbc"} | ({NEIGHBORS} if check_neighbors else set())
+        self._keys = labelling.keys_among(self.names)
+        self.is_valid, self.is_isolated = (np.full(len(store.live), v) for v in (True, False))
+        self.labelled = {{"virial": "stress"}.get(n, n): self.is_valid for n in self._keys}
+        self._always = {"atomic_numbers", "positions", "cell", "pbc"} | (
+            {NEIGHBORS} if check_neighbors else set()
+        )
         self.columns = {"num_atoms": np.diff(store.ptr["atom"])[store.live]}
         self.fields: dict[str, Field] = {}
         for name, array in store.arrays.items():
@@ -52,7 +68,7 @@ class StoredStructures:
             shape = array.width if level == "system" else (None, *array.width)
             units = (KNOWN[name].unit,) if name in KNOWN and KNOWN[name].unit else ()
             self.fields[name] = Field(name, array.dtype.name, shape, _LEVELS[level], units=units)
-        self.fields |= GEOMETRY | {name: LABELS[name] for name in self._keys}
+        self.fields |= GEOMETRY | {name: LABELS[name] for name in self.labelled}
         if NEIGHBORS in self.fields:
             self.fields["shifts"] = Field("shifts", "float64", (None, 3), "edge", units=("Å",))
 
@@ -60,7 +76,9 @@ class StoredStructures:
         return f"{self.path}, sample {number}"
 
     def read(self, numbers: np.ndarray, names: Collection[str]) -> list[Record]:
+        has_virial = "stress" in names and "virial" in self._keys
         wanted = {self._keys.get(name, name) for name in names} | self._always
+        wanted |= {self._keys["virial"]} if has_virial else set()
         packed = self._store.read(
             numbers, wanted | ({STEPS, NEIGHBORS} if "shifts" in names else set())
         )
@@ -73,7 +91,7 @@ class StoredStructures:
         for sample in packed.samples():
             own = {n: v[0] if packed.levels[n] == "system" else v for n, v in sample.items()}
             records.append(as_record(own | {n: own[k] for n, k in self._keys.items() if k in own}))
-        return records
+        return list(map(with_stress, records)) if has_virial else records
 
 
 class AtomicSource(Source):
@@ -81,17 +99,19 @@ class AtomicSource(Source):
 
     noun = "structure"
 
-    def __init__(self, location: Path, keys: Mapping[str, str], check_neighbors: bool) -> None:
-        self.location, self._settings = location, (dict(keys), check_neighbors)
+    def __init__(
+        self, location: Path, labelling: Labelling, check_neighbors: bool, cache_gb: float
+    ) -> None:
+        self.location, self.labelling, self._check_neighbors = location, labelling, check_neighbors
         is_folder = location.is_dir() and not _is_store(location)
         self._parts: list[StoredStructures | StructureFile] = []
         self.unreadable: list[str] = []
         for path in _members(location) if is_folder else [location]:
             try:
                 self._parts.append(
-                    StoredStructures(path, keys, check_neighbors)
+                    StoredStructures(path, labelling, check_neighbors)
                     if path.is_dir()
-                    else StructureFile(path, keys)
+                    else StructureFile(path, labelling, cache_gb)
                 )
             except DataError as error:
                 self.unreadable.append(str(error))
@@ -101,18 +121,28 @@ class AtomicSource(Source):
         sizes = np.array([len(part.numbers) for part in parts])
         self._starts = pointers(sizes)
         self._numbers = self.ids = np.concatenate([part.numbers for part in parts])
+        self.names: set[str] = set().union(*(part.names for part in parts))
         self.synthetic = any(part.synthetic for part in parts)
+        self._is_isolated = np.concatenate([part.is_isolated for part in parts])
+        self._is_valid = np.concatenate([part.is_valid for part in parts])
         self.fields = {name: field for part in parts for name, field in part.fields.items()}
+        self.fields |= self._masked_labels()
+        if labelling.isolated_atoms and self._is_isolated.any() and "energy" in self.fields:
+            energy = replace(self.fields["energy"], constants=self._isolated_energies())
+            self.fields |= {"energy": energy}
 
-        taken = {*self.fields, *KNOWN, *keys.values()}
-        shared = [
-            n for n in parts[0].columns if n not in taken and all(n in p.columns for p in parts)
-        ]
-        columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in shared}
+        # A file that holds only isolated atoms has no say in the columns or in the split.
+        ordinary = [part for part in parts if not part.is_isolated.all()] or parts
+        taken = {*self.fields, *KNOWN, *labelling.keys.values()}
+        columns = {
+            name: np.concatenate([p.columns.get(name, v[:1].repeat(len(p.numbers))) for p in parts])
+            for name, v in ordinary[0].columns.items()
+            if name not in taken and all(name in part.columns for part in ordinary)
+        }
         if is_folder:
             columns["file"] = np.repeat([part.path.name for part in parts], sizes)
             self.ids = np.char.add(np.char.add(columns["file"], ":"), self._numbers.astype(str))
-            stems = [plain_name(part.path).stem for part in parts]
+            stems = [plain_name(p.path).stem if p in ordinary else "train" for p in parts]
             if set(stems) <= SPLIT_SPELLINGS.keys():
                 columns.setdefault("split", np.repeat(stems, sizes))
         self.columns = columns
@@ -136,18 +166,38 @@ class AtomicSource(Source):
         return [self._parts[owner].stamp for owner in self._owners(np.asarray(indices, int))]
 
     def identity(self) -> Any:
-        return self._settings
+        return self.labelling.keys, self.labelling.virials_key, self._check_neighbors
+
+    def labelled(self, name: str) -> np.ndarray:
+        """Which structures have the label `name`."""
+        absent = (np.zeros(len(part.numbers), bool) for part in self._parts)
+        return np.concatenate(
+            [p.labelled.get(name, a) for p, a in zip(self._parts, absent, strict=True)]
+        )
+
+    def leave_out_unmeasured(
+        self, indices: np.ndarray, names: Collection[str]
+    ) -> tuple[np.ndarray, list[str]]:
+        """Leave out the isolated atoms, if they give the reference energies."""
+        is_isolated = self._is_isolated[indices]
+        if not self.labelling.isolated_atoms or not is_isolated.any():
+            return indices, []
+        frames = counted(int(is_isolated.sum()), "isolated atom")
+        return indices[~is_isolated], [f"Used as reference energies, and not to train: {frames}."]
 
     def locate(self, index: int, name: str | None = None) -> str:
         return self._parts[int(self._owners(np.array(index)))].locate(int(self._numbers[index]))
 
     def explain_missing(self, name: str) -> str | None:
-        if name in LABELS:
-            names = sorted(set().union(*(part.names for part in self._parts)))
+        if name in self.labelling.keys:
+            other = {
+                "forces": ", or set data_loader.args.target=energy",
+                "stress": " or .virials_key",
+            }
             return (
-                f"{self.location} has no '{self._settings[0][name]}'. It has: {listed(names, 30)}. "
-                f"Name the right one in data_loader.args.{name}_key"
-                + (", or set data_loader.args.target=energy." if name == "forces" else ".")
+                f"{self.location} has no '{self.labelling.keys[name]}'. It has: "
+                f"{listed(sorted(self.names), 30)}. Name the right one in "
+                f"data_loader.args.{name}_key{other.get(name, '')}."
             )
         if name in (NEIGHBORS, "shifts"):
             return f"{self.location} has no neighbour lists, which neighbors=stored needs."
@@ -160,11 +210,45 @@ class AtomicSource(Source):
     def _owners(self, indices: np.ndarray) -> np.ndarray:
         return self._starts.searchsorted(indices, side="right") - 1
 
+    def _masked_labels(self) -> dict[str, Field]:
+        """The optional labels that some structure lacks, each with its mask."""
+        optional, fields = self.labelling.optional, {}
+        is_used = self._is_valid & ~(self._is_isolated & self.labelling.isolated_atoms)
+        has_any = any(name in self.fields for name in self.labelling.keys)
+        for name in optional:
+            if has_any and not self.labelled(name)[is_used].all():
+                fields |= masked(name)
+        return fields
+
+    def _isolated_energies(self) -> tuple[tuple[str, float], ...]:
+        """Each isolated atom's chemical symbol and energy."""
+        found: dict[str, tuple[float, int]] = {}
+        for index in np.flatnonzero(self._is_isolated).tolist():
+            part = self._parts[int(self._owners(np.array(index)))]
+            (frame,) = part.read(self._numbers[[index]], ())
+            symbol, energy = (
+                chemical_symbols[frame["atomic_numbers"][0]],
+                frame.get("energy", np.nan),
+            )
+            if not np.isfinite(energy):
+                key = self.labelling.keys["energy"]
+                raise DataError(f"{self.locate(index)}: an isolated atom needs a finite '{key}'.")
+            first, where = found.setdefault(symbol, (float(energy), index))
+            if abs(first - energy) > SAME_ENERGY:
+                raise DataError(
+                    f"An isolated {symbol} atom has {first} eV in {self.locate(where)}, but "
+                    f"{energy} eV in {self.locate(index)}. Keep one of them."
+                )
+        return tuple((symbol, energy) for symbol, (energy, _) in found.items())
+
     def _chosen(self, record: Record, names: Collection[str]) -> Record:
         """In the declared types, so that a structure has one digest whatever file it is in."""
-        for name in names:
-            if name not in record:
-                raise DamagedRecordError(f"it has no '{self._settings[0].get(name, name)}'.")
+        labels = [name for name in self.labelling.keys if name in names]
+        require_labels(record, labels, self.labelling)
+        if maskable := [name for name, mask in MASKS.items() if mask.name in names]:
+            record = with_masks(record, maskable)
+        if lacking := [name for name in names if name not in record]:
+            raise DamagedRecordError(f"it has no {listed(map(repr, lacking))}.")
         if "forces" in names and record["forces"].shape != record["positions"].shape:
             raise DamagedRecordError("its forces are not three numbers for each atom.")
         return {name: np.asarray(record[name], self.fields[name].dtype) for name in names}

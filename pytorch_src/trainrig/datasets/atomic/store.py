@@ -90,6 +90,11 @@ class AtomicStore:
         """Changes with any file of the store."""
         return hashlib.sha256(repr([self.path, self.count, self.files]).encode()).hexdigest()[:32]
 
+    @property
+    def is_resident(self) -> bool:
+        """Whether reads no longer decode anything."""
+        return all(array.is_held for array in self.arrays.values())
+
     def read(self, positions: np.ndarray, names: Collection[str] | None = None) -> Packed:
         """The fields `names` of some samples. Their neighbour lists are not checked yet."""
         rows = rows_of(self.ptr, positions)

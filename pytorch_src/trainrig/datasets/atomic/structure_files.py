@@ -1,21 +1,28 @@
-"""Files that ASE reads, such as extended XYZ. A file is parsed whole when it is opened."""
+"""Files that ASE reads, such as extended XYZ. A file is parsed whole, once, into the cache."""
 
+import hashlib
 import io
+import json
 import lzma
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import ase.io
 import numpy as np
 from ase.io.formats import open_with_compression
 
 from trainrig.data import Field, Record
-from trainrig.datasets.atomic.structures import as_record, fields_of
+from trainrig.data.cache.files import cached_file
+from trainrig.data.rows import pointers
+from trainrig.datasets.atomic.labels import LABELS, Labelling, with_stress
+from trainrig.datasets.atomic.structures import as_record, fields_of, names_in
 from trainrig.errors import DamagedRecordError, DataError
-from trainrig.io.files import stamp_of
+from trainrig.io.files import absolute, stamp_of
 
+PARSED_VERSION = 1
+"""Part of the cache's key. It must rise when `_parse_file` would give other arrays."""
 XYZ_SUFFIXES = (".xyz", ".extxyz")
 SUFFIXES = (*XYZ_SUFFIXES, ".traj", ".db", ".cif")
 """What counts as a structure file in a folder. A file that is named may be of any format."""
@@ -28,10 +35,6 @@ GEOMETRY = {
     "cell": Field("cell", "float64", (3, 3), units=("Å",)),
     "pbc": Field("pbc", "bool", (3,)),
 }
-LABELS = {
-    "energy": Field("energy", "float64", units=("eV",)),
-    "forces": Field("forces", "float64", (None, 3), "node", units=("eV/Å",)),
-}
 
 
 def plain_name(path: Path) -> Path:
@@ -41,56 +44,140 @@ def plain_name(path: Path) -> Path:
 
 
 class StructureFile:
-    """A file's frames, by their number from 0. `keys` names its `energy` and its `forces`."""
+    """A file's frames, by their number from 0."""
 
     synthetic = False
 
-    def __init__(self, path: Path, keys: Mapping[str, str]) -> None:
+    def __init__(self, path: Path, labelling: Labelling, cache_gb: float) -> None:
         self.path, self.stamp = path, stamp_of(path)
-        self.names: set[str] = set()
+        self._arrays = arrays = _parsed(path, self.stamp, labelling, cache_gb)
+        notes = json.loads(arrays["notes"].tobytes())
+        self.names: set[str] = set(notes["names"])
         """Everything that might be a label, for messages."""
-        self._frames: list[Record | DamagedRecordError] = []
-        self._lines: list[int | None] = []
-        scalars: list[dict[str, Any] | None] = []
-        is_xyz = plain_name(path).suffix in XYZ_SUFFIXES
-        if is_xyz or path.suffix.lower() in COMPRESSED:
-            _require_readable(path)
-        for line, atoms in _xyz_frames(path) if is_xyz else _frames(path):
-            self._lines.append(line)
-            try:
-                if isinstance(atoms, DamagedRecordError):
-                    raise atoms
-                self._frames.append(as_record(fields_of(atoms, keys)))
-            except DamagedRecordError as damage:
-                self._frames.append(damage)
-                scalars.append(None)
-                continue
-            self.names.update(atoms.info, atoms.arrays, getattr(atoms.calc, "results", ()))
-            own = {key: value for key, value in atoms.info.items() if np.isscalar(value)}
-            scalars.append(own | {"num_atoms": len(atoms)})
-        valid = [frame for frame in self._frames if isinstance(frame, dict)]
-        if not valid:
-            cause = f": {self._frames[0]}" if self._frames else "."
-            raise DataError(f"{path} holds no structure that can be read{cause}")
-        self.numbers = np.arange(len(self._frames))
-        self.fields = GEOMETRY | {n: f for n, f in LABELS.items() if any(n in s for s in valid)}
-        # A damaged frame borrows a valid one's values, so that it is reported as damaged.
-        stand_in = next(row for row in scalars if row)
-        rows = [row or stand_in for row in scalars]
-        shared = [name for name in stand_in if all(name in row for row in rows)]
-        self.columns = {name: np.array([row[name] for row in rows]) for name in shared}
+        self._damage: dict[int, str] = dict(notes["damage"])
+        self._starts = pointers(arrays["atoms"])
+        self.numbers, self.is_isolated = np.arange(len(arrays["atoms"])), arrays["is_isolated"]
+        self.columns = {name: arrays[f"column {at}"] for at, name in enumerate(notes["columns"])}
+        self.labelled = {name: arrays[f"has {name}"] for name in LABELS if name in arrays}
+        """For each label of the file, which frames have it."""
+        self.fields = GEOMETRY | {name: LABELS[name] for name in self.labelled}
+        self.is_valid = ~np.isin(self.numbers, list(self._damage))
 
     def locate(self, number: int) -> str:
-        line = self._lines[number]
+        line = self._arrays["lines"][number]
         return f"{self.path}, frame {number}" + (f" (line {line})" if line else "")
 
     def read(self, numbers: np.ndarray, names: Collection[str]) -> list[Record]:
-        records = []
-        for frame in (self._frames[number] for number in numbers):
-            if isinstance(frame, DamagedRecordError):
-                raise DamagedRecordError(*frame.args)
-            records.append(frame)
-        return records
+        return [self._frame(number) for number in numbers.tolist()]
+
+    def _frame(self, number: int) -> Record:
+        if number in self._damage:
+            raise DamagedRecordError(self._damage[number])
+        atoms = slice(self._starts[number], self._starts[number + 1])
+        return {
+            name: self._arrays[name][atoms if field.level == "node" else number]
+            for name, field in self.fields.items()
+            if name not in self.labelled or self.labelled[name][number]
+        }
+
+
+def _parsed(
+    path: Path, stamp: object, labelling: Labelling, cache_gb: float
+) -> dict[str, np.ndarray]:
+    """The arrays of `_parse_file`, from the cache if they are there."""
+    arrays: dict[str, Any] = {}
+
+    def write(file: IO[bytes]) -> None:
+        arrays.update(_parse_file(path, labelling))
+        np.savez(file, **arrays)
+
+    how = PARSED_VERSION, ase.__version__, labelling.keys, labelling.virials_key
+    key = hashlib.sha256(repr([absolute(path), stamp, how]).encode()).hexdigest()[:32]
+    # The arrays take about half the bytes of their text, and twice those of it compressed.
+    size = path.stat().st_size * (3 if path.suffix.lower() in COMPRESSED else 1) if stamp else 0
+    entry = cached_file(f"structures-{key}", size, write, cache_gb) if stamp else None
+    if arrays or entry is None:
+        return arrays or _parse_file(path, labelling)
+    with np.load(entry) as stored:
+        return dict(stored)
+
+
+def _parse_file(path: Path, labelling: Labelling) -> dict[str, np.ndarray]:
+    """A file's frames, joined into one array for each field and column. Damaged ones are empty."""
+    is_xyz = plain_name(path).suffix in XYZ_SUFFIXES
+    if is_xyz or path.suffix.lower() in COMPRESSED:
+        _require_readable(path)
+    frames: list[Record] = []
+    scalars: list[dict[str, Any]] = []
+    lines, damage, names = [], [], set()
+    for number, (line, atoms) in enumerate(_xyz_frames(path) if is_xyz else _frames(path)):
+        frame, own = {}, {}
+        try:
+            frame = _as_frame(atoms, labelling)
+        except DamagedRecordError as error:
+            damage.append((number, str(error)))
+        else:
+            names |= names_in(atoms)
+            own = {key: value for key, value in atoms.info.items() if np.isscalar(value)}
+            own["num_atoms"] = len(atoms)
+        frames.append(frame)
+        scalars.append(own)
+        lines.append(line or 0)
+    if len(damage) == len(frames):
+        cause = f": {damage[0][1]}" if damage else "."
+        raise DataError(f"{path} holds no structure that can be read{cause}")
+
+    counts = np.array([row.get("num_atoms", 0) for row in scalars])
+    is_isolated = np.array([_is_isolated_atom(row) for row in scalars])
+    arrays = {"atoms": counts, "lines": np.array(lines), "is_isolated": is_isolated}
+    for name, field in (GEOMETRY | LABELS).items():
+        if any(has := [name in frame for frame in frames]):
+            arrays |= {name: _joined(field, frames, counts), f"has {name}": np.array(has)}
+    columns = _shared_columns(scalars, is_isolated)
+    notes = {"names": sorted(map(str, names)), "damage": damage, "columns": list(columns)}
+    arrays["notes"] = np.frombuffer(json.dumps(notes).encode(), np.uint8)
+    return arrays | {f"column {at}": values for at, values in enumerate(columns.values())}
+
+
+def _as_frame(atoms: Any, labelling: Labelling) -> Record:
+    if isinstance(atoms, DamagedRecordError):
+        raise atoms
+    record = as_record(fields_of(atoms, labelling.keys_among(names_in(atoms))))
+    return with_stress(record) if "virial" in record else record
+
+
+def _is_isolated_atom(scalars: Mapping[str, Any]) -> bool:
+    """MACE writes `IsolatedAtom`, and GAP `isolated_atom`."""
+    kind = str(scalars.get("config_type")).replace("_", "").casefold()
+    return kind == "isolatedatom" and scalars["num_atoms"] == 1
+
+
+def _joined(field: Field, frames: list[Record], counts: np.ndarray) -> np.ndarray:
+    """A row for each atom or for each frame, with zeros for the frames that lack the field."""
+    per_atom = field.level == "node"
+    has = np.array([field.name in frame for frame in frames])
+    rows = has.repeat(counts) if per_atom else has
+    joined = np.zeros((len(rows), *filter(None, field.shape)), field.dtype)
+    values = [frame[field.name] for frame in frames if field.name in frame]
+    joined[rows] = np.concatenate(values) if per_atom else values
+    return joined
+
+
+def _shared_columns(
+    scalars: list[dict[str, Any]], is_isolated: np.ndarray
+) -> dict[str, np.ndarray]:
+    """The scalars that all frames have, apart from damaged frames and isolated atoms.
+
+    Those borrow what they lack from another frame, so that a filter does not hide them.
+    """
+    ordinary = [row for row, lone in zip(scalars, is_isolated, strict=True) if row and not lone]
+    rows = ordinary or list(filter(None, scalars))
+    columns = {
+        name: np.array([row.get(name, stand_in) for row in scalars])
+        for name, stand_in in rows[0].items()
+        if all(name in row for row in rows)
+    }
+    return {name: v.astype(str) if v.dtype == object else v for name, v in columns.items()}
 
 
 def _frames(path: Path) -> Iterator[tuple[None, Any]]:

@@ -31,6 +31,11 @@ def fields_of(atoms: Any, keys: Mapping[str, str]) -> dict[str, np.ndarray]:
     return fields
 
 
+def names_in(atoms: Any) -> set[str]:
+    """Every name under which an `ase.Atoms` might hold a label."""
+    return {*atoms.info, *atoms.arrays, *getattr(atoms.calc, "results", ())}
+
+
 def as_record(given: Any) -> Record:
     """A raw record from an `ase.Atoms`, an `AtomicData` or a mapping of their fields.
 
@@ -56,6 +61,9 @@ def as_record(given: Any) -> Record:
         record["pbc"] = np.broadcast_to(pbc, 3).astype(bool)
         if "energy" in record:
             record["energy"] = np.asarray(record["energy"], float).reshape(())
+        for name in record.keys() & {"stress", "virial"}:
+            if np.shape(record[name]) == (1, 3, 3):
+                record[name] = record[name][0]
         if NEIGHBORS in record and STEPS in record:
             record["shifts"] = np.asarray(record[STEPS], float) @ cell
     except (TypeError, ValueError) as error:

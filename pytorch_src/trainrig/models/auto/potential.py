@@ -11,7 +11,7 @@ ATOMS_PER_BATCH = 128
 MOST_EPOCHS = 500
 BUDGET = 600.0
 """In seconds of one core, as the costs below estimate them. No clock is read."""
-STEP_COST, ATOM_COST, EDGE_COST, EPOCH_COST = 21e-3, 9e-5, 5e-6, 0.1
+STEP_COST, ATOM_COST, EDGE_COST, EPOCH_COST = 23e-3, 1e-4, 5.5e-6, 0.15
 VALIDATION_SHARE = 1 / 3
 """What scoring a structure costs, beside training on it."""
 
@@ -29,11 +29,15 @@ def potential(facts: Facts) -> Plan:
         f"{counted(facts.records(), 'training structure')} of about "
         f"{counted(round(atoms.mean()), 'atom')}",
         {
-            "model": {"module": "trainrig.models", "type": "EquivariantPotential", "args": {}},
+            "model": {
+                "module": "trainrig.models",
+                "type": "EquivariantPotential",
+                "args": {},
+            },
             "optimizer": {
                 "module": "trainrig.optimizers",
                 "type": "SOAP",
-                "args": {"lr": 4e-3, "weight_decay": 0.01},
+                "args": {"lr": 5e-3, "weight_decay": 0.01},
             },
             "lr_scheduler": {
                 "module": "torch.optim.lr_scheduler",

@@ -10,8 +10,14 @@ from torch.utils.data import BatchSampler
 from trainrig.data.plan import EpochPlan
 from trainrig.datasets.atomic.compat.batch import Batch
 from trainrig.datasets.atomic.compat.datasets import BatchTransform
-from trainrig.datasets.atomic.compat.prefetching import BatchDatasetProtocol, Stream
+from trainrig.datasets.atomic.compat.prefetching import (
+    BatchDatasetProtocol,
+    PrefetchingDataset,
+    Stream,
+)
 from trainrig.errors import ConfigError, require_whole
+
+READ_BYTES, MOST_BATCHES_PER_READ = 2**21, 16
 
 
 class DataLoader:
@@ -75,7 +81,7 @@ class DataLoader:
 
     @property
     def effective_read_window(self) -> int:
-        """The most samples in one read."""
+        """The most samples in one read from disk."""
         return self.batch_size * max(1, self.prefetch_factor)
 
     def set_epoch(self, epoch: int) -> None:
@@ -117,10 +123,24 @@ class DataLoader:
                 batch = transform(batch)
             yield batch
 
+    def _batches_per_read(self) -> int:
+        """Small samples in memory are read more at once, since a read costs more than their bytes.
+
+        A sampler is never asked further ahead than `prefetch_factor` says.
+        """
+        has_own_order = self.sampler is None and self.batch_sampler is None
+        if not (
+            self.prefetch_factor and has_own_order and isinstance(self.dataset, PrefetchingDataset)
+        ):
+            return max(1, self.prefetch_factor)
+        size = self.dataset._resident_bytes()
+        fitting = READ_BYTES * len(self.dataset) // (size * self.batch_size) if size else 0
+        return max(self.prefetch_factor, min(fitting, MOST_BATCHES_PER_READ))
+
     def _batches(self, plan: Iterator[Sequence[int]]) -> Iterator[Batch]:
         """The next window is read while this one is used."""
-        dataset, streams = self.dataset, cycle(self._streams)
-        windows = iter(lambda: list(islice(plan, max(1, self.prefetch_factor))), [])
+        dataset, streams, size = self.dataset, cycle(self._streams), self._batches_per_read()
+        windows = iter(lambda: list(islice(plan, size)), [])
         # A dataset has one queue. If another pass is using it, this one reads as it goes.
         if not self.prefetch_factor or dataset.has_pending_fused_batches():
             for window in windows:

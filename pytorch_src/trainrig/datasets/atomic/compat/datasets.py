@@ -97,6 +97,10 @@ class Dataset(PrefetchingDataset):
         super().close()
         self.reader.close()
 
+    def _resident_bytes(self) -> int | None:
+        is_plain = reads_packed(self.reader) and not self.transforms
+        return self.reader._store.nbytes if is_plain and self.reader._store.is_resident else None
+
     def _read_batches(self, lists: IndexLists) -> list[Batch]:
         indices, sizes = list(chain.from_iterable(lists)), [len(indices) for indices in lists]
         if not self.transforms:
@@ -181,8 +185,12 @@ class InMemoryDataset(PrefetchingDataset):
         if self.reader is not None:
             self.reader.close()
 
+    def _resident_bytes(self) -> int | None:
+        return sum(values.nbytes for _, values in self.in_memory_batch)
+
     def _read_batches(self, lists: IndexLists) -> list[Batch]:
-        return [self._select(indices) for indices in lists]
+        whole = self._select(list(chain.from_iterable(lists)))
+        return [Batch.of(part) for part in whole.packed.split([len(each) for each in lists])]
 
     def _select(self, indices: Sequence[int]) -> Batch:
         batch = self.in_memory_batch.index_select(as_positions(indices, len(self)))

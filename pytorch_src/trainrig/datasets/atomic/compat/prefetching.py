@@ -87,6 +87,10 @@ class PrefetchingDataset(ABC):
     @abstractmethod
     def _read_batches(self, lists: IndexLists) -> list[Batch]: ...
 
+    def _resident_bytes(self) -> int | None:
+        """The size of all samples, if a batch is no more than a copy from memory."""
+        return None
+
     def __getitem__(self, index: int) -> Sample:
         index = operator.index(index)
         is_begun = index in self._ahead.keyed

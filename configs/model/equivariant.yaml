@@ -1,0 +1,4 @@
+# An interatomic potential that sees angles
+module: trainrig.models
+type: EquivariantPotential
+args: {}
