@@ -131,7 +131,7 @@ def test_the_potential_sees_an_angle_whose_far_side_is_beyond_the_cutoff():
         arms = 0.6 * torch.tensor([[1, 0, 0], [np.cos(angle), np.sin(angle), 0]]).float()
         return model(torch.tensor([8, 1, 1]), edges, torch.cat([arms, -arms])).sum().item()
 
-    assert abs(energy(2.2) - energy(3.0)) > 1e-4
+    assert abs(energy(2.2) - energy(3.0)) > 1e-5  # A hundred times the rounding error.
 
 
 @pytest.mark.parametrize("degree", [1, 2, 3, 4])

@@ -18,7 +18,7 @@ from scipy.spatial.transform import Rotation
 import trainrig
 from atomic.samples import open_dataset
 from support import Command, read_json, read_rows, run, shared_data
-from trainrig.datasets.atomic import AtomicData, Neighbors
+from trainrig.datasets.atomic import AtomicData, Calculator, Neighbors
 from trainrig.datasets.atomic.demo import rattled_cell, with_neighbors, write_demo
 from trainrig.errors import DataError
 
@@ -222,6 +222,7 @@ def test_stored_neighbour_lists_train_the_same_model_as_built_ones(settings, tra
     )
     with pytest.raises(DataError, match="lacks neighbor_list"):
         stored.predict([alloy])
+    assert Calculator("run").get_potential_energy(alloy) == pytest.approx(expected[0], abs=1e-4)
 
 
 @pytest.mark.slow
