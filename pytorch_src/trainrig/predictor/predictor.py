@@ -223,10 +223,11 @@ class Predictor(nn.Module):
         if missing := sorted(recipe.needs(recipe.inputs) - given):
             raise DataError(f"it lacks {listed(missing)}.")
         targets = recipe.targets if recipe.needs(recipe.targets) <= given else []
+        exact = {*recipe.targets, *(field.mask for field in recipe.raw.values())}
         # A setting that was always whole in training need not be whole, or even given, now.
         raw = {
             name: replace(field, dtype="float64")
-            if field.dtype in ("int64", "bool") and not field.shape and name not in recipe.targets
+            if field.dtype in ("int64", "bool") and not field.shape and name not in exact
             else field
             for name, field in recipe.raw.items()
         }
