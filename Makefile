@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+EXTRAS := atomic,bids,export,hdf5,nps,serve,shards,table,tensorboard,tune,dev
 
 .PHONY: setup train test test-slow lint bench bench-quality
 
@@ -9,7 +10,7 @@ setup: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt \
-		--editable '.[atomic,bids,export,hdf5,nps,serve,shards,table,tensorboard,tune,dev]'
+		--editable '.[$(EXTRAS)]'
 	@# pip would compile on one core. A few vendored files are for other versions of Python.
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib pytorch_src || true
 	touch $@

@@ -3,7 +3,6 @@
 ENVIRONMENTS ?= .venv-versions
 LOWEST_TORCH ?= 2.11
 TESTS ?= --numprocesses 2 --dist loadscope
-EXTRAS := atomic,bids,export,nps,serve,shards,table,tensorboard,tune,dev
 
 .PHONY: test-lowest
 .PRECIOUS: $(ENVIRONMENTS)/%/.installed
