@@ -19,7 +19,7 @@ MINE = """
 import numpy as np, torch
 from dataclasses import replace
 from trainrig.callbacks import Callback
-from trainrig.tasks import Curves, Regression
+from trainrig.tasks import Curves, Multi, Regression
 
 class Counter(Callback):
     def on_train_start(self, run):
@@ -52,14 +52,15 @@ class Hoarder(Callback):
     def state_dict(self):
         return {"seen": np.zeros(3)}
 
-class Weighted(Regression):
+class Weighted(Multi):
     def __init__(self, **args):
         super().__init__(**args)
         self.log_variance = torch.nn.Parameter(torch.zeros(()))
 
     def loss(self, output, batch):
-        total, count = super().loss(output, batch)
-        return {"fit": total / self.log_variance.exp(), "doubt": self.log_variance * count}, count
+        terms, count = super().loss(output, batch)
+        terms["height"] = terms["height"] / self.log_variance.exp()
+        return terms | {"doubt": self.log_variance * count}, count
 
 class Autoencoder(Regression):
     needs_target = False
@@ -82,7 +83,7 @@ class Level(torch.nn.Module):
 EVERYTHING = [
     *("model=mlp", "model.args.hidden=[8,8]", "optimizer=sgd", "optimizer.args.lr=0.01"),
     *("data_loader.args.batch_size=10", "lr_scheduler=cosine", "callbacks=ema"),
-    "callbacks.mine={module:mine,type:Counter}",
+    *("callbacks.mine={module:mine,type:Counter}", "data_loader.args.target=[height,label]"),
     "optimizer.groups=[{match:'layers.4.*',lr:0.05},{match:'task.*',momentum:0}]",
     *("trainer.freeze=[layers.0.*]", "trainer.log_every_steps=3", "trainer.threads=1"),
     *("task.module=mine", "task.type=Weighted", "task.args.loss={module:torch.nn,type:HuberLoss}"),
@@ -134,9 +135,9 @@ def test_named_terms_are_each_logged_and_add_up_to_the_loss(whole):
         (history(whole)[1], "val"),
         (steps(whole)[1], "step"),
     ):
-        fit, doubt = line[f"{stage}/loss_fit"], line[f"{stage}/loss_doubt"]
-        assert doubt != 0
-        assert fit + doubt == pytest.approx(line[f"{stage}/loss"], abs=1e-6)
+        terms = [line[f"{stage}/loss_{name}"] for name in ("height", "label", "doubt")]
+        assert all(terms)
+        assert sum(terms) == pytest.approx(line[f"{stage}/loss"], abs=1e-6)
 
 
 def test_a_task_with_no_target_reconstructs_its_input(home, config, tmp_path):
@@ -165,7 +166,7 @@ def test_the_kept_model_is_the_moving_average_of_the_steps(whole):
         average = decay * average + (1 - decay) * states[step]["tensors"][name]
     torch.testing.assert_close(safetensors.torch.load(weights(whole))[name], average)
     record = read_json(whole / "run.json")
-    assert record["best"]["val/mae"] == pytest.approx(record["scores"]["val"]["metrics"]["mae"])
+    assert record["best"]["val/loss"] == pytest.approx(record["scores"]["val"]["metrics"]["loss"])
 
 
 @pytest.mark.parametrize("step", [0, 7])
@@ -205,6 +206,14 @@ def test_frozen_batch_norm_keeps_its_statistics_and_a_cycle_keeps_the_groups_rat
     assert tensors["model.layers.4.running_mean"].all()
     for line in history(trained):
         assert line["lr/layers.6.*"] == pytest.approx(10 * line["lr"])
+
+
+def test_a_callback_that_does_nothing_changes_no_weight(config):
+    """Without a callback, AdamW is stepped through its functional form."""
+    common = [*config, "model=mlp", "optimizer.groups=[{match:'*.bias',weight_decay:0}]"]
+    common += ["lr_scheduler=onecycle", "data_loader.args.batch_size=10"]
+    idle = train(*common, "callbacks.idle.type=Callback", to="idle")
+    assert weights(train(*common)) == weights(idle)
 
 
 def test_a_model_with_no_parameters_is_scored_without_a_step(home, config, tmp_path):

@@ -26,7 +26,8 @@ TREE_OVERHEAD, VALUES_PER_PREDICTION, VALUES_PER_HISTOGRAM = 50_000, 5, 5_000
 FEWEST_ROUNDS = 10
 NEIGHBOUR_WORK = 2e10
 """Training records times scored records times values. About a second."""
-FEWEST_NEIGHBOURS = 200
+FEWEST_RECORDS, SMALLEST_SHARE = 200, 0.05
+"""With less of the training records than this, beating the rival would mean nothing."""
 MOST_CATEGORIES = 255
 
 
@@ -40,10 +41,11 @@ def rival_scores(predictor: Predictor, training: Loader, scored: Loader) -> dict
         return None
     target, is_series = head.problem.targets[0], any(field.level == "row" for field in inputs)
     width = sum(math.prod(size or 1 for size in field.shape) for field in inputs)
-    count = min(len(training.indices), MOST_RECORDS, MOST_VALUES // width)
+    available = len(training.indices)
+    count = min(available, MOST_RECORDS, MOST_VALUES // width)
     if is_series:
         count = min(count, int(NEIGHBOUR_WORK / (len(scored.indices) * width)))
-    if count < min(FEWEST_NEIGHBOURS, len(training.indices)):
+    if count < max(min(FEWEST_RECORDS, available), SMALLEST_SHARE * available):
         return None
 
     def batches(loader: Loader, indices: np.ndarray) -> Iterator[Batch]:
@@ -89,7 +91,7 @@ def rival_scores(predictor: Predictor, training: Loader, scored: Loader) -> dict
         "name": name,
         "split": scored.split,
         "fitted_on": count,
-        "of": len(training.indices),
+        "of": available,
         "metrics": {k: v for k, v in metrics.items() if not k.endswith(tuple(others))},
     }
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from trainrig.config.schema import Spec
 from trainrig.data import Batch, FieldBatch, Source
 from trainrig.data.field import is_missing
 from trainrig.errors import ConfigError
@@ -21,8 +22,8 @@ class Multi(Task):
     """A `Classification` or a `Regression` for each target, each on its part of the output.
 
     Text holds classes. So do the targets in `classes`: by default, booleans and columns of 0 and 1.
-    The loss has a term for each target, times its entry in `weights`. Outputs and metrics carry
-    the target's name, and the score is that of the first.
+    The loss has a term for each target, times its entry in `weights`; `loss` is that of the
+    numbers. Outputs and metrics carry the target's name, and the score is that of the first.
     """
 
     adjustable = ("coverage",)
@@ -33,10 +34,11 @@ class Multi(Task):
         weights: dict[str, Weight] | None = None,
         coverage: Share | None = None,
         calibrated: bool = False,
+        loss: Spec | None = None,
     ) -> None:
         super().__init__()
         self.classes, self.weights = classes, weights or {}
-        self.coverage, self.calibrated = coverage, calibrated
+        self.coverage, self.calibrated, self.number_loss = coverage, calibrated, loss
 
     def class_targets(self, targets: Sequence[str], source: Source) -> list[str]:
         """Return the targets that need a category scaler. Text has one in any case."""
@@ -59,7 +61,7 @@ class Multi(Task):
             head = self.by_target[target.name] = (
                 Classification(calibrated=self.calibrated)
                 if is_class
-                else Regression(coverage=self.coverage)
+                else Regression(self.number_loss, self.coverage)
             )
             head.names_its_targets = True
             head.fitted = self.fitted[target.name] = dict(self.fitted.get(target.name, {}))

@@ -115,7 +115,8 @@ class Regression(Head):
             if valid is not None:  # The scaled target is 0 there too.
                 predicted = predicted * valid.expand_as(scaled).reshape(-1, size)
             if self.chosen_loss is None:
-                totals.append(mse_loss(predicted, scaled.reshape(-1, size), reduction="sum") / size)
+                total = mse_loss(predicted, scaled.reshape(-1, size), reduction="sum")
+                totals.append(total / size if size > 1 else total)
             else:
                 totals.append(self.chosen_loss(predicted, scaled.reshape(-1, size)).sum())
             count += scaled.shape[0] if valid is None else float(valid.sum()) / valid[0].numel()

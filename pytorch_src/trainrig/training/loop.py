@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any, SupportsFloat
 
@@ -22,7 +23,7 @@ from trainrig.predictor import Predictor, evaluation, saving
 from trainrig.training.callbacks import build_callbacks, states_of
 from trainrig.training.progress import Monitor, Progress
 from trainrig.training.schedule import Schedule
-from trainrig.training.update import Updater
+from trainrig.training.update import Updater, set_mode
 
 
 class DivergedError(RunError):
@@ -59,6 +60,7 @@ class Loop:
         self.validation = (
             DeviceBatches(validation, predictor, self.settings.resident_gb) if validation else None
         )
+        self._turns = cache(lambda split: ranks.my_turns(split.loader.plan()))
         self.monitor = self._choose_monitor()
         self.steps_per_epoch = math.ceil(len(loader) / self.settings.accumulate)
 
@@ -259,7 +261,8 @@ class Loop:
     def _score(self, split: DeviceBatches) -> dict[str, float]:
         """Ranks take whole batches in turn, so that their number changes nothing."""
         self.ranks.share_buffers(self.model)
-        batches = split.batches(self.ranks.my_turns(split.loader.plan()))
+        set_mode(self.predictor, training=False)
+        batches = split.batches(self._turns(split))
         mine = evaluation.apply(self.predictor, batches, full=False)
         found = evaluation.combine(self.task, evaluation.interleave(self.ranks.gather(mine)))
         return {"loss": 0.0, "records": len(found.ids)} | found.metrics

@@ -1,11 +1,13 @@
-"""Which parameters are trained, and with which of the optimizer's settings."""
+"""The optimizer: which parameters it trains, with which settings, and its step."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import Adam, AdamW, Optimizer
+from torch.optim.adam import adam
 
 from trainrig.config.factory import build
 from trainrig.config.schema import OptimizerSpec
@@ -51,6 +53,41 @@ def build_optimizer(predictor: Predictor, spec: OptimizerSpec) -> Optimizer:
         for name, value in group.settings.items():
             _check_setting(optimizer, name, value, f"optimizer.groups.{place}.{name}")
     return optimizer
+
+
+def is_fused_adam(optimizer: Optimizer) -> bool:
+    return type(optimizer) in (Adam, AdamW) and all(
+        group["fused"] and not group["amsgrad"] for group in optimizer.param_groups
+    )
+
+
+@torch.no_grad()
+def step_fused_adam(optimizer: Optimizer) -> None:
+    """Do what `optimizer.step()` does, without its hooks and checks: a tenth of a small step."""
+    groups = optimizer.param_groups
+    moving = [[p for p in group["params"] if p.grad is not None] for group in groups]
+    states = [[optimizer.state[parameter] for parameter in own] for own in moving]
+    if not all(map(all, states)):  # The optimizer makes a parameter's state at its first step.
+        optimizer.step()
+        return
+    for group, parameters, own in zip(groups, moving, states, strict=True):
+        adam(
+            parameters,
+            [parameter.grad for parameter in parameters],
+            [state["exp_avg"] for state in own],
+            [state["exp_avg_sq"] for state in own],
+            [],
+            [state["step"] for state in own],
+            fused=True,
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            maximize=group["maximize"],
+            decoupled_weight_decay=group["decoupled_weight_decay"],
+        )
 
 
 def _check_setting(optimizer: Optimizer, name: str, value: Any, key: str) -> None:

@@ -19,7 +19,13 @@ from trainrig.data import Batch
 from trainrig.predictor import Predictor
 from trainrig.tasks.losses import loss_terms
 from trainrig.terminal import log
-from trainrig.training.optimizer import build_optimizer, freeze, frozen_norms
+from trainrig.training.optimizer import (
+    build_optimizer,
+    freeze,
+    frozen_norms,
+    is_fused_adam,
+    step_fused_adam,
+)
 
 SCHEDULED = ("lr", "momentum", "betas")
 
@@ -67,9 +73,14 @@ class Updater:
         # With nothing for them to do, the wrappers would add a tenth to a small model's step.
         self.is_plain = ranks.count == 1 and str(config.trainer.precision).startswith("32")
         self._forward, self._task = predictor.forward, predictor.task
+        # A callback may hook into the optimizer, and a scheduler must see its first step.
+        self._may_step_directly = (
+            self.is_plain and not config.callbacks and is_fused_adam(self.optimizer)
+        )
+        self._steps_directly = False
 
     def start_epoch(self) -> None:
-        self.predictor.train()
+        set_mode(self.predictor, training=True)
         for norm in self._frozen_norms:
             norm.eval()
 
@@ -115,7 +126,11 @@ class Updater:
             nn.utils.clip_grad_norm_(self.parameters, self.clip)
 
     def step(self) -> None:
-        self.precision.optimizer_step(self.optimizer)
+        if self._steps_directly:
+            step_fused_adam(self.optimizer)
+        else:
+            self.precision.optimizer_step(self.optimizer)
+            self._steps_directly = self._may_step_directly
 
     def state(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer.state_dict(), "precision": self.precision.state_dict()}
@@ -136,6 +151,18 @@ class Updater:
 
     def _normalising(self, records: int) -> Any:
         return nullcontext() if records > 1 else _running_statistics(self.predictor)
+
+
+def set_mode(module: nn.Module, *, training: bool) -> None:
+    """Do what `module.train` does, ten times as fast. A short epoch feels the difference."""
+    kind = type(module)
+    if kind.train is not nn.Module.train or kind.__setattr__ is not nn.Module.__setattr__:
+        module.train(training)
+        return
+    vars(module)["training"] = training
+    for child in module._modules.values():
+        if child is not None:
+            set_mode(child, training=training)
 
 
 @contextmanager
