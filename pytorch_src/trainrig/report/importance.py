@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -62,8 +63,8 @@ def permutation_importance(
     repeats = min(MOST_REPEATS, max(1, min(allowed, MOST_RECORDS) // count))
     orders, before = [random.permutation(count) for _ in range(repeats)], badness({})
     costs = {
-        name: float(np.mean([badness(_shuffled(whole, *part, o)) - before for o in orders]))
-        for name, *part in parts
+        name: fmean(badness(_shuffled(whole, field, channel, order)) - before for order in orders)
+        for name, field, channel in parts
     }
     if not all(map(math.isfinite, costs.values())):
         return None

@@ -1,7 +1,7 @@
 """Predicting one of several classes."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import pydantic
@@ -46,7 +46,13 @@ class Classification(Head):
     """
 
     score = "accuracy"
-    maximised = ("accuracy", "balanced_accuracy", "roc_auc", "precision", "recall")
+    maximised: ClassVar[Sequence[str]] = (
+        "accuracy",
+        "balanced_accuracy",
+        "roc_auc",
+        "precision",
+        "recall",
+    )
     has_class_targets = True
     adjustable = ("positive", "threshold", "false_alarm_rate")
 
