@@ -1,5 +1,8 @@
 """Mixed targets, operating points, intervals and calibration. The tables are synthetic."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -150,6 +153,15 @@ def test_a_rate_at_inference_takes_over_from_trainings_threshold(parts):
     assert read_json(trained / "run.json")["scores"]["test"]["metrics"]["false_alarms"] < 0.02
     found = read_json(infer(trained, "task.args.false_alarm_rate=0.3") / "metrics.json")
     assert found["metrics"]["false_alarms"] == pytest.approx(0.3, abs=0.06)
+
+
+def test_without_validation_a_closed_form_model_takes_a_rate_from_leave_one_out(series):
+    model = ["model=auto", "model.args.kernels=256", "task=classification"]
+    config = series_config(series, target="label", validation_split=0)
+    Path(config[1]).write_text(json.dumps(read_json(config[1]) | {"trainer": {}}))
+    trained = train(*config, *model)
+    rows = read_rows(infer(trained, "task.args.false_alarm_rate=0.1") / "predictions.csv")
+    assert all(row["prediction"] == "low" for row in rows if row["target"] == "low")
 
 
 @pytest.mark.parametrize(

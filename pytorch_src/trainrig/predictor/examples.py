@@ -11,6 +11,7 @@ from trainrig.data import Batch, FieldBatch, Loader
 from trainrig.data.batch import valid_of
 from trainrig.data.plan import in_batches
 from trainrig.formatting import measured
+from trainrig.tasks import Classification, Multi, Regression
 from trainrig.tasks.losses import loss_terms
 from trainrig.terminal import log
 
@@ -56,7 +57,11 @@ class TrainingExamples:
         if len(self._loader.splits["val"]):
             return
         task, batch = self._predictor.task, self._without_inputs(at)
-        metrics = task.summarise(task.tally(task.decode(outputs, batch), batch))
+        decoded = task.decode(outputs, batch)
+        metrics = task.summarise(task.tally(decoded, batch))
+        is_final = not any(parameter.requires_grad for parameter in self._predictor.parameters())
+        if is_final and type(task) in (Classification, Regression, Multi):
+            task.calibrate({"val": lambda: [decoded]}, {"val": len(at)})
         if task.score not in metrics:
             return
         score = f"{task.score} {measured(metrics[task.score], task.unit_of(task.score))}"

@@ -117,7 +117,9 @@ class Classification(Head):
     ) -> None:
         has_validation = "val" in passes
         wants_temperature = self.calibrated and has_validation
-        wants_tails = len(self.classes) == 2 and (has_validation or self.operating_point.rate)
+        # Leave-one-out predictions may have given tails, which those of training must not replace.
+        lacks_tails = self.operating_point.rate and not self.fitted.get("alarm_tails")
+        wants_tails = len(self.classes) == 2 and (has_validation or lacks_tails)
         if not (wants_temperature or wants_tails):
             return
         split, needed = "val" if has_validation else "train", self._named("target")

@@ -94,7 +94,8 @@ class Regression(Head):
     ) -> None:
         """Keep the sizes of the errors. For a few scalars that is cheap, so it is done unasked."""
         is_cheap = "val" in passes and self.out_features <= MOST_TARGETS_CALIBRATED_UNASKED
-        if not (self.coverage or is_cheap):
+        # Leave-one-out predictions may have given tails, which those of training must not replace.
+        if not (self.coverage or is_cheap) or ("val" not in passes and self._error_tails):
             return
         split = "val" if "val" in passes else "train"
         errors: dict[str, list[np.ndarray]] = {}
