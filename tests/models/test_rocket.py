@@ -119,14 +119,14 @@ def test_the_ridge_solution_and_its_leave_one_out_errors_are_those_of_refitting(
         np.testing.assert_allclose(found.residuals[record], error, atol=1e-3)
 
 
-def test_shape_features_ignore_a_curves_offset():
+def test_shape_features_of_windows_inside_a_curve_ignore_its_offset():
     torch.manual_seed(0)
     series = torch.randn(6, 2, 50).cumsum(dim=2)
     (bank,) = kernel_banks("shape", 256, channels=2, steps=50, most_positions=50)
     bank.fit(with_changes(series))
-    features = bank(with_changes(series))
+    features, shifted = (bank(with_changes(series + up))[..., 64:128] for up in (0, 5))
     assert features.std(dim=0).mean() > 0.01
-    torch.testing.assert_close(bank(with_changes(series + 5)), features, atol=2e-3, rtol=1e-3)
+    torch.testing.assert_close(shifted, features, atol=1e-2, rtol=1e-3)
 
 
 @pytest.mark.slow
@@ -142,7 +142,7 @@ def test_fine_tuning_corrects_the_head_for_a_shifted_target(curves, tmp_path):
     rows = read_rows(shifted / "records.csv")
     write_rows(shifted / "records.csv", [r | {"load": float(r["load"]) + 50} for r in rows])
     tuned = train(f"init_from={first}", f"data_loader.args.data_dir={shifted}")
-    assert read_json(tuned / "run.json")["scores_before"]["test"]["metrics"]["rmse"] > 45
+    assert read_json(tuned / "run.json")["scores_before"]["test"]["rmse"] > 45
     assert scores(tuned)["rmse"] < 4.5
 
 

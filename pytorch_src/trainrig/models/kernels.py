@@ -10,7 +10,7 @@ TAPS = 9
 GROUP_SIZE = 64
 MOST_CHANNELS = 3
 """How many channels, or mixtures of channels, one kernel spans."""
-RAMP_SHARE = 0.06
+RAMP_SHARE = 0.02
 """The share of a kernel's responses that lie on its threshold's ramp."""
 CHUNK_VALUES = 2**18
 """Responses computed at a time, so that they stay in the processor's cache."""
@@ -42,7 +42,7 @@ class KernelBank(nn.Module):
         self.register_buffer("bias", torch.zeros(groups, GROUP_SIZE, 1))
         self.register_buffer("floor", torch.ones(groups, 1, 1))
 
-        # Every other group keeps its windows inside the series. The rest repeat its ends.
+        # Every other group keeps its windows inside the series. The rest read 0 beyond it.
         reach = torch.tensor(dilations)[:, None] * (TAPS // 2)
         margin = (reach * (torch.arange(groups)[:, None] % 2)).clamp(max=3 * steps // 8)
         # Where positions are fewer than steps, each group reads other ones.
@@ -107,8 +107,8 @@ class KernelBank(nn.Module):
 
     def _windows(self, series: Tensor, at: slice) -> Tensor:
         """(batch, groups, span * taps, positions)"""
-        mixed = self.mixing[at] @ series[:, None]
-        steps = (self.centres[at] + self.offsets[at]).clamp(0, series.shape[2] - 1)
+        mixed = nn.functional.pad(self.mixing[at] @ series[:, None], (1, 1))
+        steps = (self.centres[at] + self.offsets[at] + 1).clamp(0, series.shape[2] + 1)
         index = steps.flatten(1)[None, :, None].expand(mixed.shape[0], -1, mixed.shape[2], -1)
         windows = mixed.gather(3, index).unflatten(3, (TAPS, -1))
         if self.kind != "level":
@@ -158,13 +158,14 @@ def kernel_banks(
 ) -> list[KernelBank]:
     """Banks whose dilations go evenly, on a log scale, from 1 to the whole series.
 
-    A wider kernel's response changes more slowly, so it is read at fewer positions.
+    A wider kernel's response changes more slowly, so it is read at fewer positions. The strides
+    are odd, so as not to keep meeting one phase of a signal that alternates.
     """
     groups, widest = max(2, round(kernels / GROUP_SIZE)), max((steps - 1) / (TAPS - 1), 1)
     by_positions: dict[int, list[int]] = {}
     for group in range(groups):
         dilation = int(widest ** (group / (groups - 1)) + 1e-6)
-        stride = 1 if dilation < 4 else 2 if dilation < 16 else 8
+        stride = 1 if dilation < 8 else 3 if dilation < 32 else 7
         positions = min(max(steps // stride, min(steps, 128)), most_positions)
         by_positions.setdefault(positions, []).append(dilation)
     return [KernelBank(kind, d, channels, steps, count) for count, d in by_positions.items()]

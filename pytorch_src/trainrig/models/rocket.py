@@ -24,7 +24,7 @@ USUAL_SHARES = {
     "shape share": 3.0,
     "shape peak": 2.5,
     "shape place": 0.25,
-    "swing share": 1.5,
+    "swing share": 2.5,
     "swing peak": 0.1,
     "swing place": 0.25,
     "level share": 0.5,

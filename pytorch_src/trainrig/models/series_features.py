@@ -10,7 +10,7 @@ from trainrig.models.columns import Columns
 from trainrig.models.fitted import Examples
 from trainrig.models.kernels import STATISTICS, Kind, kernel_banks, with_changes
 
-KINDS: Mapping[Kind, float] = {"shape": 0.6, "swing": 0.27, "level": 0.13}
+KINDS: Mapping[Kind, float] = {"shape": 0.52, "swing": 0.36, "level": 0.12}
 """Each kind's share of the kernels."""
 SAMPLE_RECORDS, SAMPLE_VALUES = 64, 2**23
 MOST_VALUES = 512
