@@ -36,6 +36,7 @@ USUAL_SHARES = {
 }
 """Each family's share of the features' variance, and so of what the head can use cheaply."""
 EMPHASES = (
+    ("shape share", "shape peak", "swing share"),
     *(("shape share", "shape peak"), ("shape peak",), ("swing share", "swing peak")),
     *(("level share", "level peak", "level place"), ("shape place", "swing place", "level place")),
     *(("values",), ("table",), ("products",), ("table", "values", "level share", "level peak")),
