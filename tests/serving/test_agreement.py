@@ -60,7 +60,7 @@ def agreed_outputs(trained, record_of):
     with serving(trained) as server:
         parts = (records[start : start + 100] for start in range(0, len(records), 100))
         served = [row for part in parts for row in server.predict(part)["predictions"]]
-    assert served[0].keys() >= set(written.columns) - {"target", "is_fault"}
+    assert served[0].keys() >= set(written.columns) - {"target", "known_as"}
     assert_same(served, written.drop(columns="id"), 1e-5)
 
     assert "32 records of the data" in run("export", trained).ok().out
@@ -135,7 +135,7 @@ def test_the_force_model():
 
 def test_a_classifier_of_curves_with_a_time():
     task = "task=classification", "data_loader.args.target=result", "data_loader.args.time=time"
-    fewer = "data_loader.args.where={run:{max:400}}", "data_loader.args.length=200"
+    fewer = "data_loader.args.where={run:{max:1596738}}", "data_loader.args.length=200"
     trained = train(*screw_settings(*task, *fewer, "data_loader.args.repeated_times=mean"))
     written, _, from_graph = agreed_outputs(trained, screw_curves(["time", "angle", "torque"]))
     assert set(from_graph["prediction"]) == {"NOK", "OK"}
