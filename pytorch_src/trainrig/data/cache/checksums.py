@@ -1,7 +1,7 @@
 """Checksums of what the cache holds. They reveal accidents, and are no defence against forgery."""
 
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import xxhash
 
@@ -15,19 +15,20 @@ class DamagedEntryError(Exception):
     """A cache entry is not as it was written."""
 
 
-def checksum(content: Any) -> int:
-    """Return 64 bits for any contiguous buffer."""
-    return xxhash.xxh3_64_intdigest(content)
+def span_checksum(file: IO[bytes], start: int, stop: int) -> int:
+    """Return 64 bits for some bytes of a file. Mapped, a bad sector would end the process."""
+    state = xxhash.xxh3_64()
+    file.seek(start)
+    while start < stop and (block := file.read(min(stop - start, BLOCK_BYTES))):
+        state.update(block)
+        start += len(block)
+    return state.intdigest()
 
 
 def file_checksum(path: Path, size: int) -> int:
     """Return the checksum of a file's first `size` bytes."""
-    state = xxhash.xxh3_64()
     with path.open("rb", buffering=0) as file:
-        while size and (block := file.read(min(size, BLOCK_BYTES))):
-            state.update(block)
-            size -= len(block)
-    return state.intdigest()
+        return span_checksum(file, 0, size)
 
 
 def seal(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Finding records in the cache, and reading those that it lacks."""
 
+import errno
 import gc
 import weakref
 from collections.abc import Sequence
@@ -87,7 +88,9 @@ def _open_index(entry: Path, filling: Filling, key: CacheKey) -> Index | None:
         found = index.find(key)
         survivors = _survivors(entry, index, found, filling, key)
         check_values(index, found[found >= 0] if survivors is None else survivors, entry)
-    except (DamagedEntryError, FileNotFoundError) as error:
+    except (DamagedEntryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.EIO):
+            raise
         warn_of_damage(entry, error)
         discard(entry)
         return None

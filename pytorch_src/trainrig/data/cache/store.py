@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from trainrig.data.batch import Ragged
-from trainrig.data.cache.checksums import DamagedEntryError, checksum
+from trainrig.data.cache.checksums import DamagedEntryError, span_checksum
 from trainrig.data.cache.index import DAMAGED, UNKEPT, Index, stored_dtype
 from trainrig.data.field import TEXT, Field, Fields
 from trainrig.data.rows import Rows, pointers
@@ -143,8 +143,8 @@ def check_values(index: Index, rows: np.ndarray, entry: Path) -> None:
             continue
         if path.stat().st_size < size:
             raise DamagedEntryError(f"{path.name} is cut short")
-        content = np.memmap(path, np.uint8, "r", 0, size).data
         ends, sums = index.blocks[:, n].T.tolist()
-        for block in np.flatnonzero(is_wanted).tolist():
-            if checksum(content[ends[block - 1] if block else 0 : ends[block]]) != sums[block]:
-                raise DamagedEntryError(f"{path.name} does not match its checksum")
+        with path.open("rb", buffering=0) as file:
+            for block in np.flatnonzero(is_wanted).tolist():
+                if span_checksum(file, ends[block - 1] if block else 0, ends[block]) != sums[block]:
+                    raise DamagedEntryError(f"{path.name} does not match its checksum")
