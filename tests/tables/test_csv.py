@@ -151,3 +151,9 @@ def test_a_last_row_that_is_a_sum_by_chance_is_a_record(content):
     table = read(content, {})
     table.refuse_totals()
     assert len(table) == content.count("\n") - 1
+
+
+@pytest.mark.parametrize("separator", ",;")
+def test_a_name_in_the_header_may_be_wrapped_over_two_lines(separator):
+    table = read('"size\n(mm)",index\n1,7\n3,8\n'.replace(",", separator), {})
+    assert (table.ids.tolist(), table.columns["size\n(mm)"].tolist()) == ([7, 8], [1, 3])

@@ -201,6 +201,7 @@ def test_an_array_that_declares_more_values_than_memory_can_address_names_the_li
         values_of("t.csv", "y", target="y")
 
 
+@pytest.mark.slow
 def test_a_text_target_with_a_value_for_each_row_is_refused():
     write_rows("t.csv", [{"x": n, "y": f"part {n}"} for n in range(20_000)])
     data = "data_loader.args.data_dir=t.csv", "data_loader.args.target=y"
@@ -217,6 +218,7 @@ def test_a_row_has_one_digest_in_any_format_and_a_change_is_named():
     assert "Changed since the run: 2 records (3, 5)." in read_json(moved / "run.json")["warnings"]
 
 
+@pytest.mark.slow
 def test_a_split_scaled_in_pieces_gives_the_weights_of_one_scaled_batch_by_batch():
     rows = np.arange(40_000)
     sites, labels = np.array(["a", "bb", "ccc"])[rows % 3], np.where(rows % 5, "ok", "faulty")

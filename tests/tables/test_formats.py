@@ -46,6 +46,12 @@ def test_parquet_gives_the_values_written(case):
     assert read("t.parquet") == {"x": expected}
 
 
+def test_a_timestamp_as_spark_writes_it_may_lie_in_the_year_9999():
+    table = pa.table({"x": [datetime(9999, 12, 31)]})
+    pq.write_table(table, "t.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    assert read("t.parquet") == {"x": [datetime(9999, 12, 31)]}
+
+
 def test_dictionaries_may_differ_by_row_group():
     groups = [
         pa.table({"x": pa.array(g).dictionary_encode()}) for g in (["b", "a"], ["c", None, "b"])

@@ -132,6 +132,9 @@ def test_dates_that_may_start_with_day_or_month_need_a_format():
         (["13/04/2024", "14/04/2024", "04/15/2024"], {}),
         (["03/04/2024", "04/04/2024", "04/15/2024"], {"date_format": "%d/%m/%Y"}),
         (["2024-02-28", "2024-02-29", "soon"], {}),
+        (["", "", "03.14.2024"], {}),
+        (["", "", "14. März 2024"], {}),
+        (["", "", "03/04/2024 10:00"], {"date_format": "%d/%m/%Y"}),
     ],
 )
 def test_a_cell_that_is_no_date_among_dates_is_refused(cells, options):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from trainrig.errors import ConfigError
 from trainrig.io.tables.numbers import OFFER_MISSING, given_in
-from trainrig.io.tables.text import Cells, matches
+from trainrig.io.tables.text import CellError, Cells, matches
 
 DATE = np.dtype("datetime64[us]")
 FORMAT_KEY = "data_loader.args.date_format"
@@ -35,6 +35,8 @@ _OPEN_FORM = rf"(?P<a>\d\d?)[-/](?P<b>\d\d?)[-/](?P<c>\d{{4}}|\d\d){_TIME}"
 """Day and month in either order, or with a two-digit year first."""
 _SHORT_FORMS = (r"(?P<y>(?:19|20)\d\d)-(?P<m>\d\d)", rf"{_MONTH}[- ](?P<y>\d{{4}})", _CLOCK)
 """A month, or a time of day. Labels look like these too, so they count only if all cells do."""
+_UNREAD_FORM = r"\d\d?(\.\d\d?\.|\.? [a-zäéû]{3,10}\.? )(19|20)\d\d( \d.*)?"
+"""Plainly a date, even with the month first or in another language, and so never a category."""
 _COMPACT_FORM = rf"(?P<y>\d{{4}})(?P<m>\d\d)(?P<d>\d\d){_TIME}"
 _CELLS_TO_JUDGE = 1000
 
@@ -44,7 +46,7 @@ def are_dates(cells: Cells, given: np.ndarray, format: str | None) -> bool:
     values = cells.values.filter(given)[:_CELLS_TO_JUDGE]
     if not matches(values, r"(.*\d){3}.*").any():
         return False
-    found = ~np.isnat(_by_format(values, format))
+    found = ~np.isnat(_by_format(values, format)) | matches(values, _UNREAD_FORM)
     for form in _CLEAR_FORMS:
         found |= ~np.isnat(_by_form(values, form))
     found |= (~np.isnat(_in_each_order(values))).any(axis=0)
@@ -69,7 +71,8 @@ def parse_dates(cells: Cells, given: np.ndarray, format: str | None) -> np.ndarr
     is_open = left & matches(cells.values, _OPEN_FORM)
     # A cell that the format does not fit casts doubt on those that it happens to fit.
     if is_open.any() and (format is None or np.isnat(_by_format(cells.values, format)).all()):
-        dates[is_open] = _in_the_only_order(cells, is_open)
+        with suppress(CellError) if format else nullcontext():
+            dates[is_open] = _in_the_only_order(cells, is_open)
     if (faulty := given & np.isnat(dates)).any():
         wanted = f"a date as in {format}" if format else f"a date, or needs {FORMAT_KEY}"
         raise cells.error(faulty, f"is not {wanted}. {OFFER_MISSING}")

@@ -39,14 +39,14 @@ class DelimitedFile(TableFile):
     ) -> None:
         require_unpacked_size(path)
         with open_text(path) as file:
-            top = [line.rstrip("\n") for line in itertools.islice(file, MOST_TITLE_LINES)]
+            top = list(itertools.islice(file, MOST_TITLE_LINES))
         if any("\0" in line for line in top):
             raise not_utf8(path)
         readings = [
-            Line(number, _split(line, separator), separator)
+            Line(number, _split(top[number - 1 :], separator), separator)
             for number, line in enumerate(top, start=1)
             for separator in sorted(SEPARATORS, key=line.count, reverse=True)
-            if separator in line or separator == ","
+            if separator in line or separator == "," or line.count('"') % 2
         ]
         found = find_header(path, readings, id_names, landmarks)
         self.path, self.separator, self._header_line = path, found.separator, found.number
@@ -55,11 +55,12 @@ class DelimitedFile(TableFile):
             self._first_rows = [cells for _, cells in itertools.islice(rows, 20)]
         width = max(place for place, name in enumerate(header) if name.strip()) + 1
         self.header = [name.strip() for name in header[:width]]
+        self._is_header_wrapped = "\n" in "".join(header)
         self.header_place = f"{path}, line {found.number}"
         self._lines = np.zeros(0, int)
 
     def read(self, places: Sequence[int], numeric: Collection[int]) -> list[pa.ChunkedArray]:
-        filled = self._filled_lines()
+        filled = None if self._is_header_wrapped else self._filled_lines()
         columns = None if filled is None else self._read_by_arrow(places, numeric, len(filled))
         if filled is None or columns is None:
             return self._read_by_row(places)
@@ -167,9 +168,10 @@ class DelimitedFile(TableFile):
                 ) from None
 
 
-def _split(line: str, separator: str) -> list[str]:
+def _split(lines: Sequence[str], separator: str) -> list[str]:
+    """The cells of the first row, which may span several of `lines`."""
     try:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        cells = next(csv.reader(lines, delimiter=separator, skipinitialspace=True), [])
     except csv.Error:  # With the wrong separator, a wide line is one cell that is too long.
         return []
     return [cell.strip() for cell in cells]

@@ -123,7 +123,8 @@ class _Budget:
 @contextmanager
 def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
-        with pq.ParquetFile(path) as file:
+        # In nanoseconds, Spark's timestamps would wrap around after the year 2262.
+        with pq.ParquetFile(path, coerce_int96_timestamp_unit="us") as file:
             yield file
     except DataError:
         raise
