@@ -18,7 +18,7 @@ BAND_SPREADS = 3
 def most_anomalous(
     ids: Sequence[Any], outputs: Outputs, worst: np.ndarray, spread: np.ndarray, field: Field
 ) -> Chart:
-    """`worst` is each record's worst channel."""
+    """Draw the highest-scoring records' residuals. `worst` holds each record's worst channel."""
     drawn = np.argsort(-outputs["anomaly_score"], kind="stable")[:RECORDS_DRAWN]
     figure = Figure((2.9 * len(drawn) + 0.4, 5), layout="constrained")
     grid = figure.subplots(2, len(drawn), sharex=True, squeeze=False, height_ratios=[3, 2])

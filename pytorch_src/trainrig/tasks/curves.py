@@ -187,7 +187,7 @@ class Curves(Regression):
         from trainrig.tasks.anomaly.report import details
 
         if (inspection := self._inspection) and "anomaly_score" in outputs:
-            return details(inspection, source, ids, outputs, self.columns)
+            return details(inspection, source, ids, outputs)
         return []
 
     @property
@@ -215,7 +215,7 @@ class Curves(Regression):
         return _measured(target, predicted, ~target.isnan(), extent)
 
     def _channel_scores(self, outputs: Outputs) -> np.ndarray:
-        """(records, channels)"""
+        """The root mean square of the standardised residuals, as (records, channels)."""
         standard = (outputs["target"] - outputs["prediction"]) / to_numpy(self.spread)
         return np.sqrt(np.nanmean(np.square(np.atleast_3d(standard)), axis=1))
 

@@ -24,7 +24,7 @@ AMBER = "#f5b83d"
 def curves(
     inspection: Inspection, ids: Sequence[Any], outputs: Outputs, ranked: np.ndarray
 ) -> list[Chart]:
-    """`ranked` lists the records from the highest score down."""
+    """Draw records beside their normal neighbours. `ranked` runs from the highest score down."""
     flagged = ranked[outputs["is_anomaly"][ranked]]
     caption = (
         "The worst channel of each, beside that of the nearest normal training records. The "
@@ -43,7 +43,7 @@ def curves(
 def scores(
     ids: Sequence[Any], outputs: Outputs, threshold: float, when: tuple[str, np.ndarray] | None
 ) -> Chart:
-    """`when` is the name and the values of a column of dates."""
+    """Draw each record's score. `when` is the name and the values of a column of dates."""
     values, flags = outputs["anomaly_score"], outputs["is_anomaly"]
     normal, fault = outcomes.known(outputs)
     name, x = when or ("record, in order", np.arange(len(values)))
@@ -69,7 +69,7 @@ def scores(
     for record in np.flatnonzero(flags) if flags.sum() <= 8 else ():
         axes.annotate(f" {str(ids[record])[:30]}", (x[record], values[record]), fontsize=8)
     axes.set(xlabel=name, ylabel="anomaly score")
-    figure.legend(loc="outside upper right", ncols=5, markerscale=1.5)
+    figure.legend(loc="outside upper left", ncols=5, markerscale=1.5)
     caption = "Records above the line are flagged by is_anomaly."
     if not drawn.all():
         caption += f" {MOST_POINTS:,} of {len(values):,} are drawn."

@@ -23,7 +23,7 @@ def details(
     outputs: Outputs,
     columns: Sequence[str] = (),
 ) -> list[Chart | Listing]:
-    """The lists also show the table's `columns`, and its first column of dates."""
+    """Return the charts and lists. The lists show the table's `columns` and its first date."""
     order = np.argsort(source.ids)
     places = order[np.searchsorted(source.ids, np.array(ids), sorter=order)]
     dated = [name for name, values in source.columns.items() if values.dtype.kind == "M"][:1]
@@ -77,7 +77,7 @@ def _listing(
         note += f" The first {MOST_LISTED:,} are listed; an inference's predictions.csv has all."
     if inspection.has_axis:
         stretches = zip(outputs["worst_from"][shown], outputs["worst_to"][shown], strict=True)
-        cells[with_unit(*inspection.axis) + " from, to"] = [
+        cells[f"worst {with_unit(*inspection.axis)}"] = [
             f"{first:.6g} to {last:.6g}" for first, last in stretches
         ]
         cells["beside the nearest normal curves"] = [
