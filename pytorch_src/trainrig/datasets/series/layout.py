@@ -78,14 +78,16 @@ def _tables_in(place: Path) -> list[Path]:
 
 def _archive_files(folder: Path) -> list[Path]:
     """The training and the test file of a UCR data set, or the folder's only `.ts`."""
-    paths, sets = _visible(folder), {}
+    paths = _visible(folder)
+    sets: dict[str, dict[str, list[Path]]] = {}
     for path in reversed(paths):
         if (match := ucr.SPLIT_FILE.fullmatch(path.name)) and ucr.is_ucr(path):
             sets.setdefault(match[1], {}).setdefault(match[2].upper(), []).append(path)
     if len(sets) > 1 and folder.name not in sets:
         raise ConfigError(f"{folder} holds several data sets: {listed(sets)}.", DATA_DIR_KEY)
     if sets:
-        return [min(files) for files in sets.get(folder.name, next(iter(sets.values()))).values()]
+        by_split = sets[folder.name if folder.name in sets else min(sets)]
+        return [min(files) for files in by_split.values()]
     found = [path for path in paths if path.suffix.lower() == ".ts"]
     if len(found) > 1:
         raise ConfigError(f"name one of {listed(path.name for path in found)}.", DATA_DIR_KEY)

@@ -117,6 +117,10 @@ def _inputs(given: LoaderOptions) -> list[str]:
 
 def _record_values(given: LoaderOptions) -> list[str]:
     """The names that the options use for what a record has one of."""
-    names = [*given.input_names, *given.target_names, given.split_by, given.split_in_order]
-    names += [given.stratify, *(given.where if isinstance(given.where, Mapping) else ())]
+    names: list[object] = [*given.input_names, *given.target_names, given.split_by]
+    names += [
+        given.split_in_order,
+        given.stratify,
+        *(given.where if isinstance(given.where, Mapping) else ()),
+    ]
     return [name for name in names if isinstance(name, str) and name != SIGNAL]

@@ -187,7 +187,8 @@ def _joined(parts: Mapping[Path, _Rows], reading: Reading) -> Curves:
     if reading.time:
         order = np.lexsort((joined(reading.time), record))
     ids = np.concatenate(comparable(*(part.ids for part in rows)))[first_run]
-    columns, no_columns = {}, dict(first.unreadable)
+    columns: dict[str, np.ndarray] = {}
+    no_columns = dict(first.unreadable)
     for name in [name for name in first.columns if name not in (reading.channels or ())]:
         values = joined(name)
         own = values[order[offsets[:-1]]]

@@ -83,7 +83,7 @@ def _lines(path: Path) -> list[tuple[str, str]]:
     ]
 
 
-def _numbers(cells: Sequence[str], place: str) -> np.ndarray:
+def _numbers(cells: Sequence[str] | np.ndarray, place: str) -> np.ndarray:
     try:
         return np.array(cells, float)
     except ValueError as error:

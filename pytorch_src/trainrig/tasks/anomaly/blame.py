@@ -28,7 +28,9 @@ def unexplained(outline: Tensor, neighbours: Tensor, durations: Tensor) -> Tenso
     return nearer.where(place[:, None] < points - 1, end_to_end)
 
 
-def worst_stretch(residual: Tensor, roughness: Tensor, size: Tensor) -> tuple[Tensor, ...]:
+def worst_stretch(
+    residual: Tensor, roughness: Tensor, size: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """The channel, and the first and the last point. All arguments are in normal spreads.
 
     `residual` and `roughness` are (records, points, channels), and `size` is (records, 2).

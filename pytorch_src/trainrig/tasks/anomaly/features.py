@@ -48,7 +48,7 @@ class Features(NamedTuple):
         return cls(curves[:, rows].mean(dim=2), roughness, summary, texture, size)
 
     def take(self, records: Tensor) -> Self:
-        return self._make(part[records] for part in self)
+        return type(self)(*(part[records] for part in self))
 
     def flat(self) -> Tensor:
         """(records, all features)"""
@@ -57,7 +57,7 @@ class Features(NamedTuple):
     def like(self, flat: Tensor) -> Self:
         """The inverse of `flat`, for features of these shapes."""
         parts = flat.split([part.flatten(1).shape[1] for part in self], dim=1)
-        return self._make(new.reshape_as(old) for new, old in zip(parts, self, strict=True))
+        return type(self)(*(new.reshape_as(old) for new, old in zip(parts, self, strict=True)))
 
 
 def stretches(rows: int, channels: int) -> np.ndarray:

@@ -66,7 +66,7 @@ def scores(
         axes.set_ylim(min(values.min(), 0) - 0.2, 1.4 * values.max())
     if when:
         axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
-    for record in np.flatnonzero(flags) if flags.sum() <= 8 else ():
+    for record in np.flatnonzero(flags).tolist() if flags.sum() <= 8 else ():
         axes.annotate(f" {str(ids[record])[:30]}", (x[record], values[record]), fontsize=8)
     axes.set(xlabel=name, ylabel="anomaly score")
     figure.legend(loc="outside upper left", ncols=5, markerscale=1.5)
@@ -96,7 +96,9 @@ def lines_of(outputs: Outputs, record: int) -> list[np.ndarray]:
     """The nearest normal curves and, last, the record's own: each as (2, points) of x and y."""
     spans = [*outputs["nearest_curves_span"][record], outputs["worst_curve_span"][record]]
     values = [*outputs["nearest_curves"][record], outputs["worst_curve"][record]]
-    return [np.stack([np.linspace(*x, len(y)), y]) for x, y in zip(spans, values, strict=True)]
+    return [
+        np.stack([np.linspace(x[0], x[1], len(y)), y]) for x, y in zip(spans, values, strict=True)
+    ]
 
 
 def _panels(

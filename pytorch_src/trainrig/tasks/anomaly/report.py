@@ -65,7 +65,7 @@ def _listing(
     records: np.ndarray,
 ) -> Listing:
     shown = records[:MOST_LISTED]
-    cells: dict[str, Sequence[Any]] = {"id": [ids[record] for record in shown]}
+    cells: dict[str, Any] = {"id": [ids[record] for record in shown]}
     for name, values in table.items():
         texts = values[shown].astype("M8[s]" if values.dtype.kind == "M" else str).astype(str)
         cells[name] = np.char.replace(texts, "T", " ") if values.dtype.kind == "M" else texts
