@@ -130,7 +130,8 @@ def test_the_report_lists_the_flagged_records_and_the_misses_as_text(trained, te
 def test_the_false_alarm_rate_moves_at_inference_and_the_scores_stay(trained, tested):
     rows = read_rows(infer(trained, "task.args.false_alarm_rate=0.3") / "predictions.csv")
     assert [row["anomaly_score"] for row in rows] == [r["anomaly_score"] for r in tested.values()]
-    assert 18 <= sum(row["is_anomaly"] == "True" for row in rows[:100]) <= 42
+    # A threshold from 200 records and a count among 100 have a standard error of 5.6.
+    assert sum(row["is_anomaly"] == "True" for row in rows[:100]) == pytest.approx(30, abs=17)
 
 
 def test_one_curve_file_scores_as_it_did_among_the_others(trained, tested):
@@ -208,7 +209,7 @@ def test_the_columns_of_a_table_are_judged_where_there_is_no_curve():
     values[199, 1] = 9
     rows = [{"id": n, "a": a, "b": b, "ok": n < 199} for n, (a, b) in enumerate(values)]
     write_rows("parts.csv", rows)
-    args = ["data_loader.args.data_dir=parts.csv", "data_loader.args.inputs=[a,b]", "model=auto"]
+    args = ["data_loader.args.data_dir=parts.csv", "data_loader.args.inputs=[a,b]"]
     trained = train("data_loader=table", "task=anomaly", "task.args.normal={ok:true}", *args)
     row = read_rows(infer(trained) / "predictions.csv")[-1]
     assert (row["id"], row["is_anomaly"], row["worst_channel"]) == ("199", "True", "b")

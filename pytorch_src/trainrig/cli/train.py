@@ -78,9 +78,9 @@ def train_once(file: Path | None, overrides: list[Override]) -> Folder:
         if run and settings.get("run_dir") and absolute(str(settings["run_dir"])) != run.path:
             raise ConfigError("a resumed run stays in its own folder.", "run_dir")
         config = TrainConfig.parse(settings)
-        if asks_for_plan(settings):
-            from trainrig.training.planning import planned
+        from trainrig.training.planning import has_needless_model, planned
 
+        if asks_for_plan(settings) or has_needless_model(config, composition):
             config = TrainConfig.parse(planned(composition).settings() | {"trust": config.trust})
         from trainrig.training.job import train
 

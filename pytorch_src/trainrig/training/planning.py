@@ -10,7 +10,7 @@ from typing import Any
 
 from trainrig.compute.ranks import joined
 from trainrig.config.compose import Composition
-from trainrig.config.factory import build, require_trust
+from trainrig.config.factory import build, find_class, require_trust
 from trainrig.config.layers import flatten, lay_over
 from trainrig.config.planned import UserSettings
 from trainrig.config.schema import TrainConfig
@@ -19,9 +19,18 @@ from trainrig.formatting import listed
 from trainrig.models.auto.facts import Facts
 from trainrig.models.auto.rules import choose
 from trainrig.predictor import saving
+from trainrig.tasks import Task
 from trainrig.terminal import log
 
 MOST_SHOWN = 40
+
+
+def has_needless_model(config: TrainConfig, composition: Composition) -> bool:
+    """Whether a preset chose a network for a task that needs none. A plan then replaces it."""
+    if config.task.module != "trainrig.tasks":  # Other code is not imported before it is trusted.
+        return False
+    task = find_class(config.task, Task, "task")  # type: ignore[type-abstract]
+    return not task.needs_model and "model" not in UserSettings(composition)
 
 
 def planned(composition: Composition) -> Composition:

@@ -123,4 +123,4 @@ def _record_values(given: LoaderOptions) -> list[str]:
         given.stratify,
         *(given.where if isinstance(given.where, Mapping) else ()),
     ]
-    return [name for name in names if isinstance(name, str) and name != SIGNAL]
+    return [name for name in names if isinstance(name, str) and name not in (SIGNAL, "auto")]
