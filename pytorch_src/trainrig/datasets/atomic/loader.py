@@ -120,7 +120,7 @@ class AtomicDataLoader(Loader):
     @staticmethod
     def as_record(given: Any) -> Mapping[str, Any]:
         record = as_record(given)
-        has_atoms = np.ndim(record.get("atomic_numbers")) == 1
+        has_atoms = np.ndim(record.get("atomic_numbers", 0)) == 1
         return with_masks(record, record.keys() & LABELS.keys()) if has_atoms else record
 
     def graph_sizes(self, most: int = 64) -> np.ndarray:

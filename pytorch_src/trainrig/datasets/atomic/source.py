@@ -127,7 +127,7 @@ class AtomicSource(Source):
         self._is_valid = np.concatenate([part.is_valid for part in parts])
         self.fields = {name: field for part in parts for name, field in part.fields.items()}
         self.fields |= self._masked_labels()
-        if labelling.isolated_atoms and self._is_isolated.any() and "energy" in self.fields:
+        if labelling.isolated_atoms and self._is_isolated.any() and self.labelled("energy").any():
             energy = replace(self.fields["energy"], constants=self._isolated_energies())
             self.fields |= {"energy": energy}
 
@@ -212,10 +212,10 @@ class AtomicSource(Source):
 
     def _masked_labels(self) -> dict[str, Field]:
         """The optional labels that some structure lacks, each with its mask."""
-        optional, fields = self.labelling.optional, {}
+        fields: dict[str, Field] = {}
         is_used = self._is_valid & ~(self._is_isolated & self.labelling.isolated_atoms)
         has_any = any(name in self.fields for name in self.labelling.keys)
-        for name in optional:
+        for name in self.labelling.optional:
             if has_any and not self.labelled(name)[is_used].all():
                 fields |= masked(name)
         return fields
