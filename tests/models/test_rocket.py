@@ -6,7 +6,7 @@ import torch
 import yaml
 from sklearn.linear_model import Ridge
 
-from support import infer, read_json, read_rows, run, train, weights, write_rows
+from support import infer, read_json, read_rows, run, shared_data, train, weights, write_rows
 from trainrig import load_model
 from trainrig.models import ridge, rocket
 from trainrig.models.kernels import kernel_banks, with_changes
@@ -171,3 +171,23 @@ def test_it_exports_to_onnx(joined):
     """`export` writes the graph only if onnxruntime agrees with the model."""
     run("export", joined).ok()
     assert list(joined.rglob("*.onnx"))
+
+
+@pytest.mark.slow
+def test_a_class_and_a_number_are_solved_together(curves):
+    targets = ("data_loader.args.target=[kind,load]", "task=multi")
+    folder = f"data_loader.args.data_dir={curves}"
+    found = scores(train("data_loader=series", folder, *targets, *SMALL, "report=false"))
+    assert found["accuracy_kind"] == 1
+    assert found["rmse_load"] < 4.5  # Without `setting`, 2.9 is left. The mean leaves 6.4.
+
+
+@pytest.mark.slow
+def test_real_series_in_a_croissant_folder_are_classified_and_verified():
+    data = [f"data_dir={shared_data('gunpoint')}", "view=series", "inputs=[signal]", "target=label"]
+    arguments = [f"data_loader.args.{argument}" for argument in data]
+    trained = train(
+        "data_loader=croissant", "model=auto", "task=classification", *arguments, "report=false"
+    )
+    assert scores(trained)["accuracy"] > 0.97
+    run("verify", trained).ok()

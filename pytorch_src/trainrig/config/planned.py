@@ -35,7 +35,7 @@ class UserSettings:
             if path and _is_written_by_user(path):
                 self._groups |= _groups_chosen_in(path) - {"data_loader"}
 
-    def __contains__(self, key: str) -> bool:
+    def __contains__(self, key: object) -> bool:
         """Whether the user set the dotted `key`, or anything below it."""
         written = (name for _, layer in self._layers for name in flatten(layer))
         return key in self._groups or any(f"{name}.".startswith(f"{key}.") for name in written)

@@ -1,7 +1,7 @@
 """Models that look at the training records before the first step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ class Examples(Protocol):
     """The training records, as a `FittedModel` sees them. `at` holds positions, from 0."""
 
     count: int
-    class_outputs: Sequence[slice]
+    class_outputs: list[slice]
     """Which of the model's outputs are the logits of each target that has classes."""
 
     def inputs(self, at: np.ndarray) -> Iterator[list[Tensor]]:

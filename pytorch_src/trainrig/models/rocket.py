@@ -20,7 +20,7 @@ MOST_IN_MEMORY = 5000
 PART_SIZE = 2000
 MOST_FOR_CHOOSING = 800
 
-USUAL_SHARES = {
+USUAL_SHARES: Mapping[str, float] = {
     "shape share": 3.0,
     "shape peak": 2.5,
     "shape place": 0.25,
@@ -159,8 +159,8 @@ class Rocket(FittedModel):
         else:
             parts = zip(chain([first], rest), centred.split(len(first)), strict=True)
             solution = ridge.solve_in_parts(parts, penalties)
-        self.head.weight += solution.weight.T.float()
-        self.head.bias += (solution.bias + mean).float()
+        self.head.weight.add_(solution.weight.T.float())
+        self.head.bias.add_((solution.bias + mean).float())
         return (centred[: len(first)] - solution.residuals + mean).float()
 
     def _calibrate(self, examples: Examples, at: np.ndarray, left_out: Tensor) -> None:

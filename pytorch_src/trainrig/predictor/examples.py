@@ -87,4 +87,4 @@ class TrainingExamples:
 
 
 def _joined(parts: list[Tensor] | list[np.ndarray]) -> Tensor | np.ndarray:
-    return torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)  # type: ignore[arg-type]
+    return torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)
