@@ -102,12 +102,14 @@ def main() -> int:
         runs["Warm cache"] = warm[len(warm) // 2]
         size = sum(path.stat().st_size for path in (scratch / "cache").rglob("*.bin"))
 
-    print(f"{arguments.records:,} synthetic records, {size / 1e6:.0f} MB cached; one epoch.\n")
+    print(f"{arguments.records:,} synthetic records, {size / 1e6:.1f} MB cached; one epoch.\n")
     print("| Run | Time | Records read | Checking checksums |\n|---|---|---|---|")
     for name, (seconds, found) in runs.items():
         print(f"| {name} | {duration(seconds)} | {found['read']:,} | {duration(found['checks'])} |")
     share = statistics.median(found["checks"] / (all - found["checks"]) for all, found in warm)
     print(f"\nChecksums add {share:.1%} to a warm run (at most {MOST_ADDED_BY_CHECKS:.0%}).")
+    speed = size / statistics.median(found["checks"] for _, found in warm)
+    print(f"They are checked at {speed / 1e9:.1f} GB/s.")
     reads = [found["read"] for _, found in (added, *warm)]
     return 0 if share <= MOST_ADDED_BY_CHECKS and reads == [ADDED] + [0] * len(warm) else 1
 
