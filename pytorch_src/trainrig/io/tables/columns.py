@@ -110,7 +110,7 @@ class Converter:
 
     def _without_missing_dates(self, values: np.ndarray) -> np.ndarray:
         marks = self._missing_as(lambda text: np.datetime64(text if "-" in text[1:] else "NaT"))
-        values[np.isin(values, np.array(marks, dates.DATE))] = np.datetime64("NaT")
+        values[np.isin(values, np.array(marks, dates.DATE))] = np.datetime64("NaT", "us")
         return values
 
     def _missing_as(self, parse: Callable[[str], Any]) -> list[Any]:

@@ -76,7 +76,7 @@ def parse_dates(cells: Cells, given: np.ndarray, format: str | None) -> np.ndarr
     if (faulty := given & np.isnat(dates)).any():
         wanted = f"a date as in {format}" if format else f"a date, or needs {FORMAT_KEY}"
         raise cells.error(faulty, f"is not {wanted}. {OFFER_MISSING}")
-    return cells.spread(np.where(given, dates, np.datetime64("NaT")))
+    return cells.spread(np.where(given, dates, np.datetime64("NaT", "us")))
 
 
 def as_dates(values: Sequence[object], name: str, format: str | None = None) -> np.ndarray:
@@ -110,7 +110,7 @@ def _in_each_order(values: pa.Array) -> np.ndarray:
         for a, b, c in ("dmy", "mdy", "ymd")
     ]
     readings = np.stack([_by_form(values, form) for form in forms])
-    readings[2, ~matches(values, r"\d\d\D\d\d\D.*")] = np.datetime64("NaT")
+    readings[2, ~matches(values, r"\d\d\D\d\d\D.*")] = np.datetime64("NaT", "us")
     return readings
 
 
@@ -160,5 +160,7 @@ def _by_form(values: pa.Array, form: str) -> np.ndarray:
     days = months.astype("datetime64[D]") + (day - 1)
     exists &= days.astype("datetime64[M]") == months
     micros = (60 * hour + minute - zone) * 60_000_000 + np.floor(second * 1e6 + 1e-4).astype(int)
-    dates[fits] = np.where(exists, days + micros.astype("timedelta64[us]"), np.datetime64("NaT"))
+    dates[fits] = np.where(
+        exists, days + micros.astype("timedelta64[us]"), np.datetime64("NaT", "us")
+    )
     return dates
