@@ -129,6 +129,11 @@ def test_a_scan_of_another_voxel_size_is_segmented_and_scored_on_its_own_grid(ho
     np.testing.assert_array_equal(model.predict(record)["prediction"][0], predicted)
 
 
+def test_a_run_keeps_its_latest_weights_and_not_a_lucky_epochs(home):
+    best = read_json(home / "run/run.json")["best"]
+    assert (best["monitor"], best["epoch"]) == ("train/loss", 2)
+
+
 def test_a_mirrored_scan_gets_the_mirrored_mask_in_one_piece(home):
     scan = np.random.default_rng(0).random((12, 12, 12))
     scan[3:9, 3:8, 3:8] += 10

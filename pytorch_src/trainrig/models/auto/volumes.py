@@ -60,6 +60,10 @@ def volumes(facts: Facts) -> Plan:
     channels = [min(16 * 2**level, 128) for level in range(len(kernels))]
     network = {"channels": channels, "strides": strides, "kernels": kernels}
     median = " x ".join(f"{length:.3g}" for length in np.median(scans.lengths, axis=0))
+    # The Dice of a few scans swings between epochs, so the best one is often a lucky early one.
+    needs_validation = any(
+        key in facts.set_by_user for key in ("trainer.early_stopping", "lr_scheduler")
+    )
     return Plan(
         f"{counted(facts.records(), 'training scan')} of about {median} mm",
         {
@@ -70,6 +74,7 @@ def volumes(facts: Facts) -> Plan:
             "optimizer.args": {"lr": 4e-3, "weight_decay": 0.05},
             "lr_scheduler.args.pct_start": 0.1,
             "trainer.epochs": int(np.clip(round(per_scan), 1, EPOCHS)),
+            "trainer.monitor": "dice" if needs_validation else "train/loss",
         },
     )
 
