@@ -9,11 +9,13 @@ import yaml
 import trainrig
 from bids.studies import mask_path, save, scan_path, whole
 from support import read_json, read_rows, run
-from trainrig.config.schema import TrainConfig
+from trainrig.config.schema import SchedulerSpec, TrainConfig
 from trainrig.data.volumes import strays
 from trainrig.models import ResidualUNet
 from trainrig.models.auto.facts import Facts
 from trainrig.models.auto.rules import choose
+from trainrig.training.progress import Monitor
+from trainrig.training.schedule import Schedule
 
 
 def write_balls(root, sizes, length=(24, 24, 24), balls=((1, (0, 0, 0)),), air=0):
@@ -145,3 +147,11 @@ def test_a_mirrored_scan_gets_the_mirrored_mask_in_one_piece(home):
     assert not plain[:3, 9:, 9:].any()
     model.task.one_piece = []
     assert model.predict({"T1w": scan})["prediction"][0][:3, 9:, 9:].any()
+
+
+def test_the_planned_schedule_works_where_its_warm_up_is_one_step():
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    args = {"max_lr": 1.0, "pct_start": 0.1}
+    spec = SchedulerSpec(module="torch.optim.lr_scheduler", type="OneCycleLR", args=args)
+    Schedule(spec, optimizer, Monitor("train/loss"), epochs=10, steps_per_epoch=1)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(1 / 25)

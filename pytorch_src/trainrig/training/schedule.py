@@ -37,6 +37,9 @@ class Schedule:
             if "Plateau" in spec.type:
                 offered["mode"] = "max" if monitor.maximised else "min"
             spec = _per_group(spec, optimizer)
+            if spec.type == "OneCycleLR" and spec.args.get("pct_start") == 1 / length:
+                # torch divides by zero where the warm-up is exactly one step.
+                spec = spec.with_args(pct_start=1.000001 / length)
             self.scheduler = build(spec, LRScheduler, "lr_scheduler", optimizer, offered=offered)
             filled_in = offered.keys() & parameters(type(self.scheduler)).keys() - spec.args.keys()
             self.spans_the_run = bool(filled_in - {"mode"})
