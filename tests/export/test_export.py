@@ -186,3 +186,16 @@ def test_an_own_transform_stays_outside_and_one_whose_tensor_form_is_wrong_is_re
     assert "No record of the data was at hand" in result.err
     run("export", "Wrong", "trust=true", "data=elsewhere").refused("differs from the model")
     assert not Path("Wrong/model.onnx").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "preset", ["experiment=rddac_oil", "data_loader=rddac_thickness", "data_loader=rddac_scan"]
+)
+def test_the_other_rddac_presets_take_their_prepared_inputs_as_version_0_1_did(preset):
+    run("demo", "rddac", "data", "--records", "18").ok()
+    trained = train(preset, "trainer.epochs=1", "report=false")
+    session, recipe = exported(trained)[0], trainrig.load_model(trained).recipe
+    types = {entry.name: entry.type for entry in session.get_inputs()}
+    released = {*recipe.inputs, *filter(None, (recipe.fields[n].mask for n in recipe.inputs))}
+    assert {n for n, kind in types.items() if "optional" not in kind} <= released <= types.keys()

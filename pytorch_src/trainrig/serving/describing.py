@@ -132,7 +132,8 @@ def _example(predictor: Predictor, field: Field) -> Any:
     shape = [size or EXAMPLE_ROWS for size in field.shape[: -1 if field.channels else None]]
 
     def values(channel: str) -> Any:
-        steps = np.linspace(*ends.get(channel, (0, 1)), int(np.prod(shape)) + 2)[1:-1]
+        low, high = ends.get(channel, (0, 1))
+        steps = np.linspace(low, high, int(np.prod(shape)) + 2)[1:-1]
         return np.array([float(f"{step:.4g}") for step in steps]).reshape(shape).tolist()
 
     return {name: values(name) for name in field.channels} or values(field.name)

@@ -64,7 +64,10 @@ def clean_oil(values: Tensor, position: int, oil: int) -> Tensor:
     counts = is_at.sum(dim=2)
     means = film[:, None].where(is_at, 0).sum(dim=2) / counts.double()
     measured, count = ops.kept_rows(torch.stack([grid, means], dim=2), counts > 0)
-    columns = {position: grid, oil: ops.interpolate(grid, *measured.unbind(dim=2), count)}
+    columns = {
+        position: grid,
+        oil: ops.interpolate(grid, measured[..., 0], measured[..., 1], count),
+    }
     return torch.stack([columns[0], columns[1]], dim=2).to(values.dtype)
 
 

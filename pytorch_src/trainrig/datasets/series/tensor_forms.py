@@ -58,7 +58,7 @@ def _in_order(times: Tensor, values: Tensor, repeated_times: str) -> tuple[Tenso
 def _filled(times: Tensor, channel: Tensor, count: Tensor) -> Tensor:
     is_given = channel.isfinite() & (ops.row_numbers(channel) < count)
     given, given_count = ops.kept_rows(torch.stack([times, channel], dim=2), is_given)
-    return ops.interpolate(times, *given.unbind(dim=2), given_count)
+    return ops.interpolate(times, given[..., 0], given[..., 1], given_count)
 
 
 def _at_even_times(times: Tensor, values: Tensor, count: Tensor) -> Tensor:

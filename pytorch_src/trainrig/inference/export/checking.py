@@ -71,6 +71,7 @@ def example_feed(predictor: Predictor, interface: Interface, records: int = 3) -
             sizes.setdefault(size, spare + len(sizes)) if isinstance(size, str) else size
             for size in entry.shape
         ]
+        values: np.ndarray
         if entry.field is GRAPH_OF_NODE:
             values = np.sort(random.randint(records, size=shape))
         elif entry.categories:
@@ -78,7 +79,8 @@ def example_feed(predictor: Predictor, interface: Interface, records: int = 3) -
         elif entry.masks:
             values = random.rand(*shape) < 0.8
         else:
-            values = random.uniform(*_range_of(predictor, entry), shape)
+            low, high = _range_of(predictor, entry)
+            values = random.uniform(low, high, shape)
             values = values if entry.field.dtype.startswith("float") else values.round()
         feed[name] = values.astype(entry.dtype)
     return feed

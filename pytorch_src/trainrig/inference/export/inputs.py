@@ -5,8 +5,9 @@ field's steps leave prepared values as they are, one input takes both forms. Oth
 the prepared form are an optional input each.
 """
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from trainrig.data import Field, Fields, Transform
@@ -59,7 +60,7 @@ class Route:
     sources: dict[str, str]
     """The graph's input for each value that the steps start from."""
     steps: Sequence[Step] = ()
-    prepared: dict[str, str] = field(default_factory=dict)
+    prepared: dict[str, str] = dataclasses.field(default_factory=dict)
     """Inputs that, if given, stand in for the steps' results."""
 
 
@@ -67,9 +68,9 @@ class Route:
 class Interface:
     fields: Fields
     """The prepared fields, companions included."""
-    inputs: dict[str, Input] = field(default_factory=dict)
-    routes: list[Route] = field(default_factory=list)
-    outside: list[Step] = field(default_factory=list)
+    inputs: dict[str, Input] = dataclasses.field(default_factory=dict)
+    routes: list[Route] = dataclasses.field(default_factory=list)
+    outside: list[Step] = dataclasses.field(default_factory=list)
     """The steps that are left to whoever feeds the graph."""
 
     @classmethod
@@ -83,11 +84,17 @@ class Interface:
             prepared = recipe.fields[name]
             steps, sources = _steps_to(prepared, pipeline)
             categories, is_target = predictor.scaling.categories(name), name in targets
+            made = pipeline.fields[name]
+            sources = {key: _sized(source, made, prepared) for key, source in sources.items()}
+            is_direct = bool(prepared.extent) or _keeps_prepared_values(prepared, steps, sources)
+            # Without resampling, nothing tells how many raw rows give the prepared ones.
+            is_sized = is_direct or None not in made.shape[:1]
+            is_traceable = all(_has_tensor_form(step) for step, _ in steps)
             if categories or has_nodes or not raw:
                 interface._add_prepared(prepared, steps, categories=categories)
-            elif not all(_has_tensor_form(step) for step, _ in steps) or _has_text(sources):
+            elif not (is_traceable and is_sized) or _has_text(sources):
                 interface._add_resampled(prepared, steps, optional=is_target)
-            elif is_target or prepared.extent or _keeps_prepared_values(prepared, steps, sources):
+            elif is_target or is_direct:
                 interface._add_raw(prepared, steps, sources, optional=is_target)
             else:
                 interface._add_both(prepared, steps, sources)
@@ -109,7 +116,7 @@ class Interface:
         self.routes.append(Route(prepared, sources, inside))
 
     def _add_raw(self, prepared: Field, steps: Sequence[Step], raw: Fields, optional: bool) -> None:
-        sources = self._add_sources(prepared, raw, optional)
+        sources = self._add_sources(raw, optional)
         # Version 0.1 took the mask that the steps now make, but knew neither extents nor targets.
         if prepared.mask and prepared.mask not in sources and not (prepared.extent or optional):
             owner = self.inputs[sources[prepared.name]]
@@ -120,19 +127,16 @@ class Interface:
 
     def _add_both(self, prepared: Field, steps: Sequence[Step], raw: Fields) -> None:
         given = self._add_field(prepared, is_raw=False, optional=True, optional_mask=True)
-        self.routes.append(Route(prepared, self._add_sources(prepared, raw, True), steps, given))
+        self.routes.append(Route(prepared, self._add_sources(raw, True), steps, given))
 
-    def _add_sources(self, prepared: Field, raw: Fields, optional: bool) -> dict[str, str]:
+    def _add_sources(self, raw: Fields, optional: bool) -> dict[str, str]:
         owners = {source.mask: name for name, source in raw.items() if source.mask}
         names: dict[str, str] = {}
         for name in sorted(raw, key=owners.__contains__):
-            source = raw[name]
-            if name == prepared.name and len(source.shape) == len(prepared.shape):
-                # Only the rows can be resampled, so the other axes are as in training.
-                sizes = zip(source.shape[1:], prepared.shape[1:], strict=True)
-                source = replace(source, shape=(*source.shape[:1], *(a or b for a, b in sizes)))
             masks = names[owners[name]] if name in owners else None
-            names[name] = self._add(Input(name, source, True, optional or bool(masks), masks=masks))
+            names[name] = self._add(
+                Input(name, raw[name], True, optional or bool(masks), masks=masks)
+            )
         return names
 
     def _add_field(
@@ -188,6 +192,13 @@ def _steps_to(prepared: Field, pipeline: Pipeline) -> tuple[list[Step], Fields]:
             reads = (_with_companions(fields[name]) for name in transform.reads)
             needed = (needed - set(transform.writes)).union(*reads)
     return steps, {name: source for name, source in pipeline.raw.items() if name in needed}
+
+
+def _sized(source: Field, made: Field, prepared: Field) -> Field:
+    """Give a raw field its size in training on each axis that the steps leave open in `made`."""
+    open_sizes = {n: prepared.shape[n] for n, size in enumerate(made.shape) if size is None}
+    shape = tuple(size or open_sizes.get(axis) for axis, size in enumerate(source.shape))
+    return replace(source, shape=shape)
 
 
 def _with_companions(described: Field) -> set[str]:
