@@ -53,7 +53,8 @@ def screw_set() -> tuple[list[str], Split, Split]:
     curves = {run: rows[["angle", "torque"]].to_numpy().T for run, rows in samples.groupby("run")}
     parts = (runs[runs.split == split] for split in ("train", "test"))
     splits = [([curves[run] for run in part.run], part.result.to_numpy(str)) for part in parts]
-    return [f"data_dir={folder}", "id_column=run", "time=time", "target=result"], *splits
+    args = [f"data_dir={folder}", "id_column=run", "channels=[angle,torque]", "target=result"]
+    return args, *splits
 
 
 def padded(curve: np.ndarray, steps: int) -> np.ndarray:
