@@ -66,7 +66,7 @@ def finish(loop: Loop, run: Folder, warnings: Sequence[str], *, report: bool) ->
         (run.path / REPORT).unlink(missing_ok=True)  # It would be of the run before its resume.
 
     kept = f"Kept epoch {progress.best_epoch} of {progress.epoch}, by {loop.monitor.key}."
-    log.info(f"{kept if progress.step else 'The model has no weights to train.'}\n")
+    log.info(f"{kept if progress.step else 'The model needs no optimizer steps.'}\n")
     before = run.record.get("scores_before", {}).get(split, {})
     for finding in (
         *gain(predictor.task, before, shown.scores()),

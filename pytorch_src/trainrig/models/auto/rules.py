@@ -120,7 +120,7 @@ def _any_cell(facts: Facts) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if any(field.dtype == TEXT for field in scalars):
         settings["scaling.text_inputs"] = "open_category"
-    if facts.loader_takes("exclude"):  # The table loader, which has a switch for it.
+    if facts.loader_takes("exclude"):  # Its `fill_missing` is for columns, not for curves.
         settings["data_loader.args.fill_missing"] = True
     elif columns := [field for field in scalars if field.name in facts.loader.source.columns]:
         given = facts.config.data_loader.args.get("transforms") or []
