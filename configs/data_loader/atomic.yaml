@@ -1,5 +1,5 @@
 # @package _global_
-# Atomic structures -> energy and forces
+# Atomic structures -> energy and forces; model=auto chooses a stronger potential
 defaults:
   - override /model@_global_.model: potential
   - override /task@_global_.task: energy_and_forces

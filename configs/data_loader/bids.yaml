@@ -1,5 +1,5 @@
 # @package _global_
-# BIDS: windows of T1w scans -> the labels of their masks
+# BIDS: windows of T1w scans -> the labels of their masks; model=auto plans a stronger model
 defaults:
   - override /model@_global_.model: unet
   - override /task@_global_.task: segmentation

@@ -1,5 +1,5 @@
 # @package _global_
-# One CSV or Parquet file, a row per record; set data_dir and target
+# A CSV, Parquet or Excel table, a row per record; set data_dir and target
 defaults:
   - override /trainer@_global_.trainer: patient
 

@@ -94,7 +94,8 @@ data_loader:
     with np.load(out / "predictions.npz") as arrays:
         errors = [abs(p[: len(t)] - t) for p, t in zip(arrays["prediction"], rows, strict=True)]
     mae = read_json(out / "metrics.json")["metrics"]["mae"]
-    assert mae == pytest.approx(np.concatenate(errors).mean(), rel=1e-4)
+    # The channels differ in unit, so plain mae is the first one's.
+    assert mae == pytest.approx(np.concatenate(errors)[:, 0].mean(), rel=1e-4)
 
 
 def test_only_the_deep_check_finds_a_flipped_bit_that_the_view_does_not_read(tmp_path):

@@ -114,7 +114,7 @@ def test_the_index_of_large_shards_is_found_in_the_cache_until_a_shard_changes(c
         before = bytes_read()
         assert len(Dataset[Reading](url)) == 1100
         costs.append(bytes_read() - before)
-    assert costs[0] > 1100 * 512 > 20 * costs[1]
+    assert costs[0] > 1100 * 512 > 5 * costs[1]  # The cached index is read for its checksum.
     write_samples(readings(501, length=4096, start=7), "x-000001.tar")
     assert numbers(Dataset[Reading](url).select([599, 600, 1100])) == [599, 7, 507]
 

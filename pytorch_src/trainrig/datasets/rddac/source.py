@@ -41,7 +41,7 @@ class RDDACSource(CroissantSource):
         # DDACS, which shares the layout, has other columns and gives its force in N.
         self.is_simulated = "curvature_radius" in self.columns
         self.column_units = {} if self.is_simulated else layout.COLUMN_UNITS
-        self.planted_faults = demo.planted_faults(self.location)
+        self.planted_faults = demo.planted_faults(self.location) if self.location else {}
         self.columns = {
             name: np.char.lower(values)
             if name in layout.LOWER_CASE_COLUMNS and values.dtype.kind == "U"
