@@ -1,6 +1,6 @@
 """What a program may rely on: a line for each public name, with its arguments and members.
 
-When the surface has grown, run: python tests/engine/surface.py > tests/stored/surface.txt
+When the surface has grown, save what this prints as the next tests/stored/surface-vN.txt.
 """
 
 import inspect

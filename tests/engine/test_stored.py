@@ -1,8 +1,8 @@
 """What earlier releases stored must open for good. Never change the files in tests/stored.
 
 Each run there was made on the synthetic data beside it and trained to its end. All checkpoints but
-an early one were then deleted. `expected.json` holds what that release gave. `surface.txt` only
-ever grows.
+an early one were then deleted. `expected.json` holds what that release gave. Each `surface*.txt`
+lists the public names of a release.
 """
 
 import json
@@ -56,7 +56,10 @@ def test_each_formats_stored_run_scores_as_it_did_and_resumes(stored, tmp_path):
     shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
     expected = read_json("expected.json")
     without_figures = ["task.args.figures=false"] * (stored.name == "nps_hits")
-    found = read_json(infer("run/model", "data=data", *without_figures) / "metrics.json")
+    out = infer("run/model", "data=data", *without_figures)
+    found, rows = read_json(out / "metrics.json"), read_rows(out / "predictions.csv")
+    for name, values in expected.get("columns", {}).items():
+        assert [float(row[name]) for row in rows] == pytest.approx(values, rel=1e-3, abs=1e-4)
     assert found["metrics"] == pytest.approx(expected["metrics"], rel=1e-3)
     for name, scores in expected["baselines"].items():
         assert found["baselines"][name] == pytest.approx(scores, rel=1e-3)
@@ -68,6 +71,7 @@ def test_each_formats_stored_run_scores_as_it_did_and_resumes(stored, tmp_path):
 
 def test_no_released_name_argument_key_or_preset_is_gone():
     today = surface()
-    for line in (ROOT / "tests/stored/surface.txt").read_text().splitlines():
+    lists = sorted((ROOT / "tests/stored").glob("surface*.txt"))
+    for line in "".join(path.read_text() for path in lists).splitlines():
         name, *parts = line.split()
         assert set(parts) <= today[name], name

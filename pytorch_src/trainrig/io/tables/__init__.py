@@ -1,18 +1,10 @@
-"""Tables in CSV, Parquet, JSON Lines and Excel files, read into NumPy columns."""
+"""Tables in CSV, Parquet, JSON Lines and Excel files, read into NumPy columns. Not public."""
 
-from trainrig.io.tables.dates import as_dates
-from trainrig.io.tables.ids import canonical_id
-from trainrig.io.tables.opening import is_table, open_table, read_table
-from trainrig.io.tables.options import Kind, ReadOptions
-from trainrig.io.tables.table import Table
-
-__all__ = [
-    "Kind",
-    "ReadOptions",
-    "Table",
-    "as_dates",
-    "canonical_id",
-    "is_table",
-    "open_table",
-    "read_table",
-]
+from trainrig.io.tables.dates import as_dates as as_dates
+from trainrig.io.tables.ids import canonical_id as canonical_id
+from trainrig.io.tables.opening import is_table as is_table
+from trainrig.io.tables.opening import open_table as open_table
+from trainrig.io.tables.opening import read_table as read_table
+from trainrig.io.tables.options import Kind as Kind
+from trainrig.io.tables.options import ReadOptions as ReadOptions
+from trainrig.io.tables.table import Table as Table

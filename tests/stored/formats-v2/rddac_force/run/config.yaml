@@ -1,0 +1,119 @@
+format_version: 1
+name: rddac_force
+runs_dir: /tmp/v2/rddac_force/runs
+run_dir: /tmp/v2/rddac_force/run
+seed: 0
+report: false
+init_from: null
+data_loader:
+  module: datasets.rddac
+  type: RDDACDataLoader
+  args:
+    data_dir: /tmp/v2/rddac_force/data
+    view: force-curve
+    columns: null
+    record_set: null
+    image_shapes: null
+    exclude: null
+    fill_missing: false
+    table: null
+    id_column: null
+    missing_values: null
+    date_format: null
+    sheet: null
+    table_rules: 2
+    inputs:
+    - geometry
+    - blankholder_force
+    - oil_type
+    - mean_punch_temp
+    target: force
+    where: null
+    transforms:
+    - module: datasets.rddac
+      type: Tare
+    - module: datasets.rddac
+      type: AlignOnDepth
+      args:
+        points: 9
+    augment: []
+    repeats: 1
+    length: null
+    variable_length: resample
+    on_error: raise
+    validation_split: 1
+    test_split: 0
+    split_seed: 0
+    split_by: null
+    split_in_order: null
+    stratify: null
+    folds: null
+    fold: null
+    batch_size: 64
+    shuffle: true
+    shuffle_block: null
+    num_workers: 0
+    start_method: null
+    cache: true
+    cache_gb: 20.0
+model:
+  module: trainrig.models
+  type: MLP
+  args:
+    hidden:
+    - 2
+    dropout: 0.0
+    batch_norm: false
+task:
+  module: trainrig.tasks
+  type: Curves
+  args:
+    false_alarm_rate: 0.01
+    group_by:
+    - geometry
+    - blankholder_force
+    - oil_type
+    detector: distances
+    loss: null
+scaling:
+  default: standard
+  target:
+    type: StandardScaler
+    args:
+      per_row: true
+optimizer:
+  module: torch.optim
+  type: AdamW
+  args:
+    lr: 0.001
+    weight_decay: 0.01
+    fused: true
+  groups: []
+lr_scheduler:
+  module: torch.optim.lr_scheduler
+  type: ReduceLROnPlateau
+  args:
+    factor: 0.5
+    patience: 15
+  interval: epoch
+logger: null
+callbacks: {}
+trainer:
+  epochs: 3
+  accelerator: auto
+  devices: 1
+  threads: 1
+  precision: 32-true
+  deterministic: true
+  compile: false
+  resident_gb: 1.0
+  monitor: loss
+  early_stopping: 50
+  min_delta: 0.0
+  gradient_clip: null
+  accumulate: 1
+  checkpoint_every_steps: 1
+  checkpoint_every_seconds: 60.0
+  keep_checkpoints: 99
+  freeze: []
+  log_every_steps: null
