@@ -82,7 +82,7 @@ def test_dropout_can_be_added_to_trained_weights_under_a_preset(first):
 def test_a_new_head_goes_on_old_weights_and_the_report_has_both_scores(first):
     new = ["task.type=Classification", "data_loader.args.target=label", "report=true"]
     result = run("train", f"init_from={first}", *new, *FROZEN, "run_dir=run").ok()
-    assert "Kept 4 of 6 tensors" in result.out
+    assert "Kept 4 of 6 tensors" in result.out and "new parts untrained" in result.out
     assert "New: layers.4.weight, layers.4.bias" in result.out
     before, after = tensors(first), tensors("run")
     for name in ("model.layers.0.weight", "model.layers.2.bias", "scaling.0.offset"):
@@ -98,6 +98,22 @@ def test_the_score_before_is_that_of_the_trained_model(first):
     old = read_json(first / "run.json")["scores"]["test"]["metrics"]["mae"]
     assert read_json("run/run.json")["scores_before"]["test"]["mae"] == old
     assert f"Fine-tuning took mae from {old:.4g} to" in result.out
+    assert "untrained" not in result.out
+
+
+def test_a_tables_old_target_does_not_join_the_inputs(series):
+    table = [
+        "data_loader=table",
+        f"data_loader.args.data_dir={series / 'table.csv'}",
+        "report=false",
+    ]
+    old = train(
+        *table, "data_loader.args.target=height", "data_loader.args.exclude=[label]", *FROZEN
+    )
+    new = train(
+        f"init_from={old}", "data_loader.args.target=label", "task=classification", to="new"
+    )
+    assert trainrig.load_model(new).recipe.inputs == ["colour", "subject"]
 
 
 def test_new_classes_get_a_new_head(series):

@@ -259,3 +259,12 @@ def test_noise_on_whole_numbers_is_not_truncated_and_a_mistyped_field_is_named()
     assert AddNoise("counts", 0.3)(record, {}, random)["counts"].std() == pytest.approx(0.3, 0.05)
     with pytest.raises(ConfigError, match="Did you mean 'counts'"):
         AddNoise("cuonts", 0.3)(record, {}, random)
+
+
+def test_a_hook_that_the_loop_never_calls_is_named(series):
+    code = (
+        "from trainrig.callbacks import Callback\nclass Late(Callback):\n    on_fit_end = print\n"
+    )
+    Path("late.py").write_text(code)
+    result = run("train", *series_config(series), "callbacks.late={module:late,type:Late}").ok()
+    assert "on_fit_end, which the loop never calls" in result.err

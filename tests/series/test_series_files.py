@@ -279,3 +279,12 @@ def test_the_loader_keeps_the_contract(layout, method):
     spec = {"module": "datasets.series", "type": "SeriesDataLoader", "args": args}
     assert next(iter(build_loader(spec)))["signal"].shape == (4, 6, 2)
     check_loader(spec, [method])
+
+
+def test_a_time_that_is_taken_for_a_channel_is_pointed_out(caplog):
+    rows = [
+        {"id": id, "Time [s]": step / 10, "force": step * id} for id in (1, 2) for step in range(4)
+    ]
+    write_rows("long.csv", rows)
+    SeriesDataLoader("long.csv").warn_of_traps()
+    assert "data_loader.args.time=Time" in caplog.text

@@ -89,7 +89,8 @@ class Predictor(nn.Module):
         predictor._take_in(loader, unfitted=list(scalers.values()))
         predictor.assemble(model)
         if trained:
-            copy_tensors(trained.model, predictor.model)
+            is_whole = copy_tensors(trained.model, predictor.model)
+            predictor.about = trained.about | {"has_new_parts": bool(scalers) or not is_whole}
         predictor.task.fit(_fitting_batches(loader))
         if isinstance(predictor.model, FittedModel):
             with torch.no_grad():

@@ -19,8 +19,8 @@ def copy_scaler(fitted: Scaler, scaler: Scaler) -> None:
     scaler.fitted = dict(fitted.fitted)
 
 
-def copy_tensors(trained: nn.Module, model: nn.Module) -> None:
-    """Copy each tensor that has a counterpart of its shape, and say which those are.
+def copy_tensors(trained: nn.Module, model: nn.Module) -> bool:
+    """Copy and list each tensor that has a counterpart of its shape. Returns whether all have.
 
     Counterparts have one name. Where a layer without weights, such as dropout, has only shifted
     the numbers in the names, they go by their order.
@@ -39,9 +39,10 @@ def copy_tensors(trained: nn.Module, model: nn.Module) -> None:
     model.load_state_dict(kept, strict=False)
     if new and not kept:
         log.warning("No tensor of init_from fits this model, so only its scaling is kept.")
-        return
+        return False
     fresh = listed(name for name in new if name not in kept)
     log.info(f"Kept {len(kept)} of {counted(len(new), 'tensor')}: {listed(kept)}. New: {fresh}.")
+    return len(kept) == len(new)
 
 
 def _by_pattern(names: Iterable[str]) -> dict[str, list[str]]:

@@ -45,7 +45,7 @@ def report_on(
         lead=verdict(task, split, scores[split], source),
         synthetic=synthetic,
         findings=[
-            *gain(task, before.get(split, {}), scores[split]),
+            *gain(task, record, split, scores[split]),
             *task.findings(shown.outputs),
             *contest(task, scores[split], rival),
         ],

@@ -29,13 +29,15 @@ def verdict(task: Task, split: str, scores: Scores, source: Source) -> str:
     return f"{sentence}, against {measured(others[best], unit)} for the baseline ({_words(best)})."
 
 
-def gain(task: Task, before: Mapping[str, float], scores: Scores) -> list[str]:
-    """Return a sentence on what fine-tuning changed, if there is a score from `before` it."""
+def gain(task: Task, record: Mapping[str, Any], split: str, scores: Scores) -> list[str]:
+    """Return a sentence on what fine-tuning changed, if the run's `record` has a score before."""
+    before = record.get("scores_before", {}).get(split, {})
     name, unit = task.score, task.unit_of(task.score)
     if name not in before or name not in scores["metrics"]:
         return []
     old, new = (measured(found[name], unit) for found in (before, scores["metrics"]))
-    return [f"Fine-tuning took {name} from {old} to {new}."]
+    caveat = " The first is with its new parts untrained, and is not the score of init_from."
+    return [f"Fine-tuning took {name} from {old} to {new}." + caveat * record["has_new_parts"]]
 
 
 def contest(task: Task, scores: Scores, rival: Mapping[str, Any] | None) -> list[str]:

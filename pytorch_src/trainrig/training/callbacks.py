@@ -11,10 +11,20 @@ from trainrig.callbacks import Callback
 from trainrig.config.factory import build
 from trainrig.config.schema import Spec
 from trainrig.errors import ConfigError
+from trainrig.formatting import listed
+from trainrig.terminal import log
 
 
 def build_callbacks(specs: Mapping[str, Spec]) -> dict[str, Callback]:
-    return {name: build(spec, Callback, f"callbacks.{name}") for name, spec in specs.items()}
+    callbacks = {name: build(spec, Callback, f"callbacks.{name}") for name, spec in specs.items()}
+    hooks = [member for member in vars(Callback) if member.startswith("on_")]
+    for name, callback in callbacks.items():
+        if unknown := [m for m in dir(callback) if m.startswith("on_") and m not in hooks]:
+            log.warning(
+                f"The callback '{name}' has {listed(unknown)}, which the loop never calls. "
+                f"The hooks are: {listed(hooks)}."
+            )
+    return callbacks
 
 
 def states_of(callbacks: Mapping[str, Callback]) -> dict[str, Any]:

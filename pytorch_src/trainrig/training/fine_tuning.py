@@ -35,6 +35,9 @@ def prepare(config: TrainConfig) -> tuple[TrainConfig, Loader, Predictor]:
     trained = load_model(origin, trust=config.trust)
     parts = {key: _over(trained.specs[key], getattr(config, key)) for key in ("model", "task")}
     config = preparing.completed(config.model_copy(update=parts | {"init_from": origin}))
+    if config.data_loader.args.get("inputs", ()) is None:  # An old target would join them.
+        inherited = config.data_loader.with_args(inputs=list(trained.recipe.inputs))
+        config = config.model_copy(update={"data_loader": inherited})
     config, opened = preparing.open_loader(config)
     loader = preparing.training_data(config, opened, _recipe(trained.recipe, opened))
 
@@ -50,12 +53,12 @@ def prepare(config: TrainConfig) -> tuple[TrainConfig, Loader, Predictor]:
     if predictor:
         spec = config.data_loader.with_args(**loader.args_for_other_data())
         predictor.specs["data_loader"] = spec
+        predictor.about["has_new_parts"] = False
         predictor.survey(loader)
     else:
         torch.manual_seed(config.seed)
         specs = config.data_loader, config.scaling, config.task, config.model
         predictor = Predictor.fit(loader, *specs, trained=trained, kept_scalers=kept)
-        predictor.about = dict(trained.about)
     return config, loader, predictor
 
 

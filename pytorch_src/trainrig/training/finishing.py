@@ -67,9 +67,8 @@ def finish(loop: Loop, run: Folder, warnings: Sequence[str], *, report: bool) ->
 
     kept = f"Kept epoch {progress.best_epoch} of {progress.epoch}, by {loop.monitor.key}."
     log.info(f"{kept if progress.step else 'The model needs no optimizer steps.'}\n")
-    before = run.record.get("scores_before", {}).get(split, {})
     for finding in (
-        *gain(predictor.task, before, shown.scores()),
+        *gain(predictor.task, run.record, split, shown.scores()),
         *predictor.task.findings(shown.outputs),
         *contest(predictor.task, shown.scores(), rival),
     ):

@@ -97,7 +97,8 @@ def _prepare(config: TrainConfig) -> tuple[TrainConfig, Loader, Predictor]:
         loader = preparing.training_data(config, opened)
         predictor = preparing.new_predictor(config, loader)
     synthetic = loader.source.synthetic or predictor.about.get("synthetic", False)
-    predictor.about = {"synthetic": synthetic, "threads": config.trainer.threads}
+    inherited = {"has_new_parts": True} if predictor.about.get("has_new_parts") else {}
+    predictor.about = {"synthetic": synthetic, "threads": config.trainer.threads, **inherited}
     if code := code_of(saving.describe(predictor)):
         predictor.about["code"] = code
     return config, loader, predictor
@@ -155,7 +156,8 @@ def _save_start(run: Folder, config: TrainConfig, loop: Loop, inventory: RecordI
     """Write all that a resume needs, and the checkpoint last."""
     if config.init_from:
         before = fine_tuning.scores_before(loop.predictor, loop.training.loader)
-        run.note(model=saving.identify(config.init_from), scores_before=before)
+        new = loop.predictor.about.get("has_new_parts", False)
+        run.note(model=saving.identify(config.init_from), scores_before=before, has_new_parts=new)
     save_code(config.model_dump(), run.path / "model")
     run.write_config(_as_stored(config, run))
     inventory.write(run.path)

@@ -19,6 +19,8 @@ from trainrig.terminal import log
 
 _FILLS = ("FillMissing", "MaskMissing")
 
+TIME_NAMES = ("time", "t", "timestamp", "seconds")
+
 
 class SeriesDataLoader(Loader):
     """Batches of curves, as the field `signal` of shape (batch, rows, channels).
@@ -99,7 +101,13 @@ class SeriesDataLoader(Loader):
                 f"name the column of their ids in {ARGS}.id_column."
             )
         if not source.reading.channels:
-            log.info(f"Channels: {listed(self.args_for_other_data()['channels'])}")
+            channels = self.args_for_other_data()["channels"]
+            log.info(f"Channels: {listed(channels)}")
+            if times := [name for name in channels if name.casefold() in TIME_NAMES]:
+                log.warning(
+                    f"'{times[0]}' is read as a channel. If it orders the samples, set "
+                    f"{ARGS}.time={times[0]}."
+                )
         if absent := source.ids[self.selection.absent].tolist():
             log.warning(
                 f"The table has {counted(len(absent), 'row')} without samples: {listed(absent)}."
