@@ -54,7 +54,7 @@ class Regression(Head):
             if problem.scales.categories(target.name) is not None:
                 raise ConfigError(
                     f"'{target.name}' holds categories. Try task="
-                    f"{'multi' if len(self.targets) > 1 else 'classification'}.",
+                    f"{'multi' if len(self.targets) > 1 else 'classification'} or a subclass.",
                     "data_loader.args.target",
                 )
         self.shapes = [tuple(size or 0 for size in target.shape) for target in self.targets]

@@ -88,15 +88,11 @@ def _is_a(cls: Any, base: type) -> bool:
 
 
 def _as_column(kind: str, values: Sequence[Any]) -> Any:
-    """Return the Arrow array. Lists whose items have no one plain type are stored as JSON."""
+    """Return the Arrow array. Lists are stored as JSON, which is how atdata's reader takes them."""
     import pyarrow as pa
 
     types = {type(value) for value in values}
     if kind == "set":
-        with suppress(pa.ArrowException, OverflowError):
-            lists = pa.array([_as_json(value) for value in values])
-            if pa.types.is_list(lists.type) and not lists.type.value_type.num_fields:
-                return lists
         texts = [None if value is None else json.dumps(_as_json(value)) for value in values]
         return pa.array(texts, pa.json_())
     if kind == "numeric":
