@@ -181,5 +181,5 @@ def test_a_manifest_copes_with_lists_none_and_nan():
         "unused": {"type": "numeric", "min": None, "max": None, "mean": None, "count": 0},
     }
     table = read_parquet("x.manifest.parquet")
-    assert list(map(list, table["tags"])) == [["b", "a"], ["c", "a"]]
+    assert list(map(json.loads, table["tags"])) == [["b", "a"], ["c", "a"]]
     assert table["checked"].isna().tolist() == [True, False]
