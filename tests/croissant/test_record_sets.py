@@ -206,6 +206,13 @@ def test_lines_lists_and_json_lines_are_read():
     assert columns("x", record_set="logged") == [[1.5, 2]]
 
 
+def test_beside_decimal_commas_a_point_is_never_read_as_a_decimal_one():
+    Path("a.csv").write_text("mm;count\n1,5;1.200\n2,25;3\n")
+    fields = [field(f"rows/{name}", "sc:Float", "part", column=name) for name in ("mm", "count")]
+    write_manifest([file("part", "a.csv", "text/csv")], rows=fields)
+    assert columns("mm", "count") == [[1.5, 2.25], [1200, 3]]
+
+
 def png(level, size=(6, 4)):
     content = io.BytesIO()
     Image.new("RGB", size, (level, 0, 255 - level)).save(content, "png")

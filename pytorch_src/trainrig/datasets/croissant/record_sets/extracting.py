@@ -49,6 +49,8 @@ class Resource:
         self.files, self._formats = files, formats.casefold()
         by_row = [e for e in extracts if e[0] != "property" or e[1] in ("lines", "lineNumbers")]
         self._counted_by = min(by_row, key=lambda e: e[0] == "property", default=None)
+        self.separator, self.first_cells = ",", list[str]()
+        """Of a CSV file that has been read. They show how it writes decimals."""
         self._counts: np.ndarray | None = None
         self._columns: dict[Extract, pa.ChunkedArray] = {}
 
@@ -110,6 +112,8 @@ class Resource:
                     re.sub(r"^\$(\[\*\])?\.?", "", n) if k == "json" else n for k, n in extracts
                 ]
                 table = _open(path, hints, names)
+                if table.separator != "," and not self.first_cells:
+                    self.separator, self.first_cells = table.separator, table.first_cells()
                 places = [_place_of(name, table) for name in names]
                 floats = [p for p, e in zip(places, extracts, strict=True) if e in numeric]
                 columns = table.read(places, floats if len(self.files) == 1 else ())

@@ -83,12 +83,16 @@ class RecordSet(TableFile):
         for origin in {self._origin(field.source) for field in fields if field.source}:
             if isinstance(resource := self._opened(origin), Resource):
                 resource.load(self._extracts(fields, origin), self._plain(floats, origin))
+                self.separator = resource.separator if resource.first_cells else self.separator
         return [self.column(field) for field in fields]
 
     def locate(self, row: int) -> str:
         if self.node.data:
             return f"{self.header_place}, record {row + 1}"
         return self._opened(self._main).locate(row)
+
+    def first_cells(self) -> list[str]:
+        return [cell for resource in self._resources.values() for cell in resource.first_cells]
 
     def is_list(self, place: int) -> bool:
         field = self.fields.get(self.header[place])
