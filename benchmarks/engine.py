@@ -172,7 +172,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["epoch", "start-up"])
     parser.add_argument("--repeats", type=int, default=15)
     given = parser.parse_args()
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)  # Lightning describes its settings at each turn.
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -20,6 +21,10 @@ settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # For the tests that import onnxruntime themselves.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # All that is imported by now stays, and need not be walked again and again.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -22,9 +22,9 @@ SHARED_DATA = ROOT.parent / "shared" / "data"
 # A command's process is forked from a server that has imported these, which saves seconds each.
 PRELOADED = ["torch._dynamo", "mlcroissant", "trainrig.cli.sweep", "trainrig.training.job"]
 PRELOADED += ["trainrig.inference.job", "trainrig.report.reports", "torch_geometric.nn", "zarr"]
-PRELOADED += ["sklearn.cluster", "sklearn.ensemble"]
+PRELOADED += ["sklearn.cluster", "sklearn.ensemble", "monai", "ase.io", "pyarrow.parquet"]
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload([*PRELOADED, "support"])
+_SERVER.set_forkserver_preload([*PRELOADED, "support", "frozen_heap"])
 
 
 def shared_data(name):

@@ -210,7 +210,8 @@ def test_beside_decimal_commas_a_point_is_never_read_as_a_decimal_one():
     Path("a.csv").write_text("mm;count\n1,5;1.200\n2,25;3\n")
     fields = [field(f"rows/{name}", "sc:Float", "part", column=name) for name in ("mm", "count")]
     write_manifest([file("part", "a.csv", "text/csv")], rows=fields)
-    assert columns("mm", "count") == [[1.5, 2.25], [1200, 3]]
+    with pytest.raises(DataError, match=r"'1\.200' in column 'count' could be thousands"):
+        columns("mm", "count")
 
 
 def png(level, size=(6, 4)):

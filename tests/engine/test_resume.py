@@ -38,7 +38,7 @@ def results(folder):
     return weights(folder), history(folder), record["best"], record["scores"]
 
 
-@pytest.fixture(scope="module", params=[1, pytest.param(2, id="2 ranks")])
+@pytest.fixture(scope="module", params=[1, pytest.param(2, id="2 ranks", marks=pytest.mark.slow)])
 def unbroken(request, tmp_path_factory):
     """The arguments of a run, and its results when nothing disturbs it."""
     home = tmp_path_factory.mktemp("unbroken")

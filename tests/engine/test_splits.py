@@ -119,7 +119,7 @@ def test_with_no_validation_the_training_loss_picks_the_best_epoch(series):
     assert best["epoch"] == min(lines, key=lambda line: line["train/loss"])["epoch"]
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_persistent_workers_give_a_new_order_each_epoch_and_the_same_as_none(series, start_method):
     def orders(**args):
         loader = CroissantDataLoader(**series_args(series, batch_size=5, cache=False, **args))

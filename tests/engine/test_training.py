@@ -47,6 +47,7 @@ def test_the_printed_next_command_works_as_typed(series):
     assert len(list(Path("a run").glob("inference/*/predictions.csv"))) == 1
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_and_a_pipe_gets_plain_lines(series):
     piped = run("train", *series_config(series)).ok().out
     assert "epoch 3/3" in piped
