@@ -24,7 +24,7 @@ PRELOADED = ["torch._dynamo", "mlcroissant", "trainrig.cli.sweep", "trainrig.tra
 PRELOADED += ["trainrig.inference.job", "trainrig.report.reports", "torch_geometric.nn", "zarr"]
 PRELOADED += ["sklearn.cluster", "sklearn.ensemble", "monai", "ase.io", "pyarrow.parquet"]
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload([*PRELOADED, "support", "frozen_heap"])
+_SERVER.set_forkserver_preload([*PRELOADED, "support"])
 
 
 def shared_data(name):
