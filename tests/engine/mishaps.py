@@ -10,12 +10,12 @@ import torch
 from trainrig.compute import launch, stopping
 
 
-def die_on_opening(name):
-    """As a command's `before`: the process is killed as it opens a file for writing."""
+def die_on_opening(name, number=signal.SIGKILL):
+    """As a command's `before`: the process gets the signal as it opens a file for writing."""
 
     def hook(event, details):
         if event == "open" and name in str(details[0]) and "w" in (details[1] or ""):
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), number)
 
     sys.addaudithook(hook)
 

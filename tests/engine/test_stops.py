@@ -127,6 +127,14 @@ def test_a_stopped_inference_says_so_and_the_same_command_finishes_it(own, numbe
     assert len(Path("out/predictions.csv").read_text().splitlines()) == 41
 
 
+def test_a_signal_after_the_last_step_of_a_job_lets_it_finish_and_ends_the_sweep(series):
+    arguments = ["train", "-m", *series_config(series), "seed=0,1", "run_dir=sweep"]
+    result = run(*arguments, before=partial(die_on_opening, "model.json", signal.SIGTERM))
+    assert (result.status, result.err) == (143, "Terminated. The sweep ends before job 1.\n")
+    assert status("sweep/0") == "finished"
+    assert not Path("sweep/1").exists()
+
+
 @pytest.mark.parametrize("file", ["config.yaml", "step-0"])
 def test_after_a_kill_before_the_first_checkpoint_the_same_command_works(series, file):
     arguments = ["train", *series_config(series), "run_dir=run"]

@@ -14,6 +14,7 @@ from trainrig.cli.arguments import peek, take
 from trainrig.cli.compare import show
 from trainrig.cli.train import train_once
 from trainrig.compute.ranks import joined
+from trainrig.compute.stopping import refuse_after_stop
 from trainrig.config import presets
 from trainrig.config.compose import chooses_preset, compose_training
 from trainrig.config.hydra_bridge import multirun
@@ -80,8 +81,9 @@ def _job(file: Path | None, fixed: Sequence[str], folder: Path, by_loss: bool, _
     hydra = HydraConfig.get()
     own = [line.removeprefix("++") for line in hydra.overrides.task]
     name = " ".join(own)
-    log.info(f"\nJob {hydra.job.num}: {name}")
     try:
+        refuse_after_stop(f"The sweep ends before job {hydra.job.num}.")
+        log.info(f"\nJob {hydra.job.num}: {name}")
         run = Folder(folder / str(hydra.job.num))
         if run.has_checkpoint:  # A scheduler has requeued this job, so the run is its own.
             record = train_once(None, parse_overrides([f"resume={run.path}", "trust=true"])).record

@@ -13,6 +13,8 @@ STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if 
 SECONDS_TO_UNWIND = 5
 """A signal often comes twice, from a scheduler and from the launcher that passes it on."""
 
+_last_signal = 0
+
 
 class StopRequest:
     """The stop signal that this process has had, if any. At first a signal interrupts the work."""
@@ -69,6 +71,8 @@ def on_stop_signal(react: Callable[[int], None], *, impatient: bool) -> Iterator
     """Call `react` with the signal's number. If `impatient`, a second Ctrl-C interrupts."""
 
     def handle(number: int, frame: object) -> None:
+        global _last_signal
+        _last_signal = number
         if impatient and number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         react(number)
@@ -80,3 +84,9 @@ def on_stop_signal(react: Callable[[int], None], *, impatient: bool) -> Iterator
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def refuse_after_stop(consequence: str) -> None:
+    """Raise `Stopped` if a signal came to earlier work that was so near its end as to finish."""
+    if _last_signal:
+        raise Stopped(f"{signal.strsignal(_last_signal)}. {consequence}", _last_signal)
