@@ -36,9 +36,10 @@ def suggestion(name: object, valid: Iterable[object]) -> str:
     return f"The choices are: {listed(by_folded.values(), 30)}."
 
 
-def measured(value: float, unit: str = "") -> str:
-    """Return a score to four significant digits, with its unit."""
-    return f"{value:.4g} {unit}".strip()
+def measured(value: float, unit: str = "", digits: int = 4) -> str:
+    """Return a score to some significant digits, with its unit: `0.4841 kN`, `44773`."""
+    is_large = 10**digits - 0.5 <= abs(value) < 1e9
+    return f"{value:{'.0f' if is_large else f'.{digits}g'}} {unit}".strip()
 
 
 def in_bytes(size: float) -> str:

@@ -1,6 +1,7 @@
 """Mixed targets, operating points, intervals and calibration. The tables are synthetic."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -117,6 +118,15 @@ def test_the_report_has_a_rival_the_inputs_that_matter_and_the_worst_errors(mixe
     first_cell = page.partition("Worst errors: length")[2].partition("<td>")[2].partition("<")[0]
     assert first_cell == rows[worst]["id"]
     assert "rival: gradient boosting" in page
+
+
+def test_the_many_scores_of_mixed_targets_have_a_row_each_in_the_report(mixed):
+    page = (mixed[0] / "report.html").read_text()
+    table = page[page.rindex("<tr>", 0, page.index(">score</th>")) :].partition("</table>")[0]
+    header, *rows = (re.findall(r"<t[hd][^>]*>(.*?)</t[hd]>", row) for row in table.split("</tr>"))
+    scores = {row[0]: dict(zip(header, row, strict=True)) for row in rows if row}
+    mae = read_json(mixed[0] / "run.json")["scores"]["test"]["metrics"]["mae_length"]
+    assert scores["test mae_length"]["model"] == f"{mae:.4g}"
 
 
 def test_a_rival_that_wins_is_announced_and_a_series_has_an_importance_per_channel(series):

@@ -80,8 +80,8 @@ class RangeWatch:
         return (
             f"{what} lies far outside the training range in {counted(len(found), 'record')} "
             f"({listed((id for id, _ in found), 5)}): it reaches {found[0][1]:g}, against "
-            f"{trained['low'][channel]:.4g} to {measured(trained['high'][channel], unit)} in "
-            "training. Check its unit."
+            f"{measured(trained['low'][channel])} to {measured(trained['high'][channel], unit)} "
+            "in training. Check its unit."
         )
 
 

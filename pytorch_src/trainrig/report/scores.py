@@ -10,6 +10,7 @@ from trainrig.tasks import Task
 
 Scores = Mapping[str, Any]
 """The content of `metrics.json`."""
+MOST_COLUMNS = 8
 
 
 def verdict(task: Task, split: str, scores: Scores, source: Source) -> str:
@@ -61,7 +62,10 @@ def contest(task: Task, scores: Scores, rival: Mapping[str, Any] | None) -> list
 def score_table(
     task: Task, by_split: Mapping[str, Scores], before: Scores, rival: Mapping[str, Any] | None
 ) -> Table:
-    """Return a row each for the model, its state `before` fine-tuning, `rival` and baselines."""
+    """Return a row each for the model, its state `before` fine-tuning, `rival` and baselines.
+
+    With more than `MOST_COLUMNS` scores, each score has a row instead.
+    """
     columns = [
         (split, metric)
         for split, scores in by_split.items()
@@ -88,6 +92,9 @@ def score_table(
         [method, *(_cell(found[split].get(method, {}), metric) for split, metric in columns)]
         for method in dict.fromkeys(method for methods in found.values() for method in methods)
     ]
+    if len(columns) > MOST_COLUMNS:
+        top, *turned = map(list, zip(["score", *header], *rows, strict=True))
+        return Table(top, turned)
     return Table(["method", *header], rows if columns else [])
 
 

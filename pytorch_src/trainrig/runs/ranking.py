@@ -131,7 +131,7 @@ class Comparison:
 def _summary(values: list[float]) -> str:
     if len(values) < 2:
         return measured(values[0]) if values else "-"
-    return f"{measured(statistics.fmean(values))} ± {statistics.stdev(values):.2g}"
+    return f"{measured(statistics.fmean(values))} ± {measured(statistics.stdev(values), digits=2)}"
 
 
 def _remark(record: Mapping[str, Any]) -> str:
