@@ -15,9 +15,9 @@ from trainrig.config.overrides import parse_overrides
 from trainrig.config.planned import asks_for_plan
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Field, Loader
+from trainrig.data.loader import draft_pipeline
 from trainrig.data.reader import Reader
 from trainrig.data.recipe import Pipeline
-from trainrig.data.records import available_fields
 from trainrig.data.selection import count_by_split
 from trainrig.errors import DamagedRecordError
 from trainrig.formatting import counted, listed
@@ -43,20 +43,12 @@ def main(arguments: Sequence[str]) -> int:
             settings = planned(composition).settings()
         config = TrainConfig.parse(settings)
         loader = build(config.data_loader, Loader, "data_loader")
-        pipeline = _pipeline(loader)
+        pipeline = draft_pipeline(loader, loader.names)
         _show_fields(loader, pipeline)
         _show_counts(loader)
         if deep:
             _read_everything(loader, pipeline)
     return 0
-
-
-def _pipeline(loader: Loader) -> Pipeline:
-    loader.selection  # noqa: B018 (with no record on disk there are no fields to describe)
-    recipe = loader.draft_recipe
-    return Pipeline(
-        recipe, available_fields(loader.source, recipe.needs(loader.names)), loader.names
-    )
 
 
 def _show_fields(loader: Loader, pipeline: Pipeline) -> None:

@@ -16,8 +16,8 @@ from trainrig.data.field import Fields, has_volumes
 from trainrig.data.hooks import LoaderHooks
 from trainrig.data.options import ARGS, LoaderOptions
 from trainrig.data.plan import EpochPlan, in_batches
-from trainrig.data.recipe import Recipe
-from trainrig.data.records import Records, prepare
+from trainrig.data.recipe import Pipeline, Recipe
+from trainrig.data.records import Records, available_fields, prepare
 from trainrig.data.selection import Selection, select
 from trainrig.data.source import Source
 from trainrig.data.splits import Split, split_records
@@ -153,7 +153,7 @@ class Loader(LoaderHooks):
 
     def _fetcher(self) -> "_Fetcher":
         augmentations = [
-            build(spec, Augmentation, f"data_loader.args.augment.{position}")  # type: ignore[type-abstract]
+            build(spec, Augmentation, f"data_loader.args.augment.{position}")
             for position, spec in enumerate(self.options.augment)
         ]
         return _Fetcher(self.records, augmentations, self.options.seed, self.collate)
@@ -223,3 +223,10 @@ def build_loader(spec: Mapping[str, Any] | Spec) -> Loader:
     loader = build(Spec.parse(spec, "data_loader"), Loader, "data_loader")
     loader.assigned  # noqa: B018 (a wrong filter or split is refused here, not at the first batch)
     return loader
+
+
+def draft_pipeline(loader: Loader, names: Sequence[str]) -> Pipeline:
+    """Return the steps to `names`, as far as the options settle them. No record is read."""
+    loader.selection  # noqa: B018 (with no record on disk there are no fields to describe)
+    recipe = loader.draft_recipe
+    return Pipeline(recipe, available_fields(loader.source, recipe.needs(names)), names)

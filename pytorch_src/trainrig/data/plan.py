@@ -70,6 +70,11 @@ class EpochPlan:
         return order[: len(self) * self.batch_size]
 
 
+def require_shared_seed(seed: int | None, *, shuffle: bool, ranks: int | None) -> None:
+    if shuffle and seed is None and ranks != 1:
+        raise ConfigError("ranks cannot agree on a shuffled order without one.", "seed")
+
+
 def current_rank() -> tuple[int, int] | None:
     """Return this process's rank and the number of ranks, if it is in a torch process group."""
     group: Any = sys.modules.get("torch.distributed")

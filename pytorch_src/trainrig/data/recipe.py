@@ -39,7 +39,7 @@ class Recipe:
 
     def build_transforms(self) -> list[Transform]:
         return [
-            build(spec, Transform, f"data_loader.args.transforms.{position}")  # type: ignore[type-abstract]
+            build(spec, Transform, f"data_loader.args.transforms.{position}")
             for position, spec in enumerate(self.transforms)
         ]
 
@@ -159,6 +159,13 @@ class PickChannels(FieldTransform):
 
     def in_graph(self, batch: Record, fields: Fields) -> Record:
         return {self.output: self.apply(batch[self.field], fields[self.field])}
+
+
+def steps_to(recipe: Recipe, names: Iterable[str]) -> list[Spec]:
+    """Return the transforms that `names` are made by."""
+    built = recipe.build_transforms()
+    active = set(map(id, _work_back(built, names)[0]))
+    return [spec for spec, step in zip(recipe.transforms, built, strict=True) if id(step) in active]
 
 
 def _work_back(

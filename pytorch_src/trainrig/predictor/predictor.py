@@ -51,7 +51,7 @@ class Predictor(nn.Module):
         self.recipe = recipe
         self.specs = {"data_loader": loader, "task": task}
         self.scaling = Scaling(recipe, scalers)
-        self.task = factory.build(task, Task, "task")  # type: ignore[type-abstract]
+        self.task = factory.build(task, Task, "task")
         self.ranges: Ranges = {}
         self._pipelines: dict[frozenset[str], Pipeline] = {}
         self._has_cautioned = False
@@ -74,7 +74,7 @@ class Predictor(nn.Module):
 
         Of a `trained` one, it takes over the `kept_scalers` and those tensors that fit the model.
         """
-        task_class = factory.find_class(task, Task, "task")  # type: ignore[type-abstract]
+        task_class = factory.find_class(task, Task, "task")
         require_names(loader, task_class)
         recipe, has_classes = loader.recipe, task_class.has_class_targets
         loader_spec = loader_spec.with_args(**loader.args_for_other_data())

@@ -82,7 +82,7 @@ class Scaling(nn.Module):
         """Whether the model takes its inputs as a `FittedModel` does."""
         self.by_name: dict[str, Scaler] = {}
         for position, (name, spec) in enumerate(specs.items()):
-            scaler = build(spec, Scaler, f"scaling.{name}")  # type: ignore[type-abstract]
+            scaler = build(spec, Scaler, f"scaling.{name}")
             scaler.field = recipe.fields[name]
             self.by_name[name] = scaler
             self.add_module(str(position), scaler)  # A field's name need not be a module's.

@@ -1,6 +1,5 @@
 """`init_from`: a new run that starts from a trained model."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from trainrig.config.factory import find_class
 from trainrig.config.schema import Spec, TrainConfig
 from trainrig.data import Loader
-from trainrig.data.recipe import Recipe
+from trainrig.data.recipe import Recipe, steps_to
 from trainrig.errors import ConfigError
 from trainrig.formatting import listed
 from trainrig.io.files import absolute
@@ -85,7 +84,7 @@ def _recipe(trained: Recipe, opened: Loader) -> Recipe:
             "data_loader.args.inputs",
         )
     shared = [*trained.inputs, *(name for name in trained.targets if name in asked.targets)]
-    if _steps(asked, shared) != (steps := _steps(trained, shared)):
+    if steps_to(asked, shared) != (steps := steps_to(trained, shared)):
         raise ConfigError(
             f"the model of init_from was trained with {listed(steps)}.",
             "data_loader.args.transforms",
@@ -100,22 +99,12 @@ def _recipe(trained: Recipe, opened: Loader) -> Recipe:
     )
 
 
-def _steps(recipe: Recipe, names: Sequence[str]) -> list[Spec]:
-    """Return the transforms that `names` are made by."""
-    needed, steps = set(names), []
-    for spec, step in reversed([*zip(recipe.transforms, recipe.build_transforms(), strict=True)]):
-        if needed & set(step.writes):
-            needed |= set(step.reads)
-            steps.append(spec)
-    return steps[::-1]
-
-
 def _scaling(config: TrainConfig, trained: Predictor, loader: Loader) -> dict[str, Spec]:
     """Choose scalers for new targets, and for those that change between classes and numbers."""
     recipe, old = loader.recipe, trained.scaling
     gone = set(trained.recipe.targets) - set(recipe.targets)
     was_class = trained.task.has_class_targets
-    has_classes = find_class(config.task, Task, "task").has_class_targets  # type: ignore[type-abstract]
+    has_classes = find_class(config.task, Task, "task").has_class_targets
     changed = set(recipe.targets) if was_class != has_classes else set()
     given = {
         name: entry

@@ -29,7 +29,7 @@ def has_needless_model(config: TrainConfig, composition: Composition) -> bool:
     """Whether a preset chose a network for a task that needs none. A plan then replaces it."""
     if config.task.module != "trainrig.tasks":  # Other code is not imported before it is trusted.
         return False
-    task = find_class(config.task, Task, "task")  # type: ignore[type-abstract]
+    task = find_class(config.task, Task, "task")
     return not task.needs_model and "model" not in UserSettings(composition)
 
 

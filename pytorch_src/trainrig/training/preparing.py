@@ -38,7 +38,7 @@ _PLUG_INS: dict[str, tuple[type, tuple[str, ...]]] = {
 def completed(config: TrainConfig) -> TrainConfig:
     """`config` with each plug-in checked and its defaults spelled out. No data is read."""
     specs = {key: getattr(config, key) for key in _PLUG_INS}
-    for package in factory.find_class(config.task, Task, "task").fitting_packages:  # type: ignore[type-abstract]
+    for package in factory.find_class(config.task, Task, "task").fitting_packages:
         import_module(package)
     callbacks = {
         name: factory.complete(spec, Callback, f"callbacks.{name}")
@@ -64,7 +64,7 @@ def open_loader(config: TrainConfig) -> tuple[TrainConfig, Loader]:
 
 def _with_classes(config: TrainConfig, loader: Loader) -> dict[str, Any]:
     """Return `scaling` with an entry for each target that `task=multi` takes as classes."""
-    if not issubclass(factory.find_class(config.task, Task, "task"), Multi):  # type: ignore[type-abstract]
+    if not issubclass(factory.find_class(config.task, Task, "task"), Multi):
         return config.scaling
     task = factory.build(config.task, Multi, "task")
     classes = task.class_targets(loader.options.target_names, loader.source)
@@ -73,7 +73,7 @@ def _with_classes(config: TrainConfig, loader: Loader) -> dict[str, Any]:
 
 def training_data(config: TrainConfig, opened: Loader, recipe: Recipe | None = None) -> Loader:
     """Split and prepare the data as the task asks, by a trained model's `recipe` if given."""
-    task = factory.build(config.task, Task, "task")  # type: ignore[type-abstract]
+    task = factory.build(config.task, Task, "task")
     require_names(opened, type(task))
     return for_training(opened, recipe, task.columns, task.held_out(opened.source))
 

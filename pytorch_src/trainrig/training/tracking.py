@@ -22,7 +22,7 @@ class Tracking:
     def start(self) -> Logger | None:
         if self.spec:
             offered = {"root_dir": str(self.folder.path), "name": "logs", "version": ""}
-            self.logger = build(self.spec, Logger, "logger", offered=offered)  # type: ignore[type-abstract]
+            self.logger = build(self.spec, Logger, "logger", offered=offered)
             if not isinstance(self.logger, TensorBoardLogger):
                 with suppress(NotImplementedError):  # As Fabric's CSVLogger raises.
                     self.logger.log_hyperparams(self._settings())

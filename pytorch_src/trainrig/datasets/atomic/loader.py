@@ -14,12 +14,11 @@ from trainrig.config.schema import Spec
 from trainrig.data import Batch, Loader, Ragged
 from trainrig.data.batch import Gathered, collate_fields
 from trainrig.data.graphs import graph_of_each_node, joined_edges
+from trainrig.data.loader import draft_pipeline
 from trainrig.data.location import DATA_DIR_KEY, given_or_demo
 from trainrig.data.options import ARGS
 from trainrig.data.plan import in_batches
 from trainrig.data.reader import Reader
-from trainrig.data.recipe import Pipeline
-from trainrig.data.records import available_fields
 from trainrig.data.selection import Selection
 from trainrig.datasets.atomic.demo import DEMO_NAME, write_demo
 from trainrig.datasets.atomic.labels import LABELS, Labelling, with_masks
@@ -125,9 +124,8 @@ class AtomicDataLoader(Loader):
 
     def graph_sizes(self, most: int = 64) -> np.ndarray:
         """For some training structures, (n, 2): their atoms, and the most edges at one atom."""
-        names, training = ["atomic_numbers", "edges"], self.assigned["train"]
-        available = available_fields(self.source, self.draft_recipe.needs(names))
-        read = Reader(self.source, Pipeline(self.draft_recipe, available, names))
+        training = self.assigned["train"]
+        read = Reader(self.source, draft_pipeline(self, ["atomic_numbers", "edges"]))
         sample = training[:: -(-len(training) // most) or 1].tolist()
         graphs = [prepared.values for prepared in read(sample) if not prepared.damage]
         sizes = [

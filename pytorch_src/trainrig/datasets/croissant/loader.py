@@ -19,7 +19,7 @@ from trainrig.datasets.table.source import TableSource
 from trainrig.errors import ConfigError
 from trainrig.io.files import absolute
 from trainrig.io.tables import Kind, ReadOptions
-from trainrig.transforms.filling import fill_for
+from trainrig.transforms.filling import fills_for
 
 
 class CroissantDataLoader(Loader):
@@ -159,6 +159,5 @@ def _with_columns_settled(
     if not (exclude or fill_missing):
         return options
     inputs = [name for name in as_list(options.get("inputs")) if name not in as_list(exclude)]
-    filled = [name for name in inputs if name in source.columns and fill_missing]
-    fills = [fill_for(name, source.column(name).dtype.kind in "UO") for name in filled]
+    fills = fills_for(source, inputs) if fill_missing else []
     return options | {"inputs": inputs, "transforms": [*options.get("transforms", ()), *fills]}

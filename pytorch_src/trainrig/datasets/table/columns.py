@@ -13,7 +13,7 @@ from trainrig.errors import ConfigError
 from trainrig.formatting import suggestion
 from trainrig.io.tables import Table
 from trainrig.terminal import log
-from trainrig.transforms.filling import fill_for
+from trainrig.transforms.filling import fills_for
 
 _SAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)*|\.\.\.1")
 """What pandas and R call the row numbers of a file that they have saved and read again."""
@@ -53,9 +53,7 @@ def open_columns(
     uses_all = not used or callable(given.where)
     source = make_source(table, names if uses_all else [*used, *splitting_columns(given), "split"])
     if fill_missing:
-        filled = [name for name in inputs if name in source.columns]
-        fills = [fill_for(name, source.column(name).dtype.kind in "UO") for name in filled]
-        options["transforms"] = [*given.transforms, *fills]
+        options["transforms"] = [*given.transforms, *fills_for(source, inputs)]
     return source, options
 
 

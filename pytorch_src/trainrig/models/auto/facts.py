@@ -8,8 +8,7 @@ from typing import Any
 from trainrig.config.factory import find_class, parameters
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Field, Loader
-from trainrig.data.recipe import Pipeline
-from trainrig.data.records import available_fields
+from trainrig.data.loader import draft_pipeline
 from trainrig.tasks import Task
 
 
@@ -37,17 +36,13 @@ class Facts:
     @cached_property
     def inputs(self) -> list[Field]:
         """The inputs after the transforms. A size that only reading can tell is None."""
-        loader = self.loader
-        loader.selection  # noqa: B018 (with no record on disk there are no fields to describe)
-        recipe, names = loader.draft_recipe, loader.options.input_names
-        fields = Pipeline(
-            recipe, available_fields(loader.source, recipe.needs(names)), names
-        ).fields
+        names = self.loader.options.input_names
+        fields = draft_pipeline(self.loader, names).fields
         return [fields[name] for name in names]
 
     @property
     def task(self) -> type[Task]:
-        return find_class(self.config.task, Task, "task")  # type: ignore[type-abstract]
+        return find_class(self.config.task, Task, "task")
 
     def records(self, split: str = "train") -> int:
         return len(self.loader.assigned[split])

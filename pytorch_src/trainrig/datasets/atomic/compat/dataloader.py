@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler
 
-from trainrig.data.plan import EpochPlan
+from trainrig.data.plan import EpochPlan, require_shared_seed
 from trainrig.datasets.atomic.compat.batch import Batch
 from trainrig.datasets.atomic.compat.datasets import BatchTransform
 from trainrig.datasets.atomic.compat.prefetching import (
@@ -54,8 +54,7 @@ class DataLoader:
             raise ConfigError("it decides the order, so drop sampler and shuffle.", "batch_sampler")
         if world_size != 1 and (sampler is not None or batch_sampler is not None):
             raise ConfigError("a sampler decides each rank's share itself.", "world_size")
-        if world_size != 1 and shuffle and seed is None:
-            raise ConfigError("ranks cannot agree on a shuffled order without one.", "seed")
+        require_shared_seed(seed, shuffle=shuffle, ranks=world_size)
         self.rank, self.world_size = rank, world_size
         self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
         self.shuffle, self.shuffle_block = shuffle, shuffle_block

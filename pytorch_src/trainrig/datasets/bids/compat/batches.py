@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from trainrig.data.plan import EpochPlan, current_rank, current_worker
+from trainrig.data.plan import EpochPlan, current_rank, current_worker, require_shared_seed
 from trainrig.data.prefetch import Prefetcher
 from trainrig.datasets.bids.compat.records import RecordSet
 from trainrig.datasets.bids.compat.slots import Slots
 from trainrig.datasets.bids.compat.stacking import mapped
-from trainrig.errors import ConfigError, require_whole
+from trainrig.errors import require_whole
 
 
 @dataclass(eq=False)
@@ -41,8 +41,7 @@ class RecordLoader(IterableDataset[Any]):
             len(self.records), self.batch_size, self.shuffle, None, self.drop_last,
             self.rank, self.world_size,  # type: ignore[arg-type]
         )  # fmt: skip
-        if self.shuffle and self.records.seed is None and self.world_size != 1:
-            raise ConfigError("ranks cannot agree on a shuffled order without one.", "seed")
+        require_shared_seed(self.records.seed, shuffle=self.shuffle, ranks=self.world_size)
         self.records.clock.share()
         self._slots = Slots(self.slots, shared=False)
 

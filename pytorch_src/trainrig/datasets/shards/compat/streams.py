@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from trainrig.data.epochs import SEEDS, EpochCounter
-from trainrig.data.plan import EpochPlan, current_worker
+from trainrig.data.plan import EpochPlan, current_worker, require_shared_seed
 from trainrig.datasets.shards.compat.batches import SampleBatch
-from trainrig.errors import ConfigError, require_whole
+from trainrig.errors import require_whole
 
 
 @dataclass(eq=False)
@@ -43,8 +43,7 @@ class Stream:
             self.count, size * max(1, self.world_size), self.shuffle, self.shuffle_block,
             rank=self.rank, ranks=self.world_size,
         )  # fmt: skip
-        if self.shuffle and self.seed is None and self.world_size > 1:
-            raise ConfigError("ranks cannot agree on a shuffled order without one.", "seed")
+        require_shared_seed(self.seed, shuffle=self.shuffle, ranks=self.world_size)
         if self.seed is not None:
             require_whole(self.seed, "seed", below=SEEDS)
         self._entropy, self._passes = secrets.randbits(32), 0
