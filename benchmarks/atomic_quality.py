@@ -8,7 +8,6 @@ model, and runs dynamics at constant energy. What `--runs` already holds is not 
 import argparse
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -25,6 +24,15 @@ from ase.md.verlet import VelocityVerlet
 from ase.optimize import BFGS
 
 from measure import describe_machine
+from training_runs import (
+    SHARED_DATA,
+    metrics_on_test,
+    print_header,
+    print_row,
+    print_targets,
+    read_json,
+    train,
+)
 from trainrig.datasets.atomic import Calculator
 
 HERE = Path(__file__).parent
@@ -35,22 +43,13 @@ PEER_SETTINGS = {
     "silicon": ["--channels=16", "--max-ell=3", "--batch=1", "--lr=0.01"],
 }
 STEPS, KELVIN = 2000, 600
-ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
-
-
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
 
 
 def train_ours(data: Path, run: Path) -> dict[str, Any]:
-    command = [sys.executable, str(HERE.parent / "train.py"), "data_loader=atomic", "model=auto"]
-    command += [f"data_loader.args.data_dir={data}", "trainer.threads=1", f"run_dir={run}"]
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    subprocess.run(command, check=True, env=ONE_THREAD, stdout=sys.stderr)
-    seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    settings = ["data_loader=atomic", "model=auto", f"data_loader.args.data_dir={data}"]
+    seconds = train(run, *settings, "trainer.threads=1")
     epochs = len((run / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
-    scores = read_json(run / "run.json")["scores"]["test"]["metrics"]
-    return scores | {"seconds": seconds, "epochs": epochs}
+    return metrics_on_test(run) | {"seconds": seconds, "epochs": epochs}
 
 
 def train_peer(python: Path, data: Path, run: Path, seconds: float) -> dict[str, Any]:
@@ -63,7 +62,7 @@ def train_peer(python: Path, data: Path, run: Path, seconds: float) -> dict[str,
             ase.io.write(f"{folder}/{split}.xyz", [frames[name][int(at)] for name, at in places])
         command = [str(python), str(HERE / "atomic_mace.py"), folder, f"--seconds={seconds}"]
         command += PEER_SETTINGS[data.name]
-        printed = subprocess.check_output(command, env=ONE_THREAD, text=True)
+        printed = subprocess.check_output(command, text=True)
     return json.loads(printed.splitlines()[-1])
 
 
@@ -100,20 +99,16 @@ def drift(calculator: Calculator, lattice: float) -> float:
     return np.abs(np.array(energies) - energies[0]).max() / len(atoms)
 
 
-def verdict(is_met: bool) -> str:
-    return "met" if is_met else "MISSED"
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", type=Path, required=True, help="a Python that has mace-torch")
-    parser.add_argument("--data", type=Path, default=HERE.parents[1] / "shared/data")
+    parser.add_argument("--data", type=Path, default=SHARED_DATA)
     parser.add_argument("--runs", type=Path, help="keep the runs and their scores here")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that train.
     print(describe_machine("torch", "ase"), end="\n\n")
-    print("| Data | Model | Time | Epochs | Force RMSE | Force MAE | Energy MAE |")
-    print("|---" * 7 + "|")
+    print_header("Data", "Model", "Time", "Epochs", "Force RMSE", "Force MAE", "Energy MAE")
     checks = {}
     with tempfile.TemporaryDirectory() as scratch:
         runs = arguments.runs or Path(scratch)
@@ -124,12 +119,9 @@ def main() -> int:
             given = arguments.peer, data, run, ours["seconds"]
             peer = saved(runs / f"{name}-mace.json", train_peer, *given)
             for model, found in (("trainrig", ours), (f"mace-torch {peer['version']}", peer)):
-                print(
-                    f"| {name} | {model} | {found['seconds']:.0f} s | {found['epochs']:.0f} | "
-                    f"{1e3 * found['force_rmse']:.1f} meV/Å | {1e3 * found['force_mae']:.1f} meV/Å "
-                    f"| {1e3 * found['energy_mae']:.2f} meV/atom |",
-                    flush=True,
-                )
+                forces = [f"{1e3 * found[name]:.1f} meV/Å" for name in ("force_rmse", "force_mae")]
+                spent = f"{found['seconds']:.0f} s", f"{found['epochs']:.0f}"
+                print_row(name, model, *spent, *forces, f"{1e3 * found['energy_mae']:.2f} meV/atom")
             ratio = ours["force_rmse"] / peer["force_rmse"]
             checks[f"{name}: {ratio:.2f}x the peer's force RMSE, target {target}x"] = (
                 ratio <= target
@@ -140,8 +132,7 @@ def main() -> int:
     checks[f"Diamond relaxes to {found:.4f} Å, and the data has {true:.4f} Å, target 1%"] = is_close
     strayed = 1e3 * drift(calculator, found)
     checks[f"{STEPS:,} NVE steps stray by {strayed:.3f} meV/atom, target 1"] = strayed < 1
-    print("", *(f"{check}: {verdict(is_met)}" for check, is_met in checks.items()), sep="\n")
-    return 0 if all(checks.values()) else 1
+    return print_targets(checks)
 
 
 if __name__ == "__main__":
