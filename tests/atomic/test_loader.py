@@ -54,8 +54,9 @@ def energies(loader):
         ("s.xyz", "\n" + "\n".join(FRAMES) + "\n\n"),
         ("a@1 ö.XYZ", CLEAN.rstrip()),
         ("s.extxyz.gz", gzip.compress(CLEAN.encode(), mtime=0)),
+        ("s.xyz", CLEAN.replace("Lattice", "lattice").replace("Properties", "properties")),
     ],
-    ids=["clean", "windows", "blank lines", "odd name", "gzip"],
+    ids=["clean", "windows", "blank lines", "odd name", "gzip", "lower case"],
 )
 def test_xyz_reads_the_same_however_it_was_saved(name, content):
     (batch,) = load(saved(content, name), cutoff=3.0)
@@ -65,6 +66,19 @@ def test_xyz_reads_the_same_however_it_was_saved(name, content):
     assert batch["atomic_numbers"].tolist() == [29, 79, 13, 28]
     assert batch["batch_idx"].tolist() == [0, 0, 1, 2]
     assert batch["edges"].tolist() == [[0, 1]] * 4 + [[1, 0]] * 4
+
+
+@pytest.mark.parametrize("key", ["Lattice", "lattice", "LATTICE"])
+def test_a_cell_is_read_under_any_spelling_of_its_keys(key):
+    text = CLEAN.replace('Lattice="4 0 0 0 4 0 0 0 4"', f'{key}="4 0 0 1 5 0 0 0 6" PBC="T F T"')
+    (batch,) = load(saved(text), inputs=["cell", "pbc"])
+    assert batch["cell"][0].tolist() == [[4, 0, 0], [1, 5, 0], [0, 0, 6]]
+    assert batch["pbc"][0].tolist() == [True, False, True]
+
+
+def test_a_note_named_lattice_stays_a_column():
+    text = CLEAN.replace("kind=bulk", "lattice=fcc").replace("kind=lone", "lattice=bcc")
+    assert energies(load(saved(text), where={"lattice": "fcc"})) == [-1.5, -3.5]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import ase.io
 import numpy as np
+from ase.io.extxyz import key_val_str_to_dict
 from ase.io.formats import open_with_compression
 
 from trainrig.data import Field, Record
@@ -21,7 +22,7 @@ from trainrig.datasets.atomic.structures import as_record, fields_of, names_in
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.io.files import absolute, stamp_of
 
-PARSED_VERSION = 1
+PARSED_VERSION = 2
 """Part of the cache's key. It must rise when `_parse_file` would give other arrays."""
 XYZ_SUFFIXES = (".xyz", ".extxyz")
 SUFFIXES = (*XYZ_SUFFIXES, ".traj", ".db", ".cif")
@@ -212,10 +213,24 @@ def _xyz_frames(path: Path) -> Iterator[tuple[int, Any]]:
 def _parse(lines: list[str], atoms: int) -> Any:
     if (found := sum(bool(line.strip()) for line in lines[2:])) < atoms:
         return DamagedRecordError(f"it has lines for {found:,} of its {atoms:,} atoms.")
+    text = io.StringIO("\n".join(lines) + "\n")
     try:
-        return ase.io.read(io.StringIO("\n".join(lines) + "\n"), format="extxyz", parallel=False)
+        return ase.io.read(text, format="extxyz", parallel=False, properties_parser=_comment_keys)
     except Exception as error:  # ASE's parser raises many kinds.
         return DamagedRecordError(f"it is not valid XYZ ({type(error).__name__}: {error}).")
+
+
+def _comment_keys(line: str) -> dict[str, Any]:
+    """ASE knows three keys in one spelling, and would take `lattice=` for a note on a molecule."""
+    found: dict[str, Any] = key_val_str_to_dict(line)
+    for key, value in list(found.items()):
+        if key.lower() == "lattice" and np.size(value) == 9:
+            found.setdefault("Lattice", np.reshape(found.pop(key), (3, 3), order="F"))
+        elif key.lower() == "properties" and "pos:R:3" in str(value):
+            found.setdefault("Properties", found.pop(key))
+        elif key.lower() == "pbc":
+            found.setdefault("pbc", found.pop(key))
+    return found
 
 
 def _text(path: Path) -> str:
