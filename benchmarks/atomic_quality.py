@@ -61,8 +61,8 @@ def train_peer(python: Path, data: Path, run: Path, seconds: float) -> dict[str,
         for split in ("train", "val", "test"):
             places = (id.split(":") for id in splits[split])
             ase.io.write(f"{folder}/{split}.xyz", [frames[name][int(at)] for name, at in places])
-        command = [str(python), str(HERE / "atomic_mace.py"), folder, f"--seconds={seconds}"]
-        command += PEER_SETTINGS[data.name]
+        command = [str(python), "-W", "ignore", str(HERE / "atomic_mace.py"), folder]
+        command += [f"--seconds={seconds}", *PEER_SETTINGS[data.name]]
         printed = subprocess.check_output(command, text=True)
     return json.loads(printed.splitlines()[-1])
 

@@ -11,7 +11,7 @@ ATOMS_PER_BATCH = 128
 MOST_EPOCHS = 500
 BUDGET = 600.0
 """In seconds of one core, as the costs below estimate them. No clock is read."""
-STEP_COST, ATOM_COST, EDGE_COST, EPOCH_COST = 23e-3, 1e-4, 5.5e-6, 0.15
+STEP_COST, ATOM_COST, EDGE_COST, EPOCH_COST = 30e-3, 1.3e-4, 7.5e-6, 0.2
 VALIDATION_SHARE = 1 / 3
 """What scoring a structure costs, beside training on it."""
 
