@@ -1,27 +1,24 @@
-# The tests on other versions, each in an environment of its own under ENVIRONMENTS. Python and
-# PyTorch come from conda-forge, through micromamba: PyPI's PyTorch brings gigabytes of CUDA.
+# The tests on other versions, each in an environment of its own under ENVIRONMENTS.
 ENVIRONMENTS ?= .venv-versions
-LOWEST_TORCH ?= 2.11
 TESTS ?= --numprocesses 2 --dist loadscope
 
 .PHONY: test-lowest
 .PRECIOUS: $(ENVIRONMENTS)/%/.installed
 
-conda_environment = micromamba create --yes --quiet --prefix $(abspath $(@D)) \
-	--override-channels --channel conda-forge pip
 pip_install = $(@D)/bin/python -m pip install --quiet --no-compile --editable '.[$(EXTRAS)]'
 
-# test-python-3.12 and test-python-3.13 take the newest version of every package.
+# test-python-3.12 and test-python-3.13 take the newest version of every package. Python and
+# PyTorch come from conda-forge, through micromamba: PyPI's PyTorch brings gigabytes of CUDA.
 $(ENVIRONMENTS)/%/.installed:
-	$(conda_environment) python=$* 'pytorch=*=cpu*'
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels \
+		--channel conda-forge pip python=$* 'pytorch=*=cpu*'
 	$(pip_install)
 	touch $@
 
-# Each `name>=version` of pyproject.toml becomes `name==version`.
+# Each `name>=version` of pyproject.toml becomes `name==version`. This PyTorch is PyPI's.
 $(ENVIRONMENTS)/lowest/.installed:
-	$(conda_environment) python=3.11 'pytorch=$(LOWEST_TORCH)=cpu*'
-	grep -oE '"[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed -e 's/"//; s/>=/==/; /^torch==/d' \
-		> $(@D)/lowest.txt
+	$(PYTHON) -m venv $(@D)
+	grep -oE '"[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed -e 's/"//; s/>=/==/' > $(@D)/lowest.txt
 	$(pip_install) --constraint $(@D)/lowest.txt
 	touch $@
 
