@@ -108,7 +108,7 @@ def test_a_stored_config_reads_back_the_same_here_and_in_plain_yaml(value):
         ("a.yaml", "seed: 1\nname: x\nseed: 2", ["line 3", "'seed' is given twice"]),
         ("a.json", '{"seed": 1, "seed": 2}', ["'seed' is given twice"]),
         ("a.yaml", "seed: 1\ntrainer: [1,\n", ["line 3"]),
-        ("a.json", '{"seed": 1,\n}', ["line 2"]),
+        ("a.json", '{"seed": 1,\n"name" 2}', ["line 2"]),
         ("a.yaml", "data_loader: {args: {batch_size: 0}}", ["data_loader.args.batch_size", "0"]),
         ("a.yaml", "model: {module: nowhere, type: Net}", ["model.module", "nowhere"]),
         ("a.yaml", "model: fnc", ["fnc", "fcn"]),
