@@ -103,7 +103,7 @@ def _as_date(value: Any, key: str) -> np.datetime64:
     try:
         date = as_dates([f"{text}-01" if len(text) == 4 else text], "where")[0]
     except DataError:
-        date = np.datetime64("NaT")
+        date = np.datetime64("NaT", "us")
     if np.isnat(date):
         raise ConfigError(f"'{text}' is no clear date. Write it as in 2024-03-14.", key)
     unit = "us" if ":" in text else {4: "Y", 7: "M"}.get(len(text) * ("/" not in text), "D")
