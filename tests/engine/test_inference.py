@@ -162,6 +162,13 @@ def test_overlap_with_training_is_judged_by_content(trained, series, tmp_path):
         assert "1 of 40 records were used in training (39)" in text
 
 
+def test_a_held_out_twin_of_a_training_record_is_not_said_to_be_trained_on(series):
+    shutil.copy(series / "0.h5", series / "18.h5")
+    warnings = attempt(train(*series_config(series)), "split=all").ok().err
+    assert "same values as a training record: 1 of 40 records (18)" in warnings
+    assert "32 of 40 records were used in training" in warnings
+
+
 @pytest.mark.parametrize("factor", [1000, 0.001])
 def test_values_in_another_unit_are_named_by_field_and_channel(trained, series, factor):
     write_signal(series / "6.h5", signal(series, 6) * np.float32([factor, 1]))

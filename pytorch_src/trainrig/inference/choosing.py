@@ -122,7 +122,14 @@ def warn_of_overlap(
     part = 0 if run.digests[:, 0].any() or not scored else 1
     trained, content = run.digests[run.in_split("train"), part], here.digests[:, part]
     is_seen = find_ids(content.view(np.int64), trained[trained != 0].view(np.int64)) >= 0
-    if len(seen := here.ids[is_seen]):
+    is_held_out = (find_ids(here.ids, run.ids[run.in_split("train")]) < 0) & (not is_new)
+    if len(twins := here.ids[is_seen & is_held_out]):
+        log.warning(
+            f"Held out, but with the same values as a training record: {len(twins):,} of "
+            f"{counted(len(here.ids), 'record')} ({listed(twins, 5)}). If they are copies, the "
+            "model looks better on them than it is."
+        )
+    if len(seen := here.ids[is_seen & ~is_held_out]):
         log.warning(
             f"{len(seen):,} of {counted(len(here.ids), 'record')} were used in training "
             f"({listed(seen, 5)}), so the model looks better on them than it is."
