@@ -37,7 +37,7 @@ class Cells:
     @classmethod
     def of(cls, name: str, column: pa.ChunkedArray, locate: Callable[[int], str]) -> Self:
         """From text, bytes or a dictionary of either. A null becomes empty text."""
-        if pa.types.is_dictionary(column.type):
+        if pa.types.is_dictionary(column.type) and len(column):
             joined = column.unify_dictionaries().combine_chunks()
         else:
             joined = column.cast(pa.large_binary()).combine_chunks()
