@@ -89,11 +89,8 @@ def test_a_clean_install_trains_and_infers_from_an_empty_folder(tmp_path, origin
     call(trainrig, "infer", "run=run", "out=out")
     assert read_json("empty/out/metrics.json")["records"] == 72
     assert Path("empty/out/report.html").exists()
-    for preset, extra in {
-        "nps_hits": "nps",
-        "atomic": "atomic",
-        "shards": "shards",
-        "bids": "bids",
-    }.items():
+    call(trainrig, "train", "data_loader=nps_hits", "trainer.epochs=1", "run_dir=without_pyg")
+    assert Path("empty/without_pyg/report.html").exists()
+    for preset in ["atomic", "shards", "bids"]:
         refusal = call(trainrig, "train", f"data_loader={preset}", check=False)
-        assert (refusal.returncode, f"pip install '.[{extra}]'" in refusal.stderr) == (2, True)
+        assert (refusal.returncode, f"pip install '.[{preset}]'" in refusal.stderr) == (2, True)
