@@ -13,8 +13,12 @@ import pytest
 from serving.client import serving
 from support import ROOT, infer, run, shared_data, train
 from trainrig.data import build_loader
+from trainrig.inference.export.checking import PLACES
 
 pytestmark = pytest.mark.slow
+
+MOST_TIES = 2
+"""Records whose worst stretch may have another end, since rounding decides between equal ones."""
 
 
 def screw_curves(channels):
@@ -45,7 +49,10 @@ def assert_same(found, written, tolerance):
     """`found` has a row for each of `written`, which is predictions.csv."""
     found = pd.DataFrame(found)
     for name in found.columns.intersection(written.columns):
-        if written[name].dtype.kind == "f":
+        if name in PLACES:
+            is_same = np.isclose(found[name], written[name], 0, tolerance * written[name].max())
+            assert (~is_same).sum() <= MOST_TIES, name
+        elif written[name].dtype.kind == "f":
             margin = tolerance * written[name].abs().max()
             np.testing.assert_allclose(found[name], written[name], 0, margin, err_msg=name)
         else:
