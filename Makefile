@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+UNPACKED := .venv/.unpacked
 INSTALLED := .venv/.installed
 EXTRAS := atomic,bids,export,hdf5,nps,serve,shards,table,tensorboard,tune,dev
 
@@ -7,24 +8,29 @@ EXTRAS := atomic,bids,export,hdf5,nps,serve,shards,table,tensorboard,tune,dev
 
 setup: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(UNPACKED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt \
 		--editable '.[$(EXTRAS)]'
-	@# pip would compile on one core. A few vendored files are for other versions of Python.
+	touch $@
+
+# pip would compile on one core. A few vendored files are for other versions of Python.
+$(INSTALLED): $(UNPACKED)
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib pytorch_src || true
 	touch $@
 
 train: $(INSTALLED)
 	$(BIN)/python train.py data_loader=rddac_force
 
-lint: $(INSTALLED)
+lint: $(UNPACKED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+# mypy uses one core, so the packages are compiled beside it.
+test:
+	$(MAKE) --no-print-directory --jobs 2 lint setup
 	$(BIN)/pytest --numprocesses 2 --dist loadscope -m 'not slow'
 
 test-slow: $(INSTALLED)

@@ -1,6 +1,7 @@
 """What the tests share: running commands as real processes, and writing small data sets."""
 
 import csv
+import gc
 import json
 import multiprocessing
 import os
@@ -23,6 +24,9 @@ SHARED_DATA = ROOT.parent / "shared" / "data"
 PRELOADED = ["torch._dynamo", "mlcroissant", "trainrig.cli.sweep", "trainrig.training.job"]
 PRELOADED += ["trainrig.inference.job", "trainrig.report.reports", "torch_geometric.nn", "zarr"]
 PRELOADED += ["sklearn.cluster", "sklearn.ensemble", "monai", "ase.io", "pyarrow.parquet"]
+PRELOADED += ["trainrig.datasets.table", "trainrig.datasets.croissant.loader", "trainrig.cli.infer"]
+PRELOADED += ["trainrig.transforms", "trainrig.training.planning", "trainrig.models.auto"]
+PRELOADED += ["pyarrow.pandas_compat", "pydantic.type_adapter", "matplotlib.backends.backend_svg"]
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload([*PRELOADED, "support"])
 
@@ -84,6 +88,7 @@ class Command:
 
 
 def _main(arguments, cwd, env, streams, before):
+    gc.freeze()  # A walk over what the server imported would copy all of its memory.
     multiprocessing.set_start_method(None, force=True)
     os.setpgid(0, 0)
     os.chdir(cwd)
