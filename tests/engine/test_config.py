@@ -11,6 +11,7 @@ from trainrig import ConfigError, build_loader
 from trainrig.config.compose import compose_training
 from trainrig.config.overrides import parse_overrides
 from trainrig.config.reading import read_settings, to_yaml
+from trainrig.datasets.rddac.demo import write_demo
 
 
 def composed(*arguments, text=None, name="my.yaml"):
@@ -119,6 +120,7 @@ def test_a_stored_config_reads_back_the_same_here_and_in_plain_yaml(value):
 )
 def test_a_mistake_in_a_file_names_the_file_and_the_key_or_line(name, text, words):
     Path(name).write_text(text)
+    write_demo(Path("data"), records=18)  # Without data, the default loader would make 720.
     run("train", "-c", name).refused(name, *words)
     assert not Path("runs").exists()
 

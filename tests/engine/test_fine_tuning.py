@@ -79,6 +79,7 @@ def test_dropout_can_be_added_to_trained_weights_under_a_preset(first):
     assert read_json(second / "run.json")["scores"] == read_json(first / "run.json")["scores"]
 
 
+@pytest.mark.slow
 def test_a_new_head_goes_on_old_weights_and_the_report_has_both_scores(first):
     new = ["task.type=Classification", "data_loader.args.target=label", "report=true"]
     result = run("train", f"init_from={first}", *new, *FROZEN, "run_dir=run").ok()

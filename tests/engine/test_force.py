@@ -87,6 +87,7 @@ def test_the_baseline_is_the_mean_training_curve_of_each_setting(trained):
     assert found == pytest.approx(np.abs(means - tested["target"]).mean(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_new_parts_with_a_weak_load_cell_stand_out(trained, tmp_path):
     parts = [Part(n * 60 + 7, seed=1, faulty=n % 5 == 0) for n in range(150)]
     result = run(
@@ -137,6 +138,7 @@ def test_the_sample_under_the_real_manifest_uses_14_2_2_and_counts_the_rest():
     assert re.search(r"force +target +float32 +121 x 5 +load_cell_1 \(kN\)", shown)
 
 
+@pytest.mark.slow
 def test_the_demo_command_writes_data_that_trains_and_spares_a_used_folder():
     run("demo", "rddac", "mine", "--records", "36").ok()
     train("data_loader.args.data_dir=mine", "trainer.epochs=1", "report=false")

@@ -280,6 +280,7 @@ def test_a_run_that_names_the_users_module_needs_trust(series):
     infer("run", "trust=true")
 
 
+@pytest.mark.slow
 def test_inference_imports_neither_fabric_nor_the_manifest_reader(trained):
     program = (
         "import sys; from trainrig.cli import main\n"

@@ -100,6 +100,7 @@ def mine(tmp_path, monkeypatch):
     sys.modules.pop("mine", None)
 
 
+@pytest.mark.slow
 def test_the_example_project_runs_as_its_readme_says(tmp_path):
     shutil.copytree(ROOT / "examples" / "own_project", tmp_path, dirs_exist_ok=True)
     first, *others = re.findall(r"```sh\n(.*?)```", Path("README.md").read_text(), re.S)[

@@ -144,6 +144,7 @@ def test_inference_on_two_ranks_writes_each_record_once_and_in_order(alone):
         assert (two / name).read_bytes() == (one / name).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_sweep_of_two_rank_jobs_has_one_folder_for_each(arguments, pair):
     run("train", "-m", *arguments, "trainer.devices=2", "seed=0,1", "run_dir=sweep").ok()
     assert sorted(path.parent.name for path in Path().rglob("run.json")) == ["0", "1"]

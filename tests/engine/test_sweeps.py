@@ -29,6 +29,7 @@ def val_mae(folder):
     return read_json(Path(folder, "run.json"))["scores"]["val"]["metrics"]["mae"]
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_its_experiments_and_joins_their_folds(series):
     config = [*series_config(series), "data_loader.args.folds=2", "run_dir=sweep", "report=true"]
     out = (
@@ -77,6 +78,7 @@ def test_compare_shows_only_the_settings_that_differ(series):
     run("compare", slow, series).refused("not a run")
 
 
+@pytest.mark.slow
 def test_tuning_maximises_accuracy_survives_a_failed_trial_and_writes_the_best_settings(series):
     config = [*series_config(series, target="label"), "task=classification", "run_dir=sweep"]
     space = ["optimizer.args.lr=-1,1e-9,1e-2", "hydra.sweeper.n_trials=12"]

@@ -40,6 +40,7 @@ def test_a_run_holds_what_the_manual_says(series):
     assert read_json(trained / "splits.json")["test"] == [18, 19, 38, 39]
 
 
+@pytest.mark.slow
 def test_the_printed_next_command_works_as_typed(series):
     out = run("train", *series_config(series), "run_dir=a run").ok().out
     command = shlex.split(out.splitlines()[-1].removeprefix("Next: "))
@@ -83,6 +84,7 @@ def test_workers_cache_and_resident_data_change_no_byte(series, cache):
     assert weights(train(*config, "seed=1", to="seed")) != weights("cold")
 
 
+@pytest.mark.slow
 def test_augmentation_changes_training_but_not_with_the_number_of_workers(series):
     config = series_config(series, batch_size=5)
     noisy = weights(train(*config, NOISE, to="noisy"))

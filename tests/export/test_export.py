@@ -109,6 +109,7 @@ def test_a_task_without_a_graph_is_refused():
     run("export", trained).refused("cannot be exported")
 
 
+@pytest.mark.slow
 def test_an_empty_cell_and_an_unseen_category_have_their_codes(series):
     args = "data_loader.args={target:height,inputs:[subject,colour],fill_missing:true}"
     table = "data_loader=table", f"data_loader.args.data_dir={series}", args

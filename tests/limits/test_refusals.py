@@ -222,6 +222,7 @@ def test_an_array_without_values_that_declares_a_huge_length():
     refused("train", *write_shard(samples), naming=["sample 1", "no values"])
 
 
+@pytest.mark.slow
 def test_samples_that_each_have_a_field_of_their_own():
     arguments = write_shard({f"reading {n}": n} for n in range(15_000))
     refused("train", *arguments, naming=["a.tar", "field names", "limit"])

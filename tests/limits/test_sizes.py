@@ -35,6 +35,7 @@ def test_a_column_with_thousands_of_categories_is_made_one_hot_a_batch_at_a_time
     assert history(train(*table(rows, *settings), before=capped))[0]["step"] == 20
 
 
+@pytest.mark.slow
 def test_the_target_is_found_at_the_end_of_a_header_of_20_000_names():
     genes = {f"gene{n}": 1 for n in range(20_000)}
     arguments = table([genes | {"y": n} for n in range(3)])

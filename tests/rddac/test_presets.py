@@ -19,6 +19,7 @@ def data(tmp_path_factory):
     return f"data_loader.args.data_dir={write_rddac(tmp_path_factory.mktemp('parts'), IDS)}"
 
 
+@pytest.mark.slow
 def test_the_oil_experiment_sees_only_forces_and_its_report_warns_of_shared_runs(data):
     trained = train("experiment=rddac_oil", data, "trainer.epochs=2")
     recipe = read_json(trained / "model" / "model.json")["recipe"]
@@ -63,6 +64,7 @@ def test_the_thickness_preset_counts_parts_without_oil_and_scores_new_parts(data
     assert float(row["target"]) == pytest.approx(total.max() - total[:100].mean(), abs=0.1)
 
 
+@pytest.mark.slow
 def test_the_scan_preset_learns_with_pixels_without_a_return_masked(data):
     trained = train("data_loader=rddac_scan", data, "trainer.epochs=25")
     assert "Left out 1 part without pointcloud" in (trained / "report.html").read_text()
