@@ -17,7 +17,7 @@ from trainrig.inference.export.checking import PLACES
 
 pytestmark = pytest.mark.slow
 
-MOST_TIES = 2
+TIES_IN_GRAPH = 2
 """Records whose worst stretch may have another end, since rounding decides between equal ones."""
 
 
@@ -45,16 +45,14 @@ def as_feed(record, inputs):
     return feed
 
 
-def assert_same(found, written, tolerance):
+def assert_same(found, written, tolerance, ties=0):
     """`found` has a row for each of `written`, which is predictions.csv."""
     found = pd.DataFrame(found)
     for name in found.columns.intersection(written.columns):
-        if name in PLACES:
-            is_same = np.isclose(found[name], written[name], 0, tolerance * written[name].max())
-            assert (~is_same).sum() <= MOST_TIES, name
-        elif written[name].dtype.kind == "f":
+        if written[name].dtype.kind == "f":
             margin = tolerance * written[name].abs().max()
-            np.testing.assert_allclose(found[name], written[name], 0, margin, err_msg=name)
+            is_off = ~np.isclose(found[name], written[name], 0, margin, equal_nan=True)
+            assert is_off.sum() <= (ties if name in PLACES else 0), found[name][is_off]
         else:
             assert found[name].tolist() == written[name].tolist(), name
 
@@ -75,7 +73,7 @@ def agreed_outputs(trained, record_of):
     about = json.loads(session.get_modelmeta().custom_metadata_map["trainrig"])
     results = (session.run(None, as_feed(record, about["inputs"])) for record in records)
     from_graph = [dict(zip(about["outputs"], (v[0] for v in r), strict=True)) for r in results]
-    assert_same(from_graph, written, 1e-4)
+    assert_same(from_graph, written, 1e-4, TIES_IN_GRAPH)
     return written, pd.DataFrame(served), pd.DataFrame(from_graph)
 
 
@@ -114,7 +112,7 @@ def test_node_gives_the_verdicts_of_infer_and_flags_a_damaged_curve(screw):
     command = ["node", "example/score.mjs", trained / "model.onnx", "curves.json"]
     *lines, last = map(json.loads, subprocess.check_output(command, text=True).splitlines())
     assert lines[0].keys() >= {"anomaly_score", "is_anomaly"}
-    assert_same(lines, some, 1e-4)
+    assert_same(lines, some, 1e-4, TIES_IN_GRAPH)
     assert (last["anomaly_score"], last["is_anomaly"]) == (None, True)
 
 
