@@ -47,7 +47,7 @@ def write_download(folder: Path, records: int) -> list[Any]:
 def watched_run(arguments: list[str]) -> Counter[str]:
     """Run `trainrig train`, and return the records that it `read` and its seconds of `checks`."""
     from trainrig.cli import main
-    from trainrig.data.cache import checksums, filling
+    from trainrig.data.cache import keys, lookup
     from trainrig.data.reader import Reader
 
     found: Counter[Any] = Counter()
@@ -64,8 +64,8 @@ def watched_run(arguments: list[str]) -> Counter[str]:
         found["read"] += len(indices)
         return read(reader, indices)
 
-    filling.check_values = timed(filling.check_values)
-    checksums.check_seal = timed(checksums.check_seal)
+    lookup.check_values = timed(lookup.check_values)
+    keys.check_seal = timed(keys.check_seal)
     Reader.__call__ = counted  # type: ignore[method-assign, assignment]
     with Path(os.devnull).open("w") as sys.stdout:
         status = main(["train", *arguments])

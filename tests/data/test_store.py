@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainrig.data import Field
-from trainrig.data.cache.filling import Filling, open_store
 from trainrig.data.cache.keys import CacheKey
+from trainrig.data.cache.lookup import Filling, open_store
 from trainrig.data.options import LoaderOptions
 from trainrig.data.reader import Prepared
 

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from trainrig.compute import launch, stopping
+from trainrig.compute import ranks, signals
 
 
 def die_on_opening(name, number=signal.SIGKILL):
@@ -32,7 +32,7 @@ def count_a_gpu_that_cannot_start():
 def offer_only_spawn():
     """As a command's `before`: what Windows has of start methods and signals."""
     multiprocessing.get_all_start_methods = lambda: ["spawn"]
-    launch._has_computed = True
-    stopping.STOP_SIGNALS.remove(signal.SIGUSR1)
+    ranks._has_computed = True
+    signals.STOP_SIGNALS.remove(signal.SIGUSR1)
     del signal.SIGUSR1
     multiprocessing.context._concrete_contexts.pop("forkserver")

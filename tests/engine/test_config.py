@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support import read_json, run, series_config, train, weights, write_series
 from trainrig import ConfigError, build_loader
 from trainrig.config.compose import compose_training
+from trainrig.config.files import read_settings, to_yaml
 from trainrig.config.overrides import parse_overrides
-from trainrig.config.reading import read_settings, to_yaml
 from trainrig.datasets.rddac.demo import write_demo
 
 

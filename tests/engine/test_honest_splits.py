@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from support import infer, read_json, read_rows, run, series_config, shared_data, train, write_rows
 from trainrig import ConfigError, DataError
-from trainrig.data.drawing import draw_by_class
-from trainrig.data.stages import for_training
+from trainrig.data.loader import for_training
+from trainrig.data.splits import draw_by_class
 from trainrig.datasets.table import TableDataLoader
 
 

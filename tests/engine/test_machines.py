@@ -9,7 +9,7 @@ import torch
 
 from engine.mishaps import count_a_gpu_that_cannot_start, offer_only_spawn
 from support import read_json, run, series_args, series_config, train, weights
-from trainrig.compute.srun import first_host
+from trainrig.compute.ranks import first_host
 from trainrig.datasets.croissant import CroissantDataLoader
 from trainrig.errors import ConfigError
 from trainrig.io.allocation import usable_cores

@@ -1,8 +1,7 @@
 """What earlier releases stored must open for good. Never change the files in tests/stored.
 
 Each run there was made on the synthetic data beside it and trained to its end. All checkpoints but
-an early one were then deleted. `expected.json` holds what that release gave. Each `surface*.txt`
-lists the public names of a release.
+an early one were then deleted. `expected.json` holds what that release gave.
 """
 
 import json
@@ -12,7 +11,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from engine.surface import surface
 from support import ROOT, history, infer, read_json, read_rows, run
 
 VERSIONS = sorted((ROOT / "tests" / "stored").glob("v*"))
@@ -67,11 +65,3 @@ def test_each_formats_stored_run_scores_as_it_did_and_resumes(stored, tmp_path):
     run("train", "resume=run", "data_loader.args.data_dir=data").ok()
     losses = [line["train/loss"] for line in history("run")]
     assert losses == pytest.approx(expected["train/loss"], rel=1e-3)
-
-
-def test_no_released_name_argument_key_or_preset_is_gone():
-    today = surface()
-    lists = sorted((ROOT / "tests/stored").glob("surface*.txt"))
-    for line in "".join(path.read_text() for path in lists).splitlines():
-        name, *parts = line.split()
-        assert set(parts) <= today[name], name

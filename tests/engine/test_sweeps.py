@@ -13,9 +13,9 @@ import optuna
 import pytest
 
 from support import ROOT, hide_package, read_json, run, series_config, train, weights
-from trainrig.config.reading import read_settings
+from trainrig.config.files import read_settings
 from trainrig.formatting import measured
-from trainrig.runs.differing import differing_settings
+from trainrig.runs.comparison import differing_settings
 
 OPTUNA = "train", "-m", "hydra/sweeper=optuna"
 

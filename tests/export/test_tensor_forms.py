@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from trainrig.data import Field
-from trainrig.data.lengths import FitLength
+from trainrig.data.recipe import FitLength
 from trainrig.datasets.rddac import AlignOnDepth, CleanForce, CleanOil, CleanSheet, Tare
 from trainrig.datasets.series import EvenSteps
 from trainrig.errors import DamagedRecordError

@@ -8,8 +8,8 @@ import pytest
 from support import series_args, write_rows
 from trainrig import ConfigError
 from trainrig.config.compose import compose_training
+from trainrig.config.files import to_yaml
 from trainrig.config.overrides import parse_overrides
-from trainrig.config.reading import to_yaml
 from trainrig.training.planning import planned
 
 TABLE = ["data_loader.args.data_dir=table.csv", "data_loader.args.target=y"]

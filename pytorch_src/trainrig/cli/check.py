@@ -9,10 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainrig.cli.arguments import PresetParser, as_switch, refuse_bare_data_key, take
-from trainrig.config.compose import compose_training
+from trainrig.config.compose import asks_for_plan, compose_training
 from trainrig.config.factory import build
 from trainrig.config.overrides import parse_overrides
-from trainrig.config.planned import asks_for_plan
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Field, Loader
 from trainrig.data.loader import draft_pipeline

@@ -10,8 +10,8 @@ from pathlib import Path
 from trainrig.cli.arguments import Parser, as_switch, names_for, take
 from trainrig.config.overrides import parse_overrides
 from trainrig.io.files import absolute
+from trainrig.runs.comparison import Comparison
 from trainrig.runs.folder import RECORD, REPORT, Folder
-from trainrig.runs.ranking import Comparison
 from trainrig.terminal import log, print_table, short
 
 

@@ -14,16 +14,16 @@ from trainrig.cli.arguments import peek, take
 from trainrig.cli.compare import show
 from trainrig.cli.train import train_once
 from trainrig.compute.ranks import joined
-from trainrig.compute.stopping import refuse_after_stop
+from trainrig.compute.signals import refuse_after_stop
 from trainrig.config import presets
 from trainrig.config.compose import chooses_preset, compose_training
-from trainrig.config.hydra_bridge import multirun
 from trainrig.config.overrides import parse_overrides
+from trainrig.config.presets import multirun
 from trainrig.errors import ConfigError, Stopped, TrainrigError
 from trainrig.formatting import counted
 from trainrig.io.files import absolute, write_text
+from trainrig.runs.comparison import Metric
 from trainrig.runs.folder import RECORD, Folder, new_folder
-from trainrig.runs.ranking import Metric
 from trainrig.terminal import command_to_type, log, short, show_log
 
 FAILED = "{}.failed"
@@ -38,7 +38,7 @@ def sweep(file: Path | None, overrides: list[Override]) -> int:
     settings = compose_training(file, fixed).settings()
     is_tuning = peek(swept, "hydra/sweeper") == "optuna"
     if is_tuning:
-        from trainrig.cli import tuning
+        from trainrig.cli import optuna_sweeper
     with joined() as ranks:
         if is_tuning and ranks.count > 1:
             raise ConfigError("Tune from one process. trainer.devices=N gives a trial N ranks.")
@@ -50,7 +50,7 @@ def sweep(file: Path | None, overrides: list[Override]) -> int:
         typed = [*map(_for_hydra, swept), *_housekeeping(folder)]
         with multirun(presets.folders(), typed, job) as hydra:
             if is_tuning:
-                best = tuning.tune(hydra, swept, folder, by_loss)
+                best = optuna_sweeper.tune(hydra, swept, folder, by_loss)
             else:
                 hydra.run_sweeper()
     finally:
@@ -68,7 +68,7 @@ def sweep(file: Path | None, overrides: list[Override]) -> int:
         log.warning(f"{counted(len(failures), 'job')} failed.")
     if best:
         log.info(best)
-        arguments = ["-c", str(short(folder / tuning.BEST))]
+        arguments = ["-c", str(short(folder / optuna_sweeper.BEST))]
         log.info(f"Train with its settings: {command_to_type('train', *arguments)}")
     has_failed = best is None if is_tuning else bool(failures)
     return int(has_failed)

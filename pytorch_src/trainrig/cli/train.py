@@ -14,11 +14,10 @@ from pathlib import Path
 from hydra.core.override_parser.types import Override
 
 from trainrig.cli.arguments import PresetParser, as_switch, peek, refuse_bare_data_key, take
-from trainrig.config.compose import Composition, chooses_preset, compose_training
+from trainrig.config.compose import Composition, asks_for_plan, chooses_preset, compose_training
 from trainrig.config.factory import require_trust
+from trainrig.config.files import read_settings
 from trainrig.config.overrides import parse_overrides
-from trainrig.config.planned import asks_for_plan
-from trainrig.config.reading import read_settings
 from trainrig.config.schema import TrainConfig
 from trainrig.errors import ConfigError, RunError
 from trainrig.io.files import absolute

@@ -19,7 +19,7 @@ def main(arguments: Sequence[str]) -> int:
     )  # fmt: skip
     given = parser.parse_args(arguments)
     folder = Folder.open(given.folder)
-    from trainrig.verify.repeat import verify
+    from trainrig.verify import verify
 
     findings = verify(folder, trust=given.trust == "trust=true")
     verdict = "differs" if findings.differences else "is the same, to the byte"

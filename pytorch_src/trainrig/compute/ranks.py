@@ -1,17 +1,32 @@
-"""One process's place among those that share a job, and what they tell each other."""
+"""The processes that share a job: starting them, joining srun's tasks, and what they exchange.
 
+Our own ranks get the environment that torchrun would give them. torchrun itself is not used, since
+it would bury a rank's one message and its status under a report of its own.
+"""
+
+import multiprocessing
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import re
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from trainrig.compute.srun import meet_other_tasks, task_store
-from trainrig.terminal import show_log
+from trainrig.compute.signals import on_stop_signal
+from trainrig.data.workers import die_with_parent
+from trainrig.errors import RunError, TrainrigError
+from trainrig.io.allocation import srun_tasks_per_node
+from trainrig.terminal import is_log_shown, show_log
 
 T = TypeVar("T")
 
@@ -93,3 +108,168 @@ def joined(meeting_place: str = "env://") -> Iterator[Ranks]:
         )
     yield ranks
     ranks.wait_for_all()
+
+
+MEETING_PATIENCE = timedelta(minutes=15)
+SWITCH = "TRAINRIG_JOIN_TASKS"
+FIRST_PORT, PORTS = 20000, 10000
+"""These lie below the ports that Linux hands out by itself."""
+
+_store: "dist.Store | None" = None
+
+
+def task_store() -> "dist.Store | None":
+    """Return the store through which the tasks have met, if they have."""
+    return _store
+
+
+@cache
+def meet_other_tasks() -> bool:
+    """Meet srun's other tasks, and give this one the environment that torchrun would.
+
+    Returns False if it is the only task, or if the tasks were given different commands.
+    """
+    global _store
+    tasks, environment = srun_tasks_per_node(), os.environ
+    if sum(tasks) < 2 or environment.get(SWITCH) == "0":
+        return False
+    rank, count = int(environment["SLURM_PROCID"]), sum(tasks)
+    host, port = _meeting_place(is_one_node=len(tasks) == 1)
+    try:
+        store = dist.TCPStore(host, port, count, rank == 0, MEETING_PATIENCE)
+        store.set(f"command/{rank}", ascii(sys.argv[1:]))
+        commands = {store.get(f"command/{other}") for other in range(count)}
+        # The store ends with the first task, which must wait until all have read it.
+        store.set(f"read/{rank}", "")
+        if rank == 0:
+            store.wait([f"read/{other}" for other in range(count)])
+    except RuntimeError as error:
+        raise RunError(
+            f"The {count} tasks of srun could not meet at {host}:{port} "
+            f"({str(error).splitlines()[0]}). MASTER_ADDR and MASTER_PORT name another place, "
+            f"and {SWITCH}=0 keeps the tasks apart."
+        ) from error
+    if len(commands) > 1:
+        return False
+    if len(tasks) == 1 and sys.platform == "linux":
+        environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    environment.update(
+        RANK=str(rank),
+        WORLD_SIZE=str(count),
+        LOCAL_RANK=environment["SLURM_LOCALID"],
+        LOCAL_WORLD_SIZE=str(tasks[int(environment["SLURM_NODEID"])]),
+    )
+    _store = store
+    return True
+
+
+def first_host(nodes: str) -> str:
+    """Return the first of a SLURM node list: `gpu07` for `gpu[07-09,12],cpu3`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+
+
+def _meeting_place(*, is_one_node: bool) -> tuple[str, int]:
+    """Steps that share a node must not share a port, so it follows from their numbers."""
+    environment = os.environ
+    host = "127.0.0.1" if is_one_node else first_host(environment["SLURM_STEP_NODELIST"])
+    step = 101 * int(environment["SLURM_JOB_ID"]) + int(environment["SLURM_STEP_ID"])
+    port = environment.get("MASTER_PORT") or FIRST_PORT + step % PORTS
+    return environment.get("MASTER_ADDR") or host, int(port)
+
+
+SECONDS_TO_NOTE_THE_END = 3
+
+_has_computed = False
+
+
+def on_ranks(count: int, work: Callable[[Ranks], T]) -> T:
+    """Run `work` on each rank, and return the first one's result.
+
+    Under torchrun or srun, this process is a rank already.
+    """
+    global _has_computed
+    if count == 1 or is_launched():
+        _has_computed = True
+        with joined() as ranks:
+            return work(ranks)
+
+    # Forked ranks share one import of torch. Its threads and CUDA do not survive a fork, so once
+    # those may be in use, as in a sweep, the ranks are forked from a fresh server.
+    can_fork = sys.platform == "linux" and not _has_computed
+    fresh = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+    context: Any = multiprocessing.get_context("fork" if can_fork else fresh)
+    if context.get_start_method() == "forkserver":
+        context.set_forkserver_preload([getattr(work, "func", work).__module__])
+    processes: list[Any] = []
+    answers = []
+
+    def pass_on(signal: int) -> None:
+        # On Windows, Ctrl-C reaches every process, and os.kill would end them outright.
+        for process in processes if os.name == "posix" else ():
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, signal)
+
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for rank in range(count):
+                answer, end = context.Pipe(duplex=False)
+                settings = (_environment(rank, count), Path(folder, "ranks"), is_log_shown())
+                process = context.Process(target=_be_rank, args=(work, end, *settings))
+                process.start()
+                end.close()
+                processes.append(process)
+                answers.append(answer)
+            with on_stop_signal(pass_on, impatient=True):
+                return _first_result(answers)
+        finally:
+            # The first rank goes last: the loss of the others makes it note how the run ended.
+            for process in reversed(processes):
+                if process is processes[0] and not answers[0].closed:
+                    answers[0].poll(SECONDS_TO_NOTE_THE_END)
+                process.kill()
+                process.join()
+
+
+def _environment(rank: int, count: int) -> dict[str, str]:
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    place = dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+    size = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count))
+    return loopback | dict(os.environ) | place | size
+
+
+def _be_rank(
+    work: Callable[[Ranks], Any],
+    end: Connection,
+    environment: dict[str, str],
+    meeting_file: Path,
+    shown: bool,
+) -> None:
+    die_with_parent()
+    os.environ.update(environment)
+    multiprocessing.set_start_method(None, force=True)  # Data workers start as they would alone.
+    show_log(shown)
+    try:
+        with joined(meeting_file.as_uri()) as ranks:
+            answer = work(ranks)
+    except (TrainrigError, KeyboardInterrupt) as error:
+        answer = error
+    except Exception:
+        answer = RuntimeError(f"Rank {environment['RANK']} failed:\n{traceback.format_exc()}")
+    end.send(answer)
+    # To leave now would make the others fail with a broken connection, and hide the cause.
+    multiprocessing.parent_process().join()  # type: ignore[union-attr]
+
+
+def _first_result(answers: list[Any]) -> Any:
+    """Wait for all ranks, or until one fails."""
+    results: dict[int, Any] = {}
+    while waiting := [answer for rank, answer in enumerate(answers) if rank not in results]:
+        rank = min(map(answers.index, wait(waiting)))
+        try:
+            results[rank] = answers[rank].recv()
+        except EOFError:
+            raise RuntimeError(f"Rank {rank} was killed.") from None
+        answers[rank].close()
+        if isinstance(results[rank], BaseException):
+            raise results[rank]
+    return results[0]

@@ -1,27 +1,97 @@
 """One config from the presets, the `-c` file and the command line, in that order."""
 
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cache, cached_property, reduce
 from importlib import import_module
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.types import Override
+from hydra.core.utils import setup_globals
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from trainrig.config import presets
 from trainrig.config.factory import find_class, parameters, untrusted_modules
+from trainrig.config.files import read_settings
 from trainrig.config.formats import FORMATS
-from trainrig.config.interpolation import resolved
 from trainrig.config.layers import flatten, lay_over
 from trainrig.config.overrides import as_layers
-from trainrig.config.reading import read_settings
 from trainrig.config.schema import CONFIG_VERSION, Spec
 from trainrig.errors import ConfigError
 from trainrig.formatting import suggestion
 from trainrig.io.files import check_version
+
+MOST_REFERENCES = 10_000
+MOST_CHARACTERS = 20_000_000
+_REFERENCE = re.compile(r"\$\{\s*(\.*)([^\s${}:]+)\s*\}")
+
+Place = tuple[str, ...]
+
+
+def resolved(settings: dict[str, Any]) -> dict[str, Any]:
+    if "${" not in repr(settings):
+        return settings
+    setup_globals()  # Hydra's `${now:...}`.
+    try:
+        _require_small(settings)
+        found: Any = OmegaConf.to_container(OmegaConf.create(settings), resolve=True)
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{str(error).splitlines()[0]}.", error.full_key or None) from None
+    except RecursionError:
+        raise ConfigError("Settings refer to each other in a circle, through ${...}.") from None
+    return found
+
+
+def _require_small(settings: dict[str, Any]) -> None:
+    """Ten keys that each name the one before nine times would take OmegaConf days."""
+    values, begun = _by_place(settings, ()), set()
+
+    @cache
+    def size(place: Place) -> tuple[int, int]:
+        """The references followed, and the characters written, to resolve a place."""
+        key, value = ".".join(place), values.get(place, "")
+        if place in begun:
+            raise ConfigError("it refers to itself in a circle, through ${...}.", key)
+        begun.add(place)
+        if isinstance(value, dict):
+            references, characters, parts = 0, 0, [(*place, name) for name in value]
+        else:
+            parts = [_target(place, *found) for found in _REFERENCE.findall(str(value))]
+            references, characters = len(parts), len(str(value)) + 1
+        for part in parts:
+            references, characters = references + size(part)[0], characters + size(part)[1]
+        if references > MOST_REFERENCES or characters > MOST_CHARACTERS:
+            raise ConfigError(
+                f"its ${{...}} expand to {references:,} references and {characters:,} characters. "
+                f"The limits are {MOST_REFERENCES:,} and {MOST_CHARACTERS:,}.",
+                key or None,
+            )
+        return references, characters
+
+    size(())
+
+
+def _by_place(value: Any, place: Place) -> dict[Place, Any]:
+    """Every value, with each list or mapping as a dict whose keys are text."""
+    if not isinstance(value, dict | list):
+        return {place: value}
+    pairs = value.items() if isinstance(value, dict) else enumerate(value)
+    inner = {str(name): part for name, part in pairs}
+    found = {place: inner}
+    for name, part in inner.items():
+        found |= _by_place(part, (*place, name))
+    return found
+
+
+def _target(place: Place, dots: str, path: str) -> Place:
+    """Resolve `path` from `place`: each leading dot goes a level up, and none means the top."""
+    return (*(place[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", path))
+
 
 Choices = dict[str, str | None]
 
@@ -186,3 +256,71 @@ def _overlaps(written: str, blamed: str | None) -> bool:
 
 def _type_of(block: object) -> object:
     return block.get("type") if isinstance(block, dict) else None
+
+
+AUTO = {"module": "trainrig.models", "type": "Auto"}
+WHOLE_GROUPS = ("optimizer", "lr_scheduler", "callbacks")
+"""A preset of one of these groups stands in for all that the plan has there."""
+
+
+def asks_for_plan(settings: Mapping[str, Any]) -> bool:
+    model = settings.get("model")
+    return isinstance(model, Mapping) and all(model.get(key) == AUTO[key] for key in AUTO)
+
+
+class UserSettings:
+    """The part of a composition that the user wrote or chose.
+
+    That is the command line, the `-c` file, an experiment, any preset of the user's own, and the
+    presets that those choose. A loader's preset of ours, and what it chooses, are defaults.
+    """
+
+    def __init__(self, composition: Composition) -> None:
+        self._composition = composition
+        self._presets = composition.layers[: composition.preset_count]
+        self._groups = set(composition.chosen_groups) - {"data_loader"}
+        for path, _ in self._presets:
+            if path and _is_written_by_user(path):
+                self._groups |= _groups_chosen_in(path) - {"data_loader"}
+
+    def __contains__(self, key: object) -> bool:
+        """Whether the user set the dotted `key`, or anything below it."""
+        written = (name for _, layer in self._layers for name in flatten(layer))
+        return key in self._groups or any(f"{name}.".startswith(f"{key}.") for name in written)
+
+    def over(self, plan: Mapping[str, Any]) -> Composition:
+        """Return the composition with the nested settings `plan` in their place."""
+        kept = {k: v for k, v in plan.items() if not (k in WHOLE_GROUPS and k in self._groups)}
+        layers = [*self._presets, (None, kept), *self._layers]
+        return Composition(layers, self._composition.interpolate)
+
+    @cached_property
+    def _layers(self) -> list[tuple[Path | None, dict[str, Any]]]:
+        chosen = [
+            (path, layer)
+            for path, layer in self._presets
+            if path and (path.parent.name in self._groups or _is_written_by_user(path))
+        ]
+        written = self._composition.layers[len(self._presets) :]
+        return [(path, _without_auto(layer)) for path, layer in [*chosen, *written]]
+
+
+def _is_written_by_user(preset: Path) -> bool:
+    """`train.yaml` lists defaults, whoever wrote it."""
+    folders = presets.folders()
+    is_ours = preset.is_relative_to(folders[-1])
+    return preset.parent not in folders and (not is_ours or preset.parent.name == "experiment")
+
+
+def _groups_chosen_in(preset: Path) -> set[str]:
+    entries = read_settings(preset).get("defaults") or []
+    names = [str(name) for entry in entries if isinstance(entry, dict) for name in entry]
+    return {name.removeprefix("override ").strip(" /").split("@")[0] for name in names}
+
+
+def _without_auto(layer: dict[str, Any]) -> dict[str, Any]:
+    """The `args` of `model=auto` go to the model that is chosen."""
+    model = layer.get("model")
+    if not isinstance(model, dict):
+        return layer
+    return layer | {"model": {key: value for key, value in model.items() if key not in AUTO}}

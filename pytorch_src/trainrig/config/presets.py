@@ -1,14 +1,92 @@
-"""The preset folders, and Hydra's choice among their files."""
+"""The preset folders, and Hydra's choice among their files.
 
-from collections.abc import Mapping, Sequence
+This is the only module that imports `hydra._internal`. The public API can neither list the files
+that a choice of presets applies nor start a sweep, except from `sys.argv`. So pyproject.toml bounds
+Hydra's version, and a slow test runs presets and sweeps with the oldest one allowed.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainrig.config.hydra_bridge import chosen_files
-from trainrig.config.reading import read_settings
+from hydra import version
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, RunMode
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainrig.config.files import read_settings
 from trainrig.errors import ConfigError
 from trainrig.formatting import suggestion
 from trainrig.io.files import read_text
+
+PRIMARY = "train"
+
+
+def chosen_files(folders: Sequence[Path], overrides: list[str]) -> list[tuple[str, str]]:
+    """Return the name and the package of each config that `overrides` apply, lowest first."""
+    with _explained():
+        chosen = _loader(folders).compute_defaults_list(PRIMARY, overrides, RunMode.RUN)
+    return [(str(entry.config_path), entry.package or "") for entry in chosen.defaults]
+
+
+class Multirun:
+    """A sweep as Hydra has composed it. `job` is called once for each set of overrides."""
+
+    def __init__(self, hydra: Hydra, overrides: list[str], job: Callable[[Any], float]) -> None:
+        self._hydra, self._overrides, self._job = hydra, overrides, job
+        self._config = hydra.compose_config(PRIMARY, overrides, RunMode.MULTIRUN)
+
+    @property
+    def sweeper_settings(self) -> Any:
+        return OmegaConf.to_container(self._config.hydra.sweeper, resolve=True)
+
+    def run_sweeper(self) -> None:
+        """Let Hydra's own sweeper, or a plug-in's, choose and launch the jobs."""
+        self._hydra.multirun(PRIMARY, self._job, self._overrides, False)
+
+    def launcher(self) -> Launcher:
+        context = HydraContext(self._hydra.config_loader, Callbacks(self._config))
+        return Plugins.instance().instantiate_launcher(
+            hydra_context=context, task_function=self._job, config=self._config
+        )
+
+
+@contextmanager
+def multirun(
+    folders: Sequence[Path], overrides: list[str], job: Callable[[Any], float]
+) -> Iterator[Multirun]:
+    version.setbase("1.3")
+    hydra = Hydra(PRIMARY, _loader(folders))
+    GlobalHydra.instance().initialize(hydra)
+    try:
+        with _explained():
+            yield Multirun(hydra, overrides, job)
+    finally:
+        GlobalHydra.instance().clear()
+
+
+def _loader(folders: Sequence[Path]) -> ConfigLoaderImpl:
+    search_path = create_config_search_path(None)
+    for folder in reversed(folders):
+        search_path.prepend("main", f"file://{folder}")
+    return ConfigLoaderImpl(search_path)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise ConfigError(str(error).split("\n\n")[0].replace("\n", " ")) from error
 
 
 def folders() -> list[Path]:

@@ -1,14 +1,15 @@
-"""Records joined into a batch."""
+"""Records joined into a batch: fields of one shape, ragged rows, and graphs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from trainrig.data.field import Field, Fields, Record
-from trainrig.errors import DataError
+from trainrig.errors import DamagedRecordError, DataError
 
 _EVEN_OUT = (
     "Rows can be evened out with data_loader.args.variable_length=resample or pad; "
@@ -134,3 +135,71 @@ def valid_of(field: Field, batch: Batch) -> Any:
         return None
     mask = batch[name]
     return mask.reshape(*mask.shape, *[1] * (batch[field.name].ndim - mask.ndim))
+
+
+LONG_RUN = 48
+"""From this many rows per record, copying slices is faster than indexing rows."""
+
+
+def pointers(counts: np.ndarray) -> np.ndarray:
+    """Turn (n,) counts into the (n + 1,) offsets at which each run starts and ends."""
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    counts.cumsum(out=offsets[1:])
+    return offsets
+
+
+class Rows:
+    """Runs of rows, one run per record. Fields whose rows count the same thing can share them."""
+
+    def __init__(self, starts: np.ndarray, counts: np.ndarray) -> None:
+        self.starts, self.counts = starts, counts
+        self.offsets = pointers(counts)
+        self.total = int(self.offsets[-1])
+
+    @cached_property
+    def index(self) -> np.ndarray:
+        return np.arange(self.total) + (self.starts - self.offsets[:-1]).repeat(self.counts)
+
+    @cached_property
+    def _slices(self) -> list[slice]:
+        return list(map(slice, self.starts.tolist(), (self.starts + self.counts).tolist()))
+
+    def of(self, values: Any) -> Any:
+        """A copy of these rows of an array or a tensor."""
+        if isinstance(values, np.ndarray):
+            if self.total > LONG_RUN * len(self.counts):
+                return np.concatenate([values[run] for run in self._slices])
+            return values.take(self.index, axis=0)
+        import torch
+
+        if values.is_cpu and not values.requires_grad and values.dtype != torch.bfloat16:
+            return torch.from_numpy(self.of(values.numpy()))
+        return values.index_select(0, torch.from_numpy(self.index).to(values.device))
+
+
+def node_offsets(fields: Sequence[Ragged], ids: Sequence[int | str]) -> np.ndarray:
+    """Return the (graphs + 1,) offsets that the per-node `fields` must share."""
+    offsets = fields[0].offsets
+    for field in fields[1:]:
+        if field.offsets.tobytes() != offsets.tobytes():
+            id = ids[np.flatnonzero(field.offsets != offsets)[0] - 1]
+            raise DamagedRecordError(f"The arrays of record {id} differ in their number of nodes.")
+    return offsets
+
+
+def graph_of_each_node(offsets: np.ndarray) -> np.ndarray:
+    return np.arange(len(offsets) - 1).repeat(offsets[1:] - offsets[:-1])
+
+
+def edge_shifts(first_nodes: np.ndarray, edge_counts: np.ndarray) -> np.ndarray:
+    """Return the (edges, 2) to add to pairs of nodes, so that each graph's start at its first."""
+    # Not a column: broadcasting over rows of two is several times slower.
+    return first_nodes.repeat(2 * edge_counts).reshape(-1, 2)
+
+
+def joined_edges(edges: Ragged, offsets: np.ndarray, *, transposed: bool = False) -> np.ndarray:
+    """Return pairs that count nodes through the whole batch: (edges, 2), or else (2, edges)."""
+    counts = edges.offsets[1:] - edges.offsets[:-1]
+    if transposed:
+        return np.add(edges.values.T, offsets[:-1].repeat(counts), order="C")
+    return edges.values + edge_shifts(offsets[:-1], counts)

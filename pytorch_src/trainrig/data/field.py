@@ -139,3 +139,6 @@ def describe_missing(name: str) -> str:
     return (
         f"'{name}' is empty, NaN or infinite. In training, the FillMissing transform can fill it."
     )
+
+
+ELEMENTS = 118

@@ -13,13 +13,12 @@ from trainrig.config.factory import build
 from trainrig.config.schema import Spec
 from trainrig.data.batch import Batch, stack
 from trainrig.data.field import Fields, has_volumes
-from trainrig.data.hooks import LoaderHooks
 from trainrig.data.options import ARGS, LoaderOptions
 from trainrig.data.plan import EpochPlan, in_batches
 from trainrig.data.recipe import Pipeline, Recipe
 from trainrig.data.records import Records, available_fields, prepare
 from trainrig.data.selection import Selection, select
-from trainrig.data.source import Source
+from trainrig.data.source import LoaderHooks, Source
 from trainrig.data.splits import Split, split_records
 from trainrig.data.transform import Augmentation
 from trainrig.data.workers import Workers
@@ -29,7 +28,7 @@ from trainrig.errors import ConfigError
 class Loader(LoaderHooks):
     """Iterates over the training batches of a source. `options` are those of `LoaderOptions`.
 
-    A format's loader builds its `Source` and hands it on; `data.hooks` has what it may override.
+    A format's loader builds its `Source` and hands it on; `LoaderHooks` has what it may override.
     No record is read until the first batch, length or split is asked for.
     """
 
@@ -230,3 +229,32 @@ def draft_pipeline(loader: Loader, names: Sequence[str]) -> Pipeline:
     loader.selection  # noqa: B018 (with no record on disk there are no fields to describe)
     recipe = loader.draft_recipe
     return Pipeline(recipe, available_fields(loader.source, recipe.needs(names)), names)
+
+
+def for_training(
+    opened: Loader,
+    recipe: Recipe | None = None,
+    columns: Sequence[str] = (),
+    held_out: np.ndarray | None = None,
+) -> Loader:
+    """Split and prepare the source of `opened`, and return a loader over the training records.
+
+    `recipe` is that of a trained model, if there is one. Batches also carry the table's `columns`.
+    The records that the mask `held_out` marks are only tested on.
+    """
+    source, options, selection = opened.source, opened.options, opened.selection
+    if held_out is None:
+        split = Split(selection, opened.assigned)
+    else:
+        split = Split(selection, split_records(source, selection.usable, options, held_out))
+    recipe = recipe or opened.draft_recipe
+    return opened._over(split, prepare(source, split, recipe, opened.names, options, columns))
+
+
+def for_inference(
+    opened: Loader, split: Split, recipe: Recipe, targets: Sequence[str], columns: Sequence[str]
+) -> Loader:
+    """Return a loader over the split `all`, in order and prepared by `recipe` as it is."""
+    names = [*recipe.inputs, *targets]
+    records = prepare(opened.source, split, recipe, names, opened.options, columns, targets)
+    return opened._over(split, records)._in_order("all")

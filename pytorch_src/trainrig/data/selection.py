@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from trainrig.data.cache.filling import refuse_damage
+from trainrig.data.cache.lookup import refuse_damage
 from trainrig.data.options import LoaderOptions
 from trainrig.data.source import SPLITS, Source
 from trainrig.data.where import Where, matching_rows

@@ -9,10 +9,10 @@ from trainrig.config.factory import build, parameters
 from trainrig.config.layers import lay_over
 from trainrig.config.schema import InferConfig
 from trainrig.data import Loader, Source
+from trainrig.data.loader import for_inference
 from trainrig.data.location import DATA_DIR_KEY
 from trainrig.data.selection import Selection, select
 from trainrig.data.splits import Split, split_records
-from trainrig.data.stages import for_inference
 from trainrig.data.where import matching_rows
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted, listed

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from trainrig.data import Batch, Loader
+from trainrig.data.loader import for_inference
 from trainrig.data.splits import Split
-from trainrig.data.stages import for_inference
 from trainrig.errors import RunError
 from trainrig.formatting import counted, listed
 from trainrig.io.files import absolute

@@ -12,13 +12,12 @@ import torch
 
 from trainrig.compute import hardware
 from trainrig.compute.device_batches import DeviceBatches
-from trainrig.compute.launch import on_ranks
-from trainrig.compute.ranks import Ranks
-from trainrig.compute.stopping import StopRequest, stoppable
+from trainrig.compute.ranks import Ranks, on_ranks
+from trainrig.compute.signals import StopRequest, stoppable
 from trainrig.config import factory
 from trainrig.config.schema import InferConfig
 from trainrig.data import Batch, Loader
-from trainrig.data.digests import DIGEST_VERSION
+from trainrig.data.records import DIGEST_VERSION
 from trainrig.errors import ConfigError, RunError
 from trainrig.inference import choosing, ensemble
 from trainrig.inference.writing import TABLE, write_predictions
@@ -27,8 +26,7 @@ from trainrig.io.files import absolute, write_json
 from trainrig.predictor import Predictor, evaluation, saving
 from trainrig.predictor.ranges import RangeWatch
 from trainrig.report.scores import verdict
-from trainrig.runs import provenance
-from trainrig.runs.folder import REPORT, START_AGAIN, Folder, now
+from trainrig.runs.folder import REPORT, START_AGAIN, Folder, now, software
 from trainrig.runs.inventory import SPLITS_FILE, RecordInventory, account, warn_of_gaps
 from trainrig.tasks import Outputs, Task
 from trainrig.terminal import collected_warnings, log, progress_bar, short
@@ -107,7 +105,7 @@ def _infer(config: InferConfig, digest_version: int, command: list[str], ranks: 
                 config=_as_stored(config, split, threads, ranks),
                 model=identity | predictor.about,
                 hardware=hardware.describe(device, ranks),
-                **provenance.software(),
+                **software(),
                 data=data | {"fingerprint": inventory.fingerprint},
             )
             stack.enter_context(folder.running(warnings))

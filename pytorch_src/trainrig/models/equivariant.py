@@ -19,7 +19,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import one_hot, pad, silu
 
-from trainrig.data.elements import ELEMENTS
+from trainrig.data.field import ELEMENTS
 
 READ_SCALE, SUM_SCALE = 0.25, 0.4
 """Of a state along an edge, and of the sum of the messages. Kept small, they start the model off

@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing
 
-from trainrig.data.elements import ELEMENTS
+from trainrig.data.field import ELEMENTS
 
 
 class Potential(nn.Module):

@@ -16,9 +16,9 @@ from trainrig.config.schema import Spec
 from trainrig.data import Batch, Field, Loader, Record
 from trainrig.data.batch import stack
 from trainrig.data.field import TEXT, has_volumes
+from trainrig.data.loader import for_training
 from trainrig.data.plan import in_batches
 from trainrig.data.recipe import Pipeline, Recipe
-from trainrig.data.stages import for_training
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import listed
 from trainrig.models.fitted import FittedModel

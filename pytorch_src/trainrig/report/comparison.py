@@ -7,8 +7,8 @@ from pathlib import Path
 from trainrig.formatting import counted
 from trainrig.report import learning
 from trainrig.report.page import Page
+from trainrig.runs.comparison import Comparison
 from trainrig.runs.inventory import SYNTHETIC
-from trainrig.runs.ranking import Comparison
 from trainrig.tasks import Chart
 
 COLOURS = 10

@@ -12,7 +12,7 @@ import matplotlib
 
 from trainrig.io.files import write_text
 from trainrig.report.sketches import outlined
-from trainrig.runs.ranking import Table
+from trainrig.runs.comparison import Table
 from trainrig.tasks.hooks import Chart, Listing
 
 DOTS_PER_INCH = 150

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainrig.config.reading import to_yaml
+from trainrig.config.files import to_yaml
 from trainrig.data import Source
 from trainrig.predictor.evaluation import Evaluation
 from trainrig.report import learning

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainrig.data import Source
 from trainrig.formatting import counted, measured
-from trainrig.runs.ranking import Table
+from trainrig.runs.comparison import Table
 from trainrig.tasks import Task
 
 Scores = Mapping[str, Any]

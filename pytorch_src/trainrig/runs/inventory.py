@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from trainrig.data import Loader, Source
-from trainrig.data.digests import DIGEST_VERSION, from_hex
+from trainrig.data.records import DIGEST_VERSION, from_hex
 from trainrig.data.selection import count_by_split
 from trainrig.data.splits import all_indices
 from trainrig.errors import RunError

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainrig.data import Batch, Field
 from trainrig.data.batch import to_numpy, valid_of
-from trainrig.data.elements import ELEMENTS
+from trainrig.data.field import ELEMENTS
 from trainrig.errors import DataError
 from trainrig.formatting import listed
 from trainrig.scalers.base import Scaler

@@ -11,9 +11,8 @@ from typing import Any
 from lightning_fabric.loggers import Logger
 
 from trainrig.compute import hardware
-from trainrig.compute.launch import on_ranks
-from trainrig.compute.ranks import Ranks
-from trainrig.compute.stopping import stoppable
+from trainrig.compute.ranks import Ranks, on_ranks
+from trainrig.compute.signals import stoppable
 from trainrig.config.factory import code_of, require_trust
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Loader
@@ -21,8 +20,7 @@ from trainrig.errors import DataError, Stopped, TrainrigError
 from trainrig.io.files import absolute
 from trainrig.predictor import Predictor, saving
 from trainrig.predictor.user_code import save_code, use_saved_code
-from trainrig.runs import provenance
-from trainrig.runs.folder import START_AGAIN, Folder, now
+from trainrig.runs.folder import START_AGAIN, Folder, now, software
 from trainrig.runs.inventory import RecordInventory, account, in_words, warn_of_gaps
 from trainrig.terminal import collected_warnings, log, short
 from trainrig.training import fine_tuning, preparing, resuming
@@ -140,7 +138,7 @@ def _note_start(
         started=now(),
         seed=config.seed,
         **entry,
-        **provenance.software(),
+        **software(),
         data=account(loop.training.loader) | {"fingerprint": inventory.fingerprint},
         score={
             "name": task.score,

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from trainrig.compute.ranks import joined
-from trainrig.config.compose import Composition
+from trainrig.config.compose import Composition, UserSettings
 from trainrig.config.factory import build, find_class, require_trust
 from trainrig.config.layers import flatten, lay_over
-from trainrig.config.planned import UserSettings
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Loader
 from trainrig.formatting import listed

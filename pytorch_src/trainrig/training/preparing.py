@@ -12,9 +12,9 @@ from trainrig.callbacks import Callback
 from trainrig.config import factory
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Loader
+from trainrig.data.loader import for_training
 from trainrig.data.recipe import Recipe
 from trainrig.data.splits import all_indices
-from trainrig.data.stages import for_training
 from trainrig.errors import DataError
 from trainrig.formatting import listed
 from trainrig.predictor import Predictor

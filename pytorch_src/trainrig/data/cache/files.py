@@ -8,10 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from trainrig.data.cache import checksums
-from trainrig.data.cache.checksums import SEAL_BYTES, DamagedEntryError
-from trainrig.data.cache.folder import locked, partial_of, remove, reserve
-from trainrig.data.cache.leases import folder_lock, hold
+from trainrig.data.cache import keys
+from trainrig.data.cache.folder import folder_lock, hold, locked, partial_of, remove, reserve
+from trainrig.data.cache.keys import SEAL_BYTES, DamagedEntryError
 from trainrig.io.files import cache_root
 
 FILE_VERSION = 2
@@ -32,12 +31,12 @@ def cached_file(
     def fill(partial: Path) -> None:
         with partial.open("wb") as file:
             write(file)
-        checksums.seal(partial)
+        keys.seal(partial)
 
     if not cache_gb:
         return None
     with suppress(OSError), locked(entry):
-        if not _is_intact(entry, checksums.check_seal):
+        if not _is_intact(entry, keys.check_seal):
             # Workers that start anew each epoch must not evict what the last ones inflated.
             let_go = reserve(entry, size + SEAL_BYTES, cache_gb * 1e9, spare_since=_STARTED)
             if let_go is None:
@@ -70,7 +69,7 @@ def _is_intact(entry: Path, check: Callable[[Path], None]) -> bool:
     try:
         check(entry)
     except (DamagedEntryError, OSError) as error:
-        checksums.warn_of_damage(entry, error)
+        keys.warn_of_damage(entry, error)
         remove(entry)
         return False
     return True
@@ -98,13 +97,13 @@ def _list_checksums(folder: Path) -> None:
         if path.is_file()
     }
     (folder / CHECKSUMS).write_text(json.dumps(found), encoding="utf-8")
-    checksums.seal(folder / CHECKSUMS)
+    keys.seal(folder / CHECKSUMS)
 
 
 def _check_folder(folder: Path) -> None:
     if not (folder / CHECKSUMS).exists():  # Release 0.1 wrote none.
         _list_checksums(folder)
-    checksums.check_seal(folder / CHECKSUMS)
+    keys.check_seal(folder / CHECKSUMS)
     for name, expected in json.loads((folder / CHECKSUMS).read_bytes()[:-SEAL_BYTES]).items():
         if _size_and_checksum(folder / name) != expected:
             raise DamagedEntryError(f"{name} does not match its checksum")
@@ -112,4 +111,4 @@ def _check_folder(folder: Path) -> None:
 
 def _size_and_checksum(path: Path) -> list[int]:
     size = path.stat().st_size
-    return [size, checksums.file_checksum(path, size)]
+    return [size, keys.file_checksum(path, size)]

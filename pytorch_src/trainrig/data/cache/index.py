@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from trainrig.data.cache import checksums
+from trainrig.data.cache import keys
 from trainrig.data.cache.keys import CacheKey
 from trainrig.data.field import TEXT, Field, Fields
 from trainrig.data.reader import DIGEST_BYTES
@@ -45,8 +45,8 @@ class Index:
     @classmethod
     def load(cls, entry: Path) -> Self:
         """Raises `DamagedEntryError` or `OSError`."""
-        checksums.check_seal(entry / INDEX)
-        content = (entry / INDEX).read_bytes()[: -checksums.SEAL_BYTES]
+        keys.check_seal(entry / INDEX)
+        content = (entry / INDEX).read_bytes()[: -keys.SEAL_BYTES]
         # Its header lists every field, and has just passed the checksum.
         with np.load(io.BytesIO(content), max_header_size=len(content)) as stored:
             notes = json.loads(stored["notes"].tobytes())
@@ -58,7 +58,7 @@ class Index:
         with partial.open("wb") as file:
             text = np.frombuffer(json.dumps(notes).encode(), np.uint8)
             np.savez(file, rows=self.rows, blocks=self.blocks, notes=text)
-        checksums.seal(partial)
+        keys.seal(partial)
         partial.replace(entry / INDEX)
 
     @property

@@ -1,12 +1,16 @@
-"""What names a store in the cache, and each record within it."""
+"""What names a store and its records in the cache, and the checksums that reveal accidents."""
 
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from pathlib import Path
+from typing import IO, Self
 
 import numpy as np
+import xxhash
 from xxhash import xxh3_64_intdigest
+
+from trainrig.terminal import log
 
 
 @dataclass(frozen=True)
@@ -34,3 +38,51 @@ class CacheKey:
 def hashes(values: Iterable[object]) -> np.ndarray:
     """Return 64 bits for the `repr` of each value."""
     return np.fromiter(map(xxh3_64_intdigest, map(str.encode, map(repr, values))), np.uint64)
+
+
+SEAL_BYTES = 8
+BLOCK_BYTES = 2**18
+
+
+class DamagedEntryError(Exception):
+    """A cache entry is not as it was written."""
+
+
+def span_checksum(file: IO[bytes], start: int, stop: int) -> int:
+    """Return 64 bits for some bytes of a file. Mapped, a bad sector would end the process."""
+    state = xxhash.xxh3_64()
+    file.seek(start)
+    while start < stop and (block := file.read(min(stop - start, BLOCK_BYTES))):
+        state.update(block)
+        start += len(block)
+    return state.intdigest()
+
+
+def file_checksum(path: Path, size: int) -> int:
+    """Return the checksum of a file's first `size` bytes."""
+    with path.open("rb", buffering=0) as file:
+        return span_checksum(file, 0, size)
+
+
+def seal(path: Path) -> None:
+    """Append to a file the checksum of its content."""
+    found = file_checksum(path, path.stat().st_size)
+    with path.open("ab") as file:
+        file.write(found.to_bytes(SEAL_BYTES, "little"))
+
+
+def check_seal(path: Path) -> None:
+    """Raise `DamagedEntryError` unless the file is as `seal` left it."""
+    size = max(path.stat().st_size - SEAL_BYTES, 0)
+    with path.open("rb") as file:
+        file.seek(size)
+        stored = file.read()
+    if stored != file_checksum(path, size).to_bytes(SEAL_BYTES, "little"):
+        raise DamagedEntryError(f"{path.name} does not match its checksum")
+
+
+def warn_of_damage(entry: Path, cause: Exception) -> None:
+    log.warning(
+        f"The cache entry {entry} is damaged ({cause}), so it is rebuilt. If this recurs, check "
+        "that disk, or set TRAINRIG_CACHE to another."
+    )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import zarr
 
-from trainrig.data.rows import Rows
+from trainrig.data.batch import Rows
 from trainrig.datasets.atomic.codecs import bounded
 from trainrig.errors import DamagedRecordError, DataError
 

@@ -12,8 +12,7 @@ from pydantic import PositiveFloat
 
 from trainrig.config.schema import Spec
 from trainrig.data import Batch, Loader, Ragged
-from trainrig.data.batch import Gathered, collate_fields
-from trainrig.data.graphs import graph_of_each_node, joined_edges
+from trainrig.data.batch import Gathered, collate_fields, graph_of_each_node, joined_edges
 from trainrig.data.loader import draft_pipeline
 from trainrig.data.location import DATA_DIR_KEY, given_or_demo
 from trainrig.data.options import ARGS

@@ -7,7 +7,7 @@ import vesin
 from pydantic import PositiveFloat
 
 from trainrig.data import Field, Fields, Record, Transform
-from trainrig.data.elements import ELEMENTS
+from trainrig.data.field import ELEMENTS
 from trainrig.datasets.atomic.labels import volume_of
 from trainrig.datasets.atomic.schema import NEIGHBORS
 from trainrig.errors import DamagedRecordError

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainrig.data.graphs import edge_shifts
-from trainrig.data.rows import Rows, pointers
+from trainrig.data.batch import Rows, edge_shifts, pointers
 from trainrig.datasets.atomic.schema import NEIGHBORS
 from trainrig.errors import DataError
 

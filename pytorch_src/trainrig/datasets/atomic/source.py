@@ -9,8 +9,8 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from trainrig.data import Field, Record, Source
-from trainrig.data.hooks import SPLIT_SPELLINGS
-from trainrig.data.rows import pointers
+from trainrig.data.batch import pointers
+from trainrig.data.source import SPLIT_SPELLINGS
 from trainrig.datasets.atomic.labels import (
     LABELS,
     MASKS,

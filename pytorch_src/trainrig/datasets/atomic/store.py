@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from trainrig.data import Field
-from trainrig.data.cache.chunks import CHUNK_BYTES
-from trainrig.data.cache.filling import Filling, open_store
+from trainrig.data.cache.lookup import CHUNK_BYTES, Filling, open_store
 from trainrig.data.options import LoaderOptions
 from trainrig.data.reader import Prepared
 from trainrig.datasets.atomic.chunks import StoredArray, require_size

@@ -15,8 +15,8 @@ from ase.io.extxyz import key_val_str_to_dict
 from ase.io.formats import open_with_compression
 
 from trainrig.data import Field, Record
+from trainrig.data.batch import pointers
 from trainrig.data.cache.files import cached_file
-from trainrig.data.rows import pointers
 from trainrig.datasets.atomic.labels import LABELS, Labelling, with_stress
 from trainrig.datasets.atomic.structures import as_record, fields_of, names_in
 from trainrig.errors import DamagedRecordError, DataError

@@ -19,7 +19,7 @@ from trainrig.datasets.table.source import TableSource
 from trainrig.errors import ConfigError
 from trainrig.io.files import absolute
 from trainrig.io.tables import Kind, ReadOptions
-from trainrig.transforms.filling import fills_for
+from trainrig.transforms import fills_for
 
 
 class CroissantDataLoader(Loader):

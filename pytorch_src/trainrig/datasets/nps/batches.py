@@ -8,8 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from trainrig.data import Ragged
-from trainrig.data.batch import Gathered
-from trainrig.data.graphs import graph_of_each_node, joined_edges, node_offsets
+from trainrig.data.batch import Gathered, graph_of_each_node, joined_edges, node_offsets
 
 if TYPE_CHECKING:
     from torch import Tensor

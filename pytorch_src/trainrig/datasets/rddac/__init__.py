@@ -13,8 +13,8 @@ from trainrig.datasets.rddac.loader import RDDACDataLoader
 from trainrig.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from trainrig.data.collate import pad_collate, resample_collate
     from trainrig.datasets.rddac import croissant, pytorch, streaming
+    from trainrig.datasets.rddac.collate import pad_collate, resample_collate
     from trainrig.datasets.rddac.compat.inspection import inspect_h5, open_h5, scan_to_pointcloud
     from trainrig.datasets.rddac.croissant import add_view, load
     from trainrig.datasets.rddac.pytorch import DDACSDataset, RDDACDataset
@@ -65,8 +65,8 @@ _find = lazy_names(
     load=".croissant",
     load_export=".streaming",
     open_h5=".compat.inspection",
-    pad_collate="trainrig.data.collate",
-    resample_collate="trainrig.data.collate",
+    pad_collate="trainrig.datasets.rddac.collate",
+    resample_collate="trainrig.datasets.rddac.collate",
     scan_to_pointcloud=".compat.inspection",
 )
 

@@ -11,8 +11,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from trainrig.data import Record
-from trainrig.data.epochs import SEEDS, EpochCounter
-from trainrig.data.plan import EpochPlan, current_rank, current_worker
+from trainrig.data.plan import SEEDS, EpochCounter, EpochPlan, current_rank, current_worker
 from trainrig.data.where import Where
 from trainrig.datasets.rddac.compat.experiments import (
     DEFAULT_DATA_DIR,

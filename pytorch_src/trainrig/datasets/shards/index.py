@@ -10,8 +10,8 @@ import msgpack
 import numpy as np
 
 from trainrig.data import Field
-from trainrig.data.cache.filling import Filling, open_store
 from trainrig.data.cache.keys import CacheKey
+from trainrig.data.cache.lookup import Filling, open_store
 from trainrig.data.options import CACHE_GB, LoaderOptions
 from trainrig.data.reader import Prepared
 from trainrig.datasets.shards.tars import list_samples

@@ -13,7 +13,7 @@ from trainrig.errors import ConfigError
 from trainrig.formatting import suggestion
 from trainrig.io.tables import Table
 from trainrig.terminal import log
-from trainrig.transforms.filling import fills_for
+from trainrig.transforms import fills_for
 
 _SAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)*|\.\.\.1")
 """What pandas and R call the row numbers of a file that they have saved and read again."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from trainrig.data import Transform
-from trainrig.data.lengths import FitLength
+from trainrig.data.recipe import FitLength
 from trainrig.inference.export.inputs import Interface, Step
 from trainrig.predictor import Predictor
 

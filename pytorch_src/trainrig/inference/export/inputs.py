@@ -12,8 +12,7 @@ from typing import Any, Self
 
 from trainrig.data import Field, Fields, Transform
 from trainrig.data.field import TEXT
-from trainrig.data.lengths import FitLength
-from trainrig.data.recipe import Pipeline
+from trainrig.data.recipe import FitLength, Pipeline
 from trainrig.predictor import Predictor
 
 GRAPH_OF_NODE = Field("batch", "int64", (None,), "node")

@@ -11,7 +11,7 @@ from trainrig.models.auto.facts import Facts, Plan
 from trainrig.models.auto.potential import potential
 from trainrig.models.auto.volumes import volumes
 from trainrig.models.rocket import MOST_IN_MEMORY
-from trainrig.transforms.filling import fill_for
+from trainrig.transforms import fill_for
 
 RESPONSES = 5 * 10**9
 """Kernels times positions times records, at most: the work of one pass over the series."""

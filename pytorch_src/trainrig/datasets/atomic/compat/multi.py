@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainrig.data.rows import pointers
+from trainrig.data.batch import pointers
 from trainrig.datasets.atomic.compat.batch import Batch
 from trainrig.datasets.atomic.compat.prefetching import (
     BatchDatasetProtocol,

@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 import torch
 
-from trainrig.data.prefetch import Prefetcher
+from trainrig.data.workers import Prefetcher
 from trainrig.datasets.atomic.compat.batch import Batch
 from trainrig.datasets.atomic.compat.data import AtomicData, Device
 from trainrig.datasets.atomic.compat.reader import Metadata

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainrig.data.elements import ELEMENTS
+from trainrig.data.field import ELEMENTS
 from trainrig.datasets.atomic.packed import Packed
 from trainrig.datasets.atomic.schema import KNOWN, NEIGHBORS, REQUIRED, check_layout, check_level
 from trainrig.errors import DataError

@@ -11,7 +11,7 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from trainrig.data.plan import EpochPlan, current_rank, current_worker, require_shared_seed
-from trainrig.data.prefetch import Prefetcher
+from trainrig.data.workers import Prefetcher
 from trainrig.datasets.bids.compat.records import RecordSet
 from trainrig.datasets.bids.compat.slots import Slots
 from trainrig.datasets.bids.compat.stacking import mapped

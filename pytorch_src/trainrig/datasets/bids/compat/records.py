@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from trainrig.data.epochs import SEEDS, EpochCounter
+from trainrig.data.plan import SEEDS, EpochCounter
 from trainrig.datasets.bids.compat.lazy_tensor import Allocate, LazyTensor, Origin
 from trainrig.datasets.bids.compat.region import PlanError
 from trainrig.datasets.bids.compat.stacking import resolved, stacked

@@ -12,8 +12,8 @@ import pyarrow as pa
 from PIL import Image, ImageOps
 
 from trainrig.data import Field, Record
-from trainrig.data.hooks import split_marks
 from trainrig.data.options import ARGS
+from trainrig.data.source import split_marks
 from trainrig.datasets.croissant.manifest import MANIFEST_NAME, kind_of
 from trainrig.datasets.croissant.record_sets.extracting import as_text
 from trainrig.datasets.croissant.record_sets.joining import RecordSet

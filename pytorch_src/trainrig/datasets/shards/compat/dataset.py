@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from trainrig.data.epochs import EpochCounter
+from trainrig.data.plan import EpochCounter
 from trainrig.datasets.shards.compat.batches import SampleBatch
 from trainrig.datasets.shards.compat.queries import SampleLocation, locate_matches
 from trainrig.datasets.shards.compat.streams import Stream

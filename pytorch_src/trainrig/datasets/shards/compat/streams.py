@@ -10,8 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from trainrig.data.epochs import SEEDS, EpochCounter
-from trainrig.data.plan import EpochPlan, current_worker, require_shared_seed
+from trainrig.data.plan import SEEDS, EpochCounter, EpochPlan, current_worker, require_shared_seed
 from trainrig.datasets.shards.compat.batches import SampleBatch
 from trainrig.errors import require_whole
 

@@ -2,29 +2,94 @@
 
 import errno
 import gc
+import multiprocessing
+import os
+import threading
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import trainrig
-from trainrig.data.cache.checksums import DamagedEntryError, warn_of_damage
-from trainrig.data.cache.chunks import CHUNK_BYTES, CHUNK_RECORDS, Read, read_in_chunks
-from trainrig.data.cache.folder import locked, reserve
+from trainrig.data.cache.folder import folder_lock, hold, locked, reserve
 from trainrig.data.cache.index import DAMAGED, INDEX, UNKEPT, Index
-from trainrig.data.cache.keys import CacheKey
-from trainrig.data.cache.leases import folder_lock, hold
-from trainrig.data.cache.store import Store, check_values
-from trainrig.data.cache.writing import StoreWriter, discard, is_mapped, warn_of_unusable_cache
+from trainrig.data.cache.keys import CacheKey, DamagedEntryError, warn_of_damage
+from trainrig.data.cache.store import (
+    Store,
+    StoreWriter,
+    check_values,
+    discard,
+    is_mapped,
+    warn_of_unusable_cache,
+)
 from trainrig.data.field import Fields
 from trainrig.data.options import LoaderOptions
 from trainrig.data.reader import Prepared
+from trainrig.data.workers import Prefetcher, become_worker, process_context
 from trainrig.errors import DamagedRecordError
+from trainrig.io.allocation import usable_cores
 from trainrig.io.files import cache_root
 from trainrig.terminal import progress_bar
+
+CHUNK_BYTES = 32 * 2**20
+CHUNK_RECORDS = 256
+CHUNK_SECONDS = 0.5
+SECONDS_WORTH_A_POOL = 2.0
+SECONDS_TO_ANSWER = 10
+
+Read = Callable[[Sequence[int]], list[Prepared]]
+
+
+def read_in_chunks(
+    read: Read, indices: Sequence[int], options: LoaderOptions
+) -> Iterator[list[Prepared]]:
+    """Yield chunks of records, in order. The first few show how large and slow the rest are."""
+    context = process_context(options.start_method)
+    # Unasked, only fork is safe: the other methods import the user's script a second time.
+    can_fork = context.get_start_method() == "fork" and not multiprocessing.current_process().daemon
+    workers = options.num_workers or (min(usable_cores(), 16) if can_fork else 0)
+    done, size = 0, 1
+    while done < len(indices):
+        started = time.perf_counter()
+        records = read(indices[done : done + size])
+        seconds = (time.perf_counter() - started) / len(records) + 1e-9
+        yield records
+        done += len(records)
+        nbytes = max(record.nbytes for record in records)
+        limit = min(CHUNK_BYTES / (nbytes + 1), CHUNK_SECONDS / seconds, CHUNK_RECORDS)
+        size = max(1, int(min(limit, 8 * size)))
+        if workers > 1 and done > 1 and seconds * (len(indices) - done) > SECONDS_WORTH_A_POOL:
+            chunks = [indices[start : start + size] for start in range(done, len(indices), size)]
+            pool = partial(ProcessPoolExecutor, workers, context, _start_worker, (read,))
+            yield from Prefetcher(pool).map(_read_in_worker, chunks, ahead=2 * workers)
+            return
+
+
+_worker_read: Read
+
+
+def _start_worker(read: Read) -> None:
+    global _worker_read
+    _worker_read = read
+    # Ended in the middle of an answer, it would leave the pool waiting for the rest for ever.
+    become_worker(lambda: _exit_after(SECONDS_TO_ANSWER))
+
+
+def _exit_after(seconds: float) -> None:
+    timer = threading.Timer(seconds, os._exit, [1])
+    timer.daemon = True
+    timer.start()
+
+
+def _read_in_worker(indices: Sequence[int]) -> list[Prepared]:
+    return _worker_read(indices)
+
 
 STORE_VERSION = 2
 MOST_OUTDATED = 0.25

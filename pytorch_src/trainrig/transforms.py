@@ -1,13 +1,15 @@
-"""Transforms of a field's values."""
+"""Transforms that suit any format."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 from pydantic import NonNegativeFloat
 
-from trainrig.data import Augmentation, Field, Fields, FieldTransform, Record, Transform
+from trainrig.config import Spec
+from trainrig.data import Augmentation, Field, Fields, FieldTransform, Record, Source, Transform
 from trainrig.data.field import TEXT, is_missing
+from trainrig.data.recipe import PickChannels
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import suggestion
 
@@ -128,3 +130,23 @@ class AddNoise(Augmentation):
         noisy = values + random.normal(0, self.std, values.shape)
         kept = values.dtype if values.dtype.kind == "f" else np.result_type(values, np.float32)
         return {self.field: noisy.astype(kept)}
+
+
+EMPTY = "(empty)"
+
+
+def fill_for(name: str, is_text: bool) -> Spec:
+    """Return the transform that makes empty text a category, or masks an empty number."""
+    if is_text:
+        args = {"field": name, "value": EMPTY}
+        return Spec(module="trainrig.transforms", type="FillMissing", args=args)
+    return Spec(module="trainrig.transforms", type="MaskMissing", args={"field": name})
+
+
+def fills_for(source: Source, inputs: Iterable[str]) -> list[Spec]:
+    """Return `fill_for` each of `inputs` that is a column of `source`."""
+    columns = [name for name in inputs if name in source.columns]
+    return [fill_for(name, source.column(name).dtype.kind in "UO") for name in columns]
+
+
+__all__ = ["AddNoise", "FillMissing", "MaskMissing", "Peak", "PickChannels"]

@@ -1,4 +1,4 @@
-"""A run as an MLflow run."""
+"""Loggers beyond those of Lightning Fabric."""
 
 import os
 import re
@@ -158,3 +158,6 @@ def _valid(name: str) -> str:
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+__all__ = ["MLflowLogger"]

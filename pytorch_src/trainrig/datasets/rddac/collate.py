@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainrig.data.batch import collate_fields, require_one_shape
-from trainrig.data.lengths import pad, resample
+from trainrig.data.recipe import pad, resample
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import quoted, suggestion
 

@@ -21,15 +21,15 @@ from pydantic import PositiveInt
 from sqlalchemy.exc import SQLAlchemyError
 
 from trainrig.config.compose import chooses_preset
-from trainrig.config.hydra_bridge import Multirun
+from trainrig.config.files import to_yaml
 from trainrig.config.overrides import parse_overrides
-from trainrig.config.reading import to_yaml
+from trainrig.config.presets import Multirun
 from trainrig.config.schema import Args, Settings, Text
 from trainrig.errors import ConfigError
 from trainrig.formatting import measured, suggestion
 from trainrig.io.files import write_text
+from trainrig.runs.comparison import Metric
 from trainrig.runs.folder import RECORD, Folder
-from trainrig.runs.ranking import Metric
 from trainrig.terminal import log, short
 
 BEST = "best.yaml"

@@ -1,5 +1,0 @@
-"""Loggers beyond those of Lightning Fabric."""
-
-from trainrig.loggers.mlflow import MLflowLogger
-
-__all__ = ["MLflowLogger"]

@@ -1,1 +1,0 @@
-"""Repeating a run or an inference from its own record, and saying what has changed."""
