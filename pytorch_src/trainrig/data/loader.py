@@ -11,18 +11,60 @@ import numpy as np
 
 from trainrig.config.factory import build
 from trainrig.config.schema import Spec
-from trainrig.data.batch import Batch, stack
+from trainrig.data.batch import Batch, Gathered, collate_fields, stack
 from trainrig.data.field import Fields, has_volumes
 from trainrig.data.options import ARGS, LoaderOptions
 from trainrig.data.plan import EpochPlan, in_batches
 from trainrig.data.recipe import Pipeline, Recipe
 from trainrig.data.records import Records, available_fields, prepare
 from trainrig.data.selection import Selection, select
-from trainrig.data.source import LoaderHooks, Source
+from trainrig.data.source import Source
 from trainrig.data.splits import Split, split_records
 from trainrig.data.transform import Augmentation
 from trainrig.data.workers import Workers
 from trainrig.errors import ConfigError
+
+
+class LoaderHooks:
+    """What a format's loader may override."""
+
+    source: Source
+    tied_to_data: ClassVar[Sequence[str]] = ("table",)
+    """Arguments that pick out the training data, and are unset when other data is given."""
+    settled_by_training: ClassVar[Sequence[str]] = ()
+    """The format's own arguments that shape what a model sees, which inference cannot change."""
+
+    @staticmethod
+    def collate(ids: Sequence[int | str], gathered: Gathered) -> Batch:
+        """Turn gathered NumPy arrays into a batch of tensors."""
+        return collate_fields(ids, gathered)
+
+    @staticmethod
+    def as_record(given: Any) -> Mapping[str, Any]:
+        """Make a raw record from what a user hands to `predict`, such as the format's objects."""
+        return given
+
+    def gains_from_workers(self) -> bool:
+        """Whether `num_workers` should make the batches. They fill the cache in any case."""
+        return True
+
+    def default_names(self) -> list[str]:
+        """Return what batches hold when neither `inputs` nor `target` is given."""
+        return list(self.source.fields)
+
+    def places(self) -> dict[str, Any]:
+        """Return the arguments that say where the data is, as absolute paths, to store."""
+        return {"data_dir": str(self.source.location)} if self.source.location else {}
+
+    def args_for_other_data(self) -> dict[str, Any]:
+        """Return arguments to store with a model, so that other data is read as this data was."""
+        return {}
+
+    def warn_of_traps(self) -> None:
+        """Log whatever someone who trains on this data should know."""
+
+    def warn_at_inference(self) -> None:
+        """Log whatever someone who predicts for these records should know."""
 
 
 class Loader(LoaderHooks):
@@ -175,24 +217,6 @@ class Loader(LoaderHooks):
         loader = object.__new__(type(self))  # The default goes by `__getstate__`, which reads.
         vars(loader).update(vars(self), _workers=None)
         return loader
-
-    # For programs that change a loader in place. The engine uses `data.stages`, which does not.
-
-    def adopt(self, recipe: Recipe) -> None:
-        """Prepare records as a trained model's `recipe` does, but split them by the options."""
-        self.draft_recipe = recipe
-
-    def follow(
-        self, recipe: Recipe, targets: Sequence[str], selection: Selection, indices: np.ndarray
-    ) -> None:
-        """Serve `indices` in order, prepared by a trained model's `recipe`. Nothing is fitted."""
-        split, self.names = Split(selection, {"all": indices}), [*recipe.inputs, *targets]
-        records = prepare(self.source, split, recipe, self.names, self.options, (), targets)
-        vars(self).update(vars(self._over(split, records)._in_order("all")))
-
-    def carry_columns(self, names: Sequence[str]) -> None:
-        """Add to each batch those of the columns `names` that the data has."""
-        self.records.carry(names)
 
 
 @dataclass(frozen=True)

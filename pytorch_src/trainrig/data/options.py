@@ -6,7 +6,7 @@ import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from trainrig.config.schema import Seed, Settings, Spec
-from trainrig.data.where import Where
+from trainrig.data.record_table import Where
 
 ARGS = "data_loader.args"
 CACHE_GB = 20.0

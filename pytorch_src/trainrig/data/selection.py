@@ -8,8 +8,8 @@ import numpy as np
 
 from trainrig.data.cache.lookup import refuse_damage
 from trainrig.data.options import LoaderOptions
+from trainrig.data.record_table import Where, matching_rows
 from trainrig.data.source import SPLITS, Source
-from trainrig.data.where import Where, matching_rows
 from trainrig.errors import DataError
 from trainrig.formatting import counted
 from trainrig.terminal import log

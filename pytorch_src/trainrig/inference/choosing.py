@@ -11,9 +11,9 @@ from trainrig.config.schema import InferConfig
 from trainrig.data import Loader, Source
 from trainrig.data.loader import for_inference
 from trainrig.data.location import DATA_DIR_KEY
+from trainrig.data.record_table import matching_rows
 from trainrig.data.selection import Selection, select
 from trainrig.data.splits import Split, split_records
-from trainrig.data.where import matching_rows
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted, listed
 from trainrig.predictor import Predictor

@@ -10,7 +10,7 @@ from ase.data import chemical_symbols
 
 from trainrig.data import Field, Record, Source
 from trainrig.data.batch import pointers
-from trainrig.data.source import SPLIT_SPELLINGS
+from trainrig.data.record_table import SPLIT_SPELLINGS
 from trainrig.datasets.atomic.labels import (
     LABELS,
     MASKS,

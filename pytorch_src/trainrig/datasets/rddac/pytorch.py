@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 
 from trainrig.data import Record
 from trainrig.data.plan import SEEDS, EpochCounter, EpochPlan, current_rank, current_worker
-from trainrig.data.where import Where
+from trainrig.data.record_table import Where
 from trainrig.datasets.rddac.compat.experiments import (
     DEFAULT_DATA_DIR,
     PathLike,

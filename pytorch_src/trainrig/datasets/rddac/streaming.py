@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrig.data import Record
-from trainrig.data.where import Where
+from trainrig.data.record_table import Where
 from trainrig.datasets.rddac.compat.experiments import (
     DEFAULT_DATA_DIR,
     Experiments,

@@ -9,6 +9,7 @@ import numpy as np
 
 from trainrig.data.field import is_missing
 from trainrig.data.options import ARGS
+from trainrig.data.record_table import comparable
 from trainrig.datasets.series.curves import Curves, Reading
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.formatting import listed, suggestion
@@ -71,12 +72,6 @@ def read_curve(path: Path, reading: Reading, units: Mapping[str, str]) -> np.nda
         raise DamagedRecordError(f"it holds the records {listed(curves.ids)}, unlike other files.")
     assert curves.values is not None
     return curves.values
-
-
-def comparable(*keys: np.ndarray) -> list[np.ndarray]:
-    """Arrays of ids' keys, all as text unless all are whole numbers."""
-    is_whole = all(part.dtype.kind == "i" for part in keys)
-    return [part if is_whole else part.astype(str) for part in keys]
 
 
 def _named_after(files: Sequence[Path]) -> tuple[np.ndarray, np.ndarray]:

@@ -1,16 +1,17 @@
 """Curves, joined with their table of records, as a `Source`."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from trainrig.data import Field, Record, Source
+from trainrig.data.record_table import RecordTable
 from trainrig.datasets.series import ucr
 from trainrig.datasets.series.curves import Reading
 from trainrig.datasets.series.layout import Layout
-from trainrig.datasets.series.samples import comparable, read_curve, read_curves
+from trainrig.datasets.series.samples import read_curve, read_curves
 from trainrig.errors import DataError
-from trainrig.formatting import listed
 from trainrig.io.files import stamp_of
 from trainrig.io.tables import open_table
 from trainrig.io.tables.parquet import find_parts
@@ -39,24 +40,18 @@ class SeriesSource(Source):
         self.fields = {SIGNAL: Field(SIGNAL, "float64", shape, "row", tuple(curves.units), named)}
 
         self.table = None
-        self.ids, self.columns, self._curve = curves.ids, curves.columns, np.arange(len(curves.ids))
         if layout.table:
-            table = open_table(
+            self.table = open_table(
                 layout.table, reading.id_names, reading.kinds, options=reading.options
             )
-            table.load(name for name in table.names if not table.is_list(name))
-            table.refuse_totals()
-            self._curve = _places(*comparable(table.keys, curves.keys))
-            if len(table) and (self._curve < 0).all():
-                raise DataError(
-                    f"No id in {layout.table} ({listed(table.ids, 3)}) is that of a curve in "
-                    f"{layout.samples[0]} ({listed(curves.ids, 3)})."
-                )
-            self.table, self.ids = table, table.ids
-            own = {name: values[self._curve] for name, values in curves.columns.items()}
-            self.columns = own | table.loaded
-            strays = np.setdiff1d(np.arange(len(curves.ids)), self._curve)
-            self.unlisted = [f"{curves.ids[n]} in {curves.files[n].name}" for n in strays]
+            self.table.load(name for name in self.table.names if not self.table.is_list(name))
+        records = RecordTable.of_files(
+            curves.ids, curves.keys, curves.files, curves.columns, self.table
+        )
+        self._curve = np.asarray(records.file_numbers)
+        strays = np.setdiff1d(np.arange(len(curves.ids)), self._curve)
+        unlisted = [f"{curves.ids[n]} in {curves.files[n].name}" for n in strays]
+        self.record_table = replace(records, sort_keys=records.ids, unlisted=unlisted)
         if SIGNAL in self.columns:
             raise DataError(
                 f"'{SIGNAL}' is the name of the curves. Rename the column of that name."
@@ -64,9 +59,6 @@ class SeriesSource(Source):
         parts = (find_parts(path) if path.is_dir() else [path] for path in layout.samples)
         # Taken as the samples are read, so that a later edit cannot pass for what is in memory.
         self._stamps = None if curves.values is None else [[*map(stamp_of, p)] for p in parts]
-
-    def present(self) -> np.ndarray:
-        return self._curve >= 0
 
     def read(self, index: int, names: Collection[str]) -> Record:
         curves, place = self.curves, self._curve[index]
@@ -82,27 +74,7 @@ class SeriesSource(Source):
     def identity(self) -> object:
         return self.layout.samples, self.reading
 
-    def split_order(self) -> np.ndarray:
-        return np.argsort(self.ids, kind="stable")
-
-    def locate(self, index: int, name: str | None = None) -> str:
-        if self.table and (name in self.table.names or self._curve[index] < 0):
-            return f"Record {self.ids[index]} ({self.table.locate(index)})"
-        return f"Record {self.ids[index]} ({self.curves.files[self._curve[index]]})"
-
-    def column(self, name: str) -> np.ndarray:
-        if self.table:
-            self.table.refuse_doubts(name)
-        return self.columns[name]
-
     def explain_missing(self, name: str) -> str | None:
         if name in self.curves.units:
             return f"'{name}' is a channel of the field '{SIGNAL}'. Name that field instead."
         return self.curves.no_columns.get(name)
-
-
-def _places(keys: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """The place of each of `keys` in `among`, or -1."""
-    order = np.argsort(among)
-    places = order[np.searchsorted(among, keys, sorter=order).clip(max=len(among) - 1)]
-    return np.where(among[places] == keys, places, -1)

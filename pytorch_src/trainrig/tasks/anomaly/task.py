@@ -13,7 +13,7 @@ from torch import Tensor
 from trainrig.data import Batch, Field, Source
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.data.field import is_missing
-from trainrig.data.where import matching_rows
+from trainrig.data.record_table import matching_rows
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed
 from trainrig.tasks.anomaly import outcomes

@@ -13,7 +13,6 @@ from PIL import Image, ImageOps
 
 from trainrig.data import Field, Record
 from trainrig.data.options import ARGS
-from trainrig.data.source import split_marks
 from trainrig.datasets.croissant.manifest import MANIFEST_NAME, kind_of
 from trainrig.datasets.croissant.record_sets.extracting import as_text
 from trainrig.datasets.croissant.record_sets.joining import RecordSet
@@ -84,7 +83,7 @@ class RecordSetSource(TableSource):
 
     def own_split(self) -> np.ndarray | None:
         name, meanings = self._split
-        return None if name is None else split_marks(self, name, meanings)
+        return None if name is None else self.record_table.split_marks(name, self.locate, meanings)
 
     def explain_missing(self, name: str) -> str:
         explanation = super().explain_missing(name).removeprefix(f"{self.location} has no column")

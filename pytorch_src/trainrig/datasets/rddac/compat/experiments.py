@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trainrig.data.where import Where, matching_rows
+from trainrig.data.record_table import Where, matching_rows
 from trainrig.datasets.croissant.manifest import MANIFEST_NAME, Manifest, read_manifest
 from trainrig.datasets.croissant.source import home_of
 from trainrig.datasets.rddac.source import RDDACSource, published_view
