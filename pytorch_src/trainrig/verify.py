@@ -21,7 +21,7 @@ from trainrig.data.recipe import Recipe
 from trainrig.errors import DataError, RunError
 from trainrig.formatting import counted, listed
 from trainrig.inference.writing import ARRAYS, TABLE
-from trainrig.io.files import read_json, read_text
+from trainrig.io.files import read_text
 from trainrig.predictor import saving
 from trainrig.predictor.saving import DESCRIPTION, WEIGHTS
 from trainrig.predictor.user_code import edited_files, use_saved_code
@@ -57,13 +57,17 @@ def _difference(old: Path, new: Path) -> str | None:
         return None
     detail = {WEIGHTS: _of_weights, ARRAYS: _of_arrays, TABLE: _of_rows, METRICS: _of_lines}
     try:
-        return f"differs {detail[old.name](old, new)}"
+        how = detail[old.name](old, new)
+        return how and f"differs {how}"
     except (KeyError, ValueError, OSError, RuntimeError, safetensors.SafetensorError):
         return "differs"
 
 
-def _of_weights(old: Path, new: Path) -> str:
-    before, now = safetensors.torch.load_file(old), safetensors.torch.load_file(new)
+def _of_weights(old: Path, new: Path) -> str | None:
+    """Return None if the files differ only by the names that an earlier release gave tensors."""
+    before, now = (saving.upgraded_tensors(file.parent, file.read_bytes()) for file in (old, new))
+    if safetensors.torch.save(before) == new.read_bytes():
+        return None
     gaps = [(now[n].double() - t.double()).abs().max() for n, t in before.items() if t.numel()]
     return f"by up to {max(gaps):.3g}"
 
@@ -91,7 +95,7 @@ def _of_lines(old: Path, new: Path) -> str:
 
 def _description_differences(old: Path, new: Path) -> list[str]:
     """What was fitted. The rest of `model.json` holds settings, which a resume may change."""
-    before, now = (read_json(folder / DESCRIPTION, RunError) for folder in (old, new))
+    before, now = (saving.read_description(folder) for folder in (old, new))
     # A later release may fit more than the one that stored the run.
     now["task_fitted"] = {name: now["task_fitted"].get(name) for name in before["task_fitted"]}
     keys = [key for key in ("task_fitted", "scaling") if before.get(key) != now[key]]
@@ -157,7 +161,7 @@ def _repeat_training(run: Folder, scratch: Path, findings: Findings, trust: bool
         recipe = Recipe.from_json(described["recipe"])
     loader = preparing.training_data(config, opened, recipe)
     stored = RecordInventory.read(run)
-    if not _same_data(stored, RecordInventory.of(loader, stored.digest_version), findings):
+    if not _same_data(stored, RecordInventory.of(loader, stored.row_hash), findings):
         return None
     log.info("The records are the same. Training again...")
     with _quiet_and_cold(scratch):
@@ -176,7 +180,7 @@ def _repeat_inference(
     settings["data_loader"]["args"] |= _no_cache(stored)
     inventory = RecordInventory.read(folder)
     with _quiet_and_cold(None):
-        again = infer(InferConfig.parse(settings), inventory.digest_version)
+        again = infer(InferConfig.parse(settings), inventory.row_hash)
     _same_data(inventory, RecordInventory.read(again), findings)
     return again
 

@@ -230,7 +230,7 @@ def test_a_model_that_is_not_whole_is_refused(trained, fault):
     elif fault == "no scaling":
         del description["scaling"]["signal"]
     else:
-        description["format_version"] = 2
+        description["format_version"] = 99
     (model / "model.json").write_text(json.dumps(description))
     word = {"no scaling": "signal", "newer": "Upgrade"}.get(fault, "weights")
     attempt(model).refused(word)

@@ -35,7 +35,7 @@ def test_a_run_holds_what_the_manual_says(series):
         (3, 12, 4),
     ]
     record = read_json(trained / "run.json")
-    assert (record["format_version"], record["status"], record["seed"]) == (1, "finished", 0)
+    assert (record["format_version"], record["status"], record["seed"]) == (2, "finished", 0)
     assert record["packages"]["torch"] == torch.__version__
     assert read_json(trained / "splits.json")["test"] == [18, 19, 38, 39]
 

@@ -21,10 +21,9 @@ from trainrig.config.files import read_settings
 from trainrig.config.formats import FORMATS
 from trainrig.config.layers import flatten, lay_over
 from trainrig.config.overrides import as_layers
-from trainrig.config.schema import CONFIG_VERSION, Spec
+from trainrig.config.schema import Spec
 from trainrig.errors import ConfigError
 from trainrig.formatting import suggestion
-from trainrig.io.files import check_version
 
 MOST_REFERENCES = 10_000
 MOST_CHARACTERS = 20_000_000
@@ -240,7 +239,6 @@ def _frozen_layers(
     file: Path, settings: dict[str, Any], choices: Choices
 ) -> list[tuple[Path | None, dict[str, Any]]]:
     """Return a run's own config, with the blocks of any presets chosen on the command line."""
-    check_version(settings["format_version"], CONFIG_VERSION, file)
     if "experiment" in choices:
         raise ConfigError(f"{file} is a run's complete config, so no experiment lies under it.")
     chosen = Composition(presets.preset_layers(choices)).settings() if choices else {}

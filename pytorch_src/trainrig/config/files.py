@@ -10,6 +10,7 @@ import yaml
 
 from trainrig.errors import ConfigError
 from trainrig.io.files import read_text
+from trainrig.migrations import upgrade_config
 
 MAX_BYTES = 10_000_000
 MAX_VALUES = 100_000
@@ -42,7 +43,7 @@ for _tag, _pattern in {
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """The mapping in a `.json` or YAML file."""
+    """Return the mapping in a `.json` or YAML file. A stored config comes in today's form."""
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise ConfigError(f"{path} is larger than the limit for a config, {MAX_BYTES:,} bytes.")
     text = read_text(path, ConfigError)
@@ -60,6 +61,8 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}: settings are nested over {MAX_DEPTH} deep.") from None
     if not isinstance(settings, dict | None):
         raise ConfigError(f"{path} should hold keys and values, such as 'seed: 1'.")
+    if settings and "format_version" in settings:
+        upgrade_config(settings, path)
     return settings or {}
 
 

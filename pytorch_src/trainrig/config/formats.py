@@ -1,6 +1,5 @@
 """The one table, outside `datasets/` and `configs/`, that knows the built-in formats."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -18,21 +17,14 @@ class Format:
     """The module whose `translate(settings, command)` turns its own config files into ours."""
     dialect_keys: tuple[str, ...] = ()
     """Top-level keys that tell such a file from one of ours."""
-    added_args: tuple[tuple[str, object], ...] = ()
-    """Arguments that stored runs may lack, each with the value that keeps their meaning."""
 
-
-_FIRST_TABLE_RULES = (("table_rules", 1),)
-_SPELLED_OUT = {"shuffle_block", "start_method", "cache_gb", "split_seed", "fold"}
-"""A stored config names every argument of its loader. Nobody types all of these."""
 
 FORMATS = {
-    "croissant": Format("CroissantDataLoader", "croissant", added_args=_FIRST_TABLE_RULES),
+    "croissant": Format("CroissantDataLoader", "croissant"),
     "rddac": Format(
         "RDDACDataLoader",
         "rddac_force",
         demo="trainrig.datasets.rddac.demo",
-        added_args=_FIRST_TABLE_RULES,
     ),
     "nps": Format(
         "NPSDataLoader",
@@ -60,9 +52,7 @@ FORMATS = {
         demo="trainrig.datasets.bids.demo",
         packages=("bidsschematools", "monai", "nibabel"),
     ),
-    "table": Format(
-        "TableDataLoader", "table", packages=("openpyxl",), added_args=_FIRST_TABLE_RULES
-    ),
+    "table": Format("TableDataLoader", "table", packages=("openpyxl",)),
     "series": Format("SeriesDataLoader", "series"),
     "torch_dataset": Format("TorchDatasetLoader", "torch_dataset"),
 }
@@ -75,13 +65,6 @@ EXTRAS = {name: entry.packages for name, entry in FORMATS.items()} | {
     "serve": ("fastapi", "uvicorn"),
     "tune": ("optuna",),
 }
-
-
-def args_added_since(loader: str, args: Mapping[str, object]) -> dict[str, object]:
-    """The arguments that a stored config of `loader` lacks, as it meant them."""
-    formats = FORMATS.values() if args.keys() >= _SPELLED_OUT else ()
-    added = (pair for format in formats if format.loader == loader for pair in format.added_args)
-    return {name: value for name, value in added if name not in args}
 
 
 def missing_extra(error: BaseException) -> str | None:

@@ -6,11 +6,9 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from trainrig.config.formats import args_added_since
 from trainrig.errors import ConfigError
 from trainrig.formatting import suggestion
-
-CONFIG_VERSION = 1
+from trainrig.migrations import CONFIG_VERSION
 
 Seed = Annotated[int, pydantic.Field(ge=0, lt=2**32)]
 Accelerator = Literal["auto", "cpu", "cuda", "gpu"]
@@ -80,11 +78,6 @@ class Spec(Settings):
     type: str
     args: Args = {}
 
-    @pydantic.field_validator("args")
-    @classmethod
-    def _keep_stored_meaning(cls, args: dict[str, Any], info: pydantic.ValidationInfo) -> Any:
-        return args | args_added_since(info.data.get("type", ""), args)
-
     def with_args(self, **args: Any) -> Self:
         return self.model_copy(update={"args": self.args | args})
 
@@ -140,7 +133,7 @@ class TrainerConfig(Settings):
 
 
 class TrainConfig(Settings):
-    format_version: int = CONFIG_VERSION
+    format_version: int = pydantic.Field(CONFIG_VERSION, ge=CONFIG_VERSION, le=CONFIG_VERSION)
     name: Text = "run"
     runs_dir: Text = "runs"
     run_dir: Text | None = None

@@ -17,23 +17,26 @@ from trainrig.data.splits import Split, all_indices
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import counted, suggestion
 
-DIGEST_VERSION = 2
 _CHARACTERS_AT_ONCE = 2**20
 
 
-def row_digests(columns: Sequence[np.ndarray], rows: np.ndarray, version: int) -> np.ndarray:
-    """Return a uint64 for each of `rows`. Equal values give equal digests, whatever their dtype.
+def _sha256_of_rows(columns: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
+    return from_hex([digest_of(column[row] for column in columns) for row in rows.tolist()])
 
-    Version 1, which stored runs hold, takes a SHA-256 of each row and is far slower.
-    """
-    if version == 1:
-        return from_hex([digest_of(column[row] for column in columns) for row in rows.tolist()])
+
+def _splitmix_of_rows(columns: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
     digests = np.ones(len(rows), np.uint64)
     for column in columns:
         values = dates_as_seconds(column[rows])
         digests ^= _of_texts(values) if values.dtype.kind in "UO" else _of_numbers(values)
         _mix(digests)
     return digests
+
+
+ROW_HASHES = {"splitmix64": _splitmix_of_rows, "sha256": _sha256_of_rows}
+"""Functions that give a uint64 for each row of a table. Equal values give equal digests, whatever
+their dtype. A run names its own. `sha256` takes a call for each row, and is far slower."""
+ROW_HASH = "splitmix64"
 
 
 def from_hex(digests: Sequence[str] | np.ndarray) -> np.ndarray:
@@ -156,13 +159,13 @@ class Records:
         """Return a stored field's shapes as (records, axes), before `fit_lengths`."""
         return self._store.columns[name].shapes[self._row[indices]]
 
-    def digests(self, indices: np.ndarray, version: int = DIGEST_VERSION) -> np.ndarray:
+    def digests(self, indices: np.ndarray, row_hash: str = ROW_HASH) -> np.ndarray:
         """Return (records, 2) as uint64: digests of the fields, or 0, and of the columns."""
         columns = [self.source.columns[n] for n in sorted(self.raw) if n in self.source.columns]
         of_fields = (
             from_hex(self._digests[indices]) if self._stored else np.zeros(len(indices), "u8")
         )
-        return np.stack([of_fields, row_digests(columns, indices, version)], axis=1)
+        return np.stack([of_fields, ROW_HASHES[row_hash](columns, indices)], axis=1)
 
     def fit_lengths(self, lengths: dict[str, int], indices: np.ndarray) -> None:
         """Bring the records to `lengths`, and note those in the recipe. Call it once."""

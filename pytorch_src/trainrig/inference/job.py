@@ -17,7 +17,7 @@ from trainrig.compute.signals import StopRequest, stoppable
 from trainrig.config import factory
 from trainrig.config.schema import InferConfig
 from trainrig.data import Batch, Loader
-from trainrig.data.records import DIGEST_VERSION
+from trainrig.data.records import ROW_HASH
 from trainrig.errors import ConfigError, RunError
 from trainrig.inference import choosing, ensemble
 from trainrig.inference.writing import TABLE, write_predictions
@@ -32,9 +32,9 @@ from trainrig.tasks import Outputs, Task
 from trainrig.terminal import collected_warnings, log, progress_bar, short
 
 
-def infer(config: InferConfig, digest_version: int = DIGEST_VERSION) -> Folder:
-    """Predict into a new folder. An older `digest_version` serves to repeat a stored inference."""
-    return on_ranks(config.trainer.devices, partial(_infer, config, digest_version, sys.argv))
+def infer(config: InferConfig, row_hash: str = ROW_HASH) -> Folder:
+    """Predict into a new folder. Another `row_hash` serves to repeat a stored inference."""
+    return on_ranks(config.trainer.devices, partial(_infer, config, row_hash, sys.argv))
 
 
 def load_predictor(config: InferConfig) -> Predictor:
@@ -73,7 +73,7 @@ def use_hardware(
     return hardware.use_threads(config.trainer.threads or as_in_training, ranks)
 
 
-def _infer(config: InferConfig, digest_version: int, command: list[str], ranks: Ranks) -> Folder:
+def _infer(config: InferConfig, row_hash: str, command: list[str], ranks: Ranks) -> Folder:
     with collected_warnings() as warnings, ExitStack() as stack:
         stop = stack.enter_context(stoppable(lambda: START_AGAIN, impatient=ranks.count == 1))
         started = now()
@@ -86,8 +86,8 @@ def _infer(config: InferConfig, digest_version: int, command: list[str], ranks: 
         split, loader = choosing.choose_records(config, predictor, opened, trained_on)
         threads = use_hardware(config, predictor, device, ranks)
 
-        version = trained_on.digest_version if trained_on else digest_version
-        inventory, data = RecordInventory.of(loader, version), account(loader)
+        row_hash = trained_on.row_hash if trained_on else row_hash
+        inventory, data = RecordInventory.of(loader, row_hash), account(loader)
         _warn_before(predictor, loader, data)
         if trained_on:
             scored = set(predictor.recipe.targets) <= loader.fields.keys()

@@ -66,17 +66,6 @@ def read_json(path: Path, error: type[TrainrigError]) -> dict[str, Any]:
     return content
 
 
-def check_version(version: object, newest: int, path: Path) -> None:
-    """Refuse a stored file whose format this release cannot know."""
-    if not isinstance(version, int):
-        raise RunError(f"{path} has no format_version, so trainrig did not write it.")
-    if version > newest:
-        raise RunError(
-            f"{path} has format version {version}, and this trainrig reads up to {newest}. "
-            "Upgrade trainrig."
-        )
-
-
 @contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
     """Open a file that takes the place of `path` once it is whole and on disk."""

@@ -14,12 +14,12 @@ from trainrig.config.schema import Spec
 from trainrig.data.recipe import Recipe
 from trainrig.errors import RunError, TrainrigError
 from trainrig.formatting import listed
-from trainrig.io.files import absolute, check_version, read_json, write_bytes, write_json
+from trainrig.io.files import absolute, read_json, write_bytes, write_json
+from trainrig.migrations import MODEL_VERSION, upgrade_model
 from trainrig.predictor.predictor import Predictor
 from trainrig.predictor.user_code import use_saved_code
 from trainrig.terminal import log
 
-MODEL_VERSION = 1
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
 
 
@@ -127,10 +127,18 @@ def find_model(path: str | Path) -> Path:
 
 
 def read_description(path: str | Path) -> dict[str, Any]:
+    """Return the content of a model's `model.json`, in today's form."""
     file = find_model(path) / DESCRIPTION
     description = read_json(file, RunError)
-    check_version(description.get("format_version"), MODEL_VERSION, file)
+    upgrade_model(description, {}, file)
     return description
+
+
+def upgraded_tensors(folder: Path, weights: bytes) -> dict[str, Tensor]:
+    """Return the tensors in `weights`, the file of the model in `folder`, in today's form."""
+    tensors = safetensors.torch.load(weights)
+    upgrade_model(read_json(folder / DESCRIPTION, RunError), tensors, folder / DESCRIPTION)
+    return tensors
 
 
 def identify(path: str | Path) -> dict[str, str]:
@@ -154,7 +162,7 @@ def load_model(path: str | Path, *, trust: bool = False) -> Predictor:
         use_saved_code(folder)
     try:
         weights = (folder / WEIGHTS).read_bytes()
-        predictor = restore(description, safetensors.torch.load(weights))
+        predictor = restore(description, upgraded_tensors(folder, weights))
         if hashlib.sha256(weights).hexdigest() != description["weights_sha256"]:
             raise RunError(f"{folder / WEIGHTS} is damaged, or belongs to another {DESCRIPTION}.")
     except TrainrigError:

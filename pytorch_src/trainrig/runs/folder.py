@@ -19,7 +19,6 @@ from trainrig.config.files import to_yaml
 from trainrig.errors import RunError, Stopped, TrainrigError
 from trainrig.io.files import (
     absolute,
-    check_version,
     describe_full_disk,
     is_disk_full,
     read_json,
@@ -27,9 +26,9 @@ from trainrig.io.files import (
     write_json,
     write_text,
 )
+from trainrig.migrations import RUN_VERSION, upgrade_run
 from trainrig.terminal import command_to_type, short
 
-RUN_VERSION = 1
 RECORD, CONFIG, METRICS, REPORT = "run.json", "config.yaml", "metrics.jsonl", "report.html"
 STEPS, LOCK, CHECKPOINTS = "steps.jsonl", ".lock", "checkpoints"
 START_AGAIN = "The same command starts it again."
@@ -192,7 +191,7 @@ class Folder:
 
     def _read_record(self) -> dict[str, Any]:
         record = read_json(self.path / RECORD, RunError)
-        check_version(record.get("format_version"), RUN_VERSION, self.path / RECORD)
+        upgrade_run(record, self.path / RECORD)
         return record
 
     def _is_locked(self) -> bool:

@@ -12,18 +12,17 @@ from typing import Any, Self
 import numpy as np
 
 from trainrig.data import Loader, Source
-from trainrig.data.records import DIGEST_VERSION, from_hex
+from trainrig.data.records import ROW_HASH, ROW_HASHES
 from trainrig.data.selection import count_by_split
 from trainrig.data.splits import all_indices
 from trainrig.errors import RunError
 from trainrig.formatting import counted, listed
-from trainrig.io.files import check_version, read_json, write_json, write_text
+from trainrig.io.files import read_json, write_json, write_text
+from trainrig.migrations import DIGESTS_VERSION, upgrade_digests
 from trainrig.runs.folder import Folder
 from trainrig.terminal import log
 
 SPLITS_FILE, DIGESTS_FILE = "splits.json", "digests.json"
-FILE_VERSION = 2
-"""Of the file: 16 hexadecimal digits for each record, in the order of the splits."""
 MOST_NAMED = 10_000
 SYNTHETIC = "The data is synthetic. A score on it says nothing of the real data set."
 
@@ -37,16 +36,17 @@ class RecordInventory:
     """The number of records in each split."""
     digests: np.ndarray
     """(records, 2) as uint64: of the values in files (0 if there are none), and of the columns."""
-    digest_version: int = DIGEST_VERSION
+    row_hash: str = ROW_HASH
+    """The name of the function that made the digests of the columns."""
     passed_over: Collection[str] = ()
     """The ids that were skipped as damaged."""
 
     @classmethod
-    def of(cls, loader: Loader, digest_version: int = DIGEST_VERSION) -> Self:
+    def of(cls, loader: Loader, row_hash: str = ROW_HASH) -> Self:
         indices = all_indices(loader.splits)
         sizes = {name: len(at) for name, at in loader.splits.items()}
-        digests = loader.records.digests(indices, digest_version)
-        return cls(loader.source.ids[indices], sizes, digests, digest_version)
+        digests = loader.records.digests(indices, row_hash)
+        return cls(loader.source.ids[indices], sizes, digests, row_hash)
 
     @classmethod
     def of_splits(cls, source: Source, splits: Mapping[str, np.ndarray]) -> Self:
@@ -58,14 +58,17 @@ class RecordInventory:
     def read(cls, run: Folder) -> Self:
         splits, stored = (read_json(run.path / n, RunError) for n in (SPLITS_FILE, DIGESTS_FILE))
         try:
-            ids = np.array(list(itertools.chain(*splits.values())))
-            digests, version = _read_digests(stored, ids, run.path / DIGESTS_FILE)
+            ids = list(itertools.chain(*splits.values()))
+            upgrade_digests(stored, ids, run.path / DIGESTS_FILE)
+            digests, row_hash = _read_digests(stored, len(ids)), stored["row_hash"]
+            if row_hash not in ROW_HASHES:
+                raise ValueError(row_hash)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise RunError(
                 f"{run.path / DIGESTS_FILE} is damaged, or does not fit {SPLITS_FILE}."
             ) from error
-        sizes = {name: len(ids) for name, ids in splits.items()}
-        return cls(ids, sizes, digests, version, run.record["data"]["skipped_records"])
+        sizes = {name: len(part) for name, part in splits.items()}
+        return cls(np.array(ids), sizes, digests, row_hash, run.record["data"]["skipped_records"])
 
     def write(self, folder: Path) -> None:
         # With `indent`, json would take a Python call for each id.
@@ -79,8 +82,8 @@ class RecordInventory:
         write_text(folder / SPLITS_FILE, "{\n" + ",\n".join(lists) + "\n}\n")
         fields, columns = (part.astype(">u8").tobytes().hex() for part in self.digests.T)
         stored = {
-            "format_version": FILE_VERSION,
-            "digest_version": self.digest_version,
+            "format_version": DIGESTS_VERSION,
+            "row_hash": self.row_hash,
             "fields": fields if self.digests[:, 0].any() else None,
             "columns": columns,
         }
@@ -134,18 +137,13 @@ def find_ids(ids: np.ndarray, among: np.ndarray) -> np.ndarray:
     return np.where(among[places] == ids, places, -1)
 
 
-def _read_digests(stored: dict[str, Any], ids: np.ndarray, path: Path) -> tuple[np.ndarray, int]:
-    """Return the digests in the order of `ids`, and the version of their function."""
-    if not isinstance(stored.get("format_version"), int):  # Version 1 maps each id to its digests.
-        pairs = [stored[str(id)].split("-") for id in ids.tolist()]
-        return from_hex(pairs).reshape(len(ids), 2), 1
-    check_version(stored["format_version"], FILE_VERSION, path)
-    check_version(stored["digest_version"], DIGEST_VERSION, path)
-    digests = np.zeros((len(ids), 2), np.uint64)
+def _read_digests(stored: dict[str, Any], count: int) -> np.ndarray:
+    """Return (count, 2) as uint64. The file has 16 hexadecimal digits for each."""
+    digests = np.zeros((count, 2), np.uint64)
     for place, name in enumerate(("fields", "columns")):
         if stored[name] is not None:
-            digests[:, place] = np.frombuffer(bytes.fromhex(stored[name]), ">u8").reshape(len(ids))
-    return digests, stored["digest_version"]
+            digests[:, place] = np.frombuffer(bytes.fromhex(stored[name]), ">u8").reshape(count)
+    return digests
 
 
 def account(loader: Loader) -> dict[str, Any]:

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 from trainrig.errors import RunError
-from trainrig.io.files import check_version, write_bytes
+from trainrig.io.files import write_bytes
+from trainrig.migrations import CHECKPOINT_VERSION, upgrade_checkpoint
 from trainrig.runs.folder import CHECKPOINTS
-
-CHECKPOINT_VERSION = 1
 
 
 def save_checkpoint(run: Path, step: int, state: dict[str, Any], keep: int) -> None:
@@ -46,8 +45,7 @@ def load_checkpoint(run: Path) -> dict[str, Any]:
     except (OSError, RuntimeError, EOFError, zipfile.BadZipFile) as error:
         advice = f" Delete it to go on from {paths[-2].name}." if len(paths) > 1 else ""
         raise RunError(f"The checkpoint {paths[-1]} is damaged or cut short.{advice}") from error
-    version = state.get("format_version") if isinstance(state, dict) else None
-    check_version(version, CHECKPOINT_VERSION, paths[-1])
+    upgrade_checkpoint(state if isinstance(state, dict) else {}, paths[-1])
     return state
 
 

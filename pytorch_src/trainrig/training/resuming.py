@@ -46,7 +46,7 @@ def changed_settings(run: Folder, config: TrainConfig) -> dict[str, tuple[Any, A
 
 def require_same_data(run: Folder, loader: Loader) -> None:
     stored = RecordInventory.read(run)
-    if changes := stored.changes_in(RecordInventory.of(loader, stored.digest_version)):
+    if changes := stored.changes_in(RecordInventory.of(loader, stored.row_hash)):
         raise DataError(
             f"The data differs from what the run began with: {'; '.join(changes)}. To train on "
             f"from its model with the data as it is now, use init_from={run.path}."

@@ -1,0 +1,150 @@
+"""Upgrades that turn what an earlier release stored into today's form, once, on loading.
+
+Each stored format has a version number, and a table here that lists, for each old version, the
+steps that lead to the next. A step changes plain dicts in place. No other module knows an old
+format: where old behaviour has to stay, a step selects it by an option with a name.
+
+To change a format, raise its version, list the steps under the old number, and add a run of the
+last release to `tests/stored`. Steps also meet files that were edited by hand, so they leave
+alone what they do not recognise, and the schema then names the mistake.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from trainrig.errors import RunError
+
+CONFIG_VERSION = 2
+MODEL_VERSION = 2
+RUN_VERSION = 2
+CHECKPOINT_VERSION = 2
+DIGESTS_VERSION = 3
+
+Stored = dict[str, Any]
+Upgrades = Mapping[int, Sequence[Callable[..., None]]]
+
+
+def upgrade_config(config: Stored, path: Path) -> None:
+    """Upgrade the config of a training, which was read from `path`."""
+    _upgrade(CONFIG_UPGRADES, CONFIG_VERSION, path, config)
+
+
+def upgrade_model(description: Stored, tensors: Stored, path: Path) -> None:
+    """Upgrade the content of `model.json` together with the model's tensors, by name.
+
+    A caller that needs only the description passes no tensors, so no step may depend on them
+    for what it does to the description.
+    """
+    _upgrade(MODEL_UPGRADES, MODEL_VERSION, path, description, tensors)
+
+
+def upgrade_run(record: Stored, path: Path) -> None:
+    """Upgrade the content of a training's or an inference's `run.json`, with its config."""
+    _upgrade(RUN_UPGRADES, RUN_VERSION, path, record)
+    if isinstance(config := record.get("config"), dict) and record.get("kind") == "training":
+        upgrade_config(config, path)
+
+
+def upgrade_checkpoint(state: Stored, path: Path) -> None:
+    """Upgrade a checkpoint, with the model in it and both its last and its best tensors."""
+    _upgrade(CHECKPOINT_UPGRADES, CHECKPOINT_VERSION, path, state)
+    if state["best_tensors"]:
+        upgrade_model(deepcopy(state["predictor"]), state["best_tensors"], path)
+    upgrade_model(state["predictor"], state["tensors"], path)
+
+
+def upgrade_digests(digests: Stored, ids: Sequence[int | str], path: Path) -> None:
+    """Upgrade the content of `digests.json`. `ids` are those of `splits.json`, in its order."""
+    if not isinstance(digests.get("format_version"), int):  # The first version did not state it.
+        by_id = dict(digests)
+        digests.clear()
+        digests.update(format_version=1, by_id=by_id)
+    _upgrade(DIGESTS_UPGRADES, DIGESTS_VERSION, path, digests, ids)
+
+
+def _upgrade(upgrades: Upgrades, newest: int, path: Path, stored: Stored, *more: Any) -> None:
+    version = stored.get("format_version")
+    if not isinstance(version, int) or version < 1:
+        raise RunError(f"{path} has no format_version, so trainrig did not write it.")
+    if version > newest:
+        raise RunError(
+            f"{path} has format version {version}, and this trainrig reads up to {newest}. "
+            "Upgrade trainrig."
+        )
+    for old in range(version, newest):
+        for step in upgrades[old]:
+            step(stored, *more)
+    stored["format_version"] = newest
+
+
+def _our_specs(stored: object) -> Iterator[Stored]:
+    """Yield each `{module, type, args}` at any depth that names one of trainrig's classes."""
+    if isinstance(stored, dict):
+        package = str(stored.get("module")).split(".")[0]
+        if package in ("trainrig", "datasets") and isinstance(stored.get("type"), str):
+            yield stored
+        stored = list(stored.values())
+    for part in stored if isinstance(stored, list) else ():
+        yield from _our_specs(part)
+
+
+def _pin(stored: Stored, classes: Sequence[str], **old_defaults: Any) -> None:
+    """Give every use of one of our `classes` those of the arguments that it does not state."""
+    for spec in _our_specs(stored):
+        if spec["type"] in classes and isinstance(args := spec.get("args") or {}, dict):
+            spec["args"] = args | {k: v for k, v in old_defaults.items() if k not in args}
+
+
+# Version 1 to 2: steps for a config and a model alike, since both name the same parts.
+
+MOVED_CLASSES: dict[str, str] = {}
+"""The path that version 1 stored for a class, less any leading `trainrig.`, and today's path."""
+
+
+def _move_classes(stored: Stored, *_: Any) -> None:
+    for spec in _our_specs(stored):
+        path = f"{spec['module']}.{spec['type']}".removeprefix("trainrig.")
+        if path in MOVED_CLASSES:
+            spec["module"], spec["type"] = MOVED_CLASSES[path].rsplit(".", 1)
+
+
+def _keep_first_table_rules(stored: Stored, *_: Any) -> None:
+    """The first release had no `table_rules`, and read dates as categories and `038` as 38."""
+    _pin(stored, ["CroissantDataLoader", "RDDACDataLoader", "TableDataLoader"], table_rules=1)
+
+
+_PARTS_1_TO_2 = [
+    _move_classes,
+    _keep_first_table_rules,
+]
+
+
+# The digests of records.
+
+
+def _join_digests(digests: Stored, ids: Sequence[int | str]) -> None:
+    """Version 1 maps each id to `FIELDS-COLUMNS`, where a table's records have no `FIELDS`."""
+    by_id = digests.pop("by_id")
+    pairs = [by_id[str(id)].split("-") for id in ids]
+    digests["fields"] = "".join(fields.zfill(16) for fields, _ in pairs)
+    digests["columns"] = "".join(columns.zfill(16) for _, columns in pairs)
+    digests["digest_version"] = 1
+
+
+def _name_row_hash(digests: Stored, *_: Any) -> None:
+    """A digest cannot be converted, so a run goes on with the function that made its own."""
+    digests["row_hash"] = {1: "sha256", 2: "splitmix64"}[digests.pop("digest_version")]
+
+
+CONFIG_UPGRADES: Upgrades = {1: [*_PARTS_1_TO_2]}
+"""Each step takes the config."""
+MODEL_UPGRADES: Upgrades = {1: [*_PARTS_1_TO_2]}
+"""Each step takes the description and the tensors."""
+RUN_UPGRADES: Upgrades = {1: []}
+"""Each step takes the record. A training's config in it is upgraded afterwards."""
+CHECKPOINT_UPGRADES: Upgrades = {1: []}
+"""Each step takes the state. The model in it is upgraded afterwards."""
+DIGESTS_UPGRADES: Upgrades = {1: [_join_digests], 2: [_name_row_hash]}
+"""Each step takes the digests and the ids."""
