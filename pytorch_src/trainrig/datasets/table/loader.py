@@ -46,6 +46,8 @@ class TableDataLoader(Loader):
         missing_values: list[str | int | float] | str | int | float | None = None,
         date_format: str | dict[str, str] | None = None,
         sheet: str | int | None = None,
+        encoding: str = "utf-8",
+        column_names: list[str] | None = None,
         table_rules: Literal[1, 2] = 2,
         **options: Any,
     ) -> None:
@@ -57,7 +59,14 @@ class TableDataLoader(Loader):
             [id_column] if id_column else ["id", "index"],
             columns,
             None if id_column else named,
-            options=ReadOptions.of(missing_values, date_format, sheet, table_rules),
+            options=ReadOptions.of(
+                missing_values,
+                date_format,
+                sheet,
+                table_rules,
+                encoding=encoding,
+                column_names=column_names,
+            ),
         )
         source, options = open_columns(table, options, exclude, fill_missing)
         super().__init__(source, **options)

@@ -46,7 +46,11 @@ class TableSource(Source):
     def column_fields(self) -> dict[str, Field]:
         """Only of the columns that have been read."""
         loaded = self.table.loaded
-        return {n: Field.of_column(n, loaded[n]) for n in self.columns if n in loaded}
+        return {
+            n: Field.of_column(n, loaded[n], self.table.units.get(n, ""))
+            for n in self.columns
+            if n in loaded
+        }
 
     def present(self) -> np.ndarray:
         if not self.files:

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -14,13 +15,14 @@ from pyarrow import csv as arrow_csv
 from trainrig.errors import DataError
 from trainrig.io.tables.file import (
     TableFile,
-    not_utf8,
+    not_text,
     open_bytes,
     open_text,
     require_unpacked_size,
 )
 from trainrig.io.tables.header import MOST_TITLE_LINES, Line, find_header
 from trainrig.io.tables.numbers import NO_VALUE, plain_decimal_mark
+from trainrig.io.tables.options import ReadOptions
 
 SEPARATORS = ",;\t|"
 ROWS_FOR_DECIMALS = 1000
@@ -35,44 +37,48 @@ class DelimitedFile(TableFile):
     """
 
     def __init__(
-        self, path: Path, id_names: Sequence[str], landmarks: Sequence[str] | None
+        self,
+        path: Path,
+        id_names: Sequence[str],
+        landmarks: Sequence[str] | None,
+        options: ReadOptions,
     ) -> None:
         require_unpacked_size(path)
-        with open_text(path) as file:
+        self.path, self._encoding = path, options.encoding
+        with open_text(path, self._encoding) as file:
             top = list(itertools.islice(file, MOST_TITLE_LINES))
         if any("\0" in line for line in top):
-            raise not_utf8(path)
-        readings = [
-            Line(number, _split(top[number - 1 :], separator), separator)
-            for number, line in enumerate(top, start=1)
-            for separator in sorted(SEPARATORS, key=line.count, reverse=True)
-            if separator in line or separator == "," or line.count('"') % 2
-        ]
-        found = find_header(path, readings, id_names, landmarks)
-        self.path, self.separator, self._header_line = path, found.separator, found.number
-        with closing(self._rows(found.number)) as rows:  # type: ignore[type-var]
-            _, header = next(rows)
-            self._first_rows = [cells for _, cells in itertools.islice(rows, 20)]
-        width = max(place for place, name in enumerate(header) if name.strip()) + 1
-        self.header = [name.strip() for name in header[:width]]
-        self._is_header_wrapped = "\n" in "".join(header)
-        self.header_place = f"{path}, line {found.number}"
+            raise not_text(path, self._encoding)
+        readings = _readings(top, options.column_names)
+        found = find_header(path, readings, id_names, landmarks, options.column_names)
+        self.separator, self.units, self.metadata = found.separator, found.units, found.metadata
+        self.header_place = f"{path}, line {found.line}"
+        self._width_from = "the header has" if found.rows else "column_names names"
+        with closing(self._rows(found.line)) as rows:  # type: ignore[type-var]
+            first = list(itertools.islice(rows, found.rows, found.rows + 20))
+        self._first_rows = [cells for _, cells in first]
+        self._start = first[0][0] if first else 0
+        """The line of the first record, or 0 if there is none."""
+        width = max(place for place, name in enumerate(found.names) if name) + 1
+        self.header = found.names[:width]
         self._lines = np.zeros(0, int)
 
     def read(self, places: Sequence[int], numeric: Collection[int]) -> list[pa.ChunkedArray]:
-        filled = None if self._is_header_wrapped else self._filled_lines()
+        if not self._start:
+            return [pa.chunked_array([], pa.string()) for _ in places]
+        filled = self._filled_lines()
         columns = None if filled is None else self._read_by_arrow(places, numeric, len(filled))
         if filled is None or columns is None:
             return self._read_by_row(places)
-        self._lines = self._header_line + 1 + np.flatnonzero(filled)
+        self._lines = self._start + np.flatnonzero(filled)
         return columns if filled.all() else [column.filter(filled) for column in columns]
 
     def locate(self, row: int) -> str:
         return f"{self.path}, line {self._lines[row]}"
 
     def first_cells(self) -> list[str]:
-        with closing(self._rows(self._header_line)) as rows:  # type: ignore[type-var]
-            first = itertools.islice(rows, 1, ROWS_FOR_DECIMALS)
+        with closing(self._rows(self._start or 1)) as rows:  # type: ignore[type-var]
+            first = itertools.islice(rows, ROWS_FOR_DECIMALS)
             return [cell.strip() for _, cells in first for cell in cells]
 
     def _filled_lines(self) -> np.ndarray | None:
@@ -80,13 +86,13 @@ class DelimitedFile(TableFile):
         padding = f'{self.separator}" \t\n\N{NO-BREAK SPACE}'
         spaced_quote = re.compile(f'[{self.separator}\n] +"')
         filled: list[bool] = []
-        with open_text(self.path) as file:
-            for _ in range(self._header_line):
+        with open_text(self.path, self._encoding) as file:
+            for _ in range(self._start - 1):
                 file.readline()
             while lines := file.readlines(2**18):
                 text = "".join(["\n", *lines])
                 if "\0" in text:
-                    raise not_utf8(self.path)
+                    raise not_text(self.path, self._encoding)
                 if '"' in text and ' "' in text and spaced_quote.search(text):
                     return None
                 filled += [bool(line.lstrip(padding)) for line in lines]
@@ -115,12 +121,14 @@ class DelimitedFile(TableFile):
         return None
 
     def _parse(self, width: int, types: dict[str, pa.DataType], mark: str) -> pa.Table:
-        with open_bytes(self.path) as file:
+        is_spaced = self.separator == " "
+        with self._single_spaced() if is_spaced else open_bytes(self.path) as file:
             return arrow_csv.read_csv(
                 file,
                 arrow_csv.ReadOptions(
                     use_threads=False,  # They would hold the whole file in memory, and break forks.
-                    skip_rows=self._header_line,
+                    skip_rows=self._start - 1,
+                    encoding="utf-8" if is_spaced else self._encoding,
                     column_names=[str(place) for place in range(width)],
                 ),
                 arrow_csv.ParseOptions(delimiter=self.separator, ignore_empty_lines=False),
@@ -133,16 +141,21 @@ class DelimitedFile(TableFile):
                 ),
             )
 
+    def _single_spaced(self) -> pa.NativeFile:
+        """Return the text with one space between cells, since Arrow knows no runs of them."""
+        with open_text(self.path, self._encoding) as file:
+            return pa.BufferReader("\n".join([*(" ".join(n.split()) for n in file), ""]).encode())
+
     def _read_by_row(self, places: Sequence[int]) -> list[pa.ChunkedArray]:
         width, lines = len(self.header), []
         chunks: list[list[pa.Array]] = [[] for _ in places]
-        rows = itertools.islice(self._rows(self._header_line), 1, None)
+        rows = self._rows(self._start)
         while batch := list(itertools.islice(rows, ROWS_AT_ONCE)):
             for line, cells in batch:
                 if len(cells) < width or "".join(cells[width:]).strip():
                     raise DataError(
-                        f"{self.path}, line {line}: the row has {len(cells)} cells, but the "
-                        f"header has {width}."
+                        f"{self.path}, line {line}: the row has {len(cells)} cells, but "
+                        f"{self._width_from} {width}."
                     )
                 lines.append(line)
             for place, column in zip(places, chunks, strict=True):
@@ -152,8 +165,10 @@ class DelimitedFile(TableFile):
 
     def _rows(self, first: int) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not empty, from line `first` on, with the line on which it starts."""
-        with open_text(self.path) as file:
-            body = itertools.islice(file, first - 1, None)
+        with open_text(self.path, self._encoding) as file:
+            body: Iterator[str] = itertools.islice(file, first - 1, None)
+            if self.separator == " ":
+                body = (f"{line.strip()}\n" for line in body)
             # Unless it is strict, a quote that is never closed swallows all the rows after it.
             reader = csv.reader(body, delimiter=self.separator, skipinitialspace=True, strict=True)
             line = first
@@ -166,6 +181,30 @@ class DelimitedFile(TableFile):
                 raise DataError(
                     f"{self.path}, line {line}: {error}. Check the row's quotes."
                 ) from None
+
+
+def _readings(top: Sequence[str], column_names: Sequence[str]) -> list[Line]:
+    """Split each of a file's first lines at each separator that it may have."""
+    if _has_spaced_columns([line for line in top if line.strip()], column_names):
+        return [Line(n, _split([line.strip()], " "), " ") for n, line in enumerate(top, start=1)]
+    return [
+        Line(number, _split(top[number - 1 :], separator), separator)
+        for number, line in enumerate(top, start=1)
+        for separator in sorted(SEPARATORS, key=line.count, reverse=True)
+        if separator in line or separator == "," or line.count('"') % 2
+    ]
+
+
+def _has_spaced_columns(lines: Sequence[str], column_names: Sequence[str]) -> bool:
+    """Tell columns that spaces part from one column whose cells hold spaces, as `14 044` does."""
+    if not lines or any(separator in "".join(lines[-3:]) for separator in SEPARATORS):
+        return False
+    if column_names:
+        return len(column_names) > 1
+    rows = [Line(0, _split([line.strip()], " ")) for line in lines]
+    width = Counter(len(row.cells) for row in rows[-20:]).most_common(1)[0][0]
+    first = next(row for row in rows if len(row.cells) == width)
+    return width > 1 and rows[-1].has_values and (first is rows[0] or not first.has_values)
 
 
 def _split(lines: Sequence[str], separator: str) -> list[str]:

@@ -3,9 +3,10 @@
 import gzip
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import MappingProxyType
 from typing import IO
 
 import pyarrow as pa
@@ -29,6 +30,10 @@ class TableFile(ABC):
     separator = ","
     parts: Sequence[Path] = ()
     """The files of a table that is a folder."""
+    units: Sequence[str] = ()
+    """What a row of units below the header says, in the header's order."""
+    metadata: Mapping[str, str] = MappingProxyType({})
+    """What the `key,value` lines above the header say."""
 
     @abstractmethod
     def read(self, places: Sequence[int], numeric: Collection[int]) -> list[pa.ChunkedArray]:
@@ -63,13 +68,14 @@ def is_gzip(path: Path) -> bool:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    """Open a UTF-8 file, plain or gzipped. Whatever goes wrong in reading it is a `DataError`."""
+def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
+    """Open a text file, plain or gzipped. Whatever goes wrong in reading it is a `DataError`."""
+    codec = "utf-8-sig" if encoding == "utf-8" else encoding
     try:
-        with (gzip.open if is_gzip(path) else open)(path, "rt", encoding="utf-8-sig") as file:
+        with (gzip.open if is_gzip(path) else open)(path, "rt", encoding=codec) as file:
             yield file
-    except UnicodeDecodeError:
-        raise not_utf8(path) from None
+    except UnicodeError:
+        raise not_text(path, encoding) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as cause:
         raise DataError(f"{path} is damaged or not gzip ({cause}).") from cause
     except OSError as cause:
@@ -80,8 +86,11 @@ def open_bytes(path: Path) -> pa.NativeFile:
     return pa.input_stream(path, compression="gzip" if is_gzip(path) else None)
 
 
-def not_utf8(path: Path) -> DataError:
-    return DataError(f"{path} is not UTF-8 text. Save this file as UTF-8 (in Excel: CSV UTF-8).")
+def not_text(path: Path, encoding: str) -> DataError:
+    return DataError(
+        f"{path} is not {encoding.upper()} text. Save this file as UTF-8 (in Excel: CSV UTF-8), or "
+        "name its encoding, such as data_loader.args.encoding=cp1252."
+    )
 
 
 def require_unpacked_size(path: Path) -> None:

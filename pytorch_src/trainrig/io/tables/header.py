@@ -1,4 +1,4 @@
-"""Finding a table's header below any title, and matching its names to those in a config."""
+"""The top of a CSV file or sheet: titles, metadata, the header and a row of units."""
 
 import re
 from collections import Counter
@@ -9,7 +9,23 @@ from pathlib import Path
 from trainrig.errors import DataError
 from trainrig.formatting import suggestion
 
-MOST_TITLE_LINES = 50
+MOST_TITLE_LINES = 100
+OFFER_NAMES = "If the file has no header, set data_loader.args.column_names=[...]."
+
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
+_VALUE = re.compile(r"[-+]?[.,]?\d.*")
+"""A number, a date or a time: anything that starts with a digit."""
+_KEY_AND_VALUE = re.compile(r"([^:=]*[^\d:=]|[^:=]+(?=[:=]\s|=))[:=]\s*(.+)")
+_SYMBOL = (
+    r"[pnuµμmcdhkMG]?(m|g|s|A|K|V|W|Wh|J|N|Nm|Pa|bar|Hz|l|L|Ω|[oO]hm|rad|mol|S|T|F|VA|var)"
+    r"|[°º] ?[CFK]?|deg ?[CF]?|C|%|‰|min|h|d|t|sec|rpm|RPM|U|psi|ppm|dB|lbf?|ft|in|[$€£]|EUR|USD"
+    r"|(?i:(milli)?(second|minute|hour|day|year|volt|ampere|degree|meter|metre|newton)s?)"
+)
+_UNIT = re.compile(
+    rf"\[.+\]|\(.+\)|(1|{_SYMBOL})(\^?-?\d|[²³])?([/*·. ]({_SYMBOL})(\^?-?\d|[²³])?)*"
+)
+_NO_UNIT = re.compile(r"|-+|\[.*\]|\(.*\)|units?|einheit|[ymdhs]{2,4}\W[ymdhsf\W]+", re.IGNORECASE)
+"""What a row of units holds in a column of text."""
 
 
 @dataclass(frozen=True)
@@ -24,51 +40,180 @@ class Line:
     def filled(self) -> int:
         return sum(map(bool, self.cells))
 
+    @property
+    def has_values(self) -> bool:
+        return any(map(_VALUE.fullmatch, self.cells))
+
+
+@dataclass(frozen=True)
+class Header:
+    """What the lines above a table's first record say."""
+
+    names: list[str]
+    separator: str
+    line: int
+    """The number of the header's line, from 1. In a file without one, that of the first record."""
+    rows: int
+    """How many rows, from `line` on, are no records: the header and any row of units."""
+    units: list[str]
+    """One for each name, or none."""
+    metadata: dict[str, str]
+
 
 def folded(name: str) -> str:
-    """A name without its letter case, and with spaces, hyphens and underscores alike."""
+    """Return a name without its letter case, and with spaces, hyphens and underscores alike."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def find_header(
-    path: Path, lines: Sequence[Line], id_names: Sequence[str], landmarks: Sequence[str] | None
-) -> Line:
-    """The first line with the most of the given names. Without `landmarks` it must have an id.
+    path: Path,
+    lines: Sequence[Line],
+    id_names: Sequence[str],
+    landmarks: Sequence[str] | None,
+    column_names: Sequence[str] = (),
+) -> Header:
+    """Find the header among a file's first `lines`, with what stands above and right below it.
 
-    `lines` may hold a line several times, with the likeliest separator first.
+    `lines` may hold a line several times, with the likeliest separator first. See `open_table`
+    for the other arguments.
     """
     lines = [line for line in lines if line.filled]
+    if column_names and lines:
+        found = _first_record(path, lines, column_names)
+        has_header = set(map(folded, filter(None, found.cells))) <= set(map(folded, column_names))
+    else:
+        found, has_header = _header_line(path, lines, id_names, landmarks), True
+    names = found.cells if has_header else list(column_names)
+    below = [n for n in lines if n.number > found.number and n.separator == found.separator]
+    is_wrapped = "\n" in "".join(names)
+    has_units = has_header and not is_wrapped and _starts_with_units(below)
+    units = [cell.strip("[]() ").strip("-") for cell in below[0].cells] if has_units else []
+    units = ["" if _NO_UNIT.fullmatch(unit) else unit for unit in units]
+    metadata = _metadata([line for line in lines if line.number < found.number], found.separator)
+    return Header(names, found.separator, found.number, has_header + has_units, units, metadata)
+
+
+def _header_line(
+    path: Path, lines: Sequence[Line], id_names: Sequence[str], landmarks: Sequence[str] | None
+) -> Line:
+    """Return the first line with the most of the given names, or else the first of full width."""
+    if not lines:
+        raise DataError(f"{path} has no header: it is empty.")
+    guess, start = _by_shape(lines)
     wanted = {folded(name) for name in (*id_names, *(landmarks or ()))}
-    known = [(line, len(wanted.intersection(map(folded, line.cells)))) for line in lines]
-    # A title may be a column's name, so a line with no other name is the last resort.
+    is_open = landmarks is not None and not landmarks
+    known = [
+        (line, len(wanted.intersection(map(folded, line.cells))))
+        for line in lines
+        if not is_open
+        or (line.number >= start and (line.number <= guess.number or line.filled > guess.filled))
+    ]
+    # A title or a key may be a column's name, so such lines are the last resort.
     best, matches = max(
-        known, key=lambda pair: (pair[1] > 0, pair[0].filled > 1, pair[1]), default=(None, 0)
+        known, key=lambda p: (p[1] > 0, p[0].filled > 1, p[1], p[0].number >= start)
     )
-    if lines and landmarks is not None and not landmarks:
-        guess = _first_of_full_width(lines)
-        # Below a line that is as wide, `id` is a value and not a name.
-        is_title = best and matches and (best.number <= guess.number or best.filled > guess.filled)
-        return best if best and is_title else guess
-    if best and matches:
+    if matches:
         return best
-    first = lines[0].separator.join(lines[0].cells) if lines else ""
-    missing = f"column '{landmarks[0]}'" if landmarks else "columns"
+    if is_open and not _is_record(guess):
+        return guess
+    first = lines[0].separator.join(lines[0].cells)
+    missing = f"column '{landmarks[0]}'" if landmarks else "names of the columns"
     missing = f"id column '{id_names[0]}'" if landmarks is None else missing
-    names = [cell for cell in _first_of_full_width(lines).cells if cell] if lines else []
-    advice = f" {suggestion(landmarks[0], names)}" if landmarks and len(names) > 1 else ""
+    names = [cell for cell in guess.cells if cell]
+    advice = suggestion(landmarks[0], names) if landmarks and len(names) > 1 else ""
+    advice = OFFER_NAMES if guess.has_values else advice
     raise DataError(
-        f"{path} has no header with the {missing}, separated by commas, "
-        f"semicolons or tabs. The file starts: {first[:80]!r}.{advice}"
+        f"{path} has no header with the {missing}, separated by commas, semicolons, tabs or "
+        f"spaces. The file starts: {first[:80]!r}. {advice}".strip()
     )
 
 
-def _first_of_full_width(lines: Sequence[Line]) -> Line:
-    """The first line that is as wide as most are, and more than half filled."""
+def _by_shape(lines: Sequence[Line]) -> tuple[Line, int]:
+    """Return the line that looks like the header, and where any block of metadata has ended."""
     shapes = Counter((line.separator, len(line.cells)) for line in lines if len(line.cells) > 1)
     if not shapes:
-        return lines[0]
+        return lines[0], 0
     # Decimal commas split every row too, but not the header, which tips the count.
-    (separator, width), _ = shapes.most_common(1)[0]
+    splits = Counter(separator for separator, _ in shapes.elements())
+    separator, _ = max(shapes, key=lambda shape: (shapes[shape], splits[shape[0]]))
     split = [line for line in lines if line.separator == separator]
+    start = _end_of_metadata(split)
+    split = [line for line in split if line.number >= start]
+    widths = Counter(len(line.cells) for line in split if len(line.cells) > 1)
+    width = widths.most_common(1)[0][0]
     widest = max(line.filled for line in split if len(line.cells) == width)
-    return next(line for line in split if 2 * line.filled > widest or line.filled == widest)
+    return next(line for line in split if 2 * line.filled > widest or line.filled == widest), start
+
+
+def _end_of_metadata(lines: Sequence[Line]) -> int:
+    """Return the number of the header's line below a block of `key,value` lines, or else 0."""
+    count = 0
+    for line in lines:
+        if not line.cells[0] or _VALUE.fullmatch(line.cells[0]) or any(line.cells[2:]):
+            break
+        count += 1
+    block, rest = lines[:count], lines[count:]
+    if not block or not rest:
+        return 0
+    if rest[0].filled > 2 or not rest[0].cells[0]:
+        is_wider = all(len(line.cells) > len(block[-1].cells) for line in rest[:2])
+        is_header = not _is_record(rest[0]) if is_wider else not rest[0].has_values
+        has_units = len(rest) > 1 and _starts_with_units(rest) and not is_wider
+        return rest[0].number if is_header and not has_units and len(rest) > 1 else 0
+    # In a table of two columns, the header is the last line of words above rows of numbers.
+    block = block[:-1] if _starts_with_units([block[-1], *rest]) else block
+    is_numeric = all(_VALUE.fullmatch(cell) for line in rest for cell in line.cells if cell)
+    is_header = len(block) > 1 and block[-1].filled == 2 and not block[-1].has_values
+    is_named = is_header and all(re.search(r"\w", cell) for cell in block[-1].cells[:2])
+    return block[-1].number if is_numeric and is_named and block[-1].number > 2 else 0
+
+
+def _is_record(line: Line) -> bool:
+    """Return whether all cells are numbers, other than those that count columns or wavelengths."""
+    cells = [cell for cell in line.cells if cell]
+    if not all(map(_NUMBER.fullmatch, cells)):
+        return False
+    is_rising = cells == sorted(set(cells), key=lambda cell: (len(cell), cell))
+    return cells != [str(n) for n in range(len(cells))] and not (is_rising and len(cells) > 8)
+
+
+def _first_record(path: Path, lines: Sequence[Line], names: Sequence[str]) -> Line:
+    """Return the first line below any title or metadata, in a file that need have no header."""
+    counts = Counter(line.separator for line in lines if len(line.cells) > 1)
+    fitting = Counter(line.separator for line in lines if len(line.cells) == len(names))
+    separator = max(fitting or counts or ",", key=lambda key: (fitting[key], counts[key]))
+    split = [line for line in lines if line.separator == separator]
+    for line in split:
+        is_short = len(line.cells) < len(names) and line.filled <= 2
+        if not is_short or _VALUE.fullmatch(line.cells[0]):
+            return line
+    raise DataError(f"{path} has no row with the {len(names)} cells that column_names names.")
+
+
+def _starts_with_units(lines: Sequence[Line]) -> bool:
+    """Return whether the first line holds units above columns of numbers, and nothing else."""
+    if len(lines) < 2:
+        return False
+    found = False
+    for place, cell in enumerate(lines[0].cells):
+        if _NUMBER.fullmatch(cell):
+            return False
+        below = [line.cells[place] for line in lines[1:21] if any(line.cells[place : place + 1])]
+        if 2 * sum(bool(_VALUE.fullmatch(value)) for value in below) > len(below):
+            found |= bool(_UNIT.fullmatch(cell))
+        elif below and not _NO_UNIT.fullmatch(cell):
+            return False
+    return found
+
+
+def _metadata(lines: Sequence[Line], separator: str) -> dict[str, str]:
+    """Return what the lines of the form `key,value`, `key: value` or `key=value` say."""
+    found: dict[int, tuple[str, str]] = {}
+    for line in sorted(lines, key=lambda line: line.separator != separator):
+        text = line.separator.join(filter(None, line.cells))
+        if line.filled == 2 and all(line.cells[:2]) and line.separator != " ":
+            found.setdefault(line.number, (line.cells[0], line.cells[1]))
+        elif pair := _KEY_AND_VALUE.fullmatch(text):
+            found.setdefault(line.number, (pair[1], pair[2]))
+    pairs = {key.strip("#:= "): value for _, (key, value) in sorted(found.items())}
+    return {key: value for key, value in pairs.items() if key not in ("", "sep")}

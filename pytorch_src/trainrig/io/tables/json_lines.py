@@ -28,13 +28,14 @@ class JsonLinesFile(TableFile):
     Text is read as in a CSV file, and so is a key with several types, such as numbers and `"?"`.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, encoding: str = "utf-8") -> None:
         require_unpacked_size(path)
+        self._encoding = encoding
         self.path, self.header_place = path, str(path)
         try:
             self._table = flattened(self._parse())
             self._table.validate(full=True)
-        except (pa.ArrowException, OSError):
+        except (pa.ArrowException, OSError, UnicodeError):
             self._table = self._read_by_line()
         self.header = self._table.column_names
 
@@ -52,13 +53,13 @@ class JsonLinesFile(TableFile):
 
     @cached_property
     def _lines(self) -> list[int]:
-        with open_text(self.path) as file:
+        with open_text(self.path, self._encoding) as file:
             return [number for number, line in enumerate(file, start=1) if line.strip()]
 
     def _parse(self, schema: pa.Schema | None = None) -> pa.Table:
         with open_bytes(self.path) as file:
             table = arrow_json.read_json(
-                file,
+                pa.transcoding_input_stream(file, self._encoding, "utf-8"),
                 arrow_json.ReadOptions(use_threads=False),
                 arrow_json.ParseOptions(explicit_schema=schema),
             )
@@ -69,7 +70,7 @@ class JsonLinesFile(TableFile):
         return table
 
     def _read_by_line(self) -> pa.Table:
-        with open_text(self.path) as file:
+        with open_text(self.path, self._encoding) as file:
             rows = [self._row(n, line) for n, line in enumerate(file, start=1) if line.strip()]
         names = dict.fromkeys(name for row in rows for name in row)
         if not names:

@@ -69,9 +69,9 @@ def _open_file(
     if path.is_dir() or suffix in parquet.SUFFIXES:
         return parquet.ParquetFile(path, options.version)
     if suffix in json_lines.SUFFIXES:
-        return json_lines.JsonLinesFile(path)
+        return json_lines.JsonLinesFile(path, options.encoding)
     if suffix in workbook.SUFFIXES:
-        return workbook.WorkbookFile(path, id_names, landmarks, options.sheet)
+        return workbook.WorkbookFile(path, id_names, landmarks, options)
     if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
         raise DataError(f"{path} is a workbook of another kind. Save it as .xlsx or CSV UTF-8.")
-    return DelimitedFile(path, id_names, landmarks)
+    return DelimitedFile(path, id_names, landmarks, options)

@@ -38,6 +38,13 @@ class Table:
         self.id_column = id_names[0] if id_names and id_names[0] in self._places else None
         """`id_names[0]`, whichever of them the file has. None if the rows are just numbered."""
         self.names = sorted(self._places, key=lambda name: name != self.id_column)
+        self.metadata = dict(file.metadata)
+        """The text of each `key,value` line above the header, by its key."""
+        units = dict(enumerate(file.units))
+        self.units = {
+            name: units[place] for name, place in self._places.items() if units.get(place)
+        }
+        """What a row of units below the header says, for each column that has a unit."""
         self.loaded: dict[str, np.ndarray] = {}
         """The columns that have been read so far."""
         self.kinds: dict[str, Kind] = {}

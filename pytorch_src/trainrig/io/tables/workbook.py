@@ -14,6 +14,7 @@ from trainrig.errors import DataError, TrainrigError
 from trainrig.formatting import listed, suggestion
 from trainrig.io.tables.file import MOST_ZIP_GROWTH, TableFile, require_size
 from trainrig.io.tables.header import MOST_TITLE_LINES, Line, find_header
+from trainrig.io.tables.options import ReadOptions
 
 SUFFIXES = (".xlsx", ".xlsm")
 
@@ -29,18 +30,19 @@ class WorkbookFile(TableFile):
         path: Path,
         id_names: Sequence[str],
         landmarks: Sequence[str] | None,
-        sheet: str | None,
+        options: ReadOptions,
     ) -> None:
-        rows = _read_sheet(path, sheet)
+        rows = _read_sheet(path, options.sheet)
         width = max(map(len, rows.values()), default=0)
         top = [
             Line(number, cells + [""] * (width - len(cells)))
             for number, cells in list(rows.items())[:MOST_TITLE_LINES]
         ]
-        found = find_header(path, top, id_names, landmarks)
-        self.path, self.header = path, rows[found.number]
-        self.header_place = f"{path}, row {found.number}"
-        self._numbers = [number for number in rows if number > found.number]
+        found = find_header(path, top, id_names, landmarks, options.column_names)
+        self.path, self.header = path, found.names
+        self.units, self.metadata = found.units, found.metadata
+        self.header_place = f"{path}, row {found.line}"
+        self._numbers = [number for number in rows if number >= found.line][found.rows :]
         body = [rows[number] for number in self._numbers]
         self._columns = [
             pa.chunked_array([[row[place] if place < len(row) else "" for row in body]], "string")

@@ -16,6 +16,7 @@ from trainrig.datasets.croissant.view import first_group, regex_of
 from trainrig.errors import DataError
 from trainrig.formatting import suggestion
 from trainrig.io.files import read_text
+from trainrig.io.tables import ReadOptions
 from trainrig.io.tables.delimited import DelimitedFile
 from trainrig.io.tables.file import TableFile
 from trainrig.io.tables.json_lines import JsonLinesFile
@@ -170,7 +171,7 @@ def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
 def _open(path: Path, hints: str, names: Sequence[str]) -> TableFile:
     if "parquet" in hints:
         return ParquetFile(path, 2)
-    return JsonLinesFile(path) if "json" in hints else DelimitedFile(path, (), names)
+    return JsonLinesFile(path) if "json" in hints else DelimitedFile(path, (), names, ReadOptions())
 
 
 def _place_of(name: str, table: TableFile) -> int:

@@ -1,0 +1,128 @@
+"""What stands around a table's header, files without one, and other encodings."""
+
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pytest
+
+from support import shared_data
+from trainrig import ConfigError, DataError
+from trainrig.datasets.table import TableDataLoader
+from trainrig.io.tables import ReadOptions, read_table
+
+ROWS = "0.0,1.5,7\n0.5,2.5,8\n1.0,3.5,9\n"
+CLEAN = f"time,pressure,flow\n{ROWS}"
+VALUES = {"time": [0, 0.5, 1], "pressure": [1.5, 2.5, 3.5], "flow": [7, 8, 9]}
+
+
+def read(text, landmarks=(), **options):
+    Path("t.csv").write_bytes(text.encode(options.get("encoding", "utf-8")))
+    return read_table(Path("t.csv"), ["id"], {}, landmarks, options=ReadOptions(**options))
+
+
+def values(table):
+    return {name: column.tolist() for name, column in table.columns.items()}
+
+
+def two_columns(text):
+    return "".join(",".join(line.split(",")[:2]) + "\n" for line in text.splitlines())
+
+
+@pytest.mark.parametrize("landmarks", [[], ["pressure"]])
+@pytest.mark.parametrize("width", [2, 3])
+@pytest.mark.parametrize("units", ["", "s,bar,l/min\n"])
+@pytest.mark.parametrize(
+    "block",
+    [
+        "id,P1\nProgram,12\n\n",
+        "id,P1\nProgram,12\n",
+        "Trial\nid,P1,\nProgram,12,\n,,\n",
+        "# id: P1\n# Program = 12\n",
+    ],
+)
+def test_lines_above_the_header_are_metadata_and_a_row_below_it_units(
+    block, units, width, landmarks
+):
+    text = f"{block}time,pressure,flow\n{units}{ROWS}"
+    table = read(text if width == 3 else two_columns(text), landmarks)
+    assert table.metadata == {"id": "P1", "Program": "12"}
+    assert values(table) == dict(list(VALUES.items())[:width])
+    assert list(table.units.values()) == units.replace(",", " ").split()[:width]
+
+
+def test_a_long_block_of_metadata_may_outnumber_the_rows():
+    table = read("".join(f"key {n};{n},5\n" for n in range(60)) + CLEAN.replace(",", ";"))
+    assert (values(table), table.metadata["key 59"]) == (VALUES, "59,5")
+
+
+def test_units_may_be_in_brackets_and_reach_the_fields():
+    Path("t.csv").write_text("id,x,site,y\n,[counts],-,[N m]\na,1,p,2\nb,3,q,4\n")
+    loader = TableDataLoader("t.csv", target="y", validation_split=0)
+    assert {name: field.unit for name, field in loader.fields.items()} == {
+        "x": "counts",
+        "site": "",
+        "y": "N m",
+    }
+    assert loader.source.locate(1).endswith("line 4)")
+
+
+@pytest.mark.parametrize("first", ["oops,,", "?,?,?", "NA,NA,NA", "s,1,", "m,m,a"])
+def test_a_faulty_first_record_is_not_taken_for_units(first):
+    table = read(f"x,y,site\n{first}\n1,2,a\n3,4,b\n")
+    assert (len(table), table.units) == (3, {})
+
+
+def test_a_sheet_has_metadata_and_units_too():
+    book = openpyxl.Workbook()
+    for row in (["Machine", "M4"], ["x", "y", "z"], ["s", "°C", None], [1, 2, 3], [4, 5, 6]):
+        book.active.append(row)
+    book.save("t.xlsx")
+    table = read_table(Path("t.xlsx"))
+    assert (table.metadata, table.units) == ({"Machine": "M4"}, {"x": "s", "y": "°C"})
+    assert values(table) == {"x": [1, 4], "y": [2, 5], "z": [3, 6]}
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", " ", "   "])
+@pytest.mark.parametrize("top", ["", "\ufeff", "Trial 7\n\n", "Time,pressure,flow\n"])
+def test_column_names_name_a_file_with_or_without_a_header(top, separator):
+    table = read((top + ROWS).replace(",", separator), ["time"], column_names=list(VALUES))
+    assert values(table) == VALUES
+
+
+def test_a_file_without_a_header_asks_for_names_and_they_must_fit():
+    for text in (ROWS, ROWS.replace(",", " ")):
+        with pytest.raises(DataError, match=r"no header.*column_names"):
+            read(text)
+    for names in ("ab", "abcd"):
+        with pytest.raises(DataError, match="line 1: the row has 3 cells, but column_names names"):
+            read(ROWS, column_names=list(names))
+
+
+def test_runs_of_spaces_part_columns_but_not_the_cells_of_a_single_one():
+    assert values(read("  " + CLEAN.replace(",", "   ").replace("\n", " \n  "))) == VALUES
+    assert values(read('x site\n1 "north hall"\n2 b\n')) == {
+        "x": [1, 2],
+        "site": ["north hall", "b"],
+    }
+    assert values(read("weight\n14 044\n15 000\n")) == {"weight": [14044, 15000]}
+    with pytest.raises(DataError, match="line 5: the row has 2 cells"):
+        read(CLEAN.replace(",", " ") + "1.5 2.5  \n")
+
+
+def test_the_turbofan_files_read_as_numpy_reads_them():
+    path = shared_data("turbofan") / "test_FD001.txt"
+    names = [f"c{n}" for n in range(26)]
+    table = TableDataLoader(path, column_names=names).source.table
+    np.testing.assert_array_equal(np.stack(list(table.columns.values()), 1), np.loadtxt(path))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize("separator", [";", " "])
+def test_a_named_encoding_is_used_and_none_is_guessed(encoding, separator):
+    table = read("Größe;Farbe\n1;grün\n2;weiß\n".replace(";", separator), encoding=encoding)
+    assert values(table) == {"Größe": [1, 2], "Farbe": ["grün", "weiß"]}
+    with pytest.raises(DataError, match=r"not UTF-8 text.*encoding"):
+        TableDataLoader("t.csv")
+    with pytest.raises(ConfigError, match="'ansi-1' is no encoding"):
+        TableDataLoader("t.csv", encoding="ansi-1")
