@@ -33,7 +33,7 @@ def write_zip(path: Path, parts: Sequence[Any]) -> None:
 def write_download(folder: Path, records: int) -> list[Any]:
     """Write all but the last few experiments, and return those."""
     from trainrig.datasets.rddac import demo
-    from trainrig.datasets.rddac.simulation import Part
+    from trainrig.datasets.rddac.demo import Part
 
     parts = [Part(id) for id in range(9000)[:: 9000 // records][:records]]
     (folder / "h5").mkdir(parents=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 import h5py
 
 from trainrig.datasets.rddac import demo, layout
-from trainrig.datasets.rddac.simulation import Part
+from trainrig.datasets.rddac.demo import Part
 
 DISTINCT_FILES = 6
 """Compressing four scans takes seconds, so the full-size members repeat this many files."""

@@ -10,8 +10,7 @@ import h5py
 import numpy as np
 
 from support import read_json, shared_data, write_rows
-from trainrig.datasets.rddac.demo import hdf5_bytes
-from trainrig.datasets.rddac.simulation import Part
+from trainrig.datasets.rddac.demo import Part, hdf5_bytes
 
 SAMPLE_IDS = [0, 500, 1002, *range(1500, 9000, 500)]
 SAMPLE_SPLITS = {1500: "val", 6000: "val", 3000: "test", 7500: "test"}

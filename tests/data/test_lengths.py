@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from support import series_args, write_series, write_signal
 from trainrig import DataError
 from trainrig.datasets.croissant import CroissantDataLoader
-from trainrig.datasets.rddac.collate import pad_collate, resample_collate
+from trainrig.datasets.rddac.pytorch import pad_collate, resample_collate
 
 both_ways = pytest.mark.parametrize("cached", [True, False])
 

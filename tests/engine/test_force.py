@@ -10,7 +10,7 @@ import pytest
 
 from support import history, infer, read_json, read_rows, run, shared_data, train, weights
 from trainrig.datasets.rddac import demo
-from trainrig.datasets.rddac.simulation import Part
+from trainrig.datasets.rddac.demo import Part
 
 SAMPLE = [0, 500, 1002, *range(1500, 9000, 500)]
 

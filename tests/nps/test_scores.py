@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from nps.events import assert_scikit_learn_agrees
-from trainrig.datasets.nps.simulation import label, shower_shape, simulate_event
+from trainrig.datasets.nps.demo import label, shower_shape, simulate_event
 from trainrig.tasks.condensation import baseline, results
 
 MARKS = results.Marks(noise=-1, empty=-1)

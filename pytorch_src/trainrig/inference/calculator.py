@@ -11,10 +11,8 @@ from ase.calculators import calculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from trainrig.data.batch import FieldBatch
-from trainrig.datasets.atomic.labels import volume_of
 from trainrig.datasets.atomic.neighbors import find_neighbors
-from trainrig.datasets.atomic.schema import NEIGHBORS
-from trainrig.datasets.atomic.structures import STEPS, as_record
+from trainrig.datasets.atomic.structures import NEIGHBORS, STEPS, as_record, volume_of
 from trainrig.errors import ConfigError
 from trainrig.predictor import load_model
 from trainrig.predictor.evaluation import decoded

@@ -10,13 +10,14 @@ from trainrig.lazy import lazy_names
 if TYPE_CHECKING:
     from trainrig.datasets.atomic.compat.batch import Batch
     from trainrig.datasets.atomic.compat.data import AtomicData
-    from trainrig.datasets.atomic.compat.dataloader import DataLoader
-    from trainrig.datasets.atomic.compat.datasets import Dataset, InMemoryDataset
-    from trainrig.datasets.atomic.compat.layout import ZarrArrayConfig, ZarrWriteConfig
-    from trainrig.datasets.atomic.compat.multi import MultiDataset
-    from trainrig.datasets.atomic.compat.prefetching import BatchDatasetProtocol
+    from trainrig.datasets.atomic.compat.dataloader import BatchDatasetProtocol, DataLoader
+    from trainrig.datasets.atomic.compat.datasets import Dataset, InMemoryDataset, MultiDataset
     from trainrig.datasets.atomic.compat.reader import AtomicDataZarrReader, Reader, ReaderProtocol
-    from trainrig.datasets.atomic.compat.writer import AtomicDataZarrWriter
+    from trainrig.datasets.atomic.compat.writer import (
+        AtomicDataZarrWriter,
+        ZarrArrayConfig,
+        ZarrWriteConfig,
+    )
     from trainrig.datasets.atomic.loader import AtomicDataLoader
     from trainrig.datasets.atomic.neighbors import Neighbors
     from trainrig.inference.calculator import Calculator
@@ -57,7 +58,7 @@ __getattr__ = lazy_names(
     AtomicDataZarrReader=".compat.reader",
     AtomicDataZarrWriter=".compat.writer",
     Batch=".compat.batch",
-    BatchDatasetProtocol=".compat.prefetching",
+    BatchDatasetProtocol=".compat.dataloader",
     Calculator="trainrig.inference.calculator",
     DataLoader=".compat.dataloader",
     Dataset=".compat.datasets",
@@ -65,13 +66,13 @@ __getattr__ = lazy_names(
     EnergyAndForces="trainrig.tasks.energy",
     ForceScale="trainrig.scalers.atomic",
     InMemoryDataset=".compat.datasets",
-    MultiDataset=".compat.multi",
+    MultiDataset=".compat.datasets",
     Neighbors=".neighbors",
     Potential="trainrig.models.potential",
     Reader=".compat.reader",
     ReaderProtocol=".compat.reader",
     ReferenceEnergies="trainrig.scalers.atomic",
     Unscaled="trainrig.scalers.base",
-    ZarrArrayConfig=".compat.layout",
-    ZarrWriteConfig=".compat.layout",
+    ZarrArrayConfig=".compat.writer",
+    ZarrWriteConfig=".compat.writer",
 )

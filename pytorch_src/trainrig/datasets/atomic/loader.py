@@ -20,10 +20,15 @@ from trainrig.data.plan import in_batches
 from trainrig.data.reader import Reader
 from trainrig.data.selection import Selection
 from trainrig.datasets.atomic.demo import DEMO_NAME, write_demo
-from trainrig.datasets.atomic.labels import LABELS, Labelling, with_masks
-from trainrig.datasets.atomic.schema import KNOWN, NEIGHBORS
 from trainrig.datasets.atomic.source import AtomicSource
-from trainrig.datasets.atomic.structures import as_record
+from trainrig.datasets.atomic.structures import (
+    KNOWN,
+    LABELS,
+    NEIGHBORS,
+    Labelling,
+    as_record,
+    with_masks,
+)
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed
 from trainrig.terminal import log

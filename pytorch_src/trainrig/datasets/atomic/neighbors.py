@@ -8,8 +8,7 @@ from pydantic import PositiveFloat
 
 from trainrig.data import Field, Fields, Record, Transform
 from trainrig.data.field import ELEMENTS
-from trainrig.datasets.atomic.labels import volume_of
-from trainrig.datasets.atomic.schema import NEIGHBORS
+from trainrig.datasets.atomic.structures import NEIGHBORS, volume_of
 from trainrig.errors import DamagedRecordError
 
 MOST_NEIGHBORS = 5000

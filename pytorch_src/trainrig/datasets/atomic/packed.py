@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainrig.data.batch import Rows, edge_shifts, pointers
-from trainrig.datasets.atomic.schema import NEIGHBORS
+from trainrig.datasets.atomic.structures import NEIGHBORS
 from trainrig.errors import DataError
 
 

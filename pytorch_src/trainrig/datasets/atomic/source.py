@@ -11,16 +11,6 @@ from ase.data import chemical_symbols
 from trainrig.data import Field, Record, Source
 from trainrig.data.batch import pointers
 from trainrig.data.record_table import SPLIT_SPELLINGS
-from trainrig.datasets.atomic.labels import (
-    LABELS,
-    MASKS,
-    Labelling,
-    masked,
-    require_labels,
-    with_masks,
-    with_stress,
-)
-from trainrig.datasets.atomic.schema import KNOWN, NEIGHBORS
 from trainrig.datasets.atomic.store import AtomicStore
 from trainrig.datasets.atomic.structure_files import (
     GEOMETRY,
@@ -28,7 +18,19 @@ from trainrig.datasets.atomic.structure_files import (
     StructureFile,
     plain_name,
 )
-from trainrig.datasets.atomic.structures import STEPS, as_record
+from trainrig.datasets.atomic.structures import (
+    KNOWN,
+    LABELS,
+    MASKS,
+    NEIGHBORS,
+    STEPS,
+    Labelling,
+    as_record,
+    masked,
+    require_labels,
+    with_masks,
+    with_stress,
+)
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.formatting import counted, listed
 

@@ -17,7 +17,7 @@ from trainrig.data.options import LoaderOptions
 from trainrig.data.reader import Prepared
 from trainrig.datasets.atomic.chunks import StoredArray, require_size
 from trainrig.datasets.atomic.packed import Packed, renumbered, rows_of
-from trainrig.datasets.atomic.schema import NEIGHBORS, REQUIRED, check_layout, check_level
+from trainrig.datasets.atomic.structures import NEIGHBORS, REQUIRED, check_layout, check_level
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import counted, listed
 from trainrig.io.files import absolute, read_json, stamp_of

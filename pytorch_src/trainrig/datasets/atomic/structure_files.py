@@ -17,8 +17,14 @@ from ase.io.formats import open_with_compression
 from trainrig.data import Field, Record
 from trainrig.data.batch import pointers
 from trainrig.data.cache.files import cached_file
-from trainrig.datasets.atomic.labels import LABELS, Labelling, with_stress
-from trainrig.datasets.atomic.structures import as_record, fields_of, names_in
+from trainrig.datasets.atomic.structures import (
+    LABELS,
+    Labelling,
+    as_record,
+    fields_of,
+    names_in,
+    with_stress,
+)
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.io.files import absolute, stamp_of
 

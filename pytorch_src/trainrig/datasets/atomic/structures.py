@@ -1,15 +1,160 @@
-"""One structure as NumPy arrays: from an `ase.Atoms`, and as a record for the engine."""
+"""One atomic structure: the fields and labels that it may have, and its form as a record."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from trainrig.data import Record
-from trainrig.datasets.atomic.schema import KNOWN, NEIGHBORS
-from trainrig.errors import DamagedRecordError
+from trainrig.data import Field, Record
+from trainrig.errors import DamagedRecordError, DataError
+
+LEVELS = ("atom", "edge", "system")
+REQUIRED = ("atomic_numbers", "positions")
+NEIGHBORS = "neighbor_list"
+
+_KINDS = {"f": "floats", "iu": "integers", "b": "booleans", "fiu": "numbers"}
+
+LABELS = {
+    "energy": Field("energy", "float64", units=("eV",)),
+    "forces": Field("forces", "float64", (None, 3), "node", units=("eV/Å",)),
+    "stress": Field("stress", "float64", (3, 3), units=("eV/Å³",)),
+}
+MASKS = {
+    name: Field(f"{name}_mask", "bool", (None,) if field.level == "node" else (), field.level)
+    for name, field in LABELS.items()
+}
+VIRIALS = ("virial", "virials")
 
 STEPS = "neighbor_list_shifts"
+
+
+@dataclass(frozen=True)
+class Known:
+    level: str
+    width: tuple[int | None, ...] = ()
+    """The shape after axis 0, with None where any size will do."""
+    kinds: str = "f"
+    """NumPy's letters for the types that it may have."""
+    unit: str = ""
+
+
+KNOWN = {
+    "atomic_numbers": Known("atom", (), "iu"),
+    "positions": Known("atom", (3,), unit="Å"),
+    "atomic_masses": Known("atom", unit="u"),
+    "atom_categories": Known("atom", (), "iu"),
+    "charges": Known("atom"),
+    "forces": Known("atom", (3,), unit="eV/Å"),
+    "velocities": Known("atom", (3,)),
+    "momenta": Known("atom", (3,)),
+    "kinetic_energies": Known("atom", (1,)),
+    "node_attrs": Known("atom", (None,)),
+    "node_embeddings": Known("atom", (None,)),
+    "node_alpha_spins": Known("atom", (1,)),
+    "node_beta_spins": Known("atom", (1,)),
+    "neighbor_matrix": Known("atom", (None,), "iu"),
+    "neighbor_matrix_shifts": Known("atom", (None, 3), "fiu"),
+    "num_neighbors": Known("atom", (), "iu"),
+    NEIGHBORS: Known("edge", (2,), "iu"),
+    "neighbor_list_shifts": Known("edge", (3,), "fiu"),
+    "shifts": Known("edge", (3,), unit="Å"),
+    "edge_embeddings": Known("edge", (None,)),
+    "energy": Known("system", (1,), unit="eV"),
+    "charge": Known("system", (1,)),
+    "spin": Known("system", (1,)),
+    "graph_alpha_spins": Known("system", (1,)),
+    "graph_embeddings": Known("system", (None,)),
+    "cell": Known("system", (3, 3), unit="Å"),
+    "stress": Known("system", (3, 3)),
+    "virial": Known("system", (3, 3)),
+    "dipole": Known("system", (3,)),
+    "pbc": Known("system", (3,), "b"),
+}
+
+
+def check_layout(name: str, shape: Sequence[int], kind: str) -> None:
+    """Refuse a known field of the wrong rank, width or type. `kind` is NumPy's letter."""
+    known = KNOWN.get(name)
+    if known is None:
+        return
+    width = tuple(shape[1:])
+    fits = width == known.width or (
+        len(width) == len(known.width)
+        and all(wanted in (None, size) for wanted, size in zip(known.width, width, strict=True))
+    )
+    if not shape or not fits:
+        wanted = ", ".join([f"{known.level}s", *(str(size or "n") for size in known.width)])
+        raise DataError(f"'{name}' has shape {tuple(shape)}, but must have ({wanted}).")
+    if kind not in known.kinds:
+        raise DataError(f"'{name}' must hold {_KINDS[known.kinds]}.")
+
+
+def check_level(name: str, level: object) -> None:
+    if level not in LEVELS:
+        raise DataError(f"'{name}' has the level {level!r}, not atom, edge or system.")
+    if name in KNOWN and level != KNOWN[name].level:
+        raise DataError(f"'{name}' has the level {level!r}, not {KNOWN[name].level!r}.")
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """How a data set is labelled."""
+
+    keys: Mapping[str, str]
+    """The name in the data of each label that is read."""
+    virials_key: str | None = None
+    """If given, it goes before the stress. Otherwise `virial` or `virials` may stand in for it."""
+    optional: Collection[str] = ()
+    """The labels that a structure may lack, as long as it has another."""
+    isolated_atoms: bool = False
+    """Whether frames marked as isolated atoms give reference energies instead of training."""
+
+    def keys_among(self, names: Collection[str]) -> dict[str, str]:
+        """The labels that data with these `names` has, and their keys. `virial` means stress."""
+        found = {name: key for name, key in self.keys.items() if key in names}
+        if "stress" in self.keys:
+            stand_ins = () if "stress" in found else VIRIALS
+            if virial := next((k for k in (self.virials_key, *stand_ins) if k in names), None):
+                found = {n: key for n, key in found.items() if n != "stress"} | {"virial": virial}
+        return found
+
+
+def with_stress(record: Record) -> Record:
+    """Turn the record's `virial`, in eV, into its `stress`. Without a volume there is none."""
+    record = dict(record)
+    virial, volume = record.pop("virial"), volume_of(record)
+    record.pop("stress", None)
+    return record | ({"stress": -np.asarray(virial, float) / volume} if volume else {})
+
+
+def volume_of(record: Record) -> float:
+    """The cell's volume in Å³, or 0 for a structure that is not periodic."""
+    return abs(float(np.linalg.det(record["cell"]))) if np.any(record["pbc"]) else 0.0
+
+
+def masked(name: str) -> dict[str, Field]:
+    """The fields of a label that only some structures have."""
+    return {name: replace(LABELS[name], mask=MASKS[name].name), MASKS[name].name: MASKS[name]}
+
+
+def with_masks(record: Record, names: Collection[str]) -> Record:
+    """Give each of the labels `names` its mask, and zeros for values where it is absent."""
+    atoms, filled = len(record["atomic_numbers"]), dict(record)
+    for name in names:
+        shape = [size or atoms for size in LABELS[name].shape]
+        filled.setdefault(name, np.zeros(shape))
+        filled[MASKS[name].name] = np.full(shape[: len(MASKS[name].shape)], name in record)
+    return filled
+
+
+def require_labels(record: Record, names: Collection[str], labelling: Labelling) -> None:
+    """Refuse a record that lacks one of `names` that is not optional, or every one of them."""
+    lacking = [name for name in names if name not in record]
+    if lacking and len(lacking) == len(names):
+        raise DamagedRecordError(f"it has no '{labelling.keys[lacking[0]]}'.")
+    if required := [name for name in lacking if name not in labelling.optional]:
+        raise DamagedRecordError(f"it has no '{labelling.keys[required[0]]}'.")
 
 
 def fields_of(atoms: Any, keys: Mapping[str, str]) -> dict[str, np.ndarray]:

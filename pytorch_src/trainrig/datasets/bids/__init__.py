@@ -5,13 +5,16 @@ Torch and MONAI are imported only by the names that need them.
 
 from typing import TYPE_CHECKING
 
-from trainrig.datasets.bids.augmentation import RandomIntensity, RandomWindow
-from trainrig.datasets.bids.compat.dataset import BIDSDataset
 from trainrig.datasets.bids.compat.lazy_tensor import LazyTensor
-from trainrig.datasets.bids.compat.records import BIDSRecord, RecordSet
+from trainrig.datasets.bids.compat.records import BIDSDataset, BIDSRecord, RecordSet
+from trainrig.datasets.bids.index import BIDSReference, Codes, ReturnType
 from trainrig.datasets.bids.loader import BIDSDataLoader
-from trainrig.datasets.bids.reference import BIDSReference, Codes, ReturnType
-from trainrig.datasets.bids.transforms import ClipIntensity, NormaliseIntensity
+from trainrig.datasets.bids.transforms import (
+    ClipIntensity,
+    NormaliseIntensity,
+    RandomIntensity,
+    RandomWindow,
+)
 from trainrig.datasets.bids.tree import BIDSFile
 from trainrig.lazy import lazy_names
 

@@ -9,9 +9,8 @@ from urllib.parse import quote
 import numpy as np
 
 import trainrig
-from trainrig.datasets.bids.entities import schema
-from trainrig.datasets.bids.nifti import Volume
-from trainrig.datasets.bids.orientation import orientation_of, turned
+from trainrig.datasets.bids.nifti import Volume, orientation_of, turned
+from trainrig.datasets.bids.tree import schema
 from trainrig.errors import RunError
 from trainrig.formatting import inert
 from trainrig.io.files import write_bytes, write_csv, write_json

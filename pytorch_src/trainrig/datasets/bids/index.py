@@ -1,17 +1,141 @@
-"""The files of a BIDS folder and of its derivatives, searched by entity."""
+"""The search for images by their entities, and the join of what it finds into records."""
 
 import os
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Literal, NamedTuple
 
-from trainrig.datasets.bids.entities import NOT_ENTITIES, long_name, require_known
-from trainrig.datasets.bids.joining import entities_of
-from trainrig.datasets.bids.reference import BIDSReference, Query, as_query, in_words
+import numpy as np
+from numpy.typing import DTypeLike
+
 from trainrig.datasets.bids.relations import ID_COLUMNS, Relation
-from trainrig.datasets.bids.tree import IMAGE_EXTENSIONS, BIDSFile, Tree, entries_of
-from trainrig.errors import DataError
-from trainrig.formatting import listed, suggestion
+from trainrig.datasets.bids.tree import (
+    IMAGE_EXTENSIONS,
+    NOT_ENTITIES,
+    BIDSFile,
+    Tree,
+    Value,
+    entities_of,
+    entries_of,
+    in_schema_order,
+    long_name,
+    require_known,
+    schema,
+    spelled,
+)
+from trainrig.errors import ConfigError, DataError
+from trainrig.formatting import counted, listed, suggestion
 from trainrig.io.files import absolute
+
+Query = Mapping[str, frozenset[Value | None]]
+"""The values that each entity may have. None stands for a file without that entity."""
+
+Files = Mapping[str, Sequence[BIDSFile]]
+"""What each reference selects, by its name."""
+Key = tuple[Value | None, ...]
+
+
+class ReturnType(StrEnum):
+    TENSOR = "tensor"
+    METATENSOR = "metatensor"
+    """MONAI's tensor with an affine."""
+    OBJECT = "object"
+    """The nibabel image."""
+    BYTES = "bytes"
+    """The file as it is on disk."""
+
+
+class Codes(NamedTuple):
+    """Values as they are stored. Stacked, `scale` and `offset` have shape (batch,)."""
+
+    codes: Any
+    scale: Any
+    offset: Any
+
+    def dequantize(self) -> Any:
+        """The true values, `codes * scale + offset`."""
+        if isinstance(self.scale, float):
+            return self.codes * np.float64(self.scale) + self.offset
+        shape = (-1, *[1] * (self.codes.ndim - 1))
+        return self.codes * self.scale.reshape(shape) + self.offset.reshape(shape)
+
+
+class BIDSReference:
+    """Selects one image for each record, by `suffix` and any other `entities`.
+
+    An entity takes a value, a list of values, or None for files that lack it. `scope` is `raw`,
+    `derivatives`, or the name of one pipeline under `derivatives/`. Tensors have the type that
+    nibabel gives (the stored one, or float64 if the file has a scale) unless `dtype` is set.
+    """
+
+    def __init__(
+        self,
+        suffix: str | Iterable[str] | None = None,
+        *,
+        name: str | None = None,
+        scope: str = "raw",
+        return_type: ReturnType | str = ReturnType.TENSOR,
+        port: Literal["image", "stored"] | None = None,
+        dequantize: Literal["apply", "attach"] = "apply",
+        dtype: DTypeLike | None = None,
+        **entities: Any,
+    ) -> None:
+        if name is None and not isinstance(suffix, str):
+            raise ConfigError("a reference without a single suffix needs a name.", "name")
+        self.name, self.scope = name or str(suffix), scope
+        self.query = as_query(entities if suffix is None else {"suffix": suffix, **entities})
+        self.return_type = ReturnType(_one_of(str(return_type).lower(), ReturnType, "return_type"))
+        self.port = _one_of(port or "image", ("image", "stored"), "port")
+        self.dequantize = _one_of(dequantize, ("apply", "attach"), "dequantize")
+        try:
+            self.dtype = None if dtype is None else np.dtype(dtype)
+        except TypeError:
+            raise ConfigError(f"{dtype!r} is not a NumPy type, as 'float32' is.", "dtype") from None
+
+        self.is_lazy = self.return_type in (ReturnType.TENSOR, ReturnType.METATENSOR)
+        self.is_scaled = self.port == "image" and dequantize == "apply"
+        if dequantize == "attach" and self.return_type != ReturnType.TENSOR:
+            raise ConfigError("'attach' goes with return_type TENSOR only.", "dequantize")
+        if not self.is_lazy and (self.port == "stored" or dtype is not None):
+            raise ConfigError(f"{self.return_type.name} has no port and no dtype.", "return_type")
+
+    def __repr__(self) -> str:
+        return f"<BIDSReference {self.name}: {in_words(self.query)} in {self.scope}>"
+
+
+def as_query(entities: Mapping[str, Any]) -> Query:
+    query = {}
+    for written, given in entities.items():
+        name = long_name(written)
+        values = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        query[name] = frozenset(None if v is None else _as_value(name, str(v)) for v in values)
+    return query
+
+
+def in_words(query: Query) -> str:
+    return ", ".join(f"{name}={'|'.join(sorted(map(str, query[name])))}" for name in query)
+
+
+def _as_value(name: str, text: str) -> Value:
+    """Parse an entity's value: `sub-01` is the subject `01`, and `run-01` or `01` the run 1."""
+    if name == "extension":
+        return f".{text.removeprefix('.')}"
+    text = text.removeprefix(f"{schema().short.get(name, name)}-")
+    if name not in schema().indices:
+        return text
+    if not text.isdecimal():
+        raise ConfigError(f"got {text!r}, but this entity is a whole number.", name)
+    return int(text)
+
+
+def _one_of(given: str, choices: Iterable[str], key: str) -> str:
+    if given not in list(choices):
+        raise ConfigError(
+            f"NIfTI images have no {key} '{given}'. {suggestion(given, choices)}", key
+        )
+    return given
 
 
 class NoMatchError(DataError):
@@ -86,3 +210,83 @@ def _matching(files: Sequence[BIDSFile], query: Query) -> list[BIDSFile]:
 
 def _values(files: Collection[BIDSFile], name: str) -> list[Any]:
     return sorted({file.entities[name] for file in files if name in file.entities})
+
+
+@dataclass(frozen=True)
+class Joined:
+    records: list[tuple[Key, dict[str, BIDSFile]]]
+    """Sorted by key, None first."""
+    incomplete: list[str]
+    """A sentence for each record that lacks a file."""
+
+
+def derive_key(selected: Files) -> tuple[str, ...]:
+    """The subject, and each entity that varies within a reference. Absence is a value too."""
+    return in_schema_order(
+        {
+            name
+            for files in selected.values()
+            for name in entities_of(files)
+            if name == "subject" or len({file.entities.get(name) for file in files}) > 1
+        }
+    )
+
+
+def join(selected: Files, key: Sequence[str]) -> Joined:
+    """Join the files into records. A reference is shared across the entities that it lacks."""
+    rows: list[tuple[dict[str, Value | None], dict[str, BIDSFile]]] = [({}, {})]
+    bound: set[str] = set()
+    indexed = {name: _by_key(name, files, key) for name, files in selected.items()}
+    for name, entries in indexed.items():
+        own = list(entries[0][0])
+        common = [entity for entity in own if entity in bound]
+        matching = defaultdict(list)
+        for values, file in entries:
+            matching[tuple(values[entity] for entity in common)].append((values, file))
+        rows = [
+            (known | values, files | {name: file})
+            for known, files in rows
+            for values, file in matching.get(tuple(known[entity] for entity in common), ())
+        ]
+        bound.update(own)
+
+    records = [(tuple(known.get(entity) for entity in key), files) for known, files in rows]
+    records.sort(key=lambda record: [(value is not None, value) for value in record[0]])
+    used = {(name, file.path) for _, files in records for name, file in files.items()}
+    left: dict[str, dict[str, BIDSFile]] = defaultdict(dict)
+    for name, entries in indexed.items():
+        for values, file in entries:
+            if (name, file.path) not in used:
+                left[spelled(values)][name] = file
+    incomplete = [
+        f"{label} has {listed(file.path.name for file in files.values())}, but no matching "
+        + " or ".join(name for name in selected if name not in files)
+        for label, files in sorted(left.items())
+    ]
+    return Joined(records, incomplete)
+
+
+def describe_incomplete(sentences: Sequence[str], most: int = 5) -> str:
+    rest = [f"and {len(sentences) - most:,} more"] if len(sentences) > most else []
+    return (
+        f"{counted(len(sentences), 'incomplete record')}: {'; '.join([*sentences[:most], *rest])}."
+    )
+
+
+def _by_key(
+    name: str, files: Sequence[BIDSFile], key: Sequence[str]
+) -> list[tuple[dict[str, Value | None], BIDSFile]]:
+    present = entities_of(files)
+    own = [entity for entity in key if entity in present]
+    groups = defaultdict(list)
+    for file in files:
+        groups[tuple(file.entities.get(entity) for entity in own)].append(file)
+    entries = [(dict(zip(own, values, strict=True)), group) for values, group in groups.items()]
+    for values, group in entries:
+        if len(group) > 1:
+            raise DataError(
+                f"'{name}' is ambiguous for {spelled(values) or 'the data set'}: it could be "
+                f"{listed((file.path for file in group), 10)}. Narrow the reference, or add to "
+                "the key."
+            )
+    return [(values, group[0]) for values, group in entries]

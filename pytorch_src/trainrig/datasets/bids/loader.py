@@ -1,34 +1,38 @@
-"""The BIDS loader."""
+"""The BIDS loader, and the measurements of its scans that `model=auto` plans by."""
 
 import copy
-from collections.abc import Collection, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trainrig.config.schema import Spec
-from trainrig.data import Loader
+from trainrig.data import Loader, Record
 from trainrig.data.location import DATA_DIR_KEY, given_or_demo
 from trainrig.data.options import ARGS, LoaderOptions
 from trainrig.data.recipe import Recipe
 from trainrig.data.splits import all_indices
-from trainrig.data.volumes import UNLABELLED, ZOOM, Axis, ScanFacts, Window, rounded
-from trainrig.datasets.bids import demo, scans
-from trainrig.datasets.bids.augmentation import Change, Degrees, MONAITransform, Share, VoxelSize
-from trainrig.datasets.bids.columns import table_fields
-from trainrig.datasets.bids.index import BIDSIndex
-from trainrig.datasets.bids.measuring import measure_scans
-from trainrig.datasets.bids.orientation import require_orientation
-from trainrig.datasets.bids.reference import BIDSReference
-from trainrig.datasets.bids.source import BIDSSource, in_mm
-from trainrig.errors import ConfigError
+from trainrig.data.volumes import UNLABELLED, ZOOM, Axis, ScanFacts, Window, rounded, strays
+from trainrig.datasets.bids import demo
+from trainrig.datasets.bids.index import BIDSIndex, BIDSReference
+from trainrig.datasets.bids.nifti import require_orientation
+from trainrig.datasets.bids.relations import table_fields
+from trainrig.datasets.bids.source import BIDSSource, Study, in_folder, in_mm, loose_file
+from trainrig.datasets.bids.transforms import Change, Degrees, MONAITransform, Share, VoxelSize
+from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import counted, listed, suggestion
 from trainrig.terminal import log
 
 VOXEL_SIZE_TOLERANCE = 0.1
 MOST_USUAL_ZOOM = 5
 RECORD_LIBRARY_ONLY = {"name", "return_type", "port", "dequantize", "dtype"}
+
+MOST_SCANS_READ = 50
+AIR_HOUNSFIELD = (-3100, -900)
+"""Where the lowest value of a CT scan lies: air, or the scanner's filling outside its view."""
 
 
 class BIDSDataLoader(Loader):
@@ -101,7 +105,7 @@ class BIDSDataLoader(Loader):
         """Facts about the training scans in `orientation`, for `model=auto`."""
         source = copy.copy(self.source)
         source.orientation = orientation or source.orientation
-        return measure_scans(source, self.assigned["train"])
+        return _measure_scans(source, self.assigned["train"])
 
     def warn_of_traps(self) -> None:
         self._warn_of_voxel_sizes(all_indices(self.splits))
@@ -169,17 +173,17 @@ def _plugged_in(spec: Spec, position: int) -> Spec:
 
 def _study(
     root: Path, options: LoaderOptions, references: dict[str, dict[str, Any]], needs_masks: bool
-) -> scans.Study:
+) -> Study:
     if root.is_dir():
         index = BIDSIndex(root)
         columns = table_fields(index.relations.values()).keys()
-        return scans.in_folder(index, *_references(options, references, columns), needs_masks)
+        return in_folder(index, *_references(options, references, columns), needs_masks)
     images, masks = _references(options, references, ())
     if masks and needs_masks:
         raise ConfigError(
             f"{root} is one file, and has no mask. Training needs a BIDS folder.", DATA_DIR_KEY
         )
-    return scans.loose_file(root, images)
+    return loose_file(root, images)
 
 
 def _references(
@@ -210,3 +214,81 @@ def _references(
         return BIDSReference(name=name, **arguments)
 
     return [reference(n, "raw") for n in images], [reference(n, "derivatives") for n in masks]
+
+
+def _measure_scans(source: BIDSSource, training: np.ndarray) -> ScanFacts:
+    """Read up to 50 of the `training` scans, evenly spread. Damaged ones are passed over."""
+    chosen = training[np.unique(np.linspace(0, len(training) - 1, MOST_SCANS_READ).astype(int))]
+    images = source.images
+    read, shapes, damage = [], [], None
+    lowest, labelled = defaultdict(list), defaultdict(list)
+    positions, broken = defaultdict(list), set()
+    across = source.orientation.replace("L", "R").index("R")
+    for index in chosen.tolist():
+        try:
+            record = source.read(index, [*images, *source.masks[:1]])
+        except DamagedRecordError as error:
+            damage = error
+        else:
+            mask = _mask_of(record, source)
+            read.append(index)
+            shapes.append(mask.shape)
+            for name in images:
+                lowest[name].append(record[name].min())
+                values = record[name][mask > 0].ravel()
+                labelled[name].append(values[:: len(values) // 10_000 + 1])
+            for label, (position, is_whole) in _measure_labels(mask, across).items():
+                positions[label].append(position)
+                broken |= set() if is_whole else {label}
+    if not read:
+        raise DataError(f"No training scan can be read. {damage}")
+    sizes = source.voxel_sizes(read)
+    has_sides = any(_keeps_to_a_side(np.array(found)) for found in positions.values())
+    return ScanFacts(
+        orientation=source.orientation,
+        voxel_sizes=sizes,
+        lengths=sizes * shapes,
+        ranges={name: _ct_range(lowest[name], labelled[name]) for name in images},
+        one_piece=sorted(positions.keys() - broken),
+        mirror=[] if has_sides else [across],
+    )
+
+
+def _mask_of(record: Record, source: BIDSSource) -> np.ndarray:
+    if source.masks:
+        return record[source.masks[0]]
+    return np.full(record[source.first].shape[:3], UNLABELLED)
+
+
+def _measure_labels(mask: np.ndarray, axis: int) -> dict[int, tuple[list[float], bool]]:
+    """Each label's mean position and variance along `axis`, and whether it is one piece.
+
+    Positions are shares of the volume's width, counted from its middle.
+    """
+    from scipy import ndimage
+
+    found = {}
+    for label, box in enumerate(ndimage.find_objects(np.maximum(mask, 0)), 1):
+        if box is not None:
+            inside = mask[box] == label
+            at = (inside.nonzero()[axis] + box[axis].start + 0.5) / mask.shape[axis] - 0.5
+            # A tracing often leaves a few stray voxels, which are no second piece.
+            found[label] = [at.mean(), at.var()], strays(inside).sum() <= 0.01 * len(at)
+    return found
+
+
+def _keeps_to_a_side(positions: np.ndarray) -> bool:
+    """Whether a label lies further off the middle than it spreads, within and between scans."""
+    means, variances = positions.T
+    return bool(abs(means.mean()) > math.sqrt(means.var() + variances.mean()))
+
+
+def _ct_range(
+    lowest: Sequence[float], labelled: Sequence[np.ndarray]
+) -> tuple[float, float] | None:
+    values = np.concatenate(labelled)
+    values = values[np.isfinite(values)]
+    if not (AIR_HOUNSFIELD[0] <= np.median(lowest) <= AIR_HOUNSFIELD[1] and len(values)):
+        return None
+    low, high = np.percentile(values, [0.5, 99.5]).round(1).tolist()
+    return (low, high) if low < high else None

@@ -1,4 +1,4 @@
-"""Regions of a NIfTI file: from a memory map, or by inflating no further than they reach."""
+"""A NIfTI file: its header, its orientation, and any region of its voxels."""
 
 import gzip
 import hashlib
@@ -14,7 +14,7 @@ import numpy as np
 
 from trainrig.data.cache.files import cached_file
 from trainrig.datasets.bids.tree import fetched
-from trainrig.errors import DamagedRecordError
+from trainrig.errors import ConfigError, DamagedRecordError
 from trainrig.io.files import cache_root, stamp_of
 from trainrig.terminal import log
 
@@ -29,6 +29,9 @@ MILLIMETRES = {1: 1e3, 2: 1.0, 3: 1e-3}
 MOST_TRAILING_BYTES = 2**20
 
 Index = tuple[slice | int, ...]
+
+_PAIRS = ("LR", "PA", "IS")
+_DIRECTION = {letter: place for place, pair in enumerate(_PAIRS) for letter in pair}
 
 
 class Volume:
@@ -238,3 +241,28 @@ def _warn_of_no_room(root: Path, cache_gb: float) -> None:
         f"The cache in {root} is full (cache_gb={cache_gb:g}) or cannot be written, so some "
         ".nii.gz files are inflated at every read. TRAINRIG_CACHE sets another folder."
     )
+
+
+def orientation_of(affine: np.ndarray) -> str:
+    """Where i, j and k point most nearly. An affine that does not tell is taken for `RAS`."""
+    import nibabel
+
+    codes = nibabel.aff2axcodes(affine) if np.isfinite(affine).all() else "RAS"
+    return "".join(codes) if all(codes) else "RAS"
+
+
+def require_orientation(letters: str, key: str) -> None:
+    if sorted(_DIRECTION.get(letter, -1) for letter in letters) != [0, 1, 2]:
+        raise ConfigError(f"got '{letters}', but expected one each of {', '.join(_PAIRS)}.", key)
+
+
+def axes_for(given: str, wanted: str) -> list[int]:
+    """For each axis of `wanted`, the axis of `given` that runs along it."""
+    directions = [_DIRECTION[letter] for letter in given]
+    return [directions.index(_DIRECTION[letter]) for letter in wanted]
+
+
+def turned(values: np.ndarray, given: str, wanted: str) -> np.ndarray:
+    """A view of `values`, whose first three axes are in the orientation `given`."""
+    swapped = np.moveaxis(values, axes_for(given, wanted), range(3))
+    return np.flip(swapped, tuple(n for n, letter in enumerate(wanted) if letter not in given))

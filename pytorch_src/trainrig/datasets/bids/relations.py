@@ -1,14 +1,17 @@
-"""The tables of a BIDS data set, and their columns as fields of a record."""
+"""The participants, sessions and scans tables of a BIDS data set, as columns for each record."""
 
+import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from trainrig.datasets.bids.tree import BIDSFile, Tree, fetched
+import numpy as np
+
+from trainrig.datasets.bids.tree import BIDSFile, Tree, entities_of, fetched, in_schema_order
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed, suggestion
 from trainrig.io.tables import Kind, ReadOptions, Table, read_table
@@ -152,3 +155,51 @@ def _read(path: Path, relation: str) -> Iterator[tuple[str, Row]]:
                 f"such as {prefix}01."
             )
         yield id.removeprefix(prefix).replace("\\", "/"), Row(typed, written, number)
+
+
+def table_fields(relations: Iterable[Relation]) -> dict[str, RelationField]:
+    """Each column by its bare name, or as `sessions.age` if an earlier table has that name."""
+    fields: dict[str, RelationField] = {}
+    for relation in relations:
+        for column in relation.columns:
+            if column not in ID_COLUMNS.values():
+                name = f"{relation.name}.{column}" if column in fields else column
+                fields[name] = RelationField(relation, column)
+    return fields
+
+
+def columns_for(
+    files: Sequence[BIDSFile], fields: Mapping[str, RelationField]
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The columns, and why each that is text although it looks like numbers is so."""
+    columns, doubts = {}, {}
+    for name, field in fields.items():
+        try:
+            columns[name] = _as_column([field.value_for({"": file}) for file in files])
+        except DataError as error:
+            as_text = RelationField(field.relation, field.column, as_text=True)
+            columns[name] = _as_column([as_text.value_for({"": file}) for file in files])
+            doubts[name] = str(error).partition(" Write n/a")[0]
+    # The entity `split` numbers the parts of a long recording, and is no training split.
+    for name in in_schema_order(entities_of(files) - {"split"}):
+        columns[name] = _as_column([file.entities.get(name) for file in files])
+    return columns, doubts
+
+
+def label_names(mask: BIDSFile) -> str:
+    """The name of each label as JSON, from the table that BIDS puts beside or above a mask."""
+    names = {}
+    if path := mask.nearest(".tsv"):
+        table = read_table(fetched(path), ["index"], {"index": "integer", "name": "text"})
+        table.require(["name"], "BIDS")
+        names = dict(
+            zip(map(str, table.keys.tolist()), table.columns["name"].tolist(), strict=True)
+        )
+    return json.dumps(names)
+
+
+def _as_column(values: list[Any]) -> np.ndarray:
+    is_text = any(isinstance(value, str) for value in values) or set(values) == {None}
+    if is_text:
+        return np.array(["" if value is None else str(value) for value in values])
+    return np.array([np.nan if value is None else value for value in values])

@@ -9,11 +9,9 @@ from trainrig.lazy import lazy_names
 from trainrig.tasks.condensation.detector import NCOLS, NROWS, NTIME
 
 if TYPE_CHECKING:
-    from trainrig.datasets.nps.batches import TorchGraphBatch
-    from trainrig.datasets.nps.compat.dataset import NPSDataset
-    from trainrig.datasets.nps.downsampling import DownsampleNoise
-    from trainrig.datasets.nps.loader import NPSDataLoader
-    from trainrig.datasets.nps.scaling import HitScaler, LabelScaler
+    from trainrig.datasets.nps.graphs import DownsampleNoise, TorchGraphBatch
+    from trainrig.datasets.nps.loader import NPSDataLoader, NPSDataset
+    from trainrig.datasets.nps.scaler import HitScaler, LabelScaler
     from trainrig.models.gravnet import HitGnnOcModel
     from trainrig.tasks.condensation.clustering import cluster_hits
     from trainrig.tasks.condensation.loss import condensation_terms
@@ -37,14 +35,14 @@ __all__ = [
 
 __getattr__ = lazy_names(
     __name__,
-    DownsampleNoise=".downsampling",
+    DownsampleNoise=".graphs",
     HitGnnOcModel="trainrig.models.gravnet",
-    HitScaler=".scaling",
-    LabelScaler=".scaling",
+    HitScaler=".scaler",
+    LabelScaler=".scaler",
     NPSDataLoader=".loader",
-    NPSDataset=".compat.dataset",
+    NPSDataset=".loader",
     ObjectCondensation="trainrig.tasks.condensation.task",
-    TorchGraphBatch=".batches",
+    TorchGraphBatch=".graphs",
     cluster_hits="trainrig.tasks.condensation.clustering",
     condensation_terms="trainrig.tasks.condensation.loss",
 )

@@ -1,12 +1,20 @@
-"""An event's arrays, checked against each other and given their declared types."""
+"""An event as a graph: its checked fields, the thinning of its noise, and batches of graphs."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
-from trainrig.data import Field, Fields, Record
+from trainrig.data import Augmentation, Field, Fields, Ragged, Record
+from trainrig.data.batch import Gathered, graph_of_each_node, joined_edges, node_offsets
 from trainrig.errors import DamagedRecordError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 HITS = Field("x", "float32", (None, 2), "node", ("energy", "time"), ("MeV", "sample"))
 POSITIONS = Field("pos", "float32", (None, 2), "node", ("col", "row"))
@@ -93,3 +101,112 @@ def _as_declared(values: np.ndarray, field: Field, shown: str) -> np.ndarray:
     elif field.dtype != "int64" and not np.abs(rows).max(initial=0) < 3e38:
         raise DamagedRecordError(f"{shown} holds NaN or infinity.")
     return rows.astype(field.dtype, order="C")
+
+
+class DownsampleNoise(Augmentation):
+    """Keeps at most `int((signal hits + 1) * mask_scale)` random noise hits of an event."""
+
+    def __init__(self, mask_scale: float = 1.0, noise_idx: int = -1) -> None:
+        if not 0 <= mask_scale < np.inf:
+            raise ValueError(f"mask_scale is {mask_scale}, but should be 0 or more.")
+        self.mask_scale, self.noise_idx = mask_scale, noise_idx
+
+    def __call__(self, record: Record, fields: Fields, random: np.random.Generator) -> Record:
+        is_kept = record["y"].ravel() != self.noise_idx
+        noise, most = np.flatnonzero(~is_kept), int((is_kept.sum() + 1) * self.mask_scale)
+        if len(noise) <= most:
+            return {}
+        is_kept[random.choice(noise, most, replace=False)] = True
+        thinned = {name: record[name][is_kept] for name, f in fields.items() if f.level == "node"}
+        if "edge_index" in record:
+            is_whole = is_kept[record["edge_index"]].all(axis=1)
+            thinned |= {n: record[n][is_whole] for n, f in fields.items() if f.level == "edge"}
+            thinned["edge_index"] = (is_kept.cumsum() - 1)[thinned["edge_index"]]
+        return thinned
+
+
+@dataclass(eq=False)
+class TorchGraphBatch:
+    """The N hits and E edges of some events, in plain tensors. What the data lacks is None."""
+
+    x: "Tensor"
+    """(N, features)"""
+    edge_index: "Tensor | None" = None
+    """(2, E), counting hits through the whole batch."""
+    edge_attr: "Tensor | None" = None
+    y: "Tensor | None" = None
+    pos: "Tensor | None" = None
+    """(N, 2): column and row."""
+    cluster_type: "Tensor | None" = None
+    batch: "Tensor | None" = None
+    """(N,): the place in the batch of each hit's event."""
+    ptr: "Tensor | None" = None
+    """(events + 1,): where each event's hits begin."""
+    ids: Sequence[int | str] = ()
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __contains__(self, name: str) -> bool:
+        return vars(self).get(name) is not None
+
+    @property
+    def num_graphs(self) -> int:
+        return len(self.ids)
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.x)
+
+    def to(self, device: Any, non_blocking: bool = False) -> Self:
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        return self._map(lambda tensor: tensor.pin_memory())
+
+    def _map(self, move: Callable[["Tensor"], Any]) -> Self:
+        tensors = {name: v for name, v in vars(self).items() if name != "ids" and v is not None}
+        return replace(self, **{name: move(tensor) for name, tensor in tensors.items()})
+
+
+def has_pyg() -> bool:
+    return find_spec("torch_geometric") is not None
+
+
+def torch_batch(ids: Sequence[int | str], gathered: Gathered) -> TorchGraphBatch:
+    return TorchGraphBatch(ids=ids, **_tensors(ids, gathered))
+
+
+def pyg_batch(ids: Sequence[int | str], gathered: Gathered) -> Any:
+    """Build the batch that PyG's `Batch.from_data_list` would, without its loop."""
+    import torch
+
+    batch, tensors = copy.copy(_empty_pyg_batch()), _tensors(ids, gathered)
+    store = batch._store
+    for name, values in (tensors | {"ids": ids}).items():
+        store[name] = values
+    starts, unshifted = tensors["ptr"][:-1], torch.zeros(len(ids), dtype=torch.int64)
+    store._num_graphs = len(ids)
+    store._slice_dict = {n: torch.from_numpy(cast(Ragged, v).offsets) for n, v in gathered.items()}
+    store._inc_dict = {name: starts if name == "edge_index" else unshifted for name in gathered}
+    return batch
+
+
+@cache
+def _empty_pyg_batch() -> Any:
+    """PyG defines a class for each batch that it constructs, which outlasts our whole gather."""
+    from torch_geometric.data import Batch
+
+    return Batch()
+
+
+def _tensors(ids: Sequence[int | str], gathered: Gathered) -> dict[str, Any]:
+    import torch
+
+    fields = cast(dict[str, Ragged], gathered)
+    arrays = {name: field.values for name, field in fields.items()}
+    ptr = node_offsets([f for name, f in fields.items() if not name.startswith("edge_")], ids)
+    if edges := fields.get("edge_index"):
+        arrays["edge_index"] = joined_edges(edges, ptr, transposed=True)
+    arrays |= {"batch": graph_of_each_node(ptr), "ptr": ptr}
+    return {name: torch.from_numpy(values) for name, values in arrays.items()}

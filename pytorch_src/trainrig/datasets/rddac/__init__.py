@@ -14,10 +14,14 @@ from trainrig.lazy import lazy_names
 
 if TYPE_CHECKING:
     from trainrig.datasets.rddac import croissant, pytorch, streaming
-    from trainrig.datasets.rddac.collate import pad_collate, resample_collate
-    from trainrig.datasets.rddac.compat.inspection import inspect_h5, open_h5, scan_to_pointcloud
     from trainrig.datasets.rddac.croissant import add_view, load
-    from trainrig.datasets.rddac.pytorch import DDACSDataset, RDDACDataset
+    from trainrig.datasets.rddac.experiments import inspect_h5, open_h5, scan_to_pointcloud
+    from trainrig.datasets.rddac.pytorch import (
+        DDACSDataset,
+        RDDACDataset,
+        pad_collate,
+        resample_collate,
+    )
     from trainrig.datasets.rddac.streaming import (
         MissingDataWarning,
         export_to_numpy,
@@ -60,14 +64,14 @@ _find = lazy_names(
     add_view=".croissant",
     export_to_numpy=".streaming",
     export_to_numpy_per_sim=".streaming",
-    inspect_h5=".compat.inspection",
+    inspect_h5=".experiments",
     iter_view=".streaming",
     load=".croissant",
     load_export=".streaming",
-    open_h5=".compat.inspection",
-    pad_collate="trainrig.datasets.rddac.collate",
-    resample_collate="trainrig.datasets.rddac.collate",
-    scan_to_pointcloud=".compat.inspection",
+    open_h5=".experiments",
+    pad_collate=".pytorch",
+    resample_collate=".pytorch",
+    scan_to_pointcloud=".experiments",
 )
 
 

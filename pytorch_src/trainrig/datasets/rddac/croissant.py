@@ -10,7 +10,7 @@ from trainrig.datasets.croissant.manifest import Manifest, load_dataset
 from trainrig.datasets.croissant.source import find_table, home_of
 from trainrig.datasets.croissant.view import to_json_path
 from trainrig.datasets.rddac import streaming
-from trainrig.datasets.rddac.compat.experiments import (
+from trainrig.datasets.rddac.experiments import (
     DEFAULT_DATA_DIR,
     HOW_TO_DOWNLOAD,
     MissingFileError,

@@ -1,4 +1,4 @@
-"""Synthetic data in RDDAC's layout."""
+"""Synthetic data in RDDAC's layout. Force levels follow published ones; the shapes are made up."""
 
 import csv
 import io
@@ -7,6 +7,7 @@ import re
 import zipfile
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,134 @@ import numpy as np
 
 from trainrig.data.location import SYNTHETIC_MARK
 from trainrig.datasets.rddac import layout
-from trainrig.datasets.rddac.simulation import BLOCK, FAULT_LOSS, Part
+from trainrig.datasets.rddac.layout import STROKE_MM
 from trainrig.errors import ConfigError, DataError
 from trainrig.io.files import read_text
 from trainrig.terminal import progress_bar
+
+RATE_HZ = 300
+BOTTOM_MM = 448.66
+OILS_BY_BLOCK = ("coarse", "fine", "medium")
+OILS_BY_CATEGORY = ("coarse", "medium", "fine")
+BLANKHOLDER_KN = (100, 300, 500)
+BLOCK = 500
+
+# Total force in kN at 10, 20 and 25 mm and at the peak, for each block of 500 ids. Medians of
+# release 2.0, from H. T. Canseven's study of it (CC BY 4.0).
+_LEVELS = np.array(
+    [
+        [[31.9, 61.3, 77.3, 668], [33.2, 64.2, 79.6, 660], [31.7, 60.7, 76.5, 656]],
+        [[33.9, 65.5, 81.2, 650], [34.9, 66.7, 81.8, 654], [34.3, 66.1, 81.5, 659]],
+        [[34.2, 66.6, 83.1, 549], [36.2, 69.3, 84.9, 572], [34.9, 67.4, 83.8, 555]],
+        [[53.3, 97.7, 103.7, 367], [53.7, 98.2, 104.4, 375], [53.5, 98.1, 104.2, 368]],
+        [[57.8, 104.6, 110.6, 378], [56.5, 102.1, 107.1, 288], [56.0, 101.9, 106.8, 279]],
+        [[60.2, 107.6, 112.3, 301], [63.6, 110.9, 115.9, 309], [60.5, 107.8, 112.8, 301]],
+    ]
+).reshape(18, 4)
+_CELL_SHARES = np.array([0.26, 0.24, 0.255, 0.245])
+FAULT_LOSS = 0.15
 
 CACHED_NAME = "rddac-synthetic-v1"
 DEFAULT_RECORDS = 720
 SMALL_SCAN = (50, 80)
 FAULTY_SHARE_OF_TEST = 1 / 12
+
+
+@dataclass(frozen=True)
+class Part:
+    """One experiment. Everything about it follows from its id and the seed."""
+
+    id: int
+    seed: int = 0
+    faulty: bool = False
+    """Whether one load cell loses `FAULT_LOSS` of its drawing force."""
+
+    @property
+    def block(self) -> int:
+        return self.id // BLOCK
+
+    def random(self, topic: int) -> np.random.RandomState:
+        return np.random.RandomState([self.seed, self.id, topic])
+
+    def settings(self) -> dict[str, int | float | str | bool]:
+        oil = OILS_BY_BLOCK[self.block % 3]
+        warming = 2.5 * (1 - np.exp(-(self.id % BLOCK) / 200))
+        return {
+            "index": self.id,
+            "experiment_id": self.id % BLOCK + 1,
+            "category": self.block // 3 * 3 + OILS_BY_CATEGORY.index(oil),
+            "geometry": "concave" if self.block < 9 else "convex",
+            "blankholder_force": BLANKHOLDER_KN[self.block // 3 % 3],
+            "mean_punch_temp": round(20.2 + self.block * 7 % 5 * 0.4 + float(warming), 1),
+            "oil_type": oil,
+            "has_pointcloud": self.id % 900 != 450,
+            "has_oil": self.id % 73 != 36,
+        }
+
+    @property
+    def sheet_um(self) -> float:
+        return 990 + 6 * self.random(0).randn()
+
+    def force(self) -> np.ndarray:
+        """Simulate a force table of (rows, 8), in the published order of channels."""
+        random, settings = self.random(1), self.settings()
+        speed, rows = (47, 1140) if settings["blankholder_force"] == 100 else (79, 690)
+        time = np.arange(rows + (random.randint(32) if self.id % BLOCK else 0)) / RATE_HZ
+        contact = (1.3 if speed == 47 else 0.8) + random.uniform(-0.03, 0.03)
+        turn = contact + STROKE_MM / speed
+        depth = np.maximum(
+            STROKE_MM - speed * np.abs(time - time[np.searchsorted(time, turn)]), -45
+        )
+
+        at_10, at_20, at_25, peak = _LEVELS[self.block]
+        drawing = np.interp(depth, [0, 10, 20, 25, 30], [0, at_10, at_20, at_25, 1.04 * at_25])
+        spike = (peak - 1.04 * at_25) * np.clip((depth - 28) / 2, 0, None) ** 2
+        gain = (self.sheet_um / 990) ** 1.5 * (1 + 0.008 * random.randn())
+        cell_gains = gain * _CELL_SHARES * (1 + 0.01 * random.randn(4))
+        loss = np.where(self.faulty & (np.arange(4) == random.randint(4)), FAULT_LOSS, 0)
+        spike *= (self.sheet_um / 990) ** 4 * (1 + 0.01 * random.randn())
+        cells = (np.outer(drawing, 1 - loss) + spike[:, None]) * cell_gains
+        cells *= np.exp(-np.clip(time - turn - 1 / RATE_HZ, 0, None) / 0.02)[:, None]
+        cells += random.uniform(-1, 70) * _CELL_SHARES + 0.08 * random.randn(len(time), 4)
+
+        temperature = float(settings["mean_punch_temp"]) + 0.05 * random.randn(len(time))
+        position = BOTTOM_MM - STROKE_MM + depth + 0.02 * random.randn()
+        return np.column_stack([time, cells, temperature, position, cells.sum(axis=1)])
+
+    def sheet(self) -> np.ndarray:
+        """Simulate a thickness table of (208 or 209, 2), with an occasional error code."""
+        random = self.random(2)
+        position = 50.0 + np.arange(208 + random.randint(2))
+        thickness = self.sheet_um + 1.5 * random.randn(len(position))
+        thickness[random.rand(len(position)) < 0.005] = -103697
+        return np.column_stack([position, thickness])
+
+    def oil(self) -> np.ndarray:
+        """Simulate (rows, 2) of oil, with NaNs and outliers. At 100 kN each position repeats."""
+        random, settings = self.random(3), self.settings()
+        position = np.repeat(np.arange(211.0), 2 if settings["blankholder_force"] == 100 else 1)
+        position = position[: 421 if len(position) > 211 else None]
+        period = {"coarse": 50, "medium": 25, "fine": 12}[str(settings["oil_type"])]
+        film = (
+            1.2 + 0.4 * np.sin(2 * np.pi * position / period) + 0.04 * random.randn(len(position))
+        )
+        film[random.rand(len(position)) < 0.01] = 9.0
+        film[random.rand(len(position)) < 0.02] = np.nan
+        return np.column_stack([position, film])
+
+    def scan(self, cut: bool, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """Flat height and luminescence in sensor units, with 0 where there is no return."""
+        random, settings = self.random(4 + cut), self.settings()
+        y = np.linspace(-1.6, 1.6, height, dtype="f4")[:, None]
+        x = np.linspace(-1.25, 1.25, width, dtype="f4")[None]
+        power = 6 if settings["geometry"] == "concave" else 3
+        radius = (np.abs(x) ** power + np.abs(y) ** power) ** (1 / power)
+        holding = float(settings["blankholder_force"]) / 500 + 0.04 * random.randn()
+        wrinkles = 150 * (1.1 - holding) * np.sin(14 * np.arctan2(y, x)) * (radius > 0.7)
+        z = 2000 + 3900 * np.clip((0.7 - radius) / 0.15, 0, 1) + wrinkles
+        returns = radius < (0.75 if cut else 0.95 + 0.1 * holding)
+        returns &= random.rand(height, width) > 0.002
+        return (z.round() * returns).ravel(), ((120 + z / 60).round() * returns).ravel()
 
 
 def write_demo(folder: Path, records: int = DEFAULT_RECORDS, seed: int = 0) -> None:

@@ -1,22 +1,29 @@
-"""Reading and exporting a view without torch."""
+"""A view's records without torch: one at a time, or exported to NumPy files and loaded again."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import operator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trainrig.data import Record
 from trainrig.data.record_table import Where
-from trainrig.datasets.rddac.compat.experiments import (
+from trainrig.datasets.rddac.experiments import (
     DEFAULT_DATA_DIR,
     Experiments,
     MissingDataWarning,
+    MissingFileError,
     PathLike,
     select_experiments,
 )
-from trainrig.datasets.rddac.compat.exports import load_export, write_arrays, write_records
 from trainrig.errors import ConfigError, DataError
-from trainrig.formatting import quoted, suggestion
-from trainrig.terminal import progress_bar
+from trainrig.formatting import counted, listed, quoted, suggestion
+from trainrig.io.files import atomic_file
+from trainrig.terminal import log, progress_bar
 
 __all__ = [
     "MissingDataWarning",
@@ -29,6 +36,11 @@ __all__ = [
 ID_KEY = "_sim_id"
 FieldTransforms = Mapping[str, Callable[[Any], Any]]
 RecordTransform = Callable[[Record], Mapping[str, Any]]
+
+IDS = "sim_ids"
+REPLACED = "replaced"
+
+Numbered = Iterable[tuple[int, Record]]
 
 
 def iter_view(
@@ -113,3 +125,169 @@ def _for_export(
                 update(done)
 
     return transformed()
+
+
+class Export:
+    """The memory-mapped arrays of an export. It is a map-style dataset of dicts."""
+
+    def __init__(self, directory: Path, fields: Sequence[str]) -> None:
+        self.directory, self.fields = directory, tuple(fields)
+        self.sim_ids = np.array(_mapped(directory / f"{IDS}.npy"))
+        self._arrays = {name: _mapped(directory / f"{name}.npy") for name in self.fields}
+        for name, array in self._arrays.items():
+            if array.shape[:1] != self.sim_ids.shape:
+                raise DataError(
+                    f"{directory / name}.npy has shape {array.shape}, but the export has "
+                    f"{counted(len(self), 'record')}. Remove it, or choose others with `fields`."
+                )
+
+    def __len__(self) -> int:
+        return len(self.sim_ids)
+
+    def __getitem__(self, position: int) -> Record:
+        if not 0 <= operator.index(position) < len(self):
+            raise IndexError(f"The export has {counted(len(self), 'record')}, so no {position}.")
+        return {name: array[position] for name, array in self._arrays.items()}
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker maps the files itself; pickling a map would copy all of its values.
+        return Export, (self.directory.absolute(), self.fields)
+
+    def __repr__(self) -> str:
+        return f"<Export of {counted(len(self), 'record')} in {self.directory}: {self.fields}>"
+
+    def by_sim_id(self, sim_id: int) -> Record:
+        if int(sim_id) not in self._positions:
+            raise KeyError(f"Experiment {sim_id} is not in the export {self.directory}.")
+        return self[self._positions[int(sim_id)]]
+
+    @cached_property
+    def _positions(self) -> dict[int, int]:
+        return {id: position for position, id in enumerate(self.sim_ids.tolist())}
+
+
+def load_export(directory: PathLike, fields: Iterable[str] | None = None) -> Export:
+    """Open what `export_to_numpy` wrote: all fields in sorted order, or those named."""
+    folder = Path(directory)
+    if not (folder / f"{IDS}.npy").is_file():
+        raise MissingFileError(f"{folder} is not an export: it has no {IDS}.npy.")
+    found = _field_names(folder)
+    names = found if fields is None else list(fields)
+    if missing := [name for name in names if name not in found]:
+        advice = suggestion(missing[0], found)
+        raise DataError(f"The export {folder} has no field {quoted(missing)}. {advice}")
+    return Export(folder, names)
+
+
+def write_arrays(folder: Path, records: Numbered, count: int) -> dict[str, Path]:
+    """Write one `.npy` per field. An earlier export stays until the new one is whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
+        files: dict[str, _ArrayFile] = {}
+        for id, record in records:
+            if IDS in record:
+                raise DataError(f"'{IDS}' cannot be a key: the export keeps its ids under it.")
+            arrays = _as_arrays(id, record) | {IDS: np.array(id, np.int64)}
+            files = files or {
+                name: _ArrayFile(Path(partial, f"{name}.npy"), count, id, first)
+                for name, first in arrays.items()
+            }
+            if odd := arrays.keys() ^ files.keys():
+                raise DataError(f"Record {id} and the first differ in keys: {listed(sorted(odd))}.")
+            for name, array in arrays.items():
+                files[name].append(id, array)
+        _retire_export(folder, keep=files.keys())
+        # The ids come last: without them, a folder is not an export.
+        return {name: file.path.replace(folder / file.path.name) for name, file in files.items()}
+
+
+def write_records(folder: Path, records: Numbered, compressed: bool) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for id, record in records:
+        with atomic_file(folder / f"{id}.npz") as file:
+            (np.savez_compressed if compressed else np.savez)(file, **_as_arrays(id, record))
+
+
+class _ArrayFile:
+    """A `.npy` file that is written a record at a time, and widened when a record needs it."""
+
+    def __init__(self, path: Path, count: int, first_id: int, first: np.ndarray) -> None:
+        self.path, self.first_id, self.shape = path, first_id, (count, *first.shape)
+        self._start(first.dtype)
+
+    def append(self, id: int, array: np.ndarray) -> None:
+        name = self.path.stem
+        if array.shape != self.shape[1:]:
+            raise DataError(
+                f"'{name}' has shape {self.shape[1:]} in record {self.first_id}, but {array.shape} "
+                f"in record {id}. Even them out in `transforms`, or use export_to_numpy_per_sim."
+            )
+        if (array.dtype.kind in "SU") != (self.dtype.kind in "SU"):
+            raise DataError(
+                f"'{name}' is {self.dtype} in record {self.first_id}, but {array.dtype} in {id}."
+            )
+        if (wide := np.promote_types(self.dtype, array.dtype)) != self.dtype:
+            self._widen(wide)
+        self._write(array)
+
+    def _start(self, dtype: np.dtype) -> None:
+        self.dtype = dtype
+        header = {"descr": dtype.str, "fortran_order": False, "shape": self.shape}
+        with self.path.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            self._header_size = file.tell()
+
+    def _write(self, array: np.ndarray) -> None:
+        with self.path.open("ab") as file:
+            file.write(array.astype(self.dtype, copy=False).tobytes())
+
+    def _widen(self, dtype: np.dtype) -> None:
+        old_path, old_dtype = self.path.replace(self.path.with_suffix(".narrow")), self.dtype
+        with old_path.open("rb") as old:
+            old.seek(self._header_size)
+            self._start(dtype)
+            while len(values := np.fromfile(old, old_dtype, 2**20)):
+                self._write(values)
+        old_path.unlink()
+
+
+def _as_arrays(id: int, record: Record) -> dict[str, Any]:
+    arrays = {name: np.asarray(value) for name, value in record.items()}
+    for name, array in arrays.items():
+        if not isinstance(name, str) or name[:1] in ("", ".") or {"/", "\\"} & set(name):
+            raise DataError(f"The key {name!r} cannot be the name of a file.")
+        if array.dtype.kind in "OV":
+            raise DataError(f"'{name}' of record {id} holds neither numbers nor text.")
+    return arrays
+
+
+def _retire_export(folder: Path, keep: Iterable[str]) -> None:
+    """Move aside the other fields of an earlier export, since they would load with the new."""
+    ids = folder / f"{IDS}.npy"
+    if not ids.exists():
+        return
+    stale: list[str] = []
+    for name in sorted(set(_field_names(folder)) - set(keep)):
+        with suppress(DataError):  # Any other array is the user's own.
+            stale += Export(folder, [name]).fields
+    if stale:
+        (folder / REPLACED).mkdir(exist_ok=True)
+        aside = Path(tempfile.mkdtemp(prefix="export-", dir=folder / REPLACED))
+        for name in (IDS, *stale):
+            (folder / f"{name}.npy").replace(aside / f"{name}.npy")
+        log.warning(f"Moved the earlier export's {listed(stale)} to {aside}.")
+    ids.unlink(missing_ok=True)
+
+
+def _field_names(folder: Path) -> list[str]:
+    return sorted(path.stem for path in folder.glob("[!.]*.npy") if path.stem != IDS)
+
+
+def _mapped(path: Path) -> np.ndarray:
+    try:
+        return np.load(path, mmap_mode="r", allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise DataError(f"{path} is cut short, or holds pickled objects ({error}).") from error

@@ -1,4 +1,4 @@
-"""Arrays as bytes: a short header and the elements, or a whole `.npy` file."""
+"""An array as the bytes in a sample: a short header and the elements, or a whole `.npy` file."""
 
 import io
 import math
@@ -10,8 +10,7 @@ from tokenize import TokenError
 import numpy as np
 from numpy.lib import format as npy
 
-from trainrig.datasets.shards.errors import SampleTypeError
-from trainrig.errors import DamagedRecordError
+from trainrig.errors import DamagedRecordError, DataError
 
 NPY_MAGIC = b"\x93NUMPY"
 _DTYPE_TEXT = re.compile(rb"[<>|=]([biufcmMSUV]\d+(\[\w+\])?|O\d*)")
@@ -19,6 +18,10 @@ _NO_OBJECTS = "holds Python objects, which only pickle can store. Nothing is eve
 
 Layout = tuple[np.dtype, tuple[int, ...], int]
 """An array's dtype and shape, and the number of bytes before its elements."""
+
+
+class SampleTypeError(DataError, TypeError):
+    """A value cannot be stored, or a stored sample does not fit the type that reads it."""
 
 
 def array_to_bytes(array: np.ndarray) -> bytes:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from trainrig.data.location import SYNTHETIC_MARK
 from trainrig.datasets.shards.samples import packable
-from trainrig.datasets.shards.writing import write_keyed
+from trainrig.datasets.shards.writer import write_keyed
 from trainrig.errors import ConfigError
 
 CACHED_NAME = "shards-synthetic-v1"

@@ -1,18 +1,21 @@
-"""The loader for typed shards."""
+"""The loader for typed shards, and a transform that moves an array's channels last."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainrig.data import Loader
+import numpy as np
+
+from trainrig.data import Field, FieldTransform, Loader
 from trainrig.data.location import DATA_DIR_KEY, given_or_demo
 from trainrig.data.options import ARGS
 from trainrig.datasets.shards import demo
 from trainrig.datasets.shards.arrays import looks_like_array
-from trainrig.datasets.shards.patterns import as_location, find_shards
+from trainrig.datasets.shards.index import as_location, find_shards
 from trainrig.datasets.shards.samples import decode_array, values_of
 from trainrig.datasets.shards.source import ShardSource
-from trainrig.errors import ConfigError, DataError
+from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import counted, listed, quoted, suggestion
 from trainrig.terminal import log
 
@@ -72,3 +75,27 @@ class ShardDataLoader(Loader):
             if unfit := sorted(source.not_scalar.intersection(columns)):
                 causes = " ".join(str(source.explain_missing(name)) for name in unfit)
                 raise ConfigError(causes, f"{ARGS}.{key}")
+
+
+class ChannelAxis(FieldTransform):
+    """Says which `axis` of `field` holds its channels, and moves that last.
+
+    0 suits (channels, length) and (channels, height, width). None suits an array that has no
+    channel axis, such as a grey (height, width) image.
+    """
+
+    def __init__(self, field: str, axis: int | None = 0, output: str | None = None) -> None:
+        super().__init__(field, output)
+        self.axis = axis
+
+    def describe_output(self, field: Field) -> Field:
+        shape = list(field.shape)
+        if self.axis is not None and not -len(shape) <= self.axis < len(shape):
+            raise DataError(f"'{field.name}' has shape {field.shape}, so no axis {self.axis}.")
+        channels = 1 if self.axis is None else shape.pop(self.axis)
+        return replace(field, shape=(*shape, channels))
+
+    def apply(self, values: np.ndarray, field: Field) -> np.ndarray:
+        if values.ndim != len(field.shape):
+            raise DamagedRecordError(f"'{field.name}' has shape {values.shape}, not {field.shape}.")
+        return values[..., None] if self.axis is None else np.moveaxis(values, self.axis, -1)

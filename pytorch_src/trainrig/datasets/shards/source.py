@@ -1,22 +1,30 @@
-"""Shards as a source of records, without a sample class."""
+"""Shards as a source of records. They store no schema, so it is found from their bytes."""
 
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trainrig.data import Record, Source
+from trainrig.data import Field, Record, Source
 from trainrig.data.cache.keys import hashes
 from trainrig.data.field import TEXT
 from trainrig.data.location import SYNTHETIC_MARK
 from trainrig.data.options import LoaderOptions
-from trainrig.datasets.shards.arrays import looks_like_array
-from trainrig.datasets.shards.index import Index, scan_once
+from trainrig.datasets.shards.arrays import array_from_bytes, layout_of, looks_like_array
+from trainrig.datasets.shards.index import Index, Listing, list_shard, scan_once
 from trainrig.datasets.shards.samples import decode_array, unpack
-from trainrig.datasets.shards.schema_scan import SchemaScan, numbers_in, scan_shard_schema
 from trainrig.errors import DamagedRecordError, DataError
+
+MOST_COLUMN_CHARACTERS = 200
+MOST_SPARE_NAMES = 1000
+"""Field names beyond those of the widest sample. Each takes a value for every sample."""
+HARMLESS_GAPS = 10**7
+NUMBERS, SHORT_TEXT, LONG_TEXT, ARRAYS = "numbers", "text", "long text", "arrays"
+_NUMERIC = "biuf"
+_WIDER_FOR_TORCH = {"uint16": "int32", "uint32": "int64", "uint64": "float64"}
 
 
 class ShardSource(Source):
@@ -117,3 +125,164 @@ class ShardSource(Source):
             raise DamagedRecordError(f"'{name}' is not an array of real numbers.")
         # Transforms then see the dtype that the field declares, in this machine's byte order.
         return array.astype(self.fields[name].dtype, copy=False)
+
+
+def scan_shard_schema(path: Path) -> Listing:
+    """The shard's listing, with its scalars, its arrays' layouts and its damaged samples.
+
+    `kinds` gives, for each field, the key of a sample with each kind of value.
+    """
+    listing = list_shard(path)
+    index = Index.of_shard(path, listing)
+    kinds: dict[str, dict[str, str]] = defaultdict(dict)
+    scalars: dict[str, list[Any]] = defaultdict(lambda: [None] * len(index))
+    layouts: dict[str, Counter[Any]] = defaultdict(Counter)
+    damage, widest = [], 0
+    for position, packed in index.read(np.arange(len(index))):
+        try:
+            values = unpack(packed)
+            if not values.keys() <= kinds.keys() and not all(type(n) is str for n in values):
+                raise DamagedRecordError("its fields are not all named by text.")
+        except DamagedRecordError as cause:
+            damage.append((position, str(cause)))
+            continue
+        widest = max(widest, len(values))
+        _require_shared_names(len(kinds), widest, len(index), f"The samples of {path}")
+        for name, value in values.items():
+            kind, found = _inspect(value)
+            seen = kinds[name]
+            if kind and kind not in seen:
+                seen[kind] = index.key(position)
+            if kind == ARRAYS:
+                layouts[name][found] += 1
+            elif found is not None:
+                scalars[name][position] = found
+    counted = {name: list(found.items()) for name, found in layouts.items()}
+    found = {"kinds": kinds, "scalars": scalars, "layouts": counted, "damage": damage}
+    return listing | found | {"widest": widest}
+
+
+def _require_shared_names(names: int, widest: int, samples: int, whose: str) -> None:
+    if names - widest > max(MOST_SPARE_NAMES, HARMLESS_GAPS / max(1, samples)):
+        raise DataError(
+            f"{whose} have {names:,} field names or more, but none has over {widest:,} fields. The "
+            f"limit is {MOST_SPARE_NAMES:,} names more than that. Is a value used as a name?"
+        )
+
+
+def _inspect(value: Any) -> tuple[str, Any]:
+    """The kind of a value, with the scalar itself or an array's (dtype, shape)."""
+    if value is None:
+        return "", None
+    if isinstance(value, int | float):
+        return NUMBERS, value
+    if isinstance(value, str):
+        return (SHORT_TEXT, value) if len(value) <= MOST_COLUMN_CHARACTERS else (LONG_TEXT, None)
+    if isinstance(value, list):
+        array = numbers_in(value)
+        if array is None:
+            return "lists that are not arrays of numbers", None
+        return ARRAYS, (array.dtype.str, array.shape)
+    if not isinstance(value, bytes):
+        return "dicts" if isinstance(value, dict) else "values of an unknown type", None
+    if not looks_like_array(value):
+        return "bytes", None
+    try:
+        dtype, shape, _ = layout_of(value)
+        if not shape and dtype.kind in f"{_NUMERIC}U":
+            scalar = array_from_bytes(value)
+            return _inspect(float(scalar) if dtype.kind == "f" else scalar.item())
+    except DamagedRecordError:
+        return "damaged or pickled arrays", None
+    if dtype.kind not in _NUMERIC:
+        return "arrays that are not of real numbers", None
+    return ARRAYS, (dtype.str, shape)
+
+
+def numbers_in(nested: list[Any]) -> np.ndarray | None:
+    """A list of numbers, or of equal lists of them, as an array."""
+    first: Any = nested
+    while isinstance(first, list) and first:
+        first = first[0]
+    try:
+        array = np.array(nested) if isinstance(first, int | float | list) else None
+    except ValueError:
+        return None
+    return array if array is not None and array.dtype.kind in _NUMERIC else None
+
+
+@dataclass
+class SchemaScan:
+    """The schemas of several shards, added up."""
+
+    count: int = 0
+    widest: int = 0
+    damage: dict[int, str] = field(default_factory=dict)
+    kinds: dict[str, dict[str, str]] = field(default_factory=dict)
+    scalars: dict[str, list[Any]] = field(default_factory=dict)
+    layouts: dict[str, Counter[Any]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def add(self, listing: Listing) -> None:
+        size = len(listing["keys"])
+        self.damage |= {self.count + position: cause for position, cause in listing["damage"]}
+        for name, seen in listing["kinds"].items():
+            self.kinds[name] = seen | self.kinds.get(name, {})
+        self.widest = max(self.widest, listing["widest"])
+        _require_shared_names(
+            len(self.kinds), self.widest, self.count + size, "The shards' samples"
+        )
+        for name in self.scalars.keys() | listing["scalars"].keys():
+            if name not in self.scalars:
+                self.scalars[name] = [None] * self.count
+            self.scalars[name] += listing["scalars"].get(name) or [None] * size
+        for name, counted in listing["layouts"].items():
+            for (dtype, shape), count in counted:
+                self.layouts[name][dtype, tuple(shape)] += count
+        self.count += size
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """The scalar fields. None becomes NaN or empty text."""
+        columns = {}
+        for name, seen in self.kinds.items():
+            if seen.keys() not in ({NUMBERS}, {SHORT_TEXT}):
+                continue
+            values = list(self.scalars[name])
+            # A damaged sample is never used. Left empty, it would turn whole numbers into floats.
+            stand_in = next(value for value in values if value is not None)
+            for position in self.damage:
+                values[position] = stand_in
+            empty = np.nan if NUMBERS in seen else ""
+            columns[name] = np.array([empty if value is None else value for value in values])
+        return columns
+
+    def fields(self) -> dict[str, Field]:
+        """The arrays and the long texts. A sample that holds anything else there is damaged."""
+        fields = {}
+        for name, seen in self.kinds.items():
+            if ARRAYS in seen:
+                fields[name] = _array_field(name, self.layouts[name])
+            elif LONG_TEXT in seen:
+                fields[name] = Field(name, TEXT)
+        return fields
+
+    def describe(self, name: str) -> str:
+        """Say what a field holds, such as `numbers (as in sample a) and text (as in sample b)`."""
+        seen = self.kinds[name].items()
+        return " and ".join(f"{kind} (as in sample {key})" for kind, key in seen) or "only None"
+
+
+def _array_field(name: str, layouts: Counter[Any]) -> Field:
+    """With the commonest number of axes, and a dtype that holds the values of all."""
+    by_axes: Counter[int] = Counter()
+    for (_, shape), count in layouts.items():
+        by_axes[len(shape)] += count
+    axes = by_axes.most_common(1)[0][0]
+    dtypes, shapes = zip(*(layout for layout in layouts if len(layout[1]) == axes), strict=True)
+    sizes = [set(along) for along in zip(*shapes, strict=True)]
+    dtype = np.result_type(*map(np.dtype, set(dtypes)))
+    return Field(
+        name,
+        "float64" if dtype.itemsize > 8 else _WIDER_FOR_TORCH.get(dtype.name, dtype.name),
+        tuple(found.pop() if len(found) == 1 else None for found in sizes),
+        "row",
+    )

@@ -8,10 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainrig.datasets.atomic.compat.data import AtomicData, Device, Graphs
-from trainrig.datasets.atomic.compat.validation import as_tensor, kind_of, pack_sample, validated
+from trainrig.datasets.atomic.compat.data import (
+    AtomicData,
+    Device,
+    Graphs,
+    as_tensor,
+    kind_of,
+    pack_sample,
+    validated,
+)
 from trainrig.datasets.atomic.packed import Packed, as_positions, join
-from trainrig.datasets.atomic.schema import KNOWN, NEIGHBORS, REQUIRED, check_layout, check_level
+from trainrig.datasets.atomic.structures import (
+    KNOWN,
+    NEIGHBORS,
+    REQUIRED,
+    check_layout,
+    check_level,
+)
 from trainrig.errors import ConfigError, DataError
 
 

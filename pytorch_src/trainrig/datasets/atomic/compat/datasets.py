@@ -1,4 +1,4 @@
-"""`Dataset`, which reads as it is asked, and `InMemoryDataset`."""
+"""The three datasets: one over a reader, one held in memory, and several behind one index."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -7,22 +7,23 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from trainrig.data.batch import pointers
 from trainrig.datasets.atomic.compat.batch import Batch, pack_samples
-from trainrig.datasets.atomic.compat.data import AtomicData, Device, Graphs
-from trainrig.datasets.atomic.compat.prefetching import (
+from trainrig.datasets.atomic.compat.data import AtomicData, Device, Graphs, validated
+from trainrig.datasets.atomic.compat.dataloader import (
+    BatchDatasetProtocol,
+    BatchTransform,
     IndexLists,
     PrefetchingDataset,
     Sample,
-    choose_device,
 )
 from trainrig.datasets.atomic.compat.reader import Metadata, ReaderProtocol, reads_packed
-from trainrig.datasets.atomic.compat.validation import validated
 from trainrig.datasets.atomic.packed import Packed, as_positions, join
-from trainrig.datasets.atomic.schema import NEIGHBORS
+from trainrig.datasets.atomic.structures import NEIGHBORS
 from trainrig.errors import ConfigError, DataError, require_whole
+from trainrig.formatting import listed
 
 SampleTransform = Callable[[AtomicData, Metadata], Sample]
-BatchTransform = Callable[[Batch], Batch]
 G = TypeVar("G", bound=Graphs)
 
 
@@ -46,7 +47,7 @@ class Dataset(PrefetchingDataset):
             raise TypeError(f"A reader needs read_many, __len__ and close. Got {reader!r:.80}.")
         super().__init__(num_workers)
         self.reader: Any = reader
-        self.target_device, self.skip_validation = choose_device(device), skip_validation
+        self.target_device, self.skip_validation = _choose_device(device), skip_validation
         self.transforms = list(transforms or ())
         self.pin_memory = bool(getattr(reader, "pin_memory", False))
 
@@ -154,7 +155,7 @@ class InMemoryDataset(PrefetchingDataset):
         require_whole(chunk_size, "chunk_size", 1)
         super().__init__(num_workers=1)
         self.reader, self.pin_memory = reader, False
-        self.target_device = None if device is None else choose_device(device)
+        self.target_device = None if device is None else _choose_device(device)
         chunks: Any = [in_memory_batch]
         if reader is not None:
             source = Dataset(reader, device="cpu", skip_validation=skip_validation)
@@ -201,3 +202,104 @@ def _placed(graphs: G, device: torch.device, pins: bool) -> G:
     if pins := pins and torch.cuda.is_available() and graphs.device.type == "cpu":
         graphs = graphs.pin_memory()
     return graphs if graphs.device == device else graphs.to(device, non_blocking=pins)
+
+
+class MultiDataset(PrefetchingDataset):
+    """Several datasets, one after another. With `output_strict`, all must have the same fields."""
+
+    def __init__(
+        self, *datasets: BatchDatasetProtocol, output_strict: bool = True, num_workers: int = 2
+    ) -> None:
+        if not datasets:
+            raise ConfigError("MultiDataset needs at least one dataset.")
+        super().__init__(num_workers)
+        self.datasets = datasets
+        names = {n: set(dataset.field_names) for n, dataset in enumerate(datasets) if len(dataset)}
+        first = min(names, default=0)
+        self.field_names = datasets[first].field_names
+        for place, own in names.items() if output_strict else ():
+            if differing := sorted(own ^ names[first]):
+                raise DataError(
+                    f"Datasets {first} and {place} differ in the fields {listed(differing)}. "
+                    "With output_strict=False, only those that share a batch must agree."
+                )
+
+    def __len__(self) -> int:
+        return sum(map(len, self.datasets))
+
+    @property
+    def offsets(self) -> list[int]:
+        """The first index of each dataset, and then the length."""
+        return pointers(np.array([len(dataset) for dataset in self.datasets])).tolist()
+
+    @property
+    def pin_memory(self) -> bool:
+        return all(getattr(dataset, "pin_memory", False) for dataset in self.datasets)
+
+    @pin_memory.setter
+    def pin_memory(self, pins: bool) -> None:
+        for dataset in self.datasets:
+            if hasattr(dataset, "pin_memory"):
+                dataset.pin_memory = pins
+
+    def to_local_index(self, index: int) -> tuple[int, int]:
+        """The number of a sample's dataset, and its index there."""
+        owners, local = self._locate([index])
+        return int(owners[0]), int(local[0])
+
+    def to_global_index(self, dataset_index: int, local_index: int) -> int:
+        local = as_positions([local_index], len(self.datasets[dataset_index]))[0]
+        return self.offsets[:-1][dataset_index] + int(local)
+
+    def get_metadata(self, index: int) -> tuple[int, int]:
+        owner, local = self.to_local_index(index)
+        return self.datasets[owner].get_metadata(local)
+
+    def read_many(self, indices: Sequence[int]) -> list[Sample]:
+        owners, local = (part.tolist() for part in self._locate(indices))
+        samples = (self.datasets[owner][at] for owner, at in zip(owners, local, strict=True))
+        return [
+            (data, {**about, "dataset_index": owner})
+            for (data, about), owner in zip(samples, owners, strict=True)
+        ]
+
+    def close(self) -> None:
+        super().close()
+        for dataset in self.datasets:
+            dataset.close()
+
+    def _read_batches(self, lists: IndexLists) -> list[Batch]:
+        """One read from each dataset, whose parts are then put back in the order asked for."""
+        located = [self._locate(indices) for indices in lists]
+        parts: list[list[Packed]] = [[] for _ in lists]
+        for number, dataset in enumerate(self.datasets):
+            shares = {
+                n: local[owners == number].tolist() for n, (owners, local) in enumerate(located)
+            }
+            shares = {place: share for place, share in shares.items() if share}
+            batches = dataset.load_batches(list(shares.values())) if shares else []
+            for place, batch in zip(shares, batches, strict=True):
+                parts[place].append(batch.packed)
+        orders = (np.argsort(np.argsort(owners, kind="stable")) for owners, _ in located)
+        return [
+            Batch.of(join(packs).take(order) if len(packs) > 1 else packs[0])
+            for packs, order in zip(parts, orders, strict=True)
+        ]
+
+    def _locate(self, indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        offsets, wanted = np.array(self.offsets), as_positions(indices, len(self))
+        owners = offsets.searchsorted(wanted, side="right") - 1
+        return owners, wanted - offsets[owners]
+
+
+def _choose_device(device: Device | None) -> torch.device:
+    """None and `auto` are CUDA if there is a GPU, and else the CPU."""
+    if device is None or device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(f"{device!r} is not a device.", "device") from error
+    if chosen.type == "cuda" and not torch.cuda.is_available():
+        raise ConfigError(f"{device} was asked for, but torch finds no GPU.", "device")
+    return chosen

@@ -6,13 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
-from monai.data import Dataset, MetaTensor
+from monai.data import Dataset
 
 from trainrig.datasets.bids.compat.records import RecordSet
-from trainrig.datasets.bids.compat.region import Region
-from trainrig.datasets.bids.nifti import Volume
-from trainrig.datasets.bids.reference import BIDSReference, ReturnType
+from trainrig.datasets.bids.index import BIDSReference, ReturnType
 
 
 class MONAIDataset(Dataset):
@@ -35,21 +32,6 @@ class MONAIDataset(Dataset):
 
     def set_epoch(self, epoch: int) -> None:
         self.data.set_epoch(epoch)
-
-
-def as_metatensor(values: np.ndarray, region: Region, volume: Volume) -> MetaTensor:
-    """Wrap `values` with their affine. A time axis, or one made by `[None]`, is the channels."""
-    is_spatial = [axis in (0, 1, 2) for axis in region.layout]
-    others = [place for place, spatial in enumerate(is_spatial) if not spatial]
-    affine = region.moved(volume.affine)
-    meta = {
-        "filename_or_obj": str(volume.path),
-        "original_affine": affine,
-        "original_channel_dim": others[0] if others else float("nan"),
-        "spatial_shape": np.array(values.shape, int)[np.array(is_spatial, bool)],
-        "space": "RAS",
-    }
-    return MetaTensor(torch.from_numpy(values), meta=meta | {"affine": torch.tensor(affine)})
 
 
 def _with_affine(reference: BIDSReference) -> BIDSReference:

@@ -1,28 +1,57 @@
-"""A record set: joined records, a function that plans what to read of each, and the epoch."""
+"""`BIDSDataset`, and the record sets that it joins from images and table columns."""
 
 import copy
 import operator
+import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from numbers import Number
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
+from trainrig.data.batch import require_one_shape
+from trainrig.data.options import CACHE_GB
 from trainrig.data.plan import SEEDS, EpochCounter
-from trainrig.datasets.bids.compat.lazy_tensor import Allocate, LazyTensor, Origin
-from trainrig.datasets.bids.compat.region import PlanError
-from trainrig.datasets.bids.compat.stacking import resolved, stacked
-from trainrig.datasets.bids.entities import Value
-from trainrig.datasets.bids.joining import Key
+from trainrig.datasets.bids.compat.lazy_tensor import (
+    Allocate,
+    LazyTensor,
+    Origin,
+    PlanError,
+    mapped,
+    read_stacked,
+    rebuilt,
+)
+from trainrig.datasets.bids.index import (
+    BIDSIndex,
+    BIDSReference,
+    Codes,
+    Key,
+    ReturnType,
+    derive_key,
+    describe_incomplete,
+    join,
+)
 from trainrig.datasets.bids.nifti import Volume
-from trainrig.datasets.bids.reference import BIDSReference, ReturnType
-from trainrig.datasets.bids.tree import BIDSFile, fetched
-from trainrig.errors import DamagedRecordError, require_whole
-from trainrig.formatting import counted, suggestion
+from trainrig.datasets.bids.relations import ID_COLUMNS, Relation, find_field
+from trainrig.datasets.bids.tree import (
+    BIDSFile,
+    Value,
+    entities_of,
+    fetched,
+    long_name,
+    require_known,
+    spelled,
+)
+from trainrig.errors import ConfigError, DamagedRecordError, DataError, require_whole
+from trainrig.formatting import counted, listed, suggestion
+from trainrig.terminal import log
 
 if TYPE_CHECKING:
     from trainrig.datasets.bids.compat.batches import RecordLoader
+
+_ADVICE = "Cut windows of one size, or pass stack=False."
 
 
 @dataclass(frozen=True)
@@ -193,3 +222,147 @@ def _whole_file(file: BIDSFile, kind: ReturnType) -> Any:
         return nibabel.load(path)
     except (OSError, EOFError, ImageFileError) as error:
         raise DamagedRecordError(f"{path} cannot be read ({error}).") from error
+
+
+class BIDSDataset(BIDSIndex):
+    """A BIDS folder whose images and tables can be joined into records."""
+
+    def __init__(self, root: str | os.PathLike[str], *, cache_gb: float = CACHE_GB) -> None:
+        if not cache_gb >= 0:
+            raise ConfigError(f"got {cache_gb!r}, but expected 0 or more.", "cache_gb")
+        super().__init__(root)
+        self.cache_gb = cache_gb
+
+    @classmethod
+    def open(cls, root: str | os.PathLike[str], *, cache_gb: float = CACHE_GB) -> Self:
+        """Index `root`. Inflated `.nii.gz` files may take up `cache_gb` of the shared cache."""
+        return cls(root, cache_gb=cache_gb)
+
+    def records(
+        self,
+        *references: BIDSReference | str,
+        fields: str | Iterable[str] = (),
+        key: str | Iterable[str] | None = None,
+        missing: Literal["drop", "error"] = "drop",
+        relations: str | Iterable[str] | None = None,
+        as_text: str | Iterable[str] = (),
+    ) -> RecordSet:
+        """Join one image per reference and one value per field, on the entities of `key`.
+
+        Fields are columns of `relations`, and may also be given among the references. Those in
+        `as_text` are not read as numbers.
+        """
+        if missing not in ("drop", "error"):
+            raise ConfigError(f"got {missing!r}, but expected 'drop' or 'error'.", "missing")
+        images = [entry for entry in references if not isinstance(entry, str)]
+        columns = [*(entry for entry in references if isinstance(entry, str)), *_as_list(fields)]
+        if not images:
+            raise ConfigError("records needs a reference, such as BIDSReference(suffix='T1w').")
+        names = [reference.name for reference in images]
+        if twice := sorted({name for name in names if [*names, *columns].count(name) > 1}):
+            quoted = listed(f"'{name}'" for name in twice)
+            raise ConfigError(f"two values are named {quoted}. Give a reference another `name`.")
+
+        selected = {reference.name: self.images(reference) for reference in images}
+        if key is None:
+            entities = derive_key(selected)
+        else:
+            entities = tuple(dict.fromkeys(map(long_name, _as_list(key))))
+            require_known(entities, entities_of([f for fs in selected.values() for f in fs]), "key")
+        joined = join(selected, entities)
+
+        tables, texts = self._relations(relations), _as_list(as_text)
+        found = {
+            name: find_field(name, tables, names, any(_ends_in(name, text) for text in texts))
+            for name in columns
+        }
+        entries, incomplete = [], list(joined.incomplete)
+        for values, files in joined.records:
+            label = spelled(dict(zip(entities, values, strict=True)))
+            row = {name: field.value_for(files) for name, field in found.items()}
+            if lacking := [name for name, value in row.items() if value is None]:
+                incomplete.append(f"{label} has no value for {listed(lacking)}")
+            else:
+                entries.append(Entry(values, label, files, row))
+        if incomplete and missing == "error":
+            raise DataError(f"{self.root} has {describe_incomplete(incomplete)}")
+        if incomplete:
+            log.warning(f"Dropped {describe_incomplete(incomplete)}")
+        by_name = dict(zip(names, images, strict=True))
+        return RecordSet(entities, by_name, entries, incomplete, self.cache_gb)
+
+    def __repr__(self) -> str:
+        return f"<BIDSDataset {self.root}>"
+
+    def _relations(self, names: str | Iterable[str] | None) -> dict[str, Relation]:
+        chosen = list(self.relations) if names is None else _as_list(names)
+        if unknown := sorted(set(chosen) - self.relations.keys()):
+            advice = suggestion(unknown[0], ID_COLUMNS)
+            raise ConfigError(f"there is no '{unknown[0]}'. {advice}", "relations")
+        return {name: self.relations[name] for name in chosen}
+
+
+def _ends_in(field: str, column: str) -> bool:
+    return field == column or field.endswith((f".{column}", f":{column}"))
+
+
+def _as_list(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def resolved(value: Any) -> Any:
+    return mapped(value, lambda part: part.read() if isinstance(part, LazyTensor) else part)
+
+
+def stacked(
+    values: Sequence[Any], labels: Sequence[str], allocate: Allocate, name: str = "result"
+) -> Any:
+    """The records' common structure, with arrays and numbers stacked, and the rest in lists."""
+    first, kinds = values[0], list(map(_structure, values))
+    if set(kinds) == {"a number", "an object"}:  # Such as a run that is None for some.
+        return list(values)
+    for kind, label in zip(kinds, labels, strict=True):
+        if kind != kinds[0]:
+            raise DataError(
+                f"'{name}' is {kinds[0]} in record {labels[0]}, but {kind} in record {label}. "
+                "Return the same for each record, or pass stack=False."
+            )
+    if isinstance(first, Mapping):
+        return {key: stacked([v[key] for v in values], labels, allocate, key) for key in first}
+    if isinstance(first, list | tuple):
+        columns = zip(*values, strict=True)
+        return rebuilt(first, [stacked(column, labels, allocate, name) for column in columns])
+    if isinstance(first, Number | np.bool_):
+        return np.array(values)
+    if isinstance(first, str) or not hasattr(first, "__array__"):
+        return list(values)
+
+    shapes = [tuple(value.shape) for value in values]
+    if len(set(shapes)) > 1:
+        if len(set(map(len, shapes))) > 1:
+            raise DataError(f"'{name}' differs in its number of axes: {set(shapes)}. {_ADVICE}")
+        require_one_shape(name, shapes, labels, _ADVICE)
+    if isinstance(first, np.ndarray):
+        return np.stack(values)
+    if not isinstance(first, LazyTensor) or first.reference.return_type == ReturnType.METATENSOR:
+        from torch.utils.data import default_collate
+
+        return default_collate([resolved(value) for value in values])
+
+    batch = read_stacked(values, allocate)
+    if first.reference.dequantize == "apply":
+        return batch
+    _, scales, offsets = zip(*(value.dressed(batch) for value in values), strict=True)
+    return Codes(batch, np.array(scales), np.array(offsets))
+
+
+def _structure(value: Any) -> str:
+    if isinstance(value, LazyTensor):
+        return "codes" if value.reference.dequantize == "attach" else value.reference.return_type
+    if isinstance(value, Mapping):
+        return f"a dict of {sorted(map(str, value))}"
+    if isinstance(value, list | tuple):
+        return f"a sequence of {len(value)}"
+    if isinstance(value, Number | np.bool_):
+        return "a number"
+    return "an array" if hasattr(value, "__array__") and not isinstance(value, str) else "an object"

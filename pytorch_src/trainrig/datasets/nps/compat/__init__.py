@@ -1,1 +1,1 @@
-"""The data set class and the config files of nps-sro-ml, as a face on the engine."""
+"""The config files of nps-sro-ml, as a face on the engine."""

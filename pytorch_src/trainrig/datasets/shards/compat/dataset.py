@@ -1,4 +1,4 @@
-"""The typed data set."""
+"""`Dataset`, the typed samples of some shards, with views and queries."""
 
 import copy
 import itertools
@@ -6,6 +6,7 @@ import operator
 import os
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -13,15 +14,18 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 
 from trainrig.data.plan import EpochCounter
-from trainrig.datasets.shards.compat.batches import SampleBatch
-from trainrig.datasets.shards.compat.queries import SampleLocation, locate_matches
-from trainrig.datasets.shards.compat.streams import Stream
-from trainrig.datasets.shards.errors import SampleIndexError, SampleKeyError, SampleTypeError
-from trainrig.datasets.shards.index import Index, list_shard
-from trainrig.datasets.shards.patterns import as_location, find_shards
-from trainrig.datasets.shards.samples import DictSample, builder, convert, unpack, values_of
-from trainrig.datasets.shards.schema import annotations_of
-from trainrig.errors import ConfigError, DamagedRecordError
+from trainrig.datasets.shards.arrays import SampleTypeError
+from trainrig.datasets.shards.compat.streams import SampleBatch, Stream
+from trainrig.datasets.shards.index import Index, as_location, find_shards, list_shard
+from trainrig.datasets.shards.samples import (
+    DictSample,
+    annotations_of,
+    builder,
+    convert,
+    unpack,
+    values_of,
+)
+from trainrig.errors import ConfigError, DamagedRecordError, TrainrigError
 from trainrig.formatting import counted
 
 if TYPE_CHECKING:
@@ -29,6 +33,50 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Other = TypeVar("Other")
+
+
+class SampleKeyError(TrainrigError, KeyError):
+    """No sample has this key."""
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
+class SampleIndexError(TrainrigError, IndexError):
+    """No sample has this position."""
+
+
+@dataclass(frozen=True)
+class SampleLocation:
+    """`shard` is the tar's name without `.tar`, and `offset` the sample's first byte in it."""
+
+    shard: str
+    key: str
+    offset: int
+
+
+def locate_matches(
+    index: Index, samples: Iterable[tuple[int, Any]], where: Callable[[Any], Any]
+) -> list[SampleLocation]:
+    """Locate the (position, sample) pairs that `where`, given their scalars' table, selects."""
+    import pandas as pd
+
+    positions, rows = [], []
+    for position, sample in samples:
+        values = values_of(sample).items()
+        rows.append({n: v for n, v in values if not isinstance(v, np.ndarray | bytes | dict)})
+        positions.append(position)
+    if not rows:
+        return []
+    table = pd.DataFrame(rows).assign(
+        __key__=[index.key(position) for position in positions],
+        __offset__=index.offsets[positions],
+        __size__=index.sizes[positions],
+    )
+    return [
+        SampleLocation(index.paths[index.shards[at]].stem, index.key(at), int(index.offsets[at]))
+        for at in np.array(positions)[table.loc[where(table)].index]
+    ]
 
 
 class _Shards:

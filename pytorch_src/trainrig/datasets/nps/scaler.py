@@ -1,4 +1,4 @@
-"""The fixed scaling of hits. It is part of the Predictor, so inference cannot leave it out."""
+"""The fixed scaling of hits. It is saved with the model, so inference cannot leave it out."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,8 @@ from trainrig.data import Batch
 from trainrig.errors import ConfigError
 from trainrig.scalers.base import Scaler, Unscaled
 from trainrig.tasks.condensation.detector import NTIME, TRIGGER_MEV
+
+LabelScaler = Unscaled
 
 
 class HitScaler(Scaler):
@@ -31,6 +33,3 @@ class HitScaler(Scaler):
         # Pedestal subtraction can leave an energy below zero.
         scaled = [energy / self.energy, energy.clamp(min=0).log1p(), 2 * time / self.samples - 1]
         return torch.stack(scaled, dim=1)
-
-
-LabelScaler = Unscaled
