@@ -7,32 +7,40 @@ import numpy as np
 from pydantic import NonNegativeFloat
 
 from trainrig.config import Spec
-from trainrig.data import Augmentation, Field, Fields, FieldTransform, Record, Source, Transform
+from trainrig.data import Augmentation, Field, Fields, Record, Source
 from trainrig.data.field import TEXT, is_missing
 from trainrig.data.recipe import PickChannels
+from trainrig.data.transform import TensorTransform
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import suggestion
 
 
-class FillMissing(FieldTransform):
+class FillMissing(TensorTransform):
     """Puts `value` in place of NaN, infinities and empty text, which are damage otherwise."""
 
     takes_columns = idempotent = True
 
     def __init__(self, field: str, value: float | str = 0.0, output: str | None = None) -> None:
-        super().__init__(field, output)
-        self.value = value
+        self.field, self.value, self.output = field, value, output or field
+        self.reads, self.writes = (field,), (self.output,)
 
-    def apply(self, values: np.ndarray, field: Field) -> np.ndarray:
-        filler = str(self.value) if values.dtype.kind in "UO" else float(self.value)
-        return np.where(is_missing(values), filler, values)
+    def describe(self, fields: Fields) -> Sequence[Field]:
+        return [replace(fields[self.field], name=self.output)]
+
+    def __call__(self, record: Record, fields: Fields) -> Record:
+        values = np.asarray(record[self.field])
+        if values.dtype.kind in "UO":
+            return {self.output: np.where(is_missing(values), str(self.value), values)}
+        return (
+            super().__call__(record, fields) if values.dtype.kind == "f" else {self.output: values}
+        )
 
     def in_graph(self, batch: Record, fields: Fields) -> Record:
         values = batch[self.field]
         return {self.output: values.where(values.isfinite(), float(self.value))}
 
 
-class MaskMissing(Transform):
+class MaskMissing(TensorTransform):
     """Masks the rows or pixels of `field` where a channel is NaN, infinite or equal to `value`.
 
     They are set to 0 and count in no statistic, loss or metric. The mask is `<output>_mask`.
@@ -53,16 +61,6 @@ class MaskMissing(Transform):
         mask = Field(self.mask, "bool", shape, field.level)
         return [replace(field, name=self.output, mask=self.mask), mask]
 
-    def __call__(self, record: Record, fields: Fields) -> Record:
-        values, field = np.array(record[self.field]), fields[self.field]
-        missing = is_missing(values) | (values == self.value if self.value is not None else False)
-        valid = ~missing.any(axis=-1) if field.has_channel_axis else ~missing
-        if field.mask:
-            earlier = np.asarray(record[field.mask])
-            valid = valid & earlier.reshape(earlier.shape + (1,) * (valid.ndim - earlier.ndim))
-        values[~valid] = 0
-        return {self.output: values, self.mask: valid}
-
     def in_graph(self, batch: Record, fields: Fields) -> Record:
         from trainrig.data.tensor_ops import spread
 
@@ -73,11 +71,11 @@ class MaskMissing(Transform):
         # The graph's caller may have given the mask too.
         for earlier in sorted(batch.keys() & {field.mask, self.mask}):
             valid = valid & spread(batch[earlier], valid)
-        return {self.output: values.where(spread(valid, values), 0), self.mask: valid}
+        return {self.output: values.masked_fill(~spread(valid, values), 0), self.mask: valid}
 
 
-class Peak(Transform):
-    """The largest value of one `channel` of `field`, as the scalar `output`."""
+class Peak(TensorTransform):
+    """Writes the largest value of one `channel` of `field`, as the scalar `output`."""
 
     def __init__(self, field: str, output: str, channel: str | None = None) -> None:
         self.field, self.output, self.channel = field, output, channel
@@ -89,19 +87,16 @@ class Peak(Transform):
         return [Field(self.output, field.dtype, units=(unit,) if unit else ())]
 
     def __call__(self, record: Record, fields: Fields) -> Record:
-        values, field = np.asarray(record[self.field]), fields[self.field]
-        if field.mask:
-            values = values[record[field.mask]]
-        if self.channel:
-            values = values[..., field.find_channels([self.channel])]
-        if not values.size:
-            raise DamagedRecordError(f"'{field.name}' has no measurement to take the peak of.")
-        return {self.output: values.max()}
+        mask = fields[self.field].mask
+        if not np.size(record[self.field]) or (mask and not np.any(record[mask])):
+            raise DamagedRecordError(f"'{self.field}' has no measurement to take the peak of.")
+        return super().__call__(record, fields)
 
     def in_graph(self, batch: Record, fields: Fields) -> Record:
         from trainrig.data.tensor_ops import for_all, nan_unless, spread
 
         values, field = batch[self.field], fields[self.field]
+        values = values if values.is_floating_point() else values.double()
         if self.channel:
             values = values[..., field.find_channels([self.channel])]
         if field.mask:

@@ -51,6 +51,8 @@ class Field:
     axis: Axis | None = None
     mask: str | None = None
     extent: str | None = None
+    keeps_extremes: bool = False
+    """Whether resampling to fewer rows keeps the peaks and dips that fall between the new rows."""
     constants: tuple[tuple[str, float], ...] = ()
     """Named numbers that the data states for all records, such as each isolated atom's energy."""
 

@@ -18,7 +18,7 @@ from trainrig.data.field import (
     describe_missing,
     is_missing,
 )
-from trainrig.data.transform import FieldTransform, Transform
+from trainrig.data.transform import FieldTransform, TensorTransform, Transform
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import quoted, suggestion
 
@@ -27,30 +27,23 @@ MOST_BYTES = 2 * 2**30
 
 def resample(values: np.ndarray, length: int) -> np.ndarray:
     """Resample to `length` evenly spaced rows: linearly for floats, else by the nearest row."""
-    if len(values) == length:
-        return values
-    at = np.linspace(0, len(values) - 1, length)
-    if values.dtype.kind != "f":
-        return values[np.rint(at).astype(int)]
-    below, above = np.floor(at).astype(int), np.ceil(at).astype(int)
-    share = (at - below).reshape(-1, *[1] * (values.ndim - 1))
-    return (values[below] * (1 - share) + values[above] * share).astype(values.dtype)
+    return FitLength(Field("x", shape=(None,)), length, padded=False)({"x": values}, {})["x"]
 
 
 def pad(values: np.ndarray, length: int) -> np.ndarray:
-    """The first `length` rows, with zeros after the last."""
+    """Return the first `length` rows, with zeros after the last."""
     padded = np.zeros((length, *values.shape[1:]), values.dtype)
     padded[: len(values)] = values[:length]
     return padded
 
 
-class FitLength(Transform):
-    """Resamples or pads one field, and keeps its mask in step. Padding adds a mask."""
+class FitLength(TensorTransform):
+    """Resamples or pads one field to `length` rows, and its mask with it. Padding adds a mask."""
 
     idempotent = True
 
     def __init__(self, field: Field, length: int, padded: bool) -> None:
-        self.name, self.length, self.padded = field.name, length, padded
+        self.field, self.name, self.length, self.padded = field, field.name, length, padded
         itemsize = 1 if field.dtype == TEXT else np.dtype(field.dtype).itemsize
         row_bytes = math.prod(size or 1 for size in field.shape[1:]) * itemsize
         if length * row_bytes > MOST_BYTES:
@@ -72,26 +65,40 @@ class FitLength(Transform):
         return [replace(field, shape=(self.length, *field.shape[1:])) for field in written]
 
     def __call__(self, record: Record, fields: Fields) -> Record:
-        values = record[self.name]
+        values = np.asarray(record[self.name])
         if not len(values):
             raise DamagedRecordError(f"'{self.name}' has no rows.")
-        fitted = {self.name: (pad if self.padded else resample)(values, self.length)}
-        if self.mask:
-            mask = record[self.old_mask] if self.old_mask else np.ones(len(values), bool)
-            if self.padded:
-                fitted[self.mask] = pad(mask, self.length)
-            else:  # A new row counts only if both rows that it lies between do.
-                fitted[self.mask] = resample((~mask).astype(float), self.length) == 0
-        return fitted
+        if len(values) == self.length and not self.padded:
+            return {name: record[name] for name in self.writes}
+        if values.dtype.kind == "f":
+            return super().__call__(record, fields)
+        # Whole numbers and text are picked, not interpolated, so the rows' numbers stand in.
+        made = super().__call__(record | {self.name: np.arange(len(values))}, fields)
+        picked = values[made[self.name]]
+        if self.padded:
+            picked[len(values) :] = values.dtype.type()
+        return made | {self.name: picked}
 
     def in_graph(self, batch: Record, fields: Fields) -> Record:
-        from trainrig.data.tensor_ops import fit_length, rows_in_use
+        import trainrig.data.tensor_ops as ops
 
-        values, field = batch[self.name], fields[self.name]
-        count = rows_in_use(batch if field.shape[0] is None else {}, values)
-        mask, is_float = batch.get(self.mask or ""), field.dtype.startswith("float")
-        values, mask = fit_length(values, mask, count, self.length, self.padded, is_float)
-        return {self.name: values} | ({self.mask: mask} if self.mask else {})
+        values, mask = batch[self.name], batch.get(self.mask or "")
+        count = ops.rows_in_use(batch if self.field.shape[0] is None else {}, values)
+        if self.padded:
+            mask = ops.row_numbers(values) < count if mask is None else mask
+            made = [ops.padded_rows(part, count, self.length) for part in (values, mask)]
+            return dict(zip(self.writes, made, strict=True))
+        grid = ops.even_grid(count, self.length)
+        is_float = values.is_floating_point() and self.field.dtype.startswith("float")
+        fitted = grid.interpolate(values) if is_float else grid.nearest(values)
+        if self.field.keeps_extremes and ops.may_hold(is_reduced := count > self.length):
+            rows = ops.row_numbers(values).minimum(count - 1)
+            nearest = (rows * (self.length - 1) + count // 2) // (count - 1).clamp(min=1)
+            counted = is_reduced if mask is None else ops.spread(is_reduced, mask) & mask
+            fitted = ops.with_extremes(fitted, values, nearest.clamp(0, self.length - 1), counted)
+        if mask is None:
+            return {self.name: fitted}
+        return {self.name: fitted, str(self.mask): grid.interpolate(mask)}
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,34 @@
-"""Operations on batches of curves that export to ONNX, for the transforms' `in_graph`.
+"""Operations on batches of curves, from which the transforms are built. All export to ONNX.
 
 Curves are (batch, rows, ...). No size may depend on the values, so a step that drops rows moves
 the others to the front, repeats the last, and gives each record's number under the key `ROWS`.
 """
 
 from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 ROWS = "rows in use"
+MOST_KEPT_PLACES = 4096
 REACH, REACHES = 16, 6
 """ONNX has no running maximum. Six passes over 16 rows each give one for 16 million rows."""
+
+
+def as_batch(values: np.ndarray) -> Tensor:
+    """Return a copy of one record's numbers as a batch of one."""
+    array = np.asarray(values)
+    is_wide_unsigned = array.dtype.kind == "u" and array.itemsize > 1  # PyTorch hardly has these.
+    dtype = np.int64 if is_wide_unsigned else array.dtype.newbyteorder("=")
+    return torch.from_numpy(np.array(array[None], dtype, order="C"))
+
+
+def may_hold(flags: Tensor) -> bool:
+    """Return whether any flag is true, to skip needless work. A graph must do all the work."""
+    return torch.compiler.is_exporting() or bool(flags.any())
 
 
 def row_numbers(values: Tensor) -> Tensor:
@@ -31,17 +48,19 @@ def spread(leading: Tensor, like: Tensor) -> Tensor:
 
 
 def for_all(flags: Tensor) -> Tensor:
-    """Whether all of each record's flags are true: (batch,)."""
+    """Return whether all of each record's flags are true, as (batch,)."""
     return flags.flatten(1).all(dim=1) if flags.ndim > 1 else flags
 
 
 def nan_unless(is_valid: Tensor, values: Tensor) -> Tensor:
-    """A graph cannot raise `DamagedRecordError`, so a damaged record becomes NaN."""
+    """Set the records that are not valid to NaN, since a graph cannot raise an error."""
     return values.where(spread(is_valid, values), torch.nan)
 
 
 def take_rows(values: Tensor, places: Tensor) -> Tensor:
-    """Each record's rows at its own `places`, which are (batch, count)."""
+    """Return each record's rows at its own `places`, which are (batch, count)."""
+    if not torch.compiler.is_exporting() and values.shape[0] == 1:  # This is quicker.
+        return values.index_select(1, places[0])
     return values.gather(1, spread(places, values).expand(-1, -1, *values.shape[2:]))
 
 
@@ -61,7 +80,7 @@ def running_max(values: Tensor) -> Tensor:
 
 
 def median(values: Tensor, counted: Tensor, dim: int) -> Tensor:
-    """Of the finite values where `counted` is true. The axis `dim` stays, with size 1."""
+    """Return the median of the finite values that are `counted`. `dim` stays, with size 1."""
     counted = counted & values.isfinite()
     ordered, count = values.where(counted, torch.inf).sort(dim=dim).values, counted.sum(dim, True)
     low, high = (count - 1).clamp(min=0) // 2, count // 2
@@ -69,7 +88,7 @@ def median(values: Tensor, counted: Tensor, dim: int) -> Tensor:
 
 
 def groups_of(keys: Tensor) -> tuple[Tensor, Tensor]:
-    """For ascending `keys`: whether each row is the first with its key, and its key's number."""
+    """Return whether each row is the first with its ascending key, and that key's number."""
     rows = row_numbers(keys)
     is_first = (keys > keys[:, (rows - 1).clamp(min=0)]) | (rows == 0)
     return is_first, is_first.long().cumsum(dim=1) - 1
@@ -86,10 +105,7 @@ def group_means(values: Tensor, groups: Tensor, counted: Tensor) -> Tensor:
 def interpolate(at: Tensor, keys: Tensor, values: Tensor, count: Tensor) -> Tensor:
     """`np.interp` for each record, over the first `count` of its ascending, finite `keys`."""
     keys = keys.where(row_numbers(keys) < count, torch.inf)
-    # Sorted in among the keys, each point finds how many lie before it.
-    order = torch.cat([at, keys], dim=1).argsort(dim=1)
-    passed = (order >= at.shape[1]).long().cumsum(dim=1)
-    after = torch.zeros_like(order).scatter(1, order, passed)[:, : at.shape[1]]
+    after = _count_below(keys, at)
     above, below = after.minimum(count - 1).clamp(min=0), (after - 1).clamp(min=0)
     start, gap = keys.gather(1, below), keys.gather(1, above) - keys.gather(1, below)
     share = spread(((at - start) / gap).where(gap > 0, 0), values)
@@ -97,26 +113,82 @@ def interpolate(at: Tensor, keys: Tensor, values: Tensor, count: Tensor) -> Tens
     return low.where(share == 0, high.where(share == 1, low + share * (high - low)))
 
 
-def fit_length(
-    values: Tensor, mask: Tensor | None, count: Tensor, length: int, padded: bool, linear: bool
-) -> tuple[Tensor, Tensor | None]:
-    """`FitLength`: the first `count` rows of the values and of their mask, brought to `length`."""
-    rows, last = torch.arange(length, device=values.device), (count - 1).clamp(min=0)
-    if padded:
-        places, is_inside = rows.minimum(last), rows < count
-        values = take_rows(values, places).where(spread(is_inside, values), 0)
-        return values, is_inside if mask is None else take_rows(mask, places) & spread(
-            is_inside, mask
-        )
-    # In NumPy's order of operations, so that both take the same points for whole.
-    at = rows.double() * (last.double() / max(1, length - 1))
-    at = at.where((rows < length - 1) | (rows == 0), last.double())
-    below = at.long()
-    above = below + (at > below).long()
-    if linear:
-        share = spread(at - below, values)
-        low, high = take_rows(values, below).double(), take_rows(values, above).double()
-        fitted = (low * (1 - share) + high * share).to(values.dtype)
-    else:
-        fitted = take_rows(values, at.round().long())
-    return fitted, None if mask is None else take_rows(mask, below) & take_rows(mask, above)
+def _count_below(keys: Tensor, at: Tensor) -> Tensor:
+    """Return how many of the ascending `keys` lie before each point of `at`."""
+    if not torch.compiler.is_exporting():
+        return torch.searchsorted(keys.contiguous(), at.contiguous())
+    # ONNX cannot search. Sorted in among the keys, each point finds how many it has passed.
+    order = torch.cat([at, keys], dim=1).argsort(dim=1)
+    passed = (order >= at.shape[1]).long().cumsum(dim=1)
+    return torch.zeros_like(order).scatter(1, order, passed)[:, : at.shape[1]]
+
+
+def with_extremes(resampled: Tensor, values: Tensor, nearest: Tensor, counted: Tensor) -> Tensor:
+    """Put back the peaks and dips of `values` that fell between the rows of `resampled`.
+
+    `nearest` is (batch, rows of `values`): the new row that each old one is closest to. A new row
+    takes the extreme of its `counted` old ones if that lies beyond both it and its neighbours, so
+    a stretch that only rises or only falls stays as it was interpolated.
+    """
+    rows, places = row_numbers(resampled), spread(nearest, values).expand_as(values)
+    last = nearest.amax(dim=1, keepdim=True)
+    before = resampled[:, (rows - 1).clamp(min=0)]
+    after = take_rows(resampled, (rows + 1).minimum(last))
+    counted = spread(counted, values) & values.isfinite()
+    high = resampled.scatter_reduce(1, places, values.where(counted, -torch.inf), "amax")
+    low = resampled.scatter_reduce(1, places, values.where(counted, torch.inf), "amin")
+    above = high - resampled.maximum(before).maximum(after)
+    below = resampled.minimum(before).minimum(after) - low
+    return high.where((above > 0) & (above >= below), low.where(below > 0, resampled))
+
+
+def padded_rows(values: Tensor, count: Tensor, length: int) -> Tensor:
+    """Return the first `length` of the `count` rows in use, with zeros or False after them."""
+    rows = torch.arange(length, device=values.device)
+    taken = take_rows(values, rows.minimum((count - 1).clamp(min=0)))
+    is_inside = spread(rows < count, taken)
+    return taken & is_inside if values.dtype == torch.bool else taken.where(is_inside, 0)
+
+
+class Grid(NamedTuple):
+    """Evenly spaced places from each record's first row to its last. All are (batch, places)."""
+
+    below: Tensor
+    above: Tensor
+    share: Tensor
+    """How far each place lies from the row `below` it towards the row `above` it."""
+
+    def interpolate(self, values: Tensor) -> Tensor:
+        """Return the values at the places. A mask is true where it is on both sides."""
+        if values.dtype == torch.bool:
+            return take_rows(values, self.below) & take_rows(values, self.above)
+        wide, share = values.double(), spread(self.share, values)
+        low, high = take_rows(wide, self.below), take_rows(wide, self.above)
+        return (low * (1 - share) + high * share).to(values.dtype)
+
+    def nearest(self, values: Tensor) -> Tensor:
+        """Return the row that is closest to each place."""
+        return take_rows(values, (self.below + self.share).round().long())
+
+
+def even_grid(count: Tensor, length: int) -> Grid:
+    """Return `length` places over the `count` rows of each record."""
+    if not torch.compiler.is_exporting() and count.shape[0] == 1 and length <= MOST_KEPT_PLACES:
+        return _kept_grid(int(count), length)
+    return _grid(count, length)
+
+
+@lru_cache(maxsize=512)
+def _kept_grid(count: int, length: int) -> Grid:
+    """Records are prepared one by one, and a grid takes longer to make than to use."""
+    return _grid(torch.tensor([[count]]), length)
+
+
+def _grid(count: Tensor, length: int) -> Grid:
+    last = (count - 1).clamp(min=0).double()
+    rows = torch.arange(length, dtype=torch.float64, device=count.device)
+    places = rows * (last / max(1, length - 1))
+    if length > 1:  # The product may miss the last row by a rounding error.
+        places = torch.cat([places[:, :-1], last], dim=1)
+    below = places.long()
+    return Grid(below, places.ceil().long(), places - below)

@@ -30,15 +30,36 @@ class Transform(ABC):
 
     @abstractmethod
     def describe(self, fields: Fields) -> Sequence[Field]:
-        """The fields that it writes, given the `fields` that reach it."""
+        """Return the fields that it writes, given the `fields` that reach it."""
 
     @abstractmethod
     def __call__(self, record: Record, fields: Fields) -> Record:
-        """The values that it writes. Raises `DamagedRecordError` if the record is unfit."""
+        """Return the values that it writes. Raises `DamagedRecordError` if the record is unfit."""
 
     def in_graph(self, batch: Record, fields: Fields) -> Record:
         """Optional: `__call__` on tensors with a batch axis, which puts it into an ONNX export."""
         raise NotImplementedError
+
+
+class TensorTransform(Transform):
+    """A transform that is written once, as `in_graph`. A record goes through it as a batch of one.
+
+    `in_graph` marks a damaged record by NaN. Extend `__call__` to raise an error with the cause.
+    If it drops rows, they are those of the first field that it `writes`.
+    """
+
+    def __call__(self, record: Record, fields: Fields) -> Record:
+        import torch
+
+        from trainrig.data.tensor_ops import ROWS, as_batch
+
+        masks = [fields[name].mask for name in self.reads if name in fields]
+        batch = {name: as_batch(record[name]) for name in (*self.reads, *masks) if name}
+        with torch.inference_mode():
+            made = {name: part.numpy()[0] for name, part in self.in_graph(batch, fields).items()}
+        if ROWS in made:
+            made[self.writes[0]] = made[self.writes[0]][: made.pop(ROWS)[0]]
+        return made
 
 
 class FieldTransform(Transform):
@@ -50,7 +71,7 @@ class FieldTransform(Transform):
 
     @abstractmethod
     def apply(self, values: np.ndarray, field: Field) -> np.ndarray:
-        """The new values. `values` must not be changed."""
+        """Return the new values. `values` must not be changed."""
 
     def describe_output(self, field: Field) -> Field:
         """Override this if `apply` changes the shape, dtype, channels or units."""
@@ -68,4 +89,4 @@ class Augmentation(ABC):
 
     @abstractmethod
     def __call__(self, record: Record, fields: Fields, random: np.random.Generator) -> Record:
-        """The values that it changes. `record` holds read-only views of the cache."""
+        """Return the values that it changes. `record` holds read-only views of the cache."""

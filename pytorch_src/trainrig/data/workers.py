@@ -4,6 +4,7 @@ import multiprocessing
 import multiprocessing.util
 import os
 import signal
+import sys
 import threading
 import warnings
 from collections import deque
@@ -87,6 +88,8 @@ def become_worker(on_terminate: Callable[[], None]) -> None:
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda number, frame: on_terminate())
     die_with_parent()
+    if torch := sys.modules.get("torch"):  # The parent's threads do not survive a fork.
+        torch.set_num_threads(1)
 
 
 def die_with_parent() -> None:

@@ -1,27 +1,34 @@
-"""From samples as they were logged to a curve at even steps."""
+"""The step that turns samples as they were logged into a curve at even steps."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from trainrig.data import Field, Fields, Record, Transform
+import trainrig.data.tensor_ops as ops
+from trainrig.data import Field, Fields, Record
 from trainrig.data.options import ARGS
+from trainrig.data.transform import TensorTransform
 from trainrig.errors import DamagedRecordError
 from trainrig.formatting import counted
 
 RepeatedTimes = Literal["error", "mean", "last"]
+Precision = Literal["float32", "float64"]
 EVEN_ENOUGH = 1e-3
 """Steps that differ by less than this share of their mean are left as they are."""
 
 
-class EvenSteps(Transform):
+class EvenSteps(TensorTransform):
     """Orders the samples of `field` by its channel `time`, and puts as many at even steps.
 
     `time` leaves the channels. `<field>_extent` keeps what resampling would lose: the number of
-    samples, and the time of the first and the last. Without `time`, samples count from 0.
-    `missing` says what becomes of NaN and infinities: `keep` leaves them to a later transform.
+    samples, and the time of the first and the last. Without `time`, they count from 0: in seconds
+    if `sample_rate` is given in Hz, and else in samples. `missing` says what becomes of NaN and
+    infinities: `keep` leaves them to a later transform. With `keep_extremes`, neither this step
+    nor a later resampling loses a peak that falls between the new rows.
     """
 
     def __init__(
@@ -30,95 +37,148 @@ class EvenSteps(Transform):
         time: str | None = None,
         repeated_times: RepeatedTimes = "error",
         missing: Literal["error", "interpolate", "keep"] = "error",
+        sample_rate: float | None = None,
+        keep_extremes: bool = False,
+        precision: Precision = "float32",
     ) -> None:
         self.field, self.time, self.extent = field, time, f"{field}_extent"
-        self.repeated_times, self.missing = repeated_times, missing
+        self.repeated_times, self.missing, self.sample_rate = repeated_times, missing, sample_rate
+        self.keep_extremes, self.precision = keep_extremes, precision
         self.reads, self.writes = (field,), (field, self.extent)
 
     def describe(self, fields: Fields) -> Sequence[Field]:
         field = fields[self.field]
         kept = self._kept(field)
-        unit = field.unit_of(*field.find_channels([self.time])) if self.time else ""
-        axis = self.time or "sample"
+        axis, unit = ("time", "s") if self.sample_rate else ("sample", "")
+        if self.time:
+            axis, unit = self.time, field.unit_of(*field.find_channels([self.time]))
         curve = replace(
             field,
-            dtype="float32",
+            dtype=self.precision,
             shape=(None, len(kept)),
             channels=tuple(field.channels[place] for place in kept),
             units=tuple(map(field.unit_of, kept)),
             extent=self.extent,
+            keeps_extremes=self.keep_extremes,
         )
         names = ("samples", f"first {axis}", f"last {axis}")
         return [curve, Field(self.extent, "float64", (3,), channels=names, units=("", unit, unit))]
 
     def __call__(self, record: Record, fields: Fields) -> Record:
-        field, samples = fields[self.field], np.asarray(record[self.field], float)
-        kept = self._kept(field)
-        times, values = np.arange(len(samples), dtype=float), samples[:, kept]
-        if self.time:
-            times, values = self._in_order(samples[:, field.channels.index(self.time)], values)
-        if len(times) < 2:
-            raise DamagedRecordError(
-                f"'{self.field}' has {counted(len(times), 'sample')}, and a curve needs at least 2."
-            )
-        if self.missing != "keep" and not np.isfinite(values).all():
-            values = self._filled(times, values, [field.channels[place] for place in kept])
-        steps = np.diff(times)
-        if np.ptp(steps) > EVEN_ENOUGH * steps.mean():
-            even = np.linspace(times[0], times[-1], len(times))
-            values = np.stack([np.interp(even, times, channel) for channel in values.T], axis=1)
-        with np.errstate(over="ignore"):
-            curve = values.astype(np.float32)
-        return {self.field: curve, self.extent: np.array([len(times), times[0], times[-1]])}
+        samples = np.asarray(record[self.field], float)
+        made = super().__call__(record, fields) if len(samples) else None
+        if made is None or np.isnan(made[self.extent][0]):
+            raise DamagedRecordError(self._explain_damage(samples, fields[self.field]))
+        return made
 
     def in_graph(self, batch: Record, fields: Fields) -> Record:
-        from trainrig.data.tensor_ops import ROWS
-        from trainrig.datasets.series.tensor_forms import even_steps
-
-        field, samples = fields[self.field], batch[self.field].double()
-        times = samples[..., field.channels.index(self.time)] if self.time else None
-        made = even_steps(samples[..., self._kept(field)], times, self.repeated_times, self.missing)
-        return dict(zip((self.field, self.extent, ROWS), made, strict=True))
+        field, values = fields[self.field], batch[self.field].double()
+        count = ops.rows_in_use({}, values)
+        if self.time:
+            times, values = (
+                values[..., field.channels.index(self.time)],
+                values[..., self._kept(field)],
+            )
+            times, values, count, is_valid = self._in_order(times, values, count)
+        else:
+            times = torch.arange(values.shape[1], dtype=torch.float64).expand(values.shape[0], -1)
+            is_valid = count[:, 0] > 1
+        # A sum is finite only if every value is, and is the quickest way to tell.
+        if self.missing != "keep" and ops.may_hold((values.sum() * 0).isnan()):
+            if self.missing == "interpolate":
+                channels = [_filled(times, channel, count) for channel in values.unbind(dim=2)]
+                values = torch.stack(channels, dim=2)
+            is_valid = is_valid & ops.for_all(values.isfinite())
+        if self.time:
+            values = self._at_even_times(times, values, count)
+        elif self.sample_rate:
+            times = times / self.sample_rate
+        extent = torch.cat([count.double(), times[:, :1], times[:, -1:]], dim=1)
+        if ops.may_hold(~is_valid):  # The extent shows the damage even if a later step fills NaN.
+            values, extent = ops.nan_unless(is_valid, values), ops.nan_unless(is_valid, extent)
+        curves = values.to(getattr(torch, self.precision))
+        return {self.field: curves, self.extent: extent, ops.ROWS: count}
 
     def _kept(self, field: Field) -> list[int]:
         return [place for place, name in enumerate(field.channels) if name != self.time]
 
-    def _in_order(self, times: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _in_order(
+        self, times: Tensor, values: Tensor, count: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Sort the samples by time, and merge those of one time.
+
+        Returns the times, the values, their number, and whether each record's times are usable.
+        """
+        is_given = times.isfinite()
+        is_valid, times = ops.for_all(is_given), times.where(is_given, 0)
+        if not ops.may_hold(times[:, 1:] <= times[:, :-1]):
+            return times, values, count, is_valid & (count[:, 0] > 1)
+        times, order = times.sort(dim=1)
+        is_first, groups = ops.groups_of(times)
+        times, distinct = ops.kept_rows(times, is_first)
+        values = ops.take_rows(values, order)
+        # Channels that are logged on rows of their own leave each other's cells empty.
+        is_counted = values.isfinite()
+        if self.repeated_times == "last":
+            logged = order[..., None].where(is_counted, -1)
+            places = groups[..., None].expand_as(values)
+            latest = logged.new_full(logged.shape, -1).scatter_reduce(1, places, logged, "amax")
+            is_counted = is_counted & (logged == latest.gather(1, places))
+        elif self.repeated_times == "error":
+            is_valid = is_valid & (distinct == count)[:, 0]
+        merged = ops.group_means(values, groups, is_counted)
+        merged = ops.take_rows(merged, ops.row_numbers(values).minimum(distinct - 1))
+        return times, merged, distinct, is_valid & (distinct[:, 0] > 1)
+
+    def _at_even_times(self, times: Tensor, values: Tensor, count: Tensor) -> Tensor:
+        rows, last = ops.row_numbers(times), (count - 1).clamp(min=1)
+        mean_step = (times[:, -1:] - times[:, :1]) / last.double()
+        steps = times.gather(1, (rows + 1).minimum(count - 1)) - times
+        steps = steps.where(rows < last, mean_step)
+        is_uneven = steps.amax(dim=1) - steps.amin(dim=1) > EVEN_ENOUGH * mean_step[:, 0]
+        if not ops.may_hold(is_uneven):
+            return values
+        even = (rows.double() * mean_step + times[:, :1]).where(rows < last, times[:, -1:])
+        spaced = ops.interpolate(even, times, values, count)
+        if self.keep_extremes:
+            nearest = ((times - times[:, :1]) / mean_step).where(mean_step > 0, 0).round().long()
+            spaced = ops.with_extremes(spaced, values, nearest, rows < count)
+            spaced = ops.take_rows(spaced, rows.minimum(count - 1))
+        return spaced.where(is_uneven[:, None, None], values)
+
+    def _explain_damage(self, samples: np.ndarray, field: Field) -> str:
+        """Return why `in_graph` gives NaN for these samples."""
+        times = (
+            samples[:, field.channels.index(self.time)] if self.time else np.arange(len(samples))
+        )
         if untimed := int((~np.isfinite(times)).sum()):
-            raise DamagedRecordError(
+            return (
                 f"'{self.time}' is empty or NaN in {counted(untimed, 'sample')} of '{self.field}'."
             )
-        order = np.argsort(times, kind="stable")
-        times, values = times[order], values[order]
-        is_first = np.diff(times, prepend=-np.inf) > 0
-        if is_first.all():
-            return times, values
-        if self.repeated_times == "error":
-            raise DamagedRecordError(
-                f"{self.time} {times[is_first.argmin()]:.15g} is repeated. In training, "
+        distinct, repeats = np.unique(times, return_counts=True)
+        if self.repeated_times == "error" and len(distinct) < len(times):
+            return (
+                f"{self.time} {distinct[(repeats > 1).argmax()]:.15g} is repeated. In training, "
                 f"{ARGS}.repeated_times=mean or last makes one sample of those with one time."
             )
-        # Channels that are logged on rows of their own leave each other's cells empty.
-        starts, given = np.flatnonzero(is_first), np.isfinite(values)
-        counts = np.add.reduceat(given, starts, dtype=int)
-        if self.repeated_times == "mean":
-            merged = np.add.reduceat(np.where(given, values, 0), starts) / np.maximum(counts, 1)
-        else:
-            rows = np.maximum.reduceat(given * np.arange(len(times))[:, None], starts)
-            merged = np.take_along_axis(values, rows, axis=0)
-        return times[starts], np.where(counts > 0, merged, np.nan)
-
-    def _filled(self, times: np.ndarray, values: np.ndarray, names: Sequence[str]) -> np.ndarray:
-        channels = []
-        for name, channel in zip(names, values.T, strict=True):
-            given, which = np.isfinite(channel), f"in '{self.field}', the channel '{name}'"
-            if not given.any():
-                raise DamagedRecordError(f"{which} is empty or NaN throughout.")
-            if self.missing == "error" and not given.all():
-                raise DamagedRecordError(
-                    f"{which} is empty, NaN or infinite at {self.time or 'sample'} "
-                    f"{times[given.argmin()]:.15g}. In training, {ARGS}.fill_missing=true "
-                    "interpolates over such gaps."
+        if len(distinct) < 2:
+            found = counted(len(distinct), "sample")
+            return f"'{self.field}' has {found}, and a curve needs at least 2."
+        for place in self._kept(field):
+            gaps = np.setdiff1d(distinct, times[np.isfinite(samples[:, place])])
+            which = f"in '{self.field}', the channel '{field.channels[place]}'"
+            if len(gaps) == len(distinct):
+                return f"{which} is empty or NaN throughout."
+            if len(gaps) and self.missing == "error":
+                return (
+                    f"{which} is empty, NaN or infinite at {self.time or 'sample'} {gaps[0]:.15g}. "
+                    f"In training, {ARGS}.fill_missing=true interpolates over such gaps."
                 )
-            channels.append(np.interp(times, times[given], channel[given]))
-        return np.stack(channels, axis=1)
+        return f"'{self.field}' holds values that are too large to compute with."
+
+
+def _filled(times: Tensor, channel: Tensor, count: Tensor) -> Tensor:
+    """Return one channel of each record, interpolated over its gaps."""
+    is_given = channel.isfinite() & (ops.row_numbers(channel) < count)
+    given, given_count = ops.kept_rows(torch.stack([times, channel], dim=2), is_given)
+    return ops.interpolate(times, given[..., 0], given[..., 1], given_count)
