@@ -91,7 +91,7 @@ def test_a_split_is_read_in_any_case_but_not_misspelt(series):
 def test_ids_that_match_no_file_are_shown_in_both_forms(series):
     rows = read_rows(series / "table.csv")
     write_rows(series / "table.csv", [row | {"index": f"part-{row['index']}"} for row in rows])
-    with pytest.raises(DataError, match=r"\(part-0, .*\(0\.h5, "):
+    with pytest.raises(DataError, match=r"\(part-0, .*\(0, .*such as .*0\.h5"):
         CroissantDataLoader(**series_args(series))
 
 

@@ -1,6 +1,7 @@
 """Parquet, JSON Lines, workbooks and gzip."""
 
 import gzip
+import json
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -166,6 +167,58 @@ def test_a_sheet_gives_what_it_shows_below_its_title():
     with pytest.raises(DataError, match=r"no sheet 'Note'. Did you mean 'Notes'"):
         read("t.xlsx", sheet="Note")
     assert read("t.xlsx", sheet="sheet") == expected
+
+
+def test_each_of_several_merged_cells_has_their_value():
+    book = openpyxl.Workbook()
+    rows = [
+        ["Trials"],
+        ["site", "x", "y", "note"],
+        ["north", 1, 2],
+        [None, 3.5],
+        ["south", 5, 6, "a"],
+    ]
+    for row in rows:
+        book.active.append(row)
+    for cells in ("A1:D1", "A3:A4", "B4:C4", "D2:E2", "A5:A6"):
+        book.active.merge_cells(cells)
+    book.save("t.xlsx")
+    assert read("t.xlsx") == {
+        "site": ["north", "north", "south"],
+        "x": [1, 3.5, 5],
+        "y": [2, 3.5, 6],
+        "note": ["", "", "a"],
+    }
+
+
+def test_a_number_in_a_sheet_is_not_open_to_a_thousands_mark_but_text_is():
+    pd.DataFrame({"x": [1.234, 2], "y": ["1.234", "2"]}).to_excel("t.xlsx", index=False)
+    assert read("t.xlsx", thousands_mark=".") == {"x": [1.234, 2], "y": [1234, 2]}
+
+
+def test_a_delta_lake_folder_gives_its_current_files_or_an_error():
+    def commit(version, *actions):
+        Path(f"lake/_delta_log/{version:020}.json").write_text("\n".join(map(json.dumps, actions)))
+
+    Path("lake/_delta_log").mkdir(parents=True)
+    Path("lake/site=a b").mkdir()
+    for number in range(3):
+        pq.write_table(pa.table({"x": [number]}), f"lake/site=a b/part-{number}.parquet")
+    first, second, third = ({"path": f"site=a%20b/part-{number}.parquet"} for number in range(3))
+    commit(0, {"metaData": {"configuration": {}}}, {"add": first}, {"add": second})
+    commit(1, {"remove": first}, {"add": third})
+    assert read("lake") == {"x": [1, 2], "site": ["a b", "a b"]}
+    assert read("lake/site=a b") == {"x": [1, 2]}
+
+    commit(2, {"add": third | {"deletionVector": {"cardinality": 1}}})
+    with pytest.raises(DataError, match=r"Delta Lake.*deletion vectors"):
+        read("lake")
+    commit(2, {"add": {"path": "gone.parquet"}})
+    with pytest.raises(DataError, match=r"lacks gone\.parquet"):
+        read("lake")
+    Path(f"lake/_delta_log/{0:020}.json").unlink()
+    with pytest.raises(DataError, match=r"Delta Lake.*shortened"):
+        read("lake")
 
 
 def test_decimals_stored_as_text_in_parquet_are_numbers_once_declared():

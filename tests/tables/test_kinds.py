@@ -85,7 +85,7 @@ def test_missing_values_are_empty_in_every_kind_of_column():
     np.testing.assert_array_equal(read(["1", "?", "-999,0", "NA"], **options), [1, NAN, NAN, NAN])
     np.testing.assert_array_equal(read(["0.5", "-999.0"], **options), [0.5, NAN])
     np.testing.assert_array_equal(read(["TRUE", "?", "false"], **options), [1, NAN, 0])
-    assert read(["a", "?", "NA"], **options).tolist() == ["a", "", "NA"]
+    assert read(["a", "?", "NA", "-999.0"], **options).tolist() == ["a", "", "NA", ""]
     assert read(["2024-03-14", "?"], **options).tolist() == [datetime(2024, 3, 14), None]
 
 
@@ -134,12 +134,27 @@ def test_dates_that_may_start_with_day_or_month_need_a_format():
         (["2024-02-28", "2024-02-29", "soon"], {}),
         (["", "", "03.14.2024"], {}),
         (["", "", "14. März 2024"], {}),
-        (["", "", "03/04/2024 10:00"], {"date_format": "%d/%m/%Y"}),
     ],
 )
 def test_a_cell_that_is_no_date_among_dates_is_refused(cells, options):
     with pytest.raises(DataError, match=f"line 4: '{cells[2]}' in column 'x' is not a date"):
         read(cells, **options)
+
+
+def test_a_format_gives_its_order_to_dates_with_a_time_or_a_short_year():
+    found = read(["03/04/2024", "03/04/2024 10:00", "3-4-24"], date_format="%d/%m/%Y").tolist()
+    assert found == [datetime(2024, 4, 3, hour) for hour in (0, 10, 0)]
+
+
+def test_a_named_mark_settles_a_column_unless_the_file_contradicts_it():
+    assert read(["1.234", "950"], thousands_mark=".").tolist() == [1234, 950]
+    assert read(["1,234", "950", "12,500"], decimal_mark={"x": ","}).tolist() == [1.234, 950, 12.5]
+    assert read(["1.234", "0.5"], thousands_mark=".").tolist() == [1.234, 0.5]
+    stored_then_overridden = {"thousands_mark": {"x": "."}, "decimal_mark": "."}
+    assert read(["1.234"], **stored_then_overridden).tolist() == [1.234]
+    for options in ({"thousands_mark": ".", "beside": "0.5"}, {"decimal_mark": ","}):
+        with pytest.raises(DataError, match=r"could be thousands.*thousands_mark"):
+            read(["1.234"], **options)
 
 
 def test_a_format_that_is_none_is_refused():

@@ -28,7 +28,7 @@ def cache_root() -> Path:
 
 
 def stamp_of(file: str | Path | int) -> Stamp | None:
-    """A value that changes when a file does, or None if there is no such file."""
+    """Return a value that changes when a file does, or None if there is no such file."""
     try:
         status = os.stat(file)  # noqa: PTH116 (it takes a descriptor too, and is quicker)
     except OSError:
@@ -37,7 +37,7 @@ def stamp_of(file: str | Path | int) -> Stamp | None:
 
 
 def read_text(path: Path, error: type[TrainrigError]) -> str:
-    """The text of a UTF-8 file. Whatever goes wrong is raised as `error`."""
+    """Return the text of a UTF-8 file. Whatever goes wrong is raised as `error`."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:

@@ -52,7 +52,7 @@ class RangeWatch:
             least, most = np.array(trained["low"]), np.array(trained["high"])
             margin = np.maximum(most - least, 0.5 * np.abs(most) * (most == least))
             is_far = (low < least - margin) | (high > most + margin)
-            is_far |= peak * TOO_SMALL < np.array(trained["peak"])
+            is_far |= _is_too_small(self.fields[name], trained, peak)
             extreme = np.where(low < least - margin, low, high)
             for record, channel in np.argwhere(is_far).tolist():
                 found = batch.ids[record], float(extreme[record, channel])
@@ -85,8 +85,20 @@ class RangeWatch:
         )
 
 
+def _is_too_small(
+    described: Field, trained: dict[str, list[float]], peak: np.ndarray
+) -> np.ndarray:
+    """Return which peaks, of shape (records, channels), suggest a larger unit than training's."""
+    low, high = np.array(trained["low"]), np.array(trained["high"])
+    is_small = peak * TOO_SMALL < np.array(trained["peak"])
+    if described.shape:
+        return is_small & ((peak > 0) | (low != 0))
+    # 0 is the same in every unit, and a single value may well fall near a 0 within its range.
+    return is_small & (peak > 0) & (low * high > 0)
+
+
 def _extremes(described: Field, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each record's lowest and highest value and its peak, as (records, channels)."""
+    """Return each record's lowest and highest value and its peak, as (records, channels)."""
     values, channels = samples_of(described, batch), described.channel_count
     if described.level in ("node", "edge"):
         offsets = offsets_of(described, batch)

@@ -28,7 +28,7 @@ def is_constant(low: Any, high: Any) -> np.ndarray:
 
 
 class AffineScaler(Scaler):
-    """`(values - offset) / scale`. With `per_row`, each row has statistics of its own."""
+    """Scales by `(values - offset) / scale`. With `per_row`, each row has its own statistics."""
 
     is_ignored = False
     """Whether every value scales to 0, as for an input column that training saw constant."""
@@ -54,7 +54,7 @@ class AffineScaler(Scaler):
         return torch.addcmul(self.offset.to(dtype), values.to(dtype), self.scale.to(dtype))
 
     def samples(self, batch: Batch) -> np.ndarray:
-        """The batch as float64 (samples, *statistics' shape), with NaN where it is masked."""
+        """Return the batch as float64 (samples, *statistics' shape), NaN where masked."""
         return samples_of(self.field, batch, self.per_row)
 
     def settle(self, offset: Any, scale: Any) -> None:
@@ -76,7 +76,7 @@ class AffineScaler(Scaler):
 
 
 class StandardScaler(AffineScaler):
-    """Mean 0 and standard deviation 1."""
+    """Scales to mean 0 and standard deviation 1."""
 
     _count: Any = 0
     _mean: Any = 0.0
@@ -96,7 +96,7 @@ class StandardScaler(AffineScaler):
 
 
 class MinMaxScaler(AffineScaler):
-    """The training range becomes 0 to 1."""
+    """Scales the training range to 0 to 1."""
 
     def observe(self, batch: Batch) -> None:
         self._observed(batch)
@@ -106,7 +106,7 @@ class MinMaxScaler(AffineScaler):
 
 
 class RobustScaler(AffineScaler):
-    """Median 0 and interquartile range 1: exact up to 4 million values, from a sample beyond."""
+    """Scales to median 0 and interquartile range 1, from a sample beyond 4 million values."""
 
     def __init__(self, per_row: bool = False) -> None:
         super().__init__(per_row)
@@ -136,7 +136,7 @@ class RobustScaler(AffineScaler):
 
 
 class FixedScaler(AffineScaler):
-    """`(values - offset) / scale`, with one constant for all channels or one each."""
+    """Scales by a given `offset` and `scale`: one for all channels, or one for each."""
 
     def __init__(
         self, offset: float | Sequence[float] = 0.0, scale: float | Sequence[float] = 1.0
@@ -154,7 +154,7 @@ class FixedScaler(AffineScaler):
 
 
 class NoScaler(FixedScaler):
-    """Values as they are."""
+    """Leaves numbers as they are, but for making them float32."""
 
     def __init__(self) -> None:
         super().__init__()

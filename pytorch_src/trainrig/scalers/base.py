@@ -33,15 +33,15 @@ class Scaler(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
-        """The scaled values, in the field's shape."""
+        """Return the scaled values, in the field's shape."""
 
     def inverse(self, values: Tensor) -> Tensor:
-        """Scaled values back in the data's units. Only a target's scaler needs it."""
+        """Return scaled values in the data's units. Only a target's scaler needs this."""
         raise NotImplementedError
 
 
 class Unscaled(Scaler):
-    """Values as they are, in their own type: labels, indices and whatever else is no quantity."""
+    """Passes values on in their own type. It is for labels, indices and other non-quantities."""
 
     has_range = False
 
@@ -50,7 +50,7 @@ class Unscaled(Scaler):
 
 
 def samples_of(field: Field, batch: Batch, per_row: bool = False) -> np.ndarray:
-    """A field as float64 (samples, channels) or (samples, rows, channels); NaN if masked."""
+    """Return a field as float64 (samples, channels) or (samples, rows, channels), NaN if masked."""
     values, valid = to_numpy(batch[field.name]).astype(float), valid_of(field, batch)
     if valid is not None:
         values = np.where(to_numpy(valid), values, np.nan)

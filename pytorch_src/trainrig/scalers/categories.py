@@ -1,5 +1,6 @@
 """Scalers that turn categories into codes."""
 
+import re
 import unicodedata
 from collections import Counter
 from typing import Any
@@ -16,9 +17,11 @@ from trainrig.formatting import listed
 from trainrig.scalers.base import Scaler
 from trainrig.terminal import log
 
+_ZERO_DECIMALS = re.compile(r"^(-?\d+)[.,]00?$")
+
 
 class CategoryScaler(Scaler):
-    """Each value's place in the sorted training vocabulary, or -1. Models get inputs one-hot."""
+    """Codes a value as its place among the sorted training categories, or -1 if it is none."""
 
     has_range = False
 
@@ -41,7 +44,13 @@ class CategoryScaler(Scaler):
         self._seen.update((values if values.dtype.kind in "UO" else np.unique(values)).tolist())
 
     def finish(self) -> None:
-        self.fitted["categories"] = sorted(self._seen)
+        # Files that were joined may spell one code both ways.
+        twins = {
+            v
+            for v in self._seen
+            if isinstance(v, str) and (whole := _as_whole(v)) != v and whole in self._seen
+        }
+        self.fitted["categories"] = sorted(self._seen - twins)
         counts = Counter(map(_folded, self.categories))
         if alike := [category for category in self.categories if counts[_folded(category)] > 1]:
             log.warning(
@@ -50,7 +59,7 @@ class CategoryScaler(Scaler):
             )
 
     def codes(self, values: np.ndarray) -> np.ndarray:
-        """Return each value's code. Other letter case or spaces do, if only one category fits."""
+        """Return each value's code. `Red ` finds `red` and `1.0` finds `1`, if no other fits."""
         if self._vocabulary is None:
             is_text = self.field.dtype == TEXT
             self._vocabulary = as_text(self.categories) if is_text else np.array(self.categories)
@@ -72,8 +81,13 @@ class CategoryScaler(Scaler):
 
 
 class OpenCategoryScaler(CategoryScaler):
-    """For an input with rare values. One that training never saw is all zeros, and no error."""
+    """Codes an input with rare values: one that training never saw is all zeros, and no error."""
 
 
 def _folded(value: Any) -> str:
-    return " ".join(unicodedata.normalize("NFC", str(value)).casefold().split())
+    return _as_whole(" ".join(unicodedata.normalize("NFC", str(value)).casefold().split()))
+
+
+def _as_whole(text: str) -> str:
+    """Drop the decimals of `1.0`, which pandas and spreadsheets add to whole numbers."""
+    return _ZERO_DECIMALS.sub(r"\1", text)

@@ -1,4 +1,4 @@
-"""Reading parts of HDF5 datasets, without following a file's pointers to other files."""
+"""Parts of HDF5 datasets as arrays of real numbers. No pointer to another file is followed."""
 
 import lzma
 import math
@@ -14,9 +14,7 @@ from zlib_ng import zlib_ng
 
 from trainrig.config.formats import missing_extra
 from trainrig.data.field import TEXT, Field
-from trainrig.datasets.croissant.hdf5_types import as_real, is_plain, is_text
-from trainrig.datasets.croissant.members import Member
-from trainrig.datasets.croissant.streams import open_member
+from trainrig.datasets.croissant.members import Member, open_member
 from trainrig.datasets.croissant.view import Grid, ViewField, to_json_path
 from trainrig.errors import DamagedRecordError, DataError, TrainrigError
 
@@ -91,7 +89,7 @@ def _load_filters(path: str) -> None:
 
 
 def read_values(dataset: h5py.Dataset, part: ViewField) -> np.ndarray:
-    """The chosen part, in native byte order."""
+    """Read the part of a dataset that the view chooses, in native byte order."""
     dtype = dataset.dtype
     # A chunk is inflated whole, and may be declared larger than its dataset.
     nbytes = max(math.prod(dataset.shape), math.prod(dataset.chunks or ())) * dtype.itemsize
@@ -124,7 +122,7 @@ def read_values(dataset: h5py.Dataset, part: ViewField) -> np.ndarray:
 
 
 def read_labels(dataset: h5py.Dataset, attribute: str) -> tuple[str, ...]:
-    """A table's `columns` or `units`, from its group or itself. Empty unless there is one each."""
+    """Return the attribute `columns` or `units`, if it has an entry for each channel."""
     if len(dataset.shape) < 2:
         return ()
     for owner in (dataset.parent, dataset):
@@ -138,7 +136,7 @@ def read_labels(dataset: h5py.Dataset, attribute: str) -> tuple[str, ...]:
 
 
 def describe(name: str, dataset: h5py.Dataset, part: ViewField) -> Field:
-    """Axis 0 counts as rows, whose number may vary, unless the view has picked from it."""
+    """Describe a dataset as a field. Axis 0 counts rows, unless the view has picked from it."""
     dtype = TEXT if is_text(dataset.dtype) else dataset.dtype.newbyteorder("=").name
     if not is_plain(dataset.dtype):
         return _describe_converted(name, dataset, part)
@@ -190,3 +188,47 @@ def _read_grid(dataset: h5py.Dataset, grid: Grid) -> np.ndarray:
     rows = len(range(top, bottom, stride))
     blocks = h5py.MultiBlockSlice(top * width + left, width * stride, rows, right - left)
     return dataset[blocks].reshape(rows, -1)[:, ::stride, None]
+
+
+def is_text(dtype: np.dtype) -> bool:
+    return h5py.check_string_dtype(dtype) is not None
+
+
+def is_plain(dtype: np.dtype) -> bool:
+    """Return whether values of this type need no conversion."""
+    return (dtype.kind in "fiub" and dtype.itemsize <= 8) or is_text(dtype)
+
+
+def as_real(values: np.ndarray, dtype: np.dtype, path: str) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Convert `values` of a dataset of `dtype`, and name the channels that this adds.
+
+    A compound's numeric members become channels, as do the two parts of a complex number.
+    Variable-length rows are stacked, and a single one is a series.
+    """
+    if values.dtype == object:
+        rows = list(values.ravel())
+        if len({len(row) for row in rows}) != 1:
+            raise DamagedRecordError(
+                f"the rows of '{path}' differ in length. Choose one with the view's `index`."
+            )
+        values = rows[0] if len(rows) == 1 else np.stack(rows).reshape(*values.shape, -1)
+    parts = dict(_parts(values, ""))
+    if not parts:
+        raise DamagedRecordError(f"'{path}' holds {dtype}, which has no numbers.")
+    common = np.result_type(*parts.values())
+    common = np.dtype(float) if common.itemsize > 8 else common.newbyteorder("=")
+    if "" in parts:
+        return parts[""].astype(common), ()
+    return np.stack(list(parts.values()), axis=-1).astype(common), tuple(parts)
+
+
+def _parts(values: np.ndarray, name: str) -> Iterator[tuple[str, np.ndarray]]:
+    prefix = f"{name}." if name else ""
+    for member in values.dtype.names or ():
+        for inner in np.ndindex(values.dtype[member].shape):
+            label = f"{prefix}{member}{list(inner) if inner else ''}"
+            yield from _parts(values[member][(..., *inner)], label)
+    if values.dtype.kind == "c":
+        yield from ((f"{prefix}real", values.real), (f"{prefix}imaginary", values.imag))
+    elif values.dtype.kind in "fiub":
+        yield name, values

@@ -14,11 +14,11 @@ from trainrig.datasets.croissant.manifest import MANIFEST_NAME, Manifest, read_m
 from trainrig.datasets.croissant.members import find_members
 from trainrig.datasets.croissant.source import CroissantSource, home_of
 from trainrig.datasets.croissant.view import View, needs_manifest, view_from_config
-from trainrig.datasets.table.columns import open_columns, settled_args, warn_of_filled_cells
+from trainrig.datasets.table.loader import open_columns, settled_args, warn_of_filled_cells
 from trainrig.datasets.table.source import TableSource
 from trainrig.errors import ConfigError
 from trainrig.io.files import absolute
-from trainrig.io.tables import Kind, ReadOptions
+from trainrig.io.tables import Kind, Mark, ReadOptions
 from trainrig.transforms import fills_for
 
 
@@ -30,7 +30,7 @@ class CroissantDataLoader(Loader):
 
     `view` is a view of the manifest, or a mapping that defines one; unset, it holds every
     dataset that the manifest declares. `table`, `id_column` and `columns` (name to kind) stand
-    in for what a manifest would say. `missing_values`, `date_format` and `sheet` are as in
+    in for what a manifest would say. The arguments about cells, from `missing_values` on, are as in
     docs/tables.md. The other arguments are those of `Loader`.
     """
 
@@ -54,21 +54,36 @@ class CroissantDataLoader(Loader):
         missing_values: list[str | int | float] | str | int | float | None = None,
         date_format: str | dict[str, str] | None = None,
         sheet: str | int | None = None,
+        encoding: str = "utf-8",
+        decimal_mark: Mark | dict[str, Mark] | None = None,
+        thousands_mark: Mark | dict[str, Mark] | None = None,
         table_rules: Literal[1, 2] = 2,
         **options: Any,
     ) -> None:
         root = self.find_data(data_dir)
-        reading = ReadOptions.of(missing_values, date_format, sheet, table_rules)
+        reading = ReadOptions.of(
+            missing_values,
+            date_format,
+            sheet,
+            table_rules,
+            encoding=encoding,
+            decimal_mark=decimal_mark,
+            thousands_mark=thousands_mark,
+        )
         manifest = self._read_manifest(root, view, columns)
         if record_set and (view is not None or not manifest):
             raise ConfigError(f"it needs a {MANIFEST_NAME}, and no view.", f"{ARGS}.record_set")
         is_open = view is None and table is None and table_rules > 1
         if manifest and (record_set or (is_open and not _has_hdf5(root, manifest))):
-            from trainrig.datasets.croissant.record_sets.joining import RecordSets
-            from trainrig.datasets.croissant.record_sets.source import RecordSetSource, as_table
+            from trainrig.datasets.croissant.record_sets import (
+                RecordSets,
+                RecordSetSource,
+                as_table,
+            )
 
             given = self.Options.parse(options, ARGS)
-            records = RecordSets(manifest.metadata, root, given.cache_gb).choose(record_set)
+            record_sets = RecordSets(manifest.metadata, root, given.cache_gb, reading.encoding)
+            records = record_sets.choose(record_set)
             inputs = records.header if given.inputs is None and given.target else given.input_names
             fields = as_table(records, id_column, columns or {}, inputs, reading)
             make_source = partial(RecordSetSource, records, image_shapes or {})
@@ -125,7 +140,8 @@ class CroissantDataLoader(Loader):
             }
         raw, view = self.records.raw, self.source.view
         names = [(view[name].column if name in view else name) or "" for name in raw]
-        return {
+        notation = self.source.table.notation_of(names) if self.source.table else {}
+        return notation | {
             "view": {name: part.to_config() for name, part in view.items() if name in raw},
             "id_column": self.source.id_column,
             "columns": self.source.table.kinds_of(names) if self.source.table else {},

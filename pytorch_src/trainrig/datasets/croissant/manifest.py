@@ -25,7 +25,7 @@ _KINDS: dict[str, Kind] = {
 
 
 def has_type(node: Any, pattern: str) -> bool:
-    """Whether the last part of one of a field's or record set's `dataType`s matches `pattern`."""
+    """Return whether a field or record set has a `dataType` whose last part matches `pattern`."""
     return any(re.search(f"[/:#]({pattern})$", str(type)) for type in node.data_types or ())
 
 
@@ -34,7 +34,7 @@ def kind_of(field: Any) -> Kind | None:
 
 
 def read_manifest(path: Path) -> "Manifest":
-    """Validation takes tenths of a second, so a file is digested again only once it changes."""
+    """Read and validate a manifest. That is slow, so the result is kept until the file changes."""
     return _digested(path, read_text(path, DataError))
 
 
@@ -75,6 +75,8 @@ def load_dataset(
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a manifest says about HDF5 files and the table that lists them."""
+
     version: str
     table: str | None
     """The CSV's path below the data folder."""
@@ -90,7 +92,7 @@ class Manifest:
 
     @classmethod
     def of(cls, dataset: Any) -> Self:
-        """Digest an `mlcroissant.Dataset`. Record sets are told apart by their fields' sources."""
+        """Summarise an `mlcroissant.Dataset`. A field's source shows if it is a column or HDF5."""
         metadata = dataset.metadata
         files = {file.uuid: file for file in metadata.file_objects}
         fields = [field for record_set in metadata.record_sets for field in record_set.fields]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,15 +12,16 @@ import numpy as np
 
 from trainrig.data import Field, Record, Source
 from trainrig.data.field import TEXT
+from trainrig.data.record_table import RecordTable
 from trainrig.datasets.croissant import hdf5
-from trainrig.datasets.croissant.hdf5_types import is_plain
+from trainrig.datasets.croissant.hdf5 import is_plain
 from trainrig.datasets.croissant.manifest import Manifest
 from trainrig.datasets.croissant.members import Members, find_members, visible_files
 from trainrig.datasets.croissant.view import View, ViewField, first_group
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.formatting import listed, suggestion
 from trainrig.io.files import stamp_of
-from trainrig.io.tables import Kind, ReadOptions, Table, canonical_id, read_table
+from trainrig.io.tables import Kind, ReadOptions, Table, read_table
 
 DEFAULT_TABLE = "process_parameters.csv"
 PROCESSED_MARKER = ".rddac-processed"
@@ -27,7 +29,10 @@ FILES_TO_DESCRIBE = 5
 
 
 class CroissantSource(Source):
-    """The table's rows in order or, where there is no table, the files in order of id."""
+    """HDF5 files, of which `view` says what to read.
+
+    The records are the table's rows in order or, where there is no table, the files in order of id.
+    """
 
     def __init__(
         self,
@@ -44,29 +49,25 @@ class CroissantSource(Source):
         self.id_column = id_column or (manifest and manifest.id_column) or "index"
         found, self.unreadable = find_members(root, manifest.archives if manifest else ())
         self.table = self._read_table(root, table, kinds or {}, reading or ReadOptions())
-        ids = (
-            self.table.ids.tolist()
-            if self.table
-            else sorted(found, key=lambda id: (type(id) is str, id))
-        )
-        self.ids = np.array(ids)
-        self.members = Members([found.pop(canonical_id(str(id)), None) for id in ids])
-        self.unlisted = [str(member) for member in found.values()]
-        if self.table and self.unlisted and not self.members.present.any():
-            raise DataError(
-                f"No id in {self.table.path} ({listed(ids, 3)}) matches a file's name "
-                f"({listed((member.name for member in found.values()), 3)})."
-            )
-        columns = self.table.columns if self.table else {}
+        names = sorted(found, key=lambda id: (type(id) is str, id))
+        ids, files = np.array(names), [found[name] for name in names]
+        records = RecordTable.of_files(ids, ids, files, table=self.table)
+        assert records.file_numbers is not None
+        self.members = Members([files[n] if n >= 0 else None for n in records.file_numbers])
+        columns = records.columns
         # The view's names come before the table's.
-        self.columns = {name: values for name, values in columns.items() if name not in view} | {
+        named = {name: values for name, values in columns.items() if name not in view} | {
             name: columns[str(part.column)] for name, part in view.items() if part.column in columns
         }
-        self.columns |= {n: self._from_names(part) for n, part in view.items() if part.file_name}
+        named |= {n: self._from_names(part) for n, part in view.items() if part.file_name}
+        numbers = np.where(self.members.present, np.arange(len(self.members)), -1)
+        self.record_table = replace(
+            records, columns=named, files=self.members, file_numbers=numbers
+        )
 
     @cached_property
     def fields(self) -> dict[str, Field]:  # type: ignore[override]
-        """The view's fields, as most of a few sample files describe them, less those in none."""
+        """The view's fields, as most of a few sample files have them, if any has."""
         present = np.flatnonzero(self.members.present)
         stride = max(1, len(present) // FILES_TO_DESCRIBE)
         votes: dict[str, Counter[Field]] = {n: Counter() for n, p in self.view.items() if p.path}
@@ -91,7 +92,7 @@ class CroissantSource(Source):
 
     @cached_property
     def synthetic(self) -> bool:  # type: ignore[override]
-        """The mark is in the files themselves, so that it goes wherever they are copied."""
+        """Whether the files are marked as synthetic. The mark is in them, so copies keep it."""
         for index in np.flatnonzero(self.members.present)[:FILES_TO_DESCRIBE]:
             try:
                 with hdf5.open_hdf5(self.members[index]) as file:
@@ -105,7 +106,7 @@ class CroissantSource(Source):
             return {name: self._read_field(file, name) for name in names}
 
     def read_as_stored(self, index: int) -> Record:
-        """The whole view of one record, with channels in the file's own order."""
+        """Return the whole view of one record, with channels in the file's own order."""
         record: Record = {}
         try:
             with hdf5.open_hdf5(self.members[index]) as file:
@@ -123,9 +124,6 @@ class CroissantSource(Source):
         with hdf5.open_hdf5(self.members[index], whole=True):
             pass
 
-    def present(self) -> np.ndarray:
-        return self.members.present
-
     def stamps(self, indices: Sequence[int]) -> list[object]:
         # A CRC alone would not notice that a damaged zip has been fetched again.
         stamp = cache(stamp_of)
@@ -135,19 +133,8 @@ class CroissantSource(Source):
     def identity(self) -> Any:
         return self.view
 
-    def split_order(self) -> np.ndarray:
-        """Order the records by id, so that sorting the table does not change a split."""
-        return np.argsort(self.table.keys if self.table else self.ids, kind="stable")
-
     def locate(self, index: int, name: str | None = None) -> str:
-        in_table = name in self.columns or not self.members.present[index]
-        place = self.table.locate(index) if self.table and in_table else self.members[index]
-        return f"Record {self.ids[index]} ({place})"
-
-    def column(self, name: str) -> np.ndarray:
-        if self.table:
-            self.table.refuse_doubts(name)
-        return self.columns[name]
+        return super().locate(index, self.view[name].column if name in self.view else name)
 
     def explain_missing(self, name: str) -> str | None:
         if name in self.view and self.view[name].path:
@@ -164,7 +151,7 @@ class CroissantSource(Source):
 
     def _from_names(self, part: ViewField) -> np.ndarray:
         """Return what a regex finds in each file's name. A record without a file has nothing."""
-        names = [PurePosixPath(self.members[index].name).name for index in range(len(self))]
+        names = [PurePosixPath(member.name).name for member in self.members]
         found = np.array([name and first_group(str(part.file_name), name) for name in names])
         try:
             return np.where(found == "", "nan", found).astype(float) if part.number else found
@@ -210,7 +197,6 @@ class CroissantSource(Source):
         if path is None:
             return None
         table = read_table(path, [self.id_column, "id"], {**declared, **kinds}, options=reading)
-        table.refuse_totals()
         table.require(declared.keys() - {"split"}, "The manifest")
         return table
 

@@ -38,7 +38,7 @@ class ViewField:
     number: bool = False
 
     def to_config(self) -> dict[str, Any]:
-        """The form that `view_from_config` takes, and that needs no manifest."""
+        """Return the form that `view_from_config` takes, which needs no manifest."""
         config: dict[str, Any] = {
             "path": self.path,
             "column": self.column,
@@ -73,7 +73,7 @@ def needs_manifest(view: object) -> bool:
 
 
 def view_from_config(entries: Mapping[str, Any], declared: Mapping[str, ViewField]) -> View:
-    """A config's own view. `declared` holds the manifest's fields, by bare and by full name."""
+    """Parse a config's own view. `declared` holds the manifest's fields, by bare and full name."""
     view = {}
     for name, written in entries.items():
         key = f"data_loader.args.view.{name}"

@@ -15,9 +15,8 @@ import numpy as np
 from trainrig.data.record_table import Where, matching_rows
 from trainrig.datasets.croissant import hdf5
 from trainrig.datasets.croissant.manifest import MANIFEST_NAME, Manifest, read_manifest
-from trainrig.datasets.croissant.members import Member, find_members, folder_stamp
+from trainrig.datasets.croissant.members import Member, find_members, folder_stamp, open_member
 from trainrig.datasets.croissant.source import home_of
-from trainrig.datasets.croissant.streams import open_member
 from trainrig.datasets.rddac.layout import SCAN_HEIGHT, SCAN_WIDTH
 from trainrig.datasets.rddac.source import RDDACSource, published_view
 from trainrig.errors import DamagedRecordError, DataError

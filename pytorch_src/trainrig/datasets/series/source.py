@@ -14,7 +14,7 @@ from trainrig.datasets.series.samples import read_curve, read_curves
 from trainrig.errors import DataError
 from trainrig.io.files import stamp_of
 from trainrig.io.tables import open_table
-from trainrig.io.tables.parquet import find_parts
+from trainrig.io.tables.typed import find_parts
 
 SIGNAL = "signal"
 

@@ -1,5 +1,6 @@
-"""The loader for those who would write no Python."""
+"""The loader for a table with a row per record, and its choice of columns."""
 
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -7,19 +8,16 @@ import numpy as np
 
 from trainrig.data import Loader
 from trainrig.data.location import DATA_DIR_KEY
-from trainrig.data.options import ARGS, as_list
-from trainrig.datasets.table.columns import (
-    open_columns,
-    settled_args,
-    splitting_columns,
-    warn_of_filled_cells,
-)
+from trainrig.data.options import ARGS, LoaderOptions, as_list
+from trainrig.data.recipe import Recipe
+from trainrig.data.splits import all_indices
 from trainrig.datasets.table.source import TableSource
 from trainrig.errors import ConfigError
-from trainrig.formatting import listed
+from trainrig.formatting import listed, suggestion
 from trainrig.io.files import absolute
-from trainrig.io.tables import Kind, ReadOptions, is_table, open_table
+from trainrig.io.tables import Kind, Mark, ReadOptions, Table, is_table, open_table
 from trainrig.terminal import log
+from trainrig.transforms import fills_for
 
 
 class TableDataLoader(Loader):
@@ -48,6 +46,8 @@ class TableDataLoader(Loader):
         sheet: str | int | None = None,
         encoding: str = "utf-8",
         column_names: list[str] | None = None,
+        decimal_mark: Mark | dict[str, Mark] | None = None,
+        thousands_mark: Mark | dict[str, Mark] | None = None,
         table_rules: Literal[1, 2] = 2,
         **options: Any,
     ) -> None:
@@ -66,6 +66,8 @@ class TableDataLoader(Loader):
                 table_rules,
                 encoding=encoding,
                 column_names=column_names,
+                decimal_mark=decimal_mark,
+                thousands_mark=thousands_mark,
             ),
         )
         source, options = open_columns(table, options, exclude, fill_missing)
@@ -89,11 +91,11 @@ class TableDataLoader(Loader):
 
 
 def _find_table(data_dir: str | Path | None) -> Path:
-    """The file, the only table in the folder, or the folder if it holds one table's parts."""
+    """Return the file, the only table in the folder, or the folder if it holds a table's parts."""
     path = absolute("data" if data_dir is None else data_dir)
     if not path.exists():
         raise ConfigError(f"there is no file {path}.", DATA_DIR_KEY)
-    if not path.is_dir():
+    if not path.is_dir() or (path / "_delta_log").is_dir():
         return path
     tables = [file for file in sorted(path.glob("[!.~_]*")) if file.is_file() and is_table(file)]
     # A workbook beside a CSV file is most likely what that was exported from.
@@ -106,3 +108,70 @@ def _find_table(data_dir: str | Path | None) -> Path:
         found = listed(table.name for table in tables)
         raise ConfigError(f"name one table. Those in {path} are: {found}.", DATA_DIR_KEY)
     return path
+
+
+def open_columns(
+    table: Table,
+    options: Mapping[str, Any],
+    exclude: str | list[str] | None,
+    fill_missing: bool,
+    make_source: Callable[..., TableSource] = TableSource,
+    arrays: Sequence[str] = (),
+) -> tuple[TableSource, dict[str, Any]]:
+    """Read the columns in use. Returns the source, and a loader's `options` with inputs settled.
+
+    `arrays` are the fields that `make_source` offers beside the table's columns.
+    """
+    options = dict(options)
+    given = LoaderOptions.parse(
+        {k: options[k] for k in options if k in LoaderOptions.model_fields}, ARGS
+    )
+    excluded, names = as_list(exclude), [*table.names, *arrays]
+    if unknown := sorted(set(excluded) - set(names)):
+        advice = suggestion(unknown[0], names)
+        raise ConfigError(f"there is no column '{unknown[0]}'. {advice}", f"{ARGS}.exclude")
+    inputs = given.input_names
+    if given.target_names and given.inputs is None:
+        inputs = [
+            *_default_inputs(table, given),
+            *(n for n in arrays if n not in given.target_names),
+        ]
+    options["inputs"] = inputs = [name for name in inputs if name not in excluded]
+
+    used = Recipe(inputs, given.target_names, given.transforms).needs(
+        [*inputs, *given.target_names]
+    )
+    uses_all = not used or callable(given.where)
+    source = make_source(table, names if uses_all else [*used, *splitting_columns(given), "split"])
+    if fill_missing:
+        options["transforms"] = [*given.transforms, *fills_for(source, inputs)]
+    return source, options
+
+
+def settled_args(loader: Loader, table: Table) -> dict[str, Any]:
+    """Return the inputs and each column's kind and notation, by which other data must be read."""
+    where = loader.options.where
+    names = [*loader.records.raw, *loader.records.carried]
+    names += where if isinstance(where, Mapping) else []
+    args = {"inputs": loader.options.input_names, "columns": table.kinds_of(names)}
+    return args | table.notation_of(names)
+
+
+def warn_of_filled_cells(loader: Loader, source: TableSource) -> None:
+    """Count the empty cells that `fill_missing` or a transform has filled."""
+    used, recipe = all_indices(loader.splits), loader.records.recipe
+    if filled := source.empty_cells(recipe.needs(recipe.inputs), used):
+        log.warning(f"Empty cells were filled in: {filled}.")
+
+
+def splitting_columns(options: LoaderOptions) -> list[str]:
+    """Return the columns by which records are filtered and split."""
+    names = [options.split_by, options.split_in_order, options.stratify]
+    names += options.where if isinstance(options.where, Mapping) else []
+    return [name for name in names if isinstance(name, str) and name != "auto"]
+
+
+def _default_inputs(table: Table, options: LoaderOptions) -> list[str]:
+    others = {*options.target_names, table.id_column, "split"}
+    others |= {options.split_by, options.split_in_order, *table.row_number_columns()}
+    return [name for name in table.names if name not in others]

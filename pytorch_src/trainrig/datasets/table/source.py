@@ -13,6 +13,7 @@ from trainrig.data import Field, Record, Source
 from trainrig.data.field import is_missing
 from trainrig.data.location import require_inside
 from trainrig.data.options import ARGS
+from trainrig.data.record_table import RecordTable
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.formatting import listed, suggestion
 from trainrig.io.files import stamp_of
@@ -22,29 +23,32 @@ MAX_ARRAY_BYTES = 2 * 2**30
 
 
 class TableSource(Source):
-    """The columns `used` are read at once, and any other when it is first asked for."""
+    """A record for each row of a table. A column of lists or of `.npy` names is an array field.
+
+    The columns `used` are read at once, and any other when it is first asked for.
+    """
 
     location: Path
 
     def __init__(self, table: Table, used: Collection[str]) -> None:
         table.load(used)
-        table.refuse_totals()
-        self.table, self.location, self.ids = table, table.path, table.ids
+        self.table, self.location = table, table.path
         self.lists = {name: cells for name, cells in table.loaded.items() if table.is_list(name)}
         self.files = {name: cells for name, cells in table.loaded.items() if _names_arrays(cells)}
-        self.columns = table.columns_except([*filter(table.is_list, table.names), *self.files])
+        scalars = table.columns_except([*filter(table.is_list, table.names), *self.files])
+        self.record_table = RecordTable.of_table(table, scalars)
         for cells in self.files.values():
             for index, cell in enumerate(cells.tolist()):
                 require_inside(cell, self.locate(index))
 
     @cached_property
     def fields(self) -> dict[str, Field]:  # type: ignore[override]
-        """As the first valid array of each column has it. Axis 0 counts rows."""
+        """The array fields, each shaped as its first valid array is. Axis 0 may vary."""
         lists = {name: _field(name, arrays[0]) for name, arrays in self.lists.items()}
         return lists | {name: self._describe(name) for name in self.files}
 
     def column_fields(self) -> dict[str, Field]:
-        """Only of the columns that have been read."""
+        """Describe the columns that have been read, so that no other needs to be."""
         loaded = self.table.loaded
         return {
             n: Field.of_column(n, loaded[n], self.table.units.get(n, ""))
@@ -71,16 +75,6 @@ class TableSource(Source):
             for index, row in zip(indices, paths, strict=True)
         ]
 
-    def split_order(self) -> np.ndarray:
-        return np.argsort(self.table.keys, kind="stable")
-
-    def locate(self, index: int, name: str | None = None) -> str:
-        return f"Record {self.ids[index]} ({self.table.locate(index)})"
-
-    def column(self, name: str) -> np.ndarray:
-        self.table.refuse_doubts(name)
-        return self.columns[name]
-
     def explain_missing(self, name: str) -> str:
         return f"{self.location} has no column '{name}'. {suggestion(name, self.table.names)}"
 
@@ -92,7 +86,7 @@ class TableSource(Source):
         )
 
     def empty_cells(self, names: Collection[str], rows: np.ndarray) -> str:
-        """`weight (3), site (2)`, or nothing if there are none."""
+        """Count empty cells by column, as in `weight (3), site (2)`. Empty if there are none."""
         counts = {n: is_missing(self.columns[n])[rows].sum() for n in self.columns if n in names}
         found = [f"{name} ({count:,})" for name, count in counts.items() if count]
         return listed(found) if found else ""

@@ -1,13 +1,107 @@
 """Tables in CSV, Parquet, JSON Lines and Excel files, read into NumPy columns. Not public."""
 
-from trainrig.io.tables.dates import as_dates as as_dates
-from trainrig.io.tables.file import open_text as open_text
-from trainrig.io.tables.header import folded as folded
-from trainrig.io.tables.ids import canonical_id as canonical_id
-from trainrig.io.tables.opening import is_table as is_table
-from trainrig.io.tables.opening import open_table as open_table
-from trainrig.io.tables.opening import read_table as read_table
-from trainrig.io.tables.options import Kind as Kind
-from trainrig.io.tables.options import ReadOptions as ReadOptions
-from trainrig.io.tables.parquet import find_parts as find_parts
-from trainrig.io.tables.table import Table as Table
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from trainrig.errors import DataError
+from trainrig.io.tables.cells import canonical_id
+from trainrig.io.tables.columns import read_cell
+from trainrig.io.tables.dates import as_dates
+from trainrig.io.tables.file import Kind, Mark, ReadOptions, TableFile, is_gzip, open_text
+from trainrig.io.tables.first_rules import FirstRulesTable
+from trainrig.io.tables.header import folded
+from trainrig.io.tables.sheets import WORKBOOK_SUFFIXES, DelimitedFile, WorkbookFile
+from trainrig.io.tables.table import Table
+from trainrig.io.tables.typed import (
+    JSON_LINES_SUFFIXES,
+    PARQUET_SUFFIXES,
+    JsonLinesFile,
+    ParquetFile,
+    find_parts,
+    is_one_table,
+)
+
+__all__ = [
+    "Kind",
+    "Mark",
+    "ReadOptions",
+    "Table",
+    "as_dates",
+    "canonical_id",
+    "find_parts",
+    "folded",
+    "is_table",
+    "open_table",
+    "open_text",
+    "read_cell",
+    "read_table",
+]
+
+SUFFIXES = (".csv", ".tsv", *PARQUET_SUFFIXES, *JSON_LINES_SUFFIXES, *WORKBOOK_SUFFIXES)
+_DEFAULTS = ReadOptions()
+
+
+def is_table(path: Path) -> bool:
+    """Return whether `path` has a table's suffix, or is a folder of Parquet parts."""
+    return is_one_table(path) if path.is_dir() else _suffix(path) in SUFFIXES
+
+
+def open_table(
+    path: Path,
+    id_names: Sequence[str] = (),
+    kinds: Mapping[str, Kind] | None = None,
+    landmarks: Sequence[str] | None = None,
+    *,
+    unique_ids: bool = True,
+    options: ReadOptions = _DEFAULTS,
+) -> Table:
+    """Read a table's header, in the format that the file's suffix shows.
+
+    The id column is the first of `id_names` that the header has. Columns in `kinds` must hold that
+    kind, and the kinds of the others are inferred. All these names match in any letter case.
+
+    `landmarks` are names by which the header is told from a title above it. If they are given, the
+    table need not have an id column; if the list is empty, the header is known by its width.
+    """
+    landmarks = landmarks if id_names else landmarks or []
+    file = _open_file(path, id_names, landmarks, options)
+    table_class = FirstRulesTable if options.version == 1 else Table
+    table = table_class(file, id_names, kinds or {}, landmarks or (), unique_ids, options)
+    if landmarks is None:
+        table.require(id_names[:1], "id_column")
+    return table
+
+
+def read_table(
+    path: Path,
+    id_names: Sequence[str] = (),
+    kinds: Mapping[str, Kind] | None = None,
+    landmarks: Sequence[str] | None = None,
+    *,
+    names: Iterable[str] | None = None,
+    unique_ids: bool = True,
+    options: ReadOptions = _DEFAULTS,
+) -> Table:
+    """Open a table as `open_table` does, and read the columns `names` that it has, or else all."""
+    table = open_table(path, id_names, kinds, landmarks, unique_ids=unique_ids, options=options)
+    table.load(table.names if names is None else names)
+    return table
+
+
+def _suffix(path: Path) -> str:
+    return (path.with_suffix("") if is_gzip(path) else path).suffix.lower()
+
+
+def _open_file(
+    path: Path, id_names: Sequence[str], landmarks: Sequence[str] | None, options: ReadOptions
+) -> TableFile:
+    suffix = _suffix(path)
+    if path.is_dir() or suffix in PARQUET_SUFFIXES:
+        return ParquetFile(path)
+    if suffix in JSON_LINES_SUFFIXES:
+        return JsonLinesFile(path, options.encoding)
+    if suffix in WORKBOOK_SUFFIXES:
+        return WorkbookFile(path, id_names, landmarks, options)
+    if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
+        raise DataError(f"{path} is a workbook of another kind. Save it as .xlsx or CSV UTF-8.")
+    return DelimitedFile(path, id_names, landmarks, options)

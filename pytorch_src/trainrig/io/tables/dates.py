@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainrig.errors import ConfigError
+from trainrig.io.tables.cells import Cells, matches
 from trainrig.io.tables.numbers import OFFER_MISSING, given_in
-from trainrig.io.tables.text import CellError, Cells, matches
 
 DATE = np.dtype("datetime64[us]")
 FORMAT_KEY = "data_loader.args.date_format"
@@ -33,6 +33,7 @@ _CLEAR_FORMS = (
 )
 _OPEN_FORM = rf"(?P<a>\d\d?)[-/](?P<b>\d\d?)[-/](?P<c>\d{{4}}|\d\d){_TIME}"
 """Day and month in either order, or with a two-digit year first."""
+_ORDERS = ("%d/%m/%Y", "%m/%d/%Y", "%y/%m/%d")
 _SHORT_FORMS = (r"(?P<y>(?:19|20)\d\d)-(?P<m>\d\d)", rf"{_MONTH}[- ](?P<y>\d{{4}})", _CLOCK)
 """A month, or a time of day. Labels look like these too, so they count only if all cells do."""
 _UNREAD_FORM = r"\d\d?(\.\d\d?\.|\.? [a-zäéû]{3,10}\.? )(19|20)\d\d( \d.*)?"
@@ -42,7 +43,7 @@ _CELLS_TO_JUDGE = 1000
 
 
 def are_dates(cells: Cells, given: np.ndarray, format: str | None) -> bool:
-    """Whether most values are dates. Codes such as `12-34-56` have the form, but are none."""
+    """Return whether most values are dates. A code such as `12-34-56` only looks like one."""
     values = cells.values.filter(given)[:_CELLS_TO_JUDGE]
     if not matches(values, r"(.*\d){3}.*").any():
         return False
@@ -56,39 +57,53 @@ def are_dates(cells: Cells, given: np.ndarray, format: str | None) -> bool:
     return not is_ratio and any(not np.isnat(_by_form(values, f)).any() for f in _SHORT_FORMS)
 
 
-def parse_dates(cells: Cells, given: np.ndarray, format: str | None) -> np.ndarray:
-    """A date for each row, or NaT. `format` comes first, and any clear form is read besides."""
+def parse_dates(
+    cells: Cells, given: np.ndarray, format: str | None
+) -> tuple[np.ndarray, str | None]:
+    """Return a date or NaT for each row, and a format if the cells had to show their order.
+
+    `format` is tried first, and any form that leaves no doubt is read besides.
+    """
     values = pc.if_else(given, cells.values, None)
     if format is None:
         with suppress(pa.ArrowInvalid):
             values[:_CELLS_TO_JUDGE].cast(pa.timestamp("us"))  # A cast is slow to fail.
-            return cells.spread(np.array(values.cast(pa.timestamp("us")), DATE))
-    dates = _by_format(cells.values, format)
+            return cells.spread(np.array(values.cast(pa.timestamp("us")), DATE)), None
+    dates, found = _by_format(cells.values, format), None
+    fits_format = not np.isnat(dates).all()
     for form in (*_CLEAR_FORMS, *_SHORT_FORMS, _COMPACT_FORM):
         if (left := given & np.isnat(dates)).any():
             dates[left] = _by_form(cells.values.filter(left), form)
-    left = given & np.isnat(dates)
-    is_open = left & matches(cells.values, _OPEN_FORM)
-    # A cell that the format does not fit casts doubt on those that it happens to fit.
-    if is_open.any() and (format is None or np.isnat(_by_format(cells.values, format)).all()):
-        with suppress(CellError) if format else nullcontext():
-            dates[is_open] = _in_the_only_order(cells, is_open)
+    if (is_open := given & np.isnat(dates) & matches(cells.values, _OPEN_FORM)).any():
+        readings = _in_each_order(cells.values.filter(is_open))
+        order = _order_of(format)
+        # A cell that the format does not fit casts doubt on those that it happens to fit.
+        if not fits_format and (order is None or np.isnat(readings[order]).any()):
+            order, found = _only_order(cells, is_open, readings)
+        if order is not None:
+            dates[is_open] = readings[order]
     if (faulty := given & np.isnat(dates)).any():
         wanted = f"a date as in {format}" if format else f"a date, or needs {FORMAT_KEY}"
         raise cells.error(faulty, f"is not {wanted}. {OFFER_MISSING}")
-    return cells.spread(np.where(given, dates, np.datetime64("NaT", "us")))
+    return cells.spread(np.where(given, dates, np.datetime64("NaT", "us"))), found
 
 
 def as_dates(values: Sequence[object], name: str, format: str | None = None) -> np.ndarray:
-    """Dates from values that are no table's cells: text, `datetime`, `datetime64` or None."""
+    """Parse values that come from no table: text, `datetime`, `datetime64` or None."""
     column = pa.chunked_array([[str(value).replace("NaT", "") for value in values]], pa.string())
     cells = Cells.of(name, column, lambda row: "The value").tidied(trim=True, plain_spaces=True)
-    return parse_dates(cells, given_in(cells), format)
+    return parse_dates(cells, given_in(cells), format)[0]
 
 
-def _in_the_only_order(cells: Cells, chosen: np.ndarray) -> np.ndarray:
-    """The `chosen` values in the order of day, month and year that fits the most of them."""
-    readings = _in_each_order(cells.values.filter(chosen))
+def _order_of(format: str | None) -> int | None:
+    """Return the place in `_ORDERS` of a format that starts as one of them does."""
+    starts = [order[:6] for order in _ORDERS]
+    start = (format or "").replace("-", "/")[:6]
+    return starts.index(start) if start in starts else None
+
+
+def _only_order(cells: Cells, chosen: np.ndarray, readings: np.ndarray) -> tuple[int, str | None]:
+    """Return which of the `readings` fits the most cells, and its format if no other ties."""
     fitting = (~np.isnat(readings)).sum(axis=1)
     best = readings[fitting == fitting.max()]
     unclear = np.zeros(len(chosen), bool)
@@ -100,11 +115,12 @@ def _in_the_only_order(cells: Cells, chosen: np.ndarray) -> np.ndarray:
             f"could have the day or the month first. Set {FORMAT_KEY}, such as '%d/%m/{year}' or "
             f"'%m/%d/{year}'.",
         )
-    return best[0]
+    order = int(fitting.argmax())
+    return order, _ORDERS[order] if len(best) == 1 else None
 
 
 def _in_each_order(values: pa.Array) -> np.ndarray:
-    """(3, values): read as day-month-year, month-day-year and year-month-day."""
+    """Return the values as read in each of `_ORDERS`, with the shape (3, values)."""
     forms = [
         _OPEN_FORM.replace("<a>", f"<{a}>").replace("<b>", f"<{b}>").replace("<c>", f"<{c}>")
         for a, b, c in ("dmy", "mdy", "ymd")
@@ -130,7 +146,10 @@ def _by_format(values: pa.Array, format: str | None) -> np.ndarray:
 
 
 def _by_form(values: pa.Array, form: str) -> np.ndarray:
-    """NaT where a value has another form, or names a day or time that does not exist."""
+    """Parse by a regular expression. Other forms, and days that do not exist, become NaT.
+
+    pandas would parse such forms cell by cell, and before version 3 not as far as `31.12.9999`.
+    """
     dates, fits = np.full(len(values), "NaT", DATE), matches(values, form)
     if not fits.any():
         return dates

@@ -1,17 +1,110 @@
-"""What each file format gives the reader, and the limit on what a file may unpack to."""
+"""What all file formats share: the user's options, the interface to the reader, and limits."""
 
+import codecs
 import gzip
+import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields
 from pathlib import Path
 from types import MappingProxyType
-from typing import IO
+from typing import IO, Any, Literal, Self
 
+import numpy as np
 import pyarrow as pa
 
-from trainrig.errors import DataError
+from trainrig.errors import ConfigError, DataError
+
+Kind = Literal["integer", "number", "boolean", "text", "date"]
+Mark = Literal[".", ","]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What a user may say about how a table is written."""
+
+    missing_values: Sequence[str | float] = ()
+    """Further spellings of an empty cell. A number matches however it is written."""
+    date_format: str | Mapping[str, str] | None = None
+    """A `strptime` format for all columns, or one for each by name."""
+    sheet: str | None = None
+    version: int = 2
+    """1 chooses `FirstRulesTable`."""
+    encoding: str = "utf-8"
+    """Python's name for the encoding of a text file."""
+    column_names: Sequence[str] = ()
+    """The names of the columns, for a text file or sheet without a header."""
+    decimal_mark: Mark | Mapping[str, Mark] | None = None
+    thousands_mark: Mark | Mapping[str, Mark] | None = None
+    """For all columns, or for each by name. They decide only where cells leave doubt: `1.234`."""
+
+    @classmethod
+    def of(
+        cls,
+        missing_values: Any = None,
+        date_format: Any = None,
+        sheet: Any = None,
+        version: int = 2,
+        *,
+        encoding: str = "utf-8",
+        column_names: Sequence[str] | None = None,
+        decimal_mark: Any = None,
+        thousands_mark: Any = None,
+    ) -> Self:
+        """Make the options from a loader's arguments, in which one value is a list of one."""
+        is_list = isinstance(missing_values, list | tuple | None)
+        spellings = tuple(missing_values or ()) if is_list else (missing_values,)
+        try:
+            "".encode(encoding)
+        except LookupError:
+            message = f"'{encoding}' is no encoding. Common ones are utf-8, utf-16 and cp1252."
+            raise ConfigError(message, "data_loader.args.encoding") from None
+        sheet, names = None if sheet is None else str(sheet), tuple(column_names or ())
+        codec = codecs.lookup(encoding).name
+        return cls(
+            spellings, date_format, sheet, version, codec, names, decimal_mark, thousands_mark
+        )
+
+    @classmethod
+    def among(cls, args: Mapping[str, Any]) -> Self:
+        """Pick the options out of a loader's arguments, such as those that a model stores."""
+        return cls.of(**{f.name: args[f.name] for f in fields(cls) if f.name in args})
+
+    def format_of(self, column: str) -> str | None:
+        return _of_column(self.date_format, column)
+
+    def marks_of(self, column: str) -> tuple[str | None, str | None]:
+        """Return a column's decimal mark and its thousands mark, where an option gives them."""
+        decimal = _of_column(self.decimal_mark, column)
+        thousands = _of_column(self.thousands_mark, column)
+        if decimal != thousands:
+            return decimal, thousands
+        # A model stores marks by column, so one for all columns is the user's later word.
+        return (decimal, None) if isinstance(self.decimal_mark, str) else (None, thousands)
+
+    @property
+    def missing_numbers(self) -> list[float]:
+        """The numbers among `missing_values`, each also as a file of float32 would hold it."""
+        numbers = []
+        for value in self.missing_values:
+            with suppress(ValueError):
+                numbers.append(float(str(value).replace(",", ".")))
+        with np.errstate(over="ignore"):
+            return sorted({*numbers, *np.array(numbers, np.float32).tolist()})
+
+    @property
+    def missing_texts(self) -> list[str]:
+        """`missing_values` as a column of text may spell them: -999 is also `-999.0`."""
+        texts = [str(value).strip() for value in self.missing_values]
+        whole = [text.removesuffix(".0") for text in texts if re.fullmatch(r"-?\d+(\.0)?", text)]
+        return [*texts, *whole, *(f"{text}.0" for text in whole)]
+
+
+def _of_column(option: str | Mapping[str, str] | None, column: str) -> str | None:
+    return option.get(column) if isinstance(option, Mapping) else option
+
 
 MOST_BYTES = 2 * 2**30
 MOST_GROWTH = 1000
@@ -28,6 +121,10 @@ class TableFile(ABC):
     header_place: str
     """Where the header is, for messages."""
     separator = ","
+    decimal_mark: str | None = None
+    """That of the text which `read` has last parsed as floats."""
+    index_names: Sequence[str] = ()
+    """The columns that are a pandas index."""
     parts: Sequence[Path] = ()
     """The files of a table that is a folder."""
     units: Sequence[str] = ()
@@ -37,25 +134,27 @@ class TableFile(ABC):
 
     @abstractmethod
     def read(self, places: Sequence[int], numeric: Collection[int]) -> list[pa.ChunkedArray]:
-        """The columns at `places` of the header. Those in `numeric` may come parsed as floats."""
+        """Return the columns at `places` of the header. Those in `numeric` may be floats."""
 
     @abstractmethod
     def locate(self, row: int) -> str:
-        """The file and the line or row, for messages."""
+        """Name the file and the line or row, for messages."""
 
     def is_typed(self, place: int) -> bool:
-        """Whether the format tells text from numbers, so that text such as `12` stays text."""
+        """Return whether the format tells text from numbers, so that the text `12` stays text."""
         return False
 
     def is_list(self, place: int) -> bool:
+        """Return whether each cell of a column is a list of numbers."""
         return False
 
     def first_cells(self) -> list[str]:
-        """The cells of the first rows, which show how the file writes decimals."""
+        """Return the cells of the first rows, which show how the file writes decimals."""
         return []
 
 
 def require_size(path: Path, size: int, on_disk: int, what: str, growth: int = MOST_GROWTH) -> None:
+    """Refuse a file that would take `size` bytes in memory, if that is past the limit."""
     if size > max(MOST_BYTES, growth * on_disk):
         raise DataError(
             f"{path} {what} {size:,} bytes. The limit is {MOST_BYTES:,}, or {growth:,} times the "

@@ -3,23 +3,23 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainrig.io.tables.text import Cells, among, matches
+from trainrig.io.tables.cells import Cells, among, matches
 
 NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "none")
 TRUE, FALSE = ("true", "1", "1.0", "yes", "wahr"), ("false", "0", "0.0", "no", "falsch")
 MOST_LABELS = 20
 """With more distinct values, cells such as `5 mm` are measurements and not sizes."""
+DECIMAL, THOUSANDS = "decimal_mark", "thousands_mark"
 OFFER_MISSING = "If it stands for an empty cell, list it in data_loader.args.missing_values."
 
 _SIGN = "[-+\N{MINUS SIGN}]?"
 _APOSTROPHES = "'\N{RIGHT SINGLE QUOTATION MARK}"
-_PLAIN = rf"{_SIGN}((\d+[.,]?\d*|[.,]\d+)(e{_SIGN}\d+)?|inf|infinity)"
+PLAIN_NUMBER = rf"{_SIGN}((\d+[.,]?\d*|[.,]\d+)(e{_SIGN}\d+)?|inf|infinity)"
 _SPACED = rf"{_SIGN}[1-9]\d{{0,2}}([ {_APOSTROPHES}]\d{{3}})+([.,]\d*)?"
 _GROUPED = {
     ",": rf"{_SIGN}[1-9]\d{{0,2}}((,\d{{2,3}})+,\d{{3}}(\.\d*)?|,\d{{3}}\.\d*)",
@@ -28,6 +28,7 @@ _GROUPED = {
 """Numbers in which this mark can only separate thousands."""
 _EITHER = rf"{_SIGN}[1-9]\d{{0,2}}[.,]\d{{3}}"
 """A number whose mark may be a decimal one or separate thousands."""
+_NUMBER = "|".join([PLAIN_NUMBER, _SPACED, *_GROUPED.values()])
 _PLACEHOLDER = r"[^\pL\pN]+|#.*|n\.? ?[ad]\.?|k\.? ?a\.?|missing|unknown|<na>|\\n"
 _MEASUREMENT = rf"{_SIGN}([$€£¥] ?)?{_SIGN}\d[\d., ]*([$€£¥%‰]|[°µa-z][a-z/²³]{{0,4}})?"
 _CELLS_TO_JUDGE = 1000
@@ -35,12 +36,12 @@ _DECIMAL = re.compile(rf"(?!{_EITHER}$){_SIGN}\d*([.,])\d+([eE][-+]?\d+)?", re.A
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
-    """The marks that some of `cells` show beyond doubt to be decimal ones."""
+    """Return the marks that some of `cells` show beyond doubt to be decimal ones."""
     return {found[1] for cell in cells if (found := _DECIMAL.fullmatch(cell))}
 
 
 def plain_decimal_mark(cells: Sequence[str]) -> str | None:
-    """The decimal mark of a column whose first `cells` are all plain numbers, some not whole."""
+    """Return a column's decimal mark, if its first `cells` are plain numbers, some not whole."""
     given = [cell for cell in map(str.strip, cells) if cell.casefold() not in NO_VALUE]
     marks = decimal_marks(given)
     if len(marks) == 1:
@@ -52,7 +53,7 @@ def plain_decimal_mark(cells: Sequence[str]) -> str | None:
 
 
 def as_plain_integers(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Text as int64 if that would be written back the same, which needs none of the rules."""
+    """Cast text to int64 if it would be written back the same. This spares the slower rules."""
     with suppress(pa.ArrowInvalid):
         column[:_CELLS_TO_JUDGE].cast(pa.int64())  # A cast is slow to fail.
         whole = column.cast(pa.int64())
@@ -62,16 +63,16 @@ def as_plain_integers(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def given_in(cells: Cells) -> np.ndarray:
-    """Which values are none of the usual spellings of an empty cell."""
+    """Return which values are none of the usual spellings of an empty cell."""
     return ~among(pc.ascii_lower(cells.values), NO_VALUE)
 
 
-def are_switches(cells: Cells, given: np.ndarray) -> bool:
+def are_booleans(cells: Cells, given: np.ndarray) -> bool:
     return bool(given.any() and among(pc.ascii_lower(cells.values), ["true", "false"])[given].all())
 
 
-def parse_switches(cells: Cells, given: np.ndarray) -> np.ndarray:
-    """Booleans, or 1, 0 and NaN if some cells are empty."""
+def parse_booleans(cells: Cells, given: np.ndarray) -> np.ndarray:
+    """Return booleans, or 1, 0 and NaN if some cells are empty."""
     words = pc.ascii_lower(cells.values)
     true = among(words, TRUE)
     if (faulty := given & ~true & ~among(words, FALSE)).any():
@@ -80,7 +81,7 @@ def parse_switches(cells: Cells, given: np.ndarray) -> np.ndarray:
 
 
 def are_codes(cells: Cells, given: np.ndarray) -> bool:
-    """Whether the cells are digits that a number would not keep: `038`, or more than 20."""
+    """Return whether the cells are digits that a number would not keep: `038`, or over 20."""
     return bool(
         matches(cells.values, r"0\d+|\d{21,}").any() and matches(cells.values, r"\d+")[given].all()
     )
@@ -99,75 +100,69 @@ def refuse_measurements(cells: Cells, given: np.ndarray) -> None:
     if unit := units[0].as_py().strip():
         if has_fractions or not matches(values, r"\d+[a-z]+").all():  # As seats are numbered.
             raise cells.error(given, f"is a number with a unit. Save it without '{unit}'.")
-    elif has_fractions and matches(values, _PLAIN).all():
+    elif has_fractions and matches(values, PLAIN_NUMBER).all():
         key = f"data_loader.args.columns.{cells.name}"
         raise cells.error(given, f"is a number stored as text. Set {key}=number.")
 
 
-@dataclass(frozen=True)
-class NumberParser:
-    separator: str
-    marks_of_file: Callable[[], set[str]]
-    """The marks that the file's other columns show to be decimal ones."""
-    version: int
+def are_numbers(cells: Cells, given: np.ndarray) -> bool:
+    """Return whether most cells are numbers, or all but placeholders such as `?`."""
+    numbers = matches(cells.values, _NUMBER)
+    if 2 * cells.count(numbers) > cells.count(given):
+        return True
+    others = cells.values.filter(given & ~numbers)
+    return bool(numbers.any() and matches(others, _PLACEHOLDER).all())
 
-    def recognises(self, cells: Cells, given: np.ndarray) -> bool:
-        """Whether most cells are numbers, or all but some such as `?`."""
-        numbers = self._numbers(cells.values)
-        if 2 * cells.count(numbers) > cells.count(given):
-            return True
-        if self.version == 1 or not numbers.any():
-            return False
-        return bool(matches(cells.values.filter(given & ~numbers), _PLACEHOLDER).all())
 
-    def parse(self, cells: Cells, given: np.ndarray, whole: bool) -> np.ndarray:
-        """float64 with NaN for an empty cell. With `whole`, int64 if the values allow it."""
-        if (faulty := given & ~self._numbers(cells.values)).any():
-            raise cells.error(faulty, f"is not a plain number. {OFFER_MISSING}")
-        texts = self._with_decimal_points(cells, pc.if_else(given, cells.values, "nan"))
-        values = texts.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
-        if whole and (np.isfinite(values) & (values == values.round())).all():
-            values = _as_whole(values, texts)
-        return cells.spread(values)
+def parse_numbers(
+    cells: Cells, given: np.ndarray, whole: bool, settle: Callable[[str], str | None]
+) -> tuple[np.ndarray, dict[str, str]]:
+    """Return a number for each row, and the `decimal_mark` and `thousands_mark` that were met.
 
-    def _numbers(self, values: pa.Array) -> np.ndarray:
-        forms = [_PLAIN] if self.version == 1 else [_PLAIN, _SPACED, *_GROUPED.values()]
-        return matches(values, "|".join(forms))
-
-    def _with_decimal_points(self, cells: Cells, texts: pa.Array) -> pa.Array:
-        if not matches(texts, r".*[^0-9a-z-].*").any():
-            return texts
-        for mark, grouped in _GROUPED.items():
-            if not pc.any(pc.match_substring(texts, mark)).as_py():
-                continue
-            marked = pc.match_substring(texts, mark).to_numpy(zero_copy_only=False)
-            thousands, either = matches(texts, grouped), marked & matches(texts, _EITHER)
-            if not (marked & ~thousands & ~either).any():
-                if not thousands.any() and not self._is_decimal(mark, texts, either):
-                    raise cells.error(
-                        either,
-                        "could be thousands or a decimal. Save numbers without a thousands "
-                        "separator.",
-                    )
-                if thousands.any():
-                    texts = pc.replace_substring(texts, mark, "")
-            elif thousands.any():
-                raise cells.error(thousands, f"has '{mark}' for thousands, unlike other cells.")
+    The numbers are float64 with NaN for an empty cell; with `whole`, int64 if they allow it. Where
+    no cell shows what a mark means, as in `1.234`, `settle(mark)` returns one of those two names.
+    """
+    if (faulty := given & ~matches(cells.values, _NUMBER)).any():
+        raise cells.error(faulty, f"is not a plain number. {OFFER_MISSING}")
+    texts, marks = pc.if_else(given, cells.values, "nan"), {}
+    if matches(texts, r".*[^0-9a-z-].*").any():
+        for mark in _GROUPED:
+            if meaning := _meaning(mark, cells.with_values(texts), settle):
+                marks[meaning] = mark
+            if meaning == THOUSANDS:
+                texts = pc.replace_substring(texts, mark, "")
         texts = pc.replace_substring_regex(texts, f"^\\+|[ {_APOSTROPHES}]", "")
-        return pc.replace_substring(pc.replace_substring(texts, ",", "."), "\N{MINUS SIGN}", "-")
+        texts = pc.replace_substring(pc.replace_substring(texts, ",", "."), "\N{MINUS SIGN}", "-")
+    values = texts.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
+    if whole and (np.isfinite(values) & (values == values.round())).all():
+        values = _as_whole(values, texts)
+    return cells.spread(values), marks
 
-    def _is_decimal(self, mark: str, texts: pa.Array, either: np.ndarray) -> bool:
-        """Decide by the rest of the file, for a column in which each `mark` is as in `1,234`."""
-        if self.separator == "," and mark == ".":
-            return True
-        marks = self.marks_of_file()
-        if self.version == 1:
-            return (mark == ",") == (self.separator == ";" and "," in marks | {mark})
-        # No number format writes both 950 and 12,500 for decimals.
-        is_padded = matches(texts, r".*0")[either].any()
-        if self.separator == ";" and is_padded and matches(texts, rf"{_SIGN}[1-9]\d*").any():
-            return False
-        return marks == {mark} if marks else mark == "." or self.separator == ";"
+
+def looks_grouped(cells: Cells) -> bool:
+    """Return whether a column has both `950` and `12,500`, which no format writes for decimals."""
+    is_padded = matches(cells.values, _EITHER) & matches(cells.values, r".*0")
+    return bool(is_padded.any() and matches(cells.values, rf"{_SIGN}[1-9]\d*").any())
+
+
+def _meaning(mark: str, cells: Cells, settle: Callable[[str], str | None]) -> str | None:
+    """Return what `mark` is in a column, or None if no cell has it."""
+    marked = pc.match_substring(cells.values, mark).to_numpy(zero_copy_only=False)
+    if not marked.any():
+        return None
+    thousands = matches(cells.values, _GROUPED[mark])
+    either = marked & matches(cells.values, _EITHER)
+    if (marked & ~thousands & ~either).any():
+        if thousands.any():
+            raise cells.error(thousands, f"has '{mark}' for thousands, unlike other cells.")
+        return DECIMAL
+    if meaning := THOUSANDS if thousands.any() else settle(mark):
+        return meaning
+    raise cells.error(
+        either,
+        f"could be thousands or a decimal. Set data_loader.args.{THOUSANDS} or {DECIMAL} to "
+        f"'{mark}', or save numbers without a thousands separator.",
+    )
 
 
 def _as_whole(values: np.ndarray, texts: pa.Array) -> np.ndarray:

@@ -1,26 +1,31 @@
 """A table whose columns are read when they are first needed."""
 
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from trainrig.errors import DataError
 from trainrig.formatting import listed, suggestion
+from trainrig.io.tables.cells import find_duplicate, parse_ids
 from trainrig.io.tables.columns import Converter
-from trainrig.io.tables.file import TableFile
+from trainrig.io.tables.file import Kind, ReadOptions, TableFile
 from trainrig.io.tables.header import folded
-from trainrig.io.tables.ids import find_duplicate, parse_ids
-from trainrig.io.tables.numbers import as_plain_integers
-from trainrig.io.tables.options import Kind, ReadOptions
-from trainrig.io.tables.totals import totalled_columns
+from trainrig.io.tables.numbers import DECIMAL, THOUSANDS, as_plain_integers
+
+_SAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)*|\.\.\.1")
+"""What pandas and R call the row numbers of a file that they have saved and read again."""
 
 
 class Table:
-    """The columns of one file. See `open_table`."""
+    """The columns of one file, each read when it is first needed. Make one with `open_table`."""
+
+    converter_class = Converter
 
     def __init__(
         self,
@@ -33,8 +38,8 @@ class Table:
     ) -> None:
         self.path, self.options = file.path, options
         self._file, self._declared, self._unique_ids = file, dict(kinds), unique_ids
-        self._converter = Converter(file, options)
-        self._places = _places(file, id_names, [*landmarks, *kinds], options.version)
+        self._converter = self.converter_class(file, options)
+        self._places = self._find_places(id_names, [*landmarks, *kinds])
         self.id_column = id_names[0] if id_names and id_names[0] in self._places else None
         """`id_names[0]`, whichever of them the file has. None if the rows are just numbered."""
         self.names = sorted(self._places, key=lambda name: name != self.id_column)
@@ -51,11 +56,12 @@ class Table:
         """The kind of each column that has been read."""
         self.doubts: dict[str, str] = {}
         """Why a column that was not declared may have been taken for the wrong kind."""
+        self._notations: dict[str, Mapping[str, str]] = {}
         self._keys: np.ndarray | None = None
 
     @property
     def columns(self) -> Mapping[str, np.ndarray]:
-        """Numbers are int64, or float64 with NaN for an empty cell. Dates are `datetime64[us]`."""
+        """The values by name: text, `datetime64[us]`, int64, or float64 with NaN for no value."""
         return LazyColumns(self, self.names)
 
     def columns_except(self, names: Iterable[str]) -> Mapping[str, np.ndarray]:
@@ -110,19 +116,40 @@ class Table:
                 pa.default_memory_pool().release_unused()
 
     def kinds_of(self, names: Iterable[str]) -> dict[str, Kind]:
-        """The kinds to store with a model, for those of `names` that have been read."""
+        """Return the kinds of those of `names` that have been read, other than the id."""
         known = self.kinds.keys() - {self.id_column}
         return {name: self.kinds[name] for name in names if name in known}
 
+    def notation_of(self, names: Collection[str]) -> dict[str, Any]:
+        """Return the `decimal_mark`, `thousands_mark` and `date_format` for a model to store.
+
+        Each is the user's option, with what the cells of the columns `names` have shown.
+        """
+        args = {}
+        for option in (DECIMAL, THOUSANDS, "date_format"):
+            shown = {
+                n: of[option] for n, of in self._notations.items() if option in of and n in names
+            }
+            given = getattr(self.options, option)
+            args[option] = given if isinstance(given, str) else {**shown, **(given or {})} or None
+        return args
+
+    def row_number_columns(self) -> list[str]:
+        """Return the columns in which pandas or R has saved the rows' numbers."""
+        saved = list(filter(_SAVED_INDEX.fullmatch, self.names))
+        self.load(saved)
+        return [name for name in saved if self.kinds[name] == "integer"]
+
     def is_list(self, name: str) -> bool:
-        """Whether the column holds an array in each row."""
+        """Return whether the column holds an array in each row."""
         return self._file.is_list(self._places[name]) and self._declared.get(name) != "text"
 
     def locate(self, row: int) -> str:
-        """The file and the line or row, for messages."""
+        """Name the file and the line or row, for messages."""
         return self._file.locate(row)
 
     def require(self, names: Iterable[str], owner: str) -> None:
+        """Refuse a table that lacks one of `names`. `owner` says who named them."""
         if missing := sorted(set(names) - self._places.keys()):
             quoted = listed(f"'{name}'" for name in missing)
             raise DataError(
@@ -141,7 +168,7 @@ class Table:
 
     def refuse_totals(self) -> None:
         """Refuse a last row that totals the others, in the columns that have been read."""
-        if self.options.version > 1 and (names := totalled_columns(self.loaded)):
+        if names := totalled_columns(self.loaded):
             raise DataError(
                 f"{self.locate(len(self) - 1)}: the last row totals the others, in "
                 f"{listed(names, 5)}. Remove it. If it is a record after all, move it up."
@@ -150,34 +177,34 @@ class Table:
     def _take(self, name: str, raw: pa.ChunkedArray) -> None:
         column = self._converter.convert(name, self._places[name], raw, self._declared.get(name))
         self.loaded[name], self.kinds[name] = column.values, column.kind
+        self._notations[name] = column.notation
         if column.doubt:
             self.doubts[name] = column.doubt
 
     def _take_ids(self, name: str, raw: pa.ChunkedArray) -> None:
-        place, is_first_version = self._places[name], self.options.version == 1
-        is_plain = not raw.null_count and self._declared.get(name) != "text"
-        if is_plain and raw.type == "string" and not self._file.is_typed(place):
-            raw = as_plain_integers(raw)
-        if is_plain and pa.types.is_signed_integer(raw.type):
-            ids = keys = raw.to_numpy().astype(np.int64)
-        elif is_plain and is_first_version and pa.types.is_floating(raw.type):
-            ids = keys = raw.to_numpy().astype(float)
-        else:
-            cells = self._converter.cells(name, place, raw)
-            ids, keys = parse_ids(cells, whole=self._declared.get(name) == "integer")
-            if (
-                is_first_version
-                and self._file.is_typed(place)
-                and not pa.types.is_integer(raw.type)
-            ):
-                ids = keys = cells.as_numpy()
+        ids, keys = self._parse_ids(name, raw)
         if self._unique_ids and (rows := find_duplicate(keys)):
             earlier = self.locate(rows[1]).removeprefix(f"{self.path}, ")
             raise DataError(
                 f"{self.locate(rows[0])}: duplicate id {ids[rows[0]]}; it is also on {earlier}."
             )
-        self.loaded[name], self._keys = keys if is_first_version else ids, keys
-        self.kinds[name] = "integer" if self.loaded[name].dtype.kind == "i" else "text"
+        self.loaded[name], self._keys = ids, keys
+        self.kinds[name] = "integer" if ids.dtype.kind == "i" else "text"
+
+    def _parse_ids(self, name: str, raw: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids as written, and in the form by which they are matched."""
+        place = self._places[name]
+        is_plain = not raw.null_count and self._declared.get(name) != "text"
+        if is_plain and raw.type == "string" and not self._file.is_typed(place):
+            raw = as_plain_integers(raw)
+        if is_plain and pa.types.is_signed_integer(raw.type):
+            ids = raw.to_numpy().astype(np.int64)
+            return ids, ids
+        cells = self._converter.cells(name, place, raw)
+        return parse_ids(cells, whole=self._declared.get(name) == "integer")
+
+    def _find_places(self, id_names: Sequence[str], known: Sequence[str]) -> dict[str, int]:
+        return places_of(self._file, self._file.header, id_names, known, folded)
 
 
 class LazyColumns(Mapping[str, np.ndarray]):
@@ -203,13 +230,19 @@ class LazyColumns(Mapping[str, np.ndarray]):
         return len(self._names)
 
 
-def _places(
-    file: TableFile, id_names: Sequence[str], known: Sequence[str], version: int
+def places_of(
+    file: TableFile,
+    header: Sequence[str],
+    id_names: Sequence[str],
+    known: Sequence[str],
+    fold: Callable[[str], str],
 ) -> dict[str, int]:
-    """Each named column's place in the header, by its name as `known` or `id_names` spell it."""
-    header = [unicodedata.normalize("NFC", name) for name in file.header]
+    """Return each named column's place in `header`.
+
+    A column goes by its spelling in `known` or `id_names`, where `fold` makes the two equal.
+    """
+    header = [unicodedata.normalize("NFC", name) for name in header]
     is_typed = any(map(file.is_typed, range(len(header))))
-    fold = str if is_typed and version == 1 else folded
     spelled = {"split": "split"} | {fold(name): name for name in known}
     present = set(map(fold, header))
     if id_name := next((name for name in id_names if fold(name) in present), None):
@@ -226,3 +259,37 @@ def _places(
     if not any(names):
         raise DataError(f"{file.path} has no columns.")
     return {name: place for place, name in enumerate(names) if name}
+
+
+_LABEL = re.compile(
+    r"\W*(grand |overall |sub-?)?(totals?|totale?|totaal|sum|summe|suma|somme|gesamt\w*|average|"
+    r"mean|mittelwert|all|σ|合计|合計|итого)\b.*",  # noqa: RUF001
+    re.IGNORECASE,
+)
+FEWEST_TERMS = 5
+"""With fewer values above it, and no label, a last value may well be their sum by chance."""
+
+
+def totalled_columns(columns: Mapping[str, np.ndarray]) -> list[str]:
+    """Return the columns whose last value sums or averages the others, unless it may be chance."""
+    sums, means, evident, numbers, is_labelled = [], [], False, 0, False
+    for name, values in columns.items():
+        if len(values) < 3:
+            return []
+        last = values[-1]
+        if isinstance(last, str):
+            is_labelled |= bool(_LABEL.fullmatch(last)) and not (values[:-1] == last).any()
+        elif values.dtype.kind in "fiu" and np.isfinite(last):
+            numbers += 1
+            terms = values[:-1][np.isfinite(values[:-1]) & (values[:-1] != 0)].astype(float)
+            total, sizes = terms.sum(), np.abs(terms)
+            # A sheet sums values before it rounds them for display.
+            slack = 1e-3 * abs(total) + 1e-3 * np.sqrt(np.square(terms).sum())
+            if len(terms) > 1 and abs(last - total) <= slack:
+                sums.append(name)
+                evident |= len(terms) >= FEWEST_TERMS and abs(last) > 1.5 * sizes.max()
+            elif np.ptp(values) and abs(last * np.isfinite(values[:-1]).sum() - total) <= slack:
+                means.append(name)
+    if is_labelled:
+        return sums + means
+    return sums if evident and 2 * len(sums + means) >= numbers else []

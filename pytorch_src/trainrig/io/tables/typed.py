@@ -1,136 +1,354 @@
-"""Arrow columns that have a type of their own, as NumPy arrays."""
+"""The formats whose values have types: Parquet files, folders of their parts, and JSON Lines."""
 
-from collections.abc import Callable
+import json
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import types
+import pyarrow.parquet as pq
+from pyarrow import json as arrow_json
 
 from trainrig.errors import DataError
-from trainrig.io.tables.dates import DATE
-from trainrig.io.tables.options import Kind
+from trainrig.io.tables.columns import is_list, is_text, kind_of
+from trainrig.io.tables.file import (
+    TableFile,
+    open_bytes,
+    open_text,
+    require_size,
+    require_unpacked_size,
+)
+
+PARQUET_SUFFIXES = (".parquet", ".pq")
+_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_DELTA_TEXT = {"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"}
+
+
+def find_parts(folder: Path) -> list[Path]:
+    """Return the Parquet files in `folder` and its `key=value` folders, part 2 before part 10."""
+    parts = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if "=" in name]
+        visible = (Path(parent, name) for name in files if name[0] not in "._~")
+        parts += [path for path in visible if path.suffix.lower() in PARQUET_SUFFIXES]
+    if log := _delta_log(folder):
+        parts = [part for part in _current_files(log) if part.is_relative_to(folder)]
+    return sorted(parts, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
+
+
+def is_one_table(folder: Path) -> bool:
+    """Return whether a folder's Parquet files are named as parts, not as `train` and `test`."""
+    if _delta_log(folder):
+        return True
+    stems = {re.sub(r"[0-9a-f]{4,}|\d+", "", part.stem) for part in find_parts(folder)}
+    return len(stems) == 1 or (bool(stems) and folder.suffix.lower() in PARQUET_SUFFIXES)
+
+
+def _delta_log(folder: Path) -> Path | None:
+    """Return the log of the Delta Lake table that `folder` is, or is a partition of."""
+    while "=" in folder.name and not (folder / "_delta_log").is_dir():
+        folder = folder.parent
+    return folder / "_delta_log" if (folder / "_delta_log").is_dir() else None
+
+
+def _current_files(log: Path) -> list[Path]:
+    """Replay a Delta Lake log. The folder also holds files whose rows were changed or deleted."""
+    commits, current = sorted(log.glob("[0-9]" * 20 + ".json")), set[str]()
+    refusal = DataError(
+        f"{log.parent} is a Delta Lake table with a shortened or damaged log, deletion vectors or "
+        "renamed columns. Export it, as with deltalake: DeltaTable(path).to_pandas().to_parquet()."
+    )
+    if not commits or int(commits[-1].stem) != len(commits) - 1:
+        raise refusal
+    for commit in commits:
+        with open_text(commit) as file:
+            lines = list(filter(str.strip, file))
+        try:
+            for action in map(json.loads, lines):
+                options = action.get("metaData", {}).get("configuration", {})
+                is_renamed = options.get("delta.columnMapping.mode", "none") != "none"
+                if is_renamed or action.get("add", {}).get("deletionVector"):
+                    raise refusal
+                if "add" in action:
+                    current.add(unquote(action["add"]["path"]))
+                elif "remove" in action:
+                    current.discard(unquote(action["remove"]["path"]))
+        except (ValueError, KeyError, AttributeError, TypeError):
+            raise refusal from None
+    on_disk = {path.relative_to(log.parent).as_posix() for path in log.parent.rglob("*.parquet")}
+    if absent := sorted(current - on_disk):
+        raise DataError(f"{log.parent} lacks {absent[0]}, which its Delta Lake log lists.")
+    return [log.parent / name for name in current]
+
+
+class ParquetFile(TableFile):
+    """A Parquet file or a folder of parts.
+
+    Its columns are a named pandas index, the stored columns and the keys of `key=value` folders.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.header_place = path, str(path)
+        self.parts = find_parts(path) if path.is_dir() else [path]
+        if not self.parts:
+            raise DataError(f"There is no Parquet file in {path}.")
+        with _opened(self.parts[0]) as file:
+            self._types = _types_of(file.schema_arrow)
+            index = _index_of(file)
+            # fastparquet stores an index that has no name as `index`.
+            no_name = (file.metadata.created_by or "").startswith("fastparquet")
+        hidden = [n for n in index if n.startswith("__index_level_") or (no_name and n == "index")]
+        self.index_names = list(index)
+        self._keys = [key for key in self._keys_of(self.parts[0]) if key not in self._types]
+        names = [*index, *(name for name in self._types if name not in index), *self._keys]
+        self.header = [name for name in names if name not in hidden]
+        self._ends = np.zeros(0, int)
+
+    def read(self, places: Sequence[int], numeric: Collection[int]) -> list[pa.ChunkedArray]:
+        names = [self.header[place] for place in places]
+        for name in names:
+            require_readable(self.path, name, self._types.get(name, pa.null()))
+        budget = _Budget(self.path, sum(part.stat().st_size for part in self.parts))
+        tables = [self._read_part(part, names, budget) for part in self.parts]
+        self._ends = np.cumsum([len(table) for table in tables])
+        try:
+            return pa.concat_tables(tables, promote_options="permissive").columns
+        except pa.ArrowException as error:
+            raise DataError(f"The parts of {self.path} do not fit together ({error}).") from error
+
+    def locate(self, row: int) -> str:
+        part = int(self._ends.searchsorted(row, side="right"))
+        return f"{self.parts[part]}, row {row - (self._ends[part - 1] if part else 0) + 1}"
+
+    def is_typed(self, place: int) -> bool:
+        return self.header[place] not in self._keys
+
+    def is_list(self, place: int) -> bool:
+        return is_list(self._types.get(self.header[place], pa.null()))
+
+    def _keys_of(self, part: Path) -> dict[str, str]:
+        pairs = (folder.partition("=") for folder in part.relative_to(self.path).parts[:-1])
+        return {key: "" if value == _NO_PARTITION else unquote(value) for key, _, value in pairs}
+
+    def _read_part(self, part: Path, names: Sequence[str], budget: "_Budget") -> pa.Table:
+        columns, keys = {}, self._keys_of(part)
+        with _opened(part) as file:
+            rows, index = file.metadata.num_rows, _index_of(file)
+            budget.spend(8 * rows * len(names), f"declares {rows:,} rows, or")
+            stored, leaves = _types_of(file.schema_arrow), _leaves_of(file)
+            for name in names:
+                if name in stored:
+                    column = _read_column(
+                        part, file, pa.field(name, stored[name]), leaves[name], budget
+                    )
+                elif name in keys:
+                    column = pa.repeat(keys[name], rows)
+                elif (steps := index.get(name)) is not None:
+                    column = pa.array(steps.start + steps.step * np.arange(rows))
+                else:
+                    raise DataError(f"{part} lacks the column '{name}' of {self.parts[0].name}.")
+                if len(column) != rows:
+                    raise DataError(
+                        f"{part} is damaged: it declares {rows:,} rows, but '{name}' has "
+                        f"{len(column):,}."
+                    )
+                columns[name] = column
+        return pa.table(columns)
+
+
+class _Budget:
+    """Counts the bytes that the columns unpack to, before they are unpacked."""
+
+    def __init__(self, path: Path, on_disk: int) -> None:
+        self.path, self.on_disk, self.size = path, on_disk, 0
+
+    def spend(self, size: int, what: str) -> None:
+        self.size += size
+        require_size(self.path, self.size, self.on_disk, what)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        # In nanoseconds, Spark's timestamps would wrap around after the year 2262.
+        with pq.ParquetFile(path, coerce_int96_timestamp_unit="us") as file:
+            yield file
+    except DataError:
+        raise
+    except PermissionError as error:
+        raise DataError(f"Cannot read {path}: permission denied.") from error
+    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
+        raise DataError(f"{path} is damaged or not Parquet ({str(error).strip()}).") from error
 
 
 def flattened(table: pa.Table) -> pa.Table:
-    """With a column `a.b` for each member `b` of a struct `a`."""
-    while any(types.is_struct(type) for type in table.schema.types):
+    """Return the table with a column `a.b` for each member `b` of a struct `a`."""
+    while any(pa.types.is_struct(type) for type in table.schema.types):
         table = table.flatten()
     return table
 
 
-def is_text(type: pa.DataType) -> bool:
-    type = type.value_type if types.is_dictionary(type) else type
-    return str(type).removeprefix("large_").removesuffix("_view") in ("string", "binary")
-
-
-def is_list(type: pa.DataType) -> bool:
-    type = getattr(type, "storage_type", type)
-    return types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type)
-
-
-def why_unreadable(type: pa.DataType) -> str | None:
-    """The end of a sentence about a column of this type, if it cannot be read."""
+def require_readable(path: Path, name: str, type: pa.DataType) -> None:
+    """Refuse a column that holds neither single values nor arrays of numbers."""
     inner = getattr(type, "storage_type", type)
     while is_list(inner):
         inner = inner.value_type
-    if _is_number(inner) if is_list(type) else not types.is_nested(inner):
-        return None
-    return f"holds {type}, which is neither a value nor an array of numbers. Leave it out."
+    is_number = pa.types.is_null(inner) or kind_of(inner) in ("boolean", "integer", "number")
+    if not is_number if is_list(type) else pa.types.is_nested(inner):
+        raise DataError(
+            f"{path}: the column '{name}' holds {type}, which is neither a value nor an array of "
+            "numbers. Leave it out."
+        )
 
 
-def kind_of(type: pa.DataType) -> Kind:
-    if types.is_boolean(type):
-        return "boolean"
-    if types.is_integer(type):
-        return "integer"
-    if types.is_timestamp(type) or types.is_date(type) or types.is_time(type):
-        return "date"
-    is_number = types.is_floating(type) or types.is_decimal(type) or types.is_duration(type)
-    return "number" if is_number else "text"
+def _types_of(fields: Iterable[pa.Field]) -> dict[str, pa.DataType]:
+    """Return each column's type, with a column `a.b` for each member `b` of a struct `a`."""
+    types: dict[str, pa.DataType] = {}
+    for field in fields:
+        is_struct = pa.types.is_struct(field.type)
+        types |= _types_of(field.flatten()) if is_struct else {field.name: field.type}
+    return types
 
 
-def plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Without a dictionary around anything but text."""
-    if types.is_dictionary(column.type) and not is_text(column.type):
-        return column.cast(column.type.value_type)
-    return column
+def _leaves_of(file: pq.ParquetFile) -> dict[str, int]:
+    """Return each column's place in the footer. A list's values lie under a longer path there."""
+    paths = [file.schema.column(leaf).path for leaf in range(file.metadata.num_columns)]
+    starts = {p[: dot.start()]: n for n, p in enumerate(paths) for dot in re.finditer(r"\.", p)}
+    return starts | {path: leaf for leaf, path in enumerate(paths)}
 
 
-def as_numbers(column: pa.ChunkedArray) -> np.ndarray:
-    """Booleans and whole numbers as such, unless some are null. Durations are seconds."""
-    type = column.type
-    if types.is_duration(type):
-        return column.to_numpy() / np.timedelta64(1, "s")
-    if types.is_decimal(type):
-        column = column.cast(pa.string())  # Arrow's direct cast is not rounded correctly.
-    elif types.is_float16(type):
-        return column.to_numpy().astype(float)
-    elif not column.null_count and (types.is_boolean(type) or types.is_integer(type)):
-        values = column.to_numpy()
-        keeps_type = types.is_boolean(type) or values.max(initial=0) >= 2**63
-        return values.astype(values.dtype if keeps_type else np.int64)
-    # A copy of NumPy's own, so that Arrow's memory can be used again for the next column.
-    parts = [chunk.cast(pa.float64(), safe=False) for chunk in column.chunks]
-    return np.concatenate([np.zeros(0), *(part.to_numpy(zero_copy_only=False) for part in parts)])
+def _index_of(file: pq.ParquetFile) -> dict[str, range | None]:
+    """Return the columns of the pandas index, with the range of one that is stored as a range."""
+    index: dict[str, range | None] = {}
+    for level in (file.schema_arrow.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(level, str):
+            index[level] = None
+        elif level["name"] is not None:
+            index[str(level["name"])] = range(level["start"], level["stop"], level["step"])
+    return index
 
 
-def as_dates(column: pa.ChunkedArray) -> np.ndarray:
-    """A time of day falls on 1 January 1970."""
-    if types.is_time(column.type):
-        column = column.cast(pa.time64("us"), safe=False).cast(pa.int64()).cast(pa.timestamp("us"))
-    return column.to_numpy().astype(DATE)
+def _read_column(
+    path: Path, file: pq.ParquetFile, field: pa.Field, leaf: int, budget: _Budget
+) -> pa.ChunkedArray:
+    """Read one column, with text as a dictionary, so that a repeated value is held once."""
+    name, footer = field.name, file.metadata
+    what = f"holds, with the column '{name}', at least"
+    chunks = [footer.row_group(group).column(leaf) for group in range(footer.num_row_groups)]
+    width = max(8, footer.schema.column(leaf).length or 0)
+    packed = [max(c.total_uncompressed_size, width * c.num_values, 1) for c in chunks]
+    budget.spend(max(0, sum(packed) - 8 * footer.num_rows), what)
+    if not is_text(field.type):
+        return flattened(file.read([name], use_threads=False))[name]
+
+    is_delta = any(_DELTA_TEXT & set(chunk.encodings) for chunk in chunks)
+    # Arrow cannot read deltas as a dictionary. They come in batches that cannot be very large.
+    rows = max(64, 2**28 // max(packed)) if is_delta else 2**30
+    parts = []
+    as_dictionary = None if is_delta else [name]
+    with pq.ParquetFile(path, metadata=footer, read_dictionary=as_dictionary) as again:
+        for group in range(footer.num_row_groups):
+            for batch in again.iter_batches(rows, [group], [name], use_threads=False):
+                for part in flattened(pa.table(batch))[name].chunks:
+                    part = part if pa.types.is_dictionary(part.type) else part.dictionary_encode()
+                    values = part.dictionary.cast(pa.large_binary())
+                    lengths = pc.binary_length(values).take(part.indices)
+                    budget.spend(pc.sum(lengths).as_py() or 0, what)
+                    parts.append(pa.DictionaryArray.from_arrays(part.indices.cast("int32"), values))
+    return pa.chunked_array(parts, pa.dictionary(pa.int32(), pa.large_binary()))
 
 
-def as_written(column: pa.ChunkedArray, version: int) -> pa.ChunkedArray:
-    """Any column as text, spelled as pandas would write it to a CSV file."""
-    if is_text(column.type):
-        return column
-    if types.is_integer(column.type) or types.is_null(column.type):
-        return column.cast(pa.string())
-    if version == 1 and types.is_date(column.type):
-        column = column.cast(pa.timestamp("s"))
-    if types.is_floating(column.type):
-        column = pa.chunked_array([as_numbers(column)])
-    if types.is_nested(column.type) or isinstance(column.type, pa.BaseExtensionType):
-        return pa.chunked_array([[_spelled(v, version) for v in column.to_pylist()]], pa.string())
-    distinct = column.unique()
-    texts = pa.array([_spelled(value, version) for value in distinct.to_pylist()], pa.string())
-    return pc.take(texts, pc.index_in(column, distinct))
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 
 
-def as_arrays(name: str, column: pa.ChunkedArray, locate: Callable[[int], str]) -> np.ndarray:
-    """An array for each row, all views of one. A null list is empty, and a null in one is NaN."""
-    lists = column.combine_chunks()
-    shape = list(getattr(lists.type, "shape", ()))  # A tensor's type holds its shape.
-    lists = getattr(lists, "storage", lists)
-    ends = np.cumsum(pc.list_value_length(lists).fill_null(0).to_numpy(), dtype=np.int64)
-    values, inner = lists.flatten(), shape[1:]
-    while is_list(values.type):
-        lengths = pc.list_value_length(values).fill_null(0).to_numpy()
-        if (uneven := lengths != lengths[:1]).any():
-            row = ends.searchsorted(uneven.argmax() // np.prod(inner, dtype=int), side="right")
-            raise DataError(f"{locate(int(row))}: the lists within '{name}' differ in length.")
-        values = values.flatten()
-        inner.append(int(lengths.max(initial=0)))
-    is_narrow = types.is_float32(values.type) or types.is_float16(values.type)
-    flat = as_numbers(pa.chunked_array([values])).astype(np.float32 if is_narrow else float)
-    ends //= np.prod(shape[1:], dtype=int)
-    flat = flat.reshape(ends[-1] if len(ends) else 0, *inner)
-    rows = (flat[start:end] for start, end in zip([0, *ends], ends, strict=False))
-    return np.fromiter(rows, object, len(ends))
+class JsonLinesFile(TableFile):
+    """A file with a JSON object on each line. It is parsed whole, as any line may bring a new key.
+
+    Arrow refuses a key with several types, such as numbers and `"?"`, and does not name the line
+    of a fault. Such a file is parsed line by line, and that key is read as text in a CSV file is.
+    """
+
+    def __init__(self, path: Path, encoding: str = "utf-8") -> None:
+        require_unpacked_size(path)
+        self._encoding = encoding
+        self.path, self.header_place = path, str(path)
+        try:
+            self._table = flattened(self._parse())
+            self._table.validate(full=True)
+        except (pa.ArrowException, OSError, UnicodeError):
+            self._table = self._read_by_line()
+        self.header = self._table.column_names
+
+    def read(self, places: Sequence[int], numeric: Collection[int]) -> list[pa.ChunkedArray]:
+        for place in places:
+            require_readable(self.path, self.header[place], self._table[place].type)
+        return [self._table[place] for place in places]
+
+    def locate(self, row: int) -> str:
+        return f"{self.path}, line {self._lines[min(row, len(self._lines) - 1)]}"
+
+    def is_list(self, place: int) -> bool:
+        return is_list(self._table[place].type)
+
+    @cached_property
+    def _lines(self) -> list[int]:
+        with open_text(self.path, self._encoding) as file:
+            return [number for number, line in enumerate(file, start=1) if line.strip()]
+
+    def _parse(self, schema: pa.Schema | None = None) -> pa.Table:
+        with open_bytes(self.path) as file:
+            table = arrow_json.read_json(
+                pa.transcoding_input_stream(file, self._encoding, "utf-8"),
+                arrow_json.ReadOptions(use_threads=False),
+                arrow_json.ParseOptions(explicit_schema=schema),
+            )
+        # Arrow takes some text for timestamps, which loses its spelling.
+        if dates := [field.name for field in table.schema if pa.types.is_timestamp(field.type)]:
+            as_text = self._parse(pa.schema(dict.fromkeys(dates, pa.string())))
+            return as_text.select(table.column_names)
+        return table
+
+    def _read_by_line(self) -> pa.Table:
+        with open_text(self.path, self._encoding) as file:
+            rows = [self._row(n, line) for n, line in enumerate(file, start=1) if line.strip()]
+        names = dict.fromkeys(name for row in rows for name in row)
+        if not names:
+            raise DataError(f"{self.path} has no line with a JSON object.")
+        size, what = 8 * len(rows) * len(names), f"has {len(names):,} keys, which take"
+        require_size(self.path, size, self.path.stat().st_size, what)
+        columns = {}
+        for name in names:
+            values = [row.get(name) for row in rows]
+            try:
+                columns[name] = pa.array(values)
+            except (pa.ArrowException, OverflowError):
+                columns[name] = pa.array(["" if v is None else str(v) for v in values])
+        return pa.table(columns)
+
+    def _row(self, number: int, line: str) -> dict[str, Any]:
+        try:
+            row = json.loads(line)
+            if isinstance(row, dict):
+                json.dumps(row, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
+                return dict(_flat_items(row))
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise DataError(
+                f"{self.path}, line {number}: the JSON is broken or cut short ({cause})."
+            ) from error
+        raise DataError(f"{self.path}, line {number}: each line should hold one JSON object.")
 
 
-def _is_number(type: pa.DataType) -> bool:
-    return types.is_null(type) or kind_of(type) in ("boolean", "integer", "number")
-
-
-def _spelled(value: Any, version: int) -> str:
-    if value is None or value != value:
-        return ""
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    # pandas makes floats of whole numbers as soon as one is missing.
-    is_whole = version > 1 and isinstance(value, float) and value.is_integer()
-    return str(int(value) if is_whole else value)
+def _flat_items(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in row.items():
+        if isinstance(value, dict):
+            yield from _flat_items(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

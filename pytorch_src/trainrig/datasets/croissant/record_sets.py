@@ -1,27 +1,40 @@
-"""A manifest's record set as a table: its fields extracted, transformed and joined."""
+"""A manifest's record set as a table of joined fields, and as a `Source` with its images."""
 
+import io
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from PIL import Image, ImageOps
 
+from trainrig.data import Field, Record
 from trainrig.data.options import ARGS
-from trainrig.datasets.croissant.manifest import has_type, kind_of
-from trainrig.datasets.croissant.record_sets import extracting
-from trainrig.datasets.croissant.record_sets.extracting import (
+from trainrig.datasets.croissant.manifest import MANIFEST_NAME, has_type, kind_of
+from trainrig.datasets.croissant.resources import (
     FILE_NUMBER,
+    Distribution,
     Extract,
+    File,
     Resource,
+    as_column,
     as_text,
+    extract_of,
+    transformed,
 )
-from trainrig.datasets.croissant.record_sets.files import Distribution, File
-from trainrig.errors import ConfigError, DataError
+from trainrig.datasets.table.source import TableSource
+from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import listed, suggestion
+from trainrig.io.files import stamp_of
+from trainrig.io.tables import Kind, ReadOptions, Table
+from trainrig.io.tables.cells import matches
 from trainrig.io.tables.file import TableFile
+from trainrig.terminal import log
 
 ROW = "index"
 """The only column of a record set that has nothing but images."""
@@ -31,8 +44,8 @@ _SPLIT_TERMS = {"TrainingSplit": "train", "ValidationSplit": "val", "TestSplit":
 class RecordSets:
     """The record sets of an `mlcroissant.Metadata`, whose files lie below `root`."""
 
-    def __init__(self, metadata: Any, root: Path, cache_gb: float) -> None:
-        self.root = root
+    def __init__(self, metadata: Any, root: Path, cache_gb: float, encoding: str) -> None:
+        self.root, self.encoding = root, encoding
         self.files = Distribution(root, {n.uuid: n for n in metadata.distribution}, cache_gb)
         self.by_id = {node.uuid: RecordSet(node, self) for node in metadata.record_sets}
         self.owner = {f.uuid: owner for owner in self.by_id.values() for f in owner.fields.values()}
@@ -51,10 +64,11 @@ class RecordSets:
 
 
 class RecordSet(TableFile):
-    """Each field's values come from an origin: a resource or another record set.
+    """One record set, which the table reader takes for a file.
 
-    The records are the rows of the origin that no field refers to. The others are joined to it
-    from the left, along `references`. Sub-fields count as fields.
+    Each field's values come from an origin, which is a resource or another record set. The records
+    are the rows of the origin that no field refers to. The others are joined to it from the left,
+    along `references`. Sub-fields count as fields.
     """
 
     def __init__(self, node: Any, others: RecordSets) -> None:
@@ -102,7 +116,7 @@ class RecordSet(TableFile):
         """Return a field's value in each record. An image is its bytes, or its file's number."""
         if self.node.data:
             cells = (row.get(field.uuid, row.get(_short(field.uuid))) for row in self.node.data)
-            return extracting.as_column([v.decode() if isinstance(v, bytes) else v for v in cells])
+            return as_column([v.decode() if isinstance(v, bytes) else v for v in cells])
         if not field.source:
             return pa.chunked_array([pa.repeat(field.value, len(self))])
         rows = self._rows_in(self._origin(field.source))
@@ -187,11 +201,11 @@ class RecordSet(TableFile):
         if isinstance(origin, Resource):
             extract = self._extract(source, field)
             values = origin.column(extract)
-            if extract != extracting.extract_of(source):
+            if extract != extract_of(source):
                 return values
         else:
             values = origin.column(self._field(source))
-        return extracting.transformed(values, source, is_date=field and kind_of(field) == "date")
+        return transformed(values, source, is_date=field and kind_of(field) == "date")
 
     def _origin(self, source: Any) -> str:
         owner = self._others.owner.get(source.uuid)
@@ -209,9 +223,11 @@ class RecordSet(TableFile):
             referred = [
                 f.references for f in fields if f.references and f.references.uuid == origin
             ]
-            extracts = [*self._extracts(fields, origin), *map(extracting.extract_of, referred)]
+            extracts = [*self._extracts(fields, origin), *map(extract_of, referred)]
             formats = " ".join(files.nodes[origin].encoding_formats or ())
-            self._resources[origin] = Resource(files.files_of(origin), formats, extracts)
+            self._resources[origin] = Resource(
+                files.files_of(origin), formats, extracts, self._others.encoding
+            )
         return self._resources[origin]
 
     def _extracts(self, fields: Sequence[Any], origin: str) -> list[Extract]:
@@ -224,7 +240,7 @@ class RecordSet(TableFile):
 
     @staticmethod
     def _extract(source: Any, field: Any) -> Extract:
-        kind, name = extracting.extract_of(source)
+        kind, name = extract_of(source)
         if field and has_type(field, "ImageObject") and (kind, name) == ("property", "content"):
             return FILE_NUMBER
         paths = [step.json_path for step in source.transforms]
@@ -239,3 +255,114 @@ def _leaves(fields: Sequence[Any]) -> Iterator[Any]:
 
 def _short(id: str) -> str:
     return id.rpartition("/")[2]
+
+
+IMAGES_TO_DESCRIBE = 32
+Shape = tuple[int, int, int]
+"""Rows, columns and channels."""
+
+
+def as_table(
+    records: RecordSet,
+    id_column: str | None,
+    kinds: Mapping[str, Kind],
+    inputs: Collection[str],
+    options: ReadOptions,
+) -> Table:
+    """Return the record set as a table, with `kinds` over the manifest's."""
+    declared = {name: kind_of(records.fields[name]) for name in records.scalars}
+    for name in sorted(declared.keys() & set(inputs) - kinds.keys()):
+        if declared[name] == "text" and _are_measurements(records.column(records.fields[name])):
+            declared[name] = "number"
+            log.info(
+                f"The manifest calls '{name}' text, but it holds decimal numbers and is read as "
+                f"such. {ARGS}.columns.{name}=text keeps them as labels."
+            )
+    known = {name: kind for name, kind in declared.items() if kind} | dict(kinds)
+    key = id_column or records.key
+    table = Table(records, [key] if key else [], known, (), True, options)
+    table.require([id_column] if id_column else [], "id_column")
+    return table
+
+
+class RecordSetSource(TableSource):
+    """A record set's columns, and its images resized to `shapes` or to the commonest size."""
+
+    def __init__(
+        self, records: RecordSet, shapes: Mapping[str, Shape], table: Table, used: Collection[str]
+    ) -> None:
+        self.records, self._shapes = records, shapes
+        self._split = records.split_marks()
+        super().__init__(table, [*used, self._split[0] or "split"])
+        images = [name for name in records.images if name in used]
+        self._images = {name: records.column(records.fields[name]) for name in images}
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:  # type: ignore[override]
+        return super().fields | {name: self._describe_image(name) for name in self._images}
+
+    def present(self) -> np.ndarray:
+        found = [column.is_valid().to_numpy() for column in self._images.values()]
+        return np.all([super().present(), *found], axis=0)
+
+    def read(self, index: int, names: Collection[str]) -> Record:
+        images = {n: self._pixels(n, index, self.fields[n]) for n in names if n in self._images}
+        return super().read(index, names) | images
+
+    def stamps(self, indices: Sequence[int]) -> list[object]:
+        # Any file may decide which image or list a record has.
+        files = {file.on_disk for file in self.records.opened_files()}
+        whole = hash(tuple(map(stamp_of, sorted({*files, self.location / MANIFEST_NAME}))))
+        return [(whole, index) for index in indices]
+
+    def own_split(self) -> np.ndarray | None:
+        name, meanings = self._split
+        return None if name is None else self.record_table.split_marks(name, self.locate, meanings)
+
+    def explain_missing(self, name: str) -> str:
+        explanation = super().explain_missing(name).removeprefix(f"{self.location} has no column")
+        return f"{self.records.header_place} has no field{explanation}"
+
+    def _image(self, name: str, index: int) -> Image.Image:
+        cell = self._images[name][index]
+        if pa.types.is_integer(cell.type):
+            file = self.records.resource_of(self.records.fields[name]).files[cell.as_py()]
+            content, place = file.read(), str(file)
+        else:
+            content, place = cell.as_py(), f"'{name}'"
+        try:
+            return ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+        except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
+            raise DamagedRecordError(f"{place} is damaged or no image ({error}).") from error
+
+    def _pixels(self, name: str, index: int, field: Field) -> np.ndarray:
+        rows, columns, channels = (size or 1 for size in field.shape)
+        image = self._image(name, index).convert("RGB" if channels == 3 else "F")
+        return np.atleast_3d(np.array(image.resize((columns, rows), Image.Resampling.BILINEAR)))
+
+    def _describe_image(self, name: str) -> Field:
+        if name not in self._shapes:
+            present, sizes, is_grey = np.flatnonzero(self.present()), Counter[Any](), True
+            for index in present[:: max(1, len(present) // IMAGES_TO_DESCRIBE)].tolist():
+                with suppress(DamagedRecordError):
+                    image = self._image(name, index)
+                    sizes[image.height, image.width] += 1
+                    is_grey &= Image.getmodebase(image.mode) == "L"
+            if not sizes:
+                raise DataError(f"None of the images of '{name}' that were tried can be read.")
+            shape = (*sizes.most_common(1)[0][0], 1 if is_grey else 3)
+            if len(sizes) > 1:
+                log.warning(
+                    f"The images of '{name}' differ in size, and are all resized to {shape[0]} x "
+                    f"{shape[1]}. {ARGS}.image_shapes.{name}=[ROWS,COLUMNS,{shape[2]}] sets it."
+                )
+        else:
+            shape = tuple(self._shapes[name])
+        return Field(name, "uint8" if shape[2] == 3 else "float32", shape, "row")
+
+
+def _are_measurements(column: pa.ChunkedArray) -> bool:
+    """Return whether most of the distinct values are numbers, and some of them have a fraction."""
+    distinct = as_text(column).unique()
+    numbers, fractions = (matches(distinct, rf"[-+]?\d*{end}") for end in (r"\.?\d+", r"\.\d+"))
+    return bool(fractions.any() and numbers.mean() > 0.5)

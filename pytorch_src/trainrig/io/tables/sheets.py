@@ -1,28 +1,36 @@
-"""CSV files as programs, spreadsheets and people save them."""
+"""The formats that are a grid of text below a header: CSV files and Excel workbooks."""
 
 import csv
 import itertools
 import re
+import warnings
+import zipfile
+from bisect import bisect, bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from datetime import datetime, time, timedelta
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
-from trainrig.errors import DataError
+from trainrig.errors import DataError, TrainrigError
+from trainrig.formatting import listed, suggestion
 from trainrig.io.tables.file import (
+    MOST_ZIP_GROWTH,
+    ReadOptions,
     TableFile,
     not_text,
     open_bytes,
     open_text,
+    require_size,
     require_unpacked_size,
 )
 from trainrig.io.tables.header import MOST_TITLE_LINES, Line, find_header
 from trainrig.io.tables.numbers import NO_VALUE, plain_decimal_mark
-from trainrig.io.tables.options import ReadOptions
 
 SEPARATORS = ",;\t|"
 ROWS_FOR_DECIMALS = 1000
@@ -31,9 +39,11 @@ _NULLS = sorted({spell(word) for word in NO_VALUE for spell in (str, str.upper, 
 
 
 class DelimitedFile(TableFile):
-    """Arrow parses a file whose rows are one line each and equally long.
+    """A text file with a separator between its cells, plain or gzipped.
 
-    Any other file goes through the `csv` module, which is slower but knows the line of a fault.
+    Arrow parses it if its rows are one line each and equally long. Any other goes through the
+    slower `csv` module, since Arrow would misread a space before a quote, refuse a spare separator
+    at the end of some rows, and let an unclosed quote swallow the rest of the file.
     """
 
     def __init__(
@@ -82,7 +92,7 @@ class DelimitedFile(TableFile):
             return [cell.strip() for _, cells in first for cell in cells]
 
     def _filled_lines(self) -> np.ndarray | None:
-        """Which lines below the header hold a value. None if Arrow would misread their quotes."""
+        """Return which lines of the body hold a value, or None if Arrow would misread quotes."""
         padding = f'{self.separator}" \t\n\N{NO-BREAK SPACE}'
         spaced_quote = re.compile(f'[{self.separator}\n] +"')
         filled: list[bool] = []
@@ -101,7 +111,7 @@ class DelimitedFile(TableFile):
     def _read_by_arrow(
         self, places: Sequence[int], numeric: Collection[int], lines: int
     ) -> list[pa.ChunkedArray] | None:
-        """None unless each of the `lines` is a row, with nothing beyond the header's width."""
+        """Return the columns, or None unless each of the `lines` is a row of the header's width."""
         width = len(self._first_rows[0]) if self._first_rows else 0
         if width < len(self.header) or any(len(row) != width for row in self._first_rows):
             return None
@@ -117,6 +127,7 @@ class DelimitedFile(TableFile):
                 continue
             beyond = (column.unique().to_pylist() for column in columns[len(places) :])
             is_regular = len(columns[0]) == lines and all(cells == [""] for cells in beyond)
+            self.decimal_mark = mark
             return columns[: len(places)] if is_regular else None
         return None
 
@@ -164,7 +175,7 @@ class DelimitedFile(TableFile):
         return [pa.chunked_array(column, pa.string()) for column in chunks]
 
     def _rows(self, first: int) -> Iterator[tuple[int, list[str]]]:
-        """Each row that is not empty, from line `first` on, with the line on which it starts."""
+        """Yield each row that is not empty, from line `first` on, with the line where it starts."""
         with open_text(self.path, self._encoding) as file:
             body: Iterator[str] = itertools.islice(file, first - 1, None)
             if self.separator == " ":
@@ -208,9 +219,135 @@ def _has_spaced_columns(lines: Sequence[str], column_names: Sequence[str]) -> bo
 
 
 def _split(lines: Sequence[str], separator: str) -> list[str]:
-    """The cells of the first row, which may span several of `lines`."""
+    """Return the cells of the first row, which may span several of `lines`."""
     try:
         cells = next(csv.reader(lines, delimiter=separator, skipinitialspace=True), [])
     except csv.Error:  # With the wrong separator, a wide line is one cell that is too long.
         return []
     return [cell.strip() for cell in cells]
+
+
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+_MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)""")
+
+
+class WorkbookFile(TableFile):
+    """One sheet of an Excel workbook.
+
+    Its cells become the text of a clean CSV file, since a column need not have one type. A formula
+    gives the value that was saved with it, and each of several merged cells has their value.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        id_names: Sequence[str],
+        landmarks: Sequence[str] | None,
+        options: ReadOptions,
+    ) -> None:
+        rows, merged = _read_sheet(path, options.sheet)
+        width = max(map(len, rows.values()), default=0)
+        top = [
+            Line(number, cells + [""] * (width - len(cells)))
+            for number, cells in list(rows.items())[:MOST_TITLE_LINES]
+        ]
+        found = find_header(path, top, id_names, landmarks, options.column_names)
+        self.path, self.header = path, found.names
+        self.units, self.metadata = found.units, found.metadata
+        self.header_place = f"{path}, row {found.line}"
+        self._numbers = [number for number in rows if number >= found.line][found.rows :]
+        self._body = [rows[number] for number in self._numbers]
+        for left, top_row, right, bottom in merged:
+            value = next(iter(rows.get(top_row, [])[left - 1 :]), "")
+            if top_row == found.line and found.rows:
+                # A column with values of its own must not be passed over for want of a name.
+                for place in range(left, min(right, width)):
+                    if any("".join(row[place : place + 1]) for row in self._body):
+                        self.header[place] = value
+            elif top_row > found.line:
+                first, end = bisect_left(self._numbers, top_row), bisect(self._numbers, bottom)
+                for row in self._body[first:end]:
+                    row += [""] * (min(right, width) - len(row))
+                    row[left - 1 : right] = [value] * len(row[left - 1 : right])
+
+    def read(self, places: Sequence[int], numeric: Collection[int]) -> list[pa.ChunkedArray]:
+        columns = []
+        for place in places:
+            cells = [row[place] if place < len(row) else "" for row in self._body]
+            column = pa.chunked_array([[cell or None for cell in cells]], pa.string())
+            # As text, the number 1.234 would be open to a `thousands_mark`.
+            if place in numeric and any(isinstance(cell, _Fraction) for cell in cells):
+                with suppress(pa.ArrowInvalid):
+                    column = column.cast(pa.float64())
+            columns.append(column)
+        return columns
+
+    def locate(self, row: int) -> str:
+        return f"{self.path}, row {self._numbers[row]}"
+
+
+class _Fraction(str):
+    """The text of a cell that the sheet holds as a number with decimals."""
+
+
+def _read_sheet(path: Path, name: str | None) -> tuple[dict[int, list[str]], list[Any]]:
+    """Return the filled rows by number, and each merged range as (left, top, right, bottom)."""
+    import openpyxl
+
+    try:
+        with path.open("rb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They are about styles and other parts it drops.
+            archive = zipfile.ZipFile(file)
+            size = sum(member.file_size for member in archive.infolist())
+            require_size(path, size, path.stat().st_size, "unpacks to", MOST_ZIP_GROWTH)
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            sheet, rows, size = _choose(path, book.worksheets, name), {}, 0
+            for number, row in enumerate(sheet.rows, start=1):
+                size += 64 * len(row)
+                require_size(path, size, 0, "has cells that take at least", MOST_ZIP_GROWTH)
+                if any(cells := [_as_text(cell) for cell in row]):
+                    rows[number] = cells
+            # openpyxl tells of merged cells only if it holds every cell as an object.
+            merged = _MERGED.findall(archive.read(sheet._worksheet_path))
+            return rows, [openpyxl.utils.range_boundaries(cells.decode()) for cells in merged]
+    except TrainrigError:
+        raise
+    except Exception as error:  # openpyxl has no one error type for a malformed file.
+        raise DataError(f"{path} is damaged, encrypted or not a workbook ({error}).") from error
+
+
+def _choose(path: Path, sheets: Sequence[Any], name: str | None) -> Any:
+    """Return the sheet `name` or, as new data may name it otherwise, the only filled one."""
+    for sheet in sheets:
+        sheet.reset_dimensions()  # Some programs declare a wrong size, which would cut rows off.
+    titles = {sheet.title.strip().casefold(): sheet for sheet in sheets}
+    if name is not None and name.strip().casefold() in titles:
+        return titles[name.strip().casefold()]
+    filled = [
+        sheet
+        for sheet in sheets
+        if sheet.sheet_state == "visible"
+        and any(value is not None for row in sheet.values for value in row)
+    ]
+    if len(filled) > 1 and name is not None:
+        advice = suggestion(name, (sheet.title for sheet in filled))
+        raise DataError(f"{path} has no sheet '{name}'. {advice}")
+    if len(filled) > 1:
+        raise DataError(
+            f"{path} has several sheets ({listed(sheet.title for sheet in filled)}). Choose one "
+            "with data_loader.args.sheet=NAME."
+        )
+    return (filled or sheets)[0]
+
+
+def _as_text(cell: Any) -> str:
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, datetime):
+        return str(value.date() if value.time() == time() else value)
+    if isinstance(value, timedelta):
+        return str(value.total_seconds())
+    if type(value) is int and re.fullmatch("00+", cell.number_format):
+        return str(value).zfill(len(cell.number_format))  # The sheet shows it as a code.
+    return _Fraction(value) if isinstance(value, float) and value % 1 else str(value).strip()

@@ -1,4 +1,4 @@
-"""Splits, scaling, resume and reports for an existing Dataset."""
+"""The loader for a user's own map-style `torch.utils.data.Dataset`."""
 
 from collections.abc import Collection, Mapping, Sized
 from typing import Any
@@ -75,6 +75,8 @@ class TorchDatasetLoader(Loader):
 
 
 class _Items(Source):
+    """The items of a Dataset as records. The first item decides the fields."""
+
     def __init__(self, dataset: Any) -> None:
         if not isinstance(dataset, Sized) or not len(dataset):
             raise ConfigError("it needs a __len__, and at least one item.", KEY)

@@ -1,1 +1,0 @@
-"""Any record set of a Croissant manifest: tables, JSON and images, loose or in archives."""
