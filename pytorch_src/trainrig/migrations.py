@@ -115,9 +115,20 @@ def _keep_first_table_rules(stored: Stored, *_: Any) -> None:
     _pin(stored, ["CroissantDataLoader", "RDDACDataLoader", "TableDataLoader"], table_rules=1)
 
 
+def _keep_drawn_split(stored: Stored, *_: Any) -> None:
+    """Version 1 drew a split with no regard to copies, and trained on groups that were tested."""
+    loader = stored.get("data_loader")
+    args = loader.get("args") if isinstance(loader, dict) else None
+    # Our own loaders state all of these. A user's class that states none may not take options.
+    splitting = {"split_seed", "test_split", "split_by", "split_in_order", "stratify", "folds"}
+    if isinstance(args, dict) and splitting & args.keys():
+        args.setdefault("allow_leaks", True)
+
+
 _PARTS_1_TO_2 = [
     _move_classes,
     _keep_first_table_rules,
+    _keep_drawn_split,
 ]
 
 

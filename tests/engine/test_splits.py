@@ -68,8 +68,19 @@ def test_no_group_is_on_two_sides(series):
 
 
 def test_an_official_split_that_cuts_groups_is_refused(series):
+    edit_table(series, lambda rows: [row for row in rows if row["split"] != "test"])
     with pytest.raises(ConfigError, match="on both sides"):
         splits(series, split_by="colour")
+
+
+def test_a_group_of_the_datas_own_test_split_does_not_train(series):
+    found = splits(series, split_by="subject", validation_split=0)
+    assert found["train"] == [*range(16), *range(20, 36)] and found["test"] == TEST_IDS
+    assert (
+        len(splits(series, split_by="subject", validation_split=0, allow_leaks=True)["train"]) == 36
+    )
+    with pytest.raises(ConfigError, match="every colour that training has"):
+        splits(series, split_by="colour", validation_split=0)
 
 
 def test_folds_cover_the_records_once_and_hold_equal_shares_of_each_class(series):

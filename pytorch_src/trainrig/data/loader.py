@@ -4,7 +4,7 @@ import copy
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,14 +12,15 @@ import numpy as np
 from trainrig.config.factory import build
 from trainrig.config.schema import Spec
 from trainrig.data.batch import Batch, Gathered, collate_fields, stack
+from trainrig.data.copies import find_copies
 from trainrig.data.field import Fields, has_volumes
 from trainrig.data.options import ARGS, LoaderOptions
 from trainrig.data.plan import EpochPlan, in_batches
 from trainrig.data.recipe import Pipeline, Recipe
-from trainrig.data.records import Records, available_fields, prepare
+from trainrig.data.records import Records, available_fields, settle
 from trainrig.data.selection import Selection, select
 from trainrig.data.source import Source
-from trainrig.data.splits import Split, split_records
+from trainrig.data.splits import Split, all_indices, split_records
 from trainrig.data.transform import Augmentation
 from trainrig.data.workers import Workers
 from trainrig.errors import ConfigError
@@ -132,7 +133,13 @@ class Loader(LoaderHooks):
     @cached_property
     def splits(self) -> dict[str, np.ndarray]:
         """The source's indices in each split, without the damaged records."""
-        return {name: self.records.valid(indices) for name, indices in self.assigned.items()}
+        return {name: self.records.valid(at) for name, at in self._prepared[0].indices.items()}
+
+    @property
+    def copies(self) -> np.ndarray:
+        """A number for each of the source's records, which it shares only with its copies."""
+        found = self._prepared[0].copies
+        return np.arange(len(self.source)) if found is None else found
 
     @cached_property
     def names(self) -> list[str]:
@@ -152,13 +159,16 @@ class Loader(LoaderHooks):
 
     @cached_property
     def assigned(self) -> dict[str, np.ndarray]:
-        """The source's indices in each split, known without reading a record."""
+        """The source's indices in each split, as far as that is known without reading a record."""
         return split_records(self.source, self.selection.usable, self.options)
 
-    @cached_property
+    @property
     def records(self) -> Records:
-        split = Split(self.selection, self.assigned)
-        return prepare(self.source, split, self.draft_recipe, self.names, self.options)
+        return self._prepared[1]
+
+    @cached_property
+    def _prepared(self) -> tuple[Split, Records]:
+        return for_training(self)._prepared
 
     @property
     def recipe(self) -> Recipe:
@@ -204,7 +214,7 @@ class Loader(LoaderHooks):
         loader = copy.copy(self)
         vars(loader).pop("splits", None)
         loader.selection, loader.assigned = split.selection, split.indices
-        loader.records = records
+        loader._prepared = split, records
         return loader
 
     def _in_order(self, split: str) -> Self:
@@ -267,12 +277,21 @@ def for_training(
     The records that the mask `held_out` marks are only tested on.
     """
     source, options, selection = opened.source, opened.options, opened.selection
-    if held_out is None:
-        split = Split(selection, opened.assigned)
-    else:
-        split = Split(selection, split_records(source, selection.usable, options, held_out))
-    recipe = recipe or opened.draft_recipe
-    return opened._over(split, prepare(source, split, recipe, opened.names, options, columns))
+    draw = partial(split_records, source, selection.usable, options, held_out)
+    indices = opened.assigned if held_out is None else draw()
+    used = np.sort(all_indices(indices))
+    records = Records(source, recipe or opened.draft_recipe, opened.names, used, options)
+
+    # Numbers follow the order in which a split is drawn, so that sorting a table changes nothing.
+    order = source.split_order()
+    compared = order[np.isin(order, records.valid(used), kind="table")]
+    copies = np.argsort(order)
+    firsts = compared[find_copies(records, compared)]
+    copies[compared] = copies[firsts]
+    if (firsts != compared).any() and not options.allow_leaks:
+        indices = draw(copies)
+    split = Split(selection, indices, copies)
+    return opened._over(split, settle(records, split, columns))
 
 
 def for_inference(
@@ -280,5 +299,5 @@ def for_inference(
 ) -> Loader:
     """Return a loader over the split `all`, in order and prepared by `recipe` as it is."""
     names = [*recipe.inputs, *targets]
-    records = prepare(opened.source, split, recipe, names, opened.options, columns, targets)
-    return opened._over(split, records)._in_order("all")
+    records = Records(opened.source, recipe, names, split.indices["all"], opened.options, targets)
+    return opened._over(split, settle(records, split, columns))._in_order("all")

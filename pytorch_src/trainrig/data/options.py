@@ -1,4 +1,4 @@
-"""The arguments that every loader takes."""
+"""The options that every loader takes."""
 
 from typing import Annotated, Any, Literal
 
@@ -15,7 +15,7 @@ Share = NonNegativeInt | Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
 class LoaderOptions(Settings):
-    """See "Loader arguments" in docs/config.md."""
+    """The options of every loader. "Loader arguments" in docs/config.md explains each."""
 
     inputs: str | list[str] | None = None
     target: str | list[str] | None = None
@@ -35,6 +35,7 @@ class LoaderOptions(Settings):
     stratify: bool | str | None = None
     folds: Annotated[int, pydantic.Field(ge=2)] | None = None
     fold: NonNegativeInt | None = None
+    allow_leaks: bool = False
 
     batch_size: PositiveInt = 32
     shuffle: bool = True

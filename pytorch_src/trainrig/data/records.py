@@ -74,22 +74,13 @@ def _mix(state: np.ndarray) -> np.ndarray:
     return state
 
 
-def prepare(
-    source: Source,
-    split: Split,
-    recipe: Recipe,
-    names: Sequence[str],
-    options: LoaderOptions,
-    carried: Sequence[str] = (),
-    optional: Collection[str] = (),
-) -> "Records":
-    """Read the values `names` of a split's records, and prepare them by `recipe`.
+def settle(records: "Records", split: Split, carried: Sequence[str] = ()) -> "Records":
+    """Bring the records of a split to their final shape, and return them.
 
     Lengths that the recipe leaves open are fitted to the training records. Those of the columns
-    `carried` that the data has come along as they are. An `optional` target may have empty cells.
+    `carried` that the data has come along as they are.
     """
-    used = np.sort(all_indices(split.indices))
-    records = Records(source, recipe, names, used, options, optional)
+    used, recipe = np.sort(all_indices(split.indices)), records.recipe
     valid = records.valid(used)
     lengths = dict(recipe.lengths)
     if "train" in split.indices:
@@ -99,7 +90,7 @@ def prepare(
                 f"No record is left to train on: of {counted(len(used), 'record')} on disk, "
                 f"{len(records.damage)} are damaged and the rest are for validation or test."
             )
-        if not recipe.fields.keys() >= set(names):
+        if not recipe.fields.keys() >= set(records.names):
             lengths |= _open_lengths(records, training)
     records.fit_lengths(lengths, valid)
     if len(valid):
@@ -125,7 +116,7 @@ class Records:
         options: LoaderOptions,
         optional: Collection[str] = (),
     ) -> None:
-        self.source, self.recipe, self.options = source, recipe, options
+        self.source, self.recipe, self.names, self.options = source, recipe, names, options
         self._available = available_fields(source, recipe.needs(names))
         whole = Pipeline(recipe, self._available, names)
         self.raw, self.fields = whole.raw, whole.fields

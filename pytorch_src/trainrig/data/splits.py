@@ -1,7 +1,8 @@
 """Dividing records into training, validation and test.
 
-In a draw, `units` gives each record the number, from 0, of what it moves with: its group, or
-itself. A draw returns a mask over the pool.
+Records are drawn from a pool, in units that stay together: a group of `split_by`, a record with
+its copies, or a single record. `units` holds the number of each record's unit, from 0, and a draw
+returns a mask over the pool.
 """
 
 from collections.abc import Mapping
@@ -19,36 +20,47 @@ from trainrig.terminal import log
 
 DEFAULT_VALIDATION_SHARE = 0.1
 DEFAULT_TEST_SHARE = 0.2
-"""Where a split makes no sense without test records: in order, or beside known faults."""
+"""The share that is tested where a split needs test records: in order, or beside known faults."""
 MOST_CLASSES_TO_STRATIFY = 50
+JUDGES = ("val", "test")
 
 
 @dataclass(frozen=True)
 class Split:
-    """Which records go where. It is known without reading one."""
+    """Which of a source's records go into which split."""
 
     selection: Selection
     indices: dict[str, np.ndarray]
     """The source's indices in each split, sorted."""
+    copies: np.ndarray | None = None
+    """A number for each of the source's records, which it shares only with its copies. It is
+    None where the records have not been compared, as in an inference."""
 
 
 def split_records(
-    source: Source, usable: np.ndarray, options: LoaderOptions, held_out: np.ndarray | None = None
+    source: Source,
+    usable: np.ndarray,
+    options: LoaderOptions,
+    held_out: np.ndarray | None = None,
+    copies: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
     """Return the sorted indices of `train`, `val` and `test`, among the records that are `usable`.
 
     Those that the mask `held_out` marks take no part in the draw, and all go to `test`.
+    Records with the same number in `copies` stay on one side of whatever is drawn.
     """
     held_out = np.zeros(len(source), bool) if held_out is None else held_out & usable
     order = source.split_order()
     pool = order[(usable & ~held_out)[order]]
-    groups = _codes(source, options.split_by, "split_by") if options.split_by else None
+    groups = _codes(source, options.split_by, "split_by") if options.split_by else copies
     if options.split_in_order:
         splits = _split_in_order(source, pool, groups, options)
     else:
         splits = _split_by_marks_or_chance(source, pool, groups, options, bool(held_out.any()))
     if options.split_by:
-        _check_groups(splits, source.columns[options.split_by], options.split_by)
+        _refuse_shared_groups(splits, source.columns[options.split_by], options.split_by)
+        if copies is not None:
+            splits = _without_copies_of_drawn(splits, copies, source.own_split())
     splits["test"] = np.concatenate([splits["test"], np.flatnonzero(held_out)])
     return {name: np.sort(indices) for name, indices in splits.items()}
 
@@ -87,7 +99,11 @@ def _split_by_marks_or_chance(
     share = options.validation_split
     if share is None:
         share = "official" if (marks == "val").any() else DEFAULT_VALIDATION_SHARE
-    if options.folds is not None or options.fold is not None:
+    has_folds = options.folds is not None or options.fold is not None
+    if options.split_by and not options.allow_leaks:
+        is_kept = (marks == "val") & (share == "official" and not has_folds)
+        pool = _without_tested_groups(source, pool, test, is_kept, options.split_by)
+    if has_folds:
         strata = _target_classes(source, options) if classes is None else classes
         val, train = _fold(pool, groups, strata, options)
     elif share == "official":
@@ -105,7 +121,7 @@ def _split_by_marks_or_chance(
 def _split_in_order(
     source: Source, pool: np.ndarray, groups: np.ndarray | None, options: LoaderOptions
 ) -> dict[str, np.ndarray]:
-    """The latest records test, and those before them validate. Ties and groups stay together."""
+    """Test on the latest records, and validate on those before. Ties and groups stay together."""
     name, key = str(options.split_in_order), f"{ARGS}.split_in_order"
     if options.folds is not None or options.stratify not in (None, False, "auto"):
         raise ConfigError("a split in order cannot have folds or be stratified.", key)
@@ -173,7 +189,7 @@ def _count(
 
 
 def _target_classes(source: Source, options: LoaderOptions) -> np.ndarray | None:
-    """Each record's class number, if the first target is a column of few values."""
+    """Return each record's class number, if the first target is a column of few values."""
     target = next(iter(options.target_names), "")
     if target not in source.columns:
         return None
@@ -197,7 +213,7 @@ def _classes_to_stratify(source: Source, options: LoaderOptions) -> np.ndarray |
 
 
 def _misses_a_class(classes: np.ndarray, taken: np.ndarray) -> bool:
-    """Whether one side lacks a class that could be on both."""
+    """Return whether one side lacks a class that could be on both."""
     totals, drawn = np.bincount(classes), np.bincount(classes, taken)
     lacking = ((drawn == 0) & (totals > 1)) | ((drawn == totals) & (totals > 0))
     return bool(lacking.any()) and np.count_nonzero(totals > 1) <= taken.sum()
@@ -220,20 +236,47 @@ def _fold(
     return pool[taken], pool[~taken]
 
 
-def _check_groups(splits: dict[str, np.ndarray], values: np.ndarray, column: str) -> None:
-    """Refuse or warn of a group on two sides, which only the data's own marks can cause."""
-    trained = values[splits["train"]]
-    if len(shared := np.intersect1d(trained, values[splits["val"]])):
+def _refuse_shared_groups(splits: dict[str, np.ndarray], values: np.ndarray, column: str) -> None:
+    """Refuse a group in both training and validation, which only the data's own marks can cause."""
+    if len(shared := np.intersect1d(values[splits["train"]], values[splits["val"]])):
         raise ConfigError(
             f"the official split has {column} {listed(shared, 5)} on both sides. With split_by, "
             "give a fraction, a number of records, or folds.",
             f"{ARGS}.validation_split",
         )
-    if len(shared := np.intersect1d(trained, values[splits["test"]])):
-        log.warning(
-            f"The data's own test records share {counted(len(shared), 'value')} of '{column}' "
-            "with training. Set test_split to test on whole groups."
+
+
+def _without_tested_groups(
+    source: Source, pool: np.ndarray, test: np.ndarray, is_kept: np.ndarray, column: str
+) -> np.ndarray:
+    """Return the pool less the records whose group is tested, but for those that `is_kept`."""
+    values = source.columns[column]
+    is_apart = ~np.isin(values[pool], values[test])
+    if len(pool) and not (is_apart & ~is_kept[pool]).any():
+        raise ConfigError(
+            f"the data's own test records have every {column} that training has, so nothing is "
+            "left to train on. Give a test_split, to test on whole groups.",
+            f"{ARGS}.split_by",
         )
+    return pool[is_apart | is_kept[pool]]
+
+
+def _without_copies_of_drawn(
+    splits: dict[str, np.ndarray], copies: np.ndarray, marks: np.ndarray | None
+) -> dict[str, np.ndarray]:
+    """Take out of training the copies of the records that were drawn to judge it.
+
+    To join their groups instead could chain all groups into one.
+    """
+    drawn = [splits[n] if marks is None else splits[n][marks[splits[n]] != n] for n in JUDGES]
+    train = splits["train"][~np.isin(copies[splits["train"]], copies[np.concatenate(drawn)])]
+    if not len(train):
+        raise ConfigError(
+            "every training record has a copy in a group that validates or tests. Remove the "
+            "copies, or leave split_by out.",
+            f"{ARGS}.split_by",
+        )
+    return splits | {"train": train}
 
 
 def draw_at_random(units: np.ndarray, wanted: int, seed: int) -> np.ndarray:

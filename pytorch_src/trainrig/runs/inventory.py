@@ -151,12 +151,14 @@ def account(loader: Loader) -> dict[str, Any]:
     source, selection = loader.source, loader.selection
     unused = selection.usable.copy()
     unused[all_indices(loader.assigned)] = False
+    marks = source.own_split() if unused.any() else None
     return {
         "location": source.location and str(source.location),
         "synthetic": source.synthetic,
         "records": {name: len(indices) for name, indices in loader.splits.items()},
         "total": len(source),
         "in_no_split": int(unused.sum()),
+        "kept_from_training": int((unused & (marks != "test")).sum()),
         "filtered": int((~selection.wanted).sum()),
         "absent": count_by_split(source, selection.absent),
         "absent_records": source.ids[selection.absent][:MOST_NAMED].tolist(),
@@ -180,7 +182,12 @@ def warn_of_gaps(data: Mapping[str, Any], *, absent: bool = True) -> None:
     if absent and (total := data["absent"]["total"]):
         by_split = f" ({in_words(data['absent'])})" if len(data["absent"]) > 1 else ""
         log.warning(f"Left out as absent from disk: {counted(total, 'record')}{by_split}.")
-    if absent and (unused := data["in_no_split"]):
+    if absent and (kept := data["kept_from_training"]):
+        log.warning(
+            f"Left out of training: {counted(kept, 'record')} whose split_by group is in the "
+            "data's own test split, or whose copy is in a group that validates or tests."
+        )
+    if absent and (unused := data["in_no_split"] - data["kept_from_training"]):
         log.warning(
             f"Left out as marked for testing in the data's own split: {counted(unused, 'record')}. "
             "test_split draws other test records, and these never train."
