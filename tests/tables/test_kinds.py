@@ -170,10 +170,10 @@ def test_labels_that_resemble_dates_stay_text(cells):
 
 
 def test_the_first_version_of_the_rules_reads_as_it_did():
-    assert read(["2024-03-14"], version=1).tolist() == ["2024-03-14"]
-    assert read(["038", "7"], version=1).tolist() == [38, 7]
-    assert read(["14 044", "a\xa0b"], version=1).tolist() == ["14 044", "a\xa0b"]
-    assert read(["1,234", "950"], beside="0.5", version=1).tolist() == [1.234, 950]
+    assert read(["2024-03-14"], first_rules=True).tolist() == ["2024-03-14"]
+    assert read(["038", "7"], first_rules=True).tolist() == [38, 7]
+    assert read(["14 044", "a\xa0b"], first_rules=True).tolist() == ["14 044", "a\xa0b"]
+    assert read(["1,234", "950"], beside="0.5", first_rules=True).tolist() == [1.234, 950]
 
 
 @pytest.mark.parametrize("form", ["${}.50", "{} %", "{},5 €", "-{} mm", "{}.1kg"])

@@ -65,7 +65,7 @@ class CroissantDataLoader(Loader):
             missing_values,
             date_format,
             sheet,
-            table_rules,
+            first_rules=table_rules == 1,
             encoding=encoding,
             decimal_mark=decimal_mark,
             thousands_mark=thousands_mark,
@@ -73,7 +73,7 @@ class CroissantDataLoader(Loader):
         manifest = self._read_manifest(root, view, columns)
         if record_set and (view is not None or not manifest):
             raise ConfigError(f"it needs a {MANIFEST_NAME}, and no view.", f"{ARGS}.record_set")
-        is_open = view is None and table is None and table_rules > 1
+        is_open = view is None and table is None and not reading.first_rules
         if manifest and (record_set or (is_open and not _has_hdf5(root, manifest))):
             from trainrig.datasets.croissant.record_sets import (
                 RecordSets,

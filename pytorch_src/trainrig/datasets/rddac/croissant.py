@@ -53,7 +53,10 @@ class LocalDataset(mlcroissant.Dataset):
         if path is None:
             raise MissingFileError(f"{folder} has no {manifest.table}. {HOW_TO_DOWNLOAD}")
         table = read_table(
-            path, [manifest.id_column or "index"], manifest.kinds, options=ReadOptions(version=1)
+            path,
+            [manifest.id_column or "index"],
+            manifest.kinds,
+            options=ReadOptions(first_rules=True),
         )
         columns = {field.uuid: field.source.extract.column for field in fields}
         table.require(columns.values(), "The manifest")

@@ -63,7 +63,7 @@ class TableDataLoader(Loader):
                 missing_values,
                 date_format,
                 sheet,
-                table_rules,
+                first_rules=table_rules == 1,
                 encoding=encoding,
                 column_names=column_names,
                 decimal_mark=decimal_mark,

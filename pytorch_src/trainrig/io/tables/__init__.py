@@ -65,7 +65,7 @@ def open_table(
     """
     landmarks = landmarks if id_names else landmarks or []
     file = _open_file(path, id_names, landmarks, options)
-    table_class = FirstRulesTable if options.version == 1 else Table
+    table_class = FirstRulesTable if options.first_rules else Table
     table = table_class(file, id_names, kinds or {}, landmarks or (), unique_ids, options)
     if landmarks is None:
         table.require(id_names[:1], "id_column")

@@ -30,8 +30,8 @@ class ReadOptions:
     date_format: str | Mapping[str, str] | None = None
     """A `strptime` format for all columns, or one for each by name."""
     sheet: str | None = None
-    version: int = 2
-    """1 chooses `FirstRulesTable`."""
+    first_rules: bool = False
+    """Whether to read by the plainer rules of `FirstRulesTable`."""
     encoding: str = "utf-8"
     """Python's name for the encoding of a text file."""
     column_names: Sequence[str] = ()
@@ -46,8 +46,8 @@ class ReadOptions:
         missing_values: Any = None,
         date_format: Any = None,
         sheet: Any = None,
-        version: int = 2,
         *,
+        first_rules: bool = False,
         encoding: str = "utf-8",
         column_names: Sequence[str] | None = None,
         decimal_mark: Any = None,
@@ -64,7 +64,7 @@ class ReadOptions:
         sheet, names = None if sheet is None else str(sheet), tuple(column_names or ())
         codec = codecs.lookup(encoding).name
         return cls(
-            spellings, date_format, sheet, version, codec, names, decimal_mark, thousands_mark
+            spellings, date_format, sheet, first_rules, codec, names, decimal_mark, thousands_mark
         )
 
     @classmethod
