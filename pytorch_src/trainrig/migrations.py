@@ -125,8 +125,23 @@ def _keep_drawn_split(stored: Stored, *_: Any) -> None:
         args.setdefault("allow_leaks", True)
 
 
+def _keep_accepted_data(stored: Stored, *_: Any) -> None:
+    """Version 1 only warned of RDDAC's faulty release, and of doubtful atomic labels and lists."""
+    _pin(stored, ["RDDACDataLoader"], allow_release_1=True)
+    _pin(stored, ["AtomicDataLoader"], obey_zero_weights=False, allow_missing_chunks=True)
+    for spec in _our_specs(stored):
+        if isinstance(args := spec.get("args"), dict) and args.get("neighbors") == "stored":
+            args["check_neighbors"] = False  # It now also refuses lists that end too soon.
+
+
+def _keep_mixed_voxel_sizes(config: Stored) -> None:
+    """A run on scans of several voxel sizes can resume. Its model is not given any other size."""
+    _pin(config, ["BIDSDataLoader"], any_voxel_size=True)
+
+
 _PARTS_1_TO_2 = [
     _move_classes,
+    _keep_accepted_data,
     _keep_first_table_rules,
     _keep_drawn_split,
 ]
@@ -149,7 +164,7 @@ def _name_row_hash(digests: Stored, *_: Any) -> None:
     digests["row_hash"] = {1: "sha256", 2: "splitmix64"}[digests.pop("digest_version")]
 
 
-CONFIG_UPGRADES: Upgrades = {1: [*_PARTS_1_TO_2]}
+CONFIG_UPGRADES: Upgrades = {1: [*_PARTS_1_TO_2, _keep_mixed_voxel_sizes]}
 """Each step takes the config."""
 MODEL_UPGRADES: Upgrades = {1: [*_PARTS_1_TO_2]}
 """Each step takes the description and the tensors."""

@@ -10,6 +10,7 @@ import torch
 from atomic.samples import write_store
 from atomic.test_loader import CLEAN, FRAMES, energies, load, saved
 from trainrig.datasets.atomic import AtomicDataZarrWriter
+from trainrig.datasets.atomic.demo import rattled_cell, with_neighbors
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.io.files import cache_root
 
@@ -114,3 +115,26 @@ def test_a_file_is_parsed_once_until_it_or_its_entry_changes(monkeypatch):
     assert energies(load(saved(CLEAN.replace("-1.5", "-7.5")))) == [-7.5, -2.5, -3.5]
     load("s.xyz", cache=False)
     assert len(parses) == 4 + 4 + 3 + 3
+
+
+def test_a_label_of_weight_0_is_a_placeholder_and_does_not_train():
+    path = saved(CLEAN.replace("kind=", "config_forces_weight=0 kind=", 1))
+    (batch,) = load(path, partial_labels=True)
+    assert batch["forces_mask"].tolist() == (batch["batch_idx"] > 0).tolist()
+    with pytest.raises(DamagedRecordError, match=r"frame 0.*config_weight is 0"):
+        len(load(saved(CLEAN.replace("kind=", "config_weight=0 kind=", 1))))
+
+
+def test_a_store_that_lacks_a_chunk_of_labels_is_not_trained_on():
+    write_store("s.zarr", 4, {"core": {"chunk_size": 2}})
+    Path("s.zarr/core/energy/c/1/0").unlink()
+    with pytest.raises(DataError, match=r"lacks chunk files of energy.*allow_missing_chunks"):
+        load("s.zarr")
+    assert energies(load("s.zarr", allow_missing_chunks=True)) == [0, 1, 0, 0]
+
+
+def test_stored_lists_that_stop_short_of_the_cutoff_are_refused():
+    AtomicDataZarrWriter("s.zarr").write([with_neighbors(rattled_cell(0))])
+    load("s.zarr", target=None, neighbors="stored", cutoff=5).warn_of_traps()
+    with pytest.raises(DataError, match=r"ordered pairs within 6 Å.*neighbors=build"):
+        load("s.zarr", target=None, neighbors="stored", cutoff=6).warn_of_traps()

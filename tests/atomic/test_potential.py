@@ -18,7 +18,7 @@ from scipy.spatial.transform import Rotation
 import trainrig
 from atomic.samples import open_dataset
 from support import Command, read_json, read_rows, run, shared_data
-from trainrig.datasets.atomic import AtomicData, Calculator, Neighbors
+from trainrig.datasets.atomic import AtomicData, AtomicDataZarrWriter, Calculator, Neighbors
 from trainrig.datasets.atomic.demo import rattled_cell, with_neighbors, write_demo
 from trainrig.errors import DataError
 
@@ -266,3 +266,31 @@ def test_the_preset_learns_the_demo():
     assert scores["records"] == 100
     assert scores["metrics"]["force_mae"] <= scores["baselines"]["zero_forces"]["force_mae"] / 40
     assert scores["metrics"]["energy_mae"] <= 0.005
+
+
+def test_the_calculator_calculates_again_when_only_info_or_arrays_change():
+    Path("charged.py").write_text("""
+import torch
+class Charged(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.ones(()))
+    def forward(self, numbers, edges, vectors, charges, spin):
+        return self.gain * charges.ravel() * spin.mean() + 0 * vectors.sum()
+""")
+    writer = AtomicDataZarrWriter("s.zarr")
+    cell = AtomicData.from_atoms(labelled(rattled_cell(0)))
+    writer.write([cell.replace(charges=torch.ones(cell.num_nodes), spin=torch.ones(1, 1))])
+    args = "data_dir:s.zarr,inputs:[atomic_numbers,edges,edge_vectors,cutoff,charges,spin]"
+    own = ["model={module:charged,type:Charged}", f"data_loader.args={{{args}}}"]
+    run("train", "data_loader=atomic", *own, "trainer.epochs=1", "report=false", "run_dir=run").ok()
+
+    atoms = rattled_cell(0)
+    atoms.calc = Calculator("run", trust=True)
+    atoms.info["spin"], atoms.arrays["charges"] = [0.0], np.ones(len(atoms))
+    reference = atoms.get_potential_energy()
+    atoms.info["spin"] = [1.0]
+    rise = atoms.get_potential_energy() - reference
+    atoms.arrays["charges"] *= 3
+    assert rise > 0.1
+    assert atoms.get_potential_energy() - reference == pytest.approx(3 * rise, rel=1e-4)

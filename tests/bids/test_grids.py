@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from nibabel.eulerangles import euler2mat
 
-from bids.studies import loader_for, mask_path, save, scan_path, whole
+from bids.studies import OBLIQUE, loader_for, mask_path, save, scan_path, whole, write_study
+from support import ROOT, run
 from trainrig import ConfigError, DataError
 
 
@@ -81,12 +82,40 @@ def test_training_windows_have_the_models_voxel_size(tmp_path, size):
         np.testing.assert_allclose(np.diff(windows, axis=axis), step, rtol=1e-3)
 
 
-def test_a_header_whose_sizes_cannot_be_meant_is_refused_or_named(tmp_path, caplog):
+def test_a_header_whose_sizes_cannot_be_meant_is_refused(tmp_path):
     settings = {"window": 4, "voxel_size": [1, 2, 5], "resample": True}
     with pytest.raises(DataError, match=r"1e\+03 x 2e\+03 x 5e\+03 mm.*unit in its header"):
         len(loader_for(write_pair(tmp_path, grid(), grid(), ("meter", "meter")), **settings))
     write_pair(tmp_path, grid(), grid(), ("micron", "micron"))
-    loader_for(tmp_path, **settings).warn_of_traps()
-    assert "0.001 x 0.002 x 0.005 mm in 1 scan (sub-01)" in caplog.text
+    with pytest.raises(DataError, match=r"0\.001 x 0\.002 x 0\.005 mm in 1 scan \(sub-01\)"):
+        loader_for(tmp_path, **settings).warn_of_traps()
     with pytest.raises(ConfigError, match="voxel_size: resample needs one"):
         loader_for(tmp_path, window=4, resample=True)
+
+
+def test_training_on_several_voxel_sizes_needs_resampling(tmp_path):
+    write_study(tmp_path, 3)
+    for path in (scan_path(tmp_path, 3), mask_path(tmp_path, 3)):
+        save(path, whole(path), OBLIQUE * [1, 1, 1.2, 1])
+    with pytest.raises(DataError, match=r"1 scan \(sub-03\).*resample=true"):
+        loader_for(tmp_path).warn_of_traps()
+
+
+def test_a_stored_model_takes_a_scan_of_another_voxel_size_only_if_it_is_resampled():
+    model = f"run={ROOT / 'tests/stored/formats-v1/bids/run'}"
+    save("coarse.nii", np.arange(960, dtype="i2").reshape(8, 10, 12), np.diag([3.0, 3, 3, 1]))
+    arguments = ("infer", model, "data=coarse.nii", "out=out", "report=false")
+    run(*arguments).refused("3 x 3 x 3 mm in 1 scan", "resample=true")
+    run(*arguments, "data_loader.args.resample=true").ok()
+    assert whole("out/derivatives/trainrig/coarse_dseg.nii.gz").shape == (8, 10, 12)
+
+
+def test_a_loose_file_named_as_another_contrast_is_refused(tmp_path):
+    def ids(name, **args):
+        path = save(tmp_path / name, np.ones((2, 2, 2), "i2"))
+        return loader_for(path, target=None, split_by=None, **args).ids
+
+    assert ids("sub-01_stripped.nii") == ["sub-01"]
+    assert ids("sub-02_FLAIR.nii", references={"T1w": {"suffix": "FLAIR"}}) == ["sub-02"]
+    with pytest.raises(DataError, match="named as a FLAIR, but the model takes a T1w"):
+        ids("sub-02_FLAIR.nii")

@@ -127,14 +127,14 @@ def test_all_that_is_left_out_or_odd_is_named(study, caplog):
         "participant_id\tsplit\n"
         + "".join(f"sub-0{n}\t{'val' if n == 6 else 'train'}\n" for n in range(1, 7)),
     )
-    loader = loader_for(study, validation_split="official")
+    loader = loader_for(study, validation_split="official", any_voxel_size=True)
     loader.warn_of_traps()
     assert loader.ids == ["sub-04", "sub-05"]
     assert loader.source.ids[loader.selection.absent].tolist() == ["sub-03"]
     assert "1 scan without a dseg: sub-01" in caplog.text
     assert "1 mask without a scan: sub-02_dseg" in caplog.text
     assert "val split has labels of 'dseg' that no training scan has: 7, 14" in caplog.text
-    assert "mm in 1 scan (sub-06). Nothing is resampled" in caplog.text
+    assert "mm in 1 scan (sub-06)." in caplog.text
 
 
 def test_masks_from_two_pipelines_need_a_choice(study):
@@ -160,10 +160,9 @@ def test_a_wrong_argument_gets_advice(study, args, advice):
         loader_for(study, **args)
 
 
-def test_a_loose_file_is_one_scan_and_cannot_train(study, caplog):
-    path = shutil.copy(scan_path(study, 2), study / "sub-02_ses-a_T2w.nii.gz")
+def test_a_loose_file_is_one_scan_and_cannot_train(study):
+    path = shutil.copy(scan_path(study, 2), study / "sub-02_ses-a_T1w.nii.gz")
     assert loader_for(path, target=None, split_by=None).ids == ["sub-02_ses-a"]
-    assert "named as a T2w, but is read as T1w" in caplog.text
     with pytest.raises(ConfigError, match="Training needs a BIDS folder"):
         loader_for(path)
     with pytest.raises(DataError, match="one image, but the model needs T1w, FLAIR"):

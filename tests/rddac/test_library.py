@@ -180,7 +180,7 @@ def test_a_dataset_with_a_lambda_can_be_pickled(download):
     ("id", "rows", "warned"),
     [(4500, 720, True), (4500, 1140, False), (5000, 700, True), (0, 720, False)],
 )
-def test_convex_forces_of_release_1_are_warned_of(tmp_path, caplog, id, rows, warned):
+def test_release_1_is_warned_of_and_not_trained_on(tmp_path, caplog, id, rows, warned):
     """The manifest here is release 1.0's, which counts only while part 4500 cannot tell."""
     folder = write_rddac(tmp_path / "data", on_disk=[], listed=[id])
     with h5py.File(folder / f"{id}.h5", "w") as file:
@@ -188,8 +188,13 @@ def test_convex_forces_of_release_1_are_warned_of(tmp_path, caplog, id, rows, wa
     assert ids_of(folder) == [id]
     assert ("release 1.0" in caplog.text) == warned
     caplog.clear()
-    rddac.RDDACDataLoader(folder, validation_split=0).warn_of_traps()
+    is_proven = (id, rows) == (4500, 720)
+    rddac.RDDACDataLoader(folder, validation_split=0, allow_release_1=is_proven).warn_of_traps()
     assert ("release 1.0" in caplog.text) == warned
+    loader = rddac.RDDACDataLoader(folder, validation_split=0)
+    for check in (loader.warn_of_traps, loader.warn_at_inference) if is_proven else ():
+        with pytest.raises(ValueError, match=r"release 1\.0.*allow_release_1"):
+            check()
 
 
 def test_an_added_view_picks_rows_and_columns(download, manifest):

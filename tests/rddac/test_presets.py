@@ -9,9 +9,13 @@ from safetensors.numpy import load_file
 
 from croissant.published import part_bytes, stored, table_row, write_rddac, write_zip
 from support import infer, read_json, read_rows, run, train
+from trainrig import build_loader
+from trainrig.config.compose import compose_training
+from trainrig.config.overrides import parse_overrides
 
 IDS = [block + turn for block in range(0, 9000, 500) for turn in (0, 8, 9)] + [450]
 TRAINING = [id for id in IDS if table_row(id)["split"] == "train"]
+SHARING_RUNS = "data_loader.args.allow_leaks=true"
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +24,8 @@ def data(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_the_oil_experiment_sees_only_forces_and_its_report_warns_of_shared_runs(data):
-    trained = train("experiment=rddac_oil", data, "trainer.epochs=2")
+def test_the_oil_experiment_sees_only_forces_and_warns_if_asked_to_share_runs(data):
+    trained = train("experiment=rddac_oil", data, "trainer.epochs=2", SHARING_RUNS)
     recipe = read_json(trained / "model" / "model.json")["recipe"]
     (force,) = (field for field in recipe["fields"] if field["name"] in recipe["inputs"])
     assert force["channels"] == [*(f"load_cell_{n}" for n in (1, 2, 3, 4)), "total_force"]
@@ -31,6 +35,19 @@ def test_the_oil_experiment_sees_only_forces_and_its_report_warns_of_shared_runs
         id for id in IDS if table_row(id)["split"] == "test"
     ]
     assert all(row["target"] == table_row(int(row["id"]))["oil_type"] for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("preset", "target"),
+    [("experiment=rddac_oil", "oil_type"), ("data_loader=rddac_scan", "blankholder_force")],
+)
+def test_a_preset_for_a_process_parameter_keeps_each_run_on_one_side(data, preset, target):
+    config = compose_training(None, parse_overrides([preset, data])).settings()
+    loader = build_loader(config["data_loader"])
+    splits = [loader.source.ids[indices].tolist() for indices in loader.assigned.values()]
+    runs = [{id // 500 for id in ids} for ids in splits]
+    assert list(map(len, runs)) == [12, 3, 3] and len(set.union(*runs)) == 18
+    assert [len({table_row(id)[target] for id in ids}) for ids in splits] == [3, 3, 3]
 
 
 def test_split_by_keeps_production_runs_apart_and_a_leaking_input_is_named(data):
@@ -66,7 +83,7 @@ def test_the_thickness_preset_counts_parts_without_oil_and_scores_new_parts(data
 
 @pytest.mark.slow
 def test_the_scan_preset_learns_with_pixels_without_a_return_masked(data):
-    trained = train("data_loader=rddac_scan", data, "trainer.epochs=25")
+    trained = train("data_loader=rddac_scan", data, "trainer.epochs=25", SHARING_RUNS)
     assert "Left out 1 part without pointcloud" in (trained / "report.html").read_text()
     scans = np.array([stored(id, "pointcloud/op10/z") for id in TRAINING if id != 450], float)
     weights = load_file(trained / "model" / "weights.safetensors")

@@ -106,11 +106,13 @@ def test_dicts_are_written_as_the_typed_samples_would_be():
     assert (found.sample_type, found.content_metadata, names()) == (DictSample, {"a": 1}, ["x.tar"])
 
 
-def test_writing_again_drops_stale_manifests_and_warns_of_surplus_shards(caplog):
+def test_writing_again_drops_stale_manifests_and_moves_surplus_shards_aside(caplog):
     write_samples(readings(4), "x.tar", maxcount=2, manifest=True)
     assert len(write_samples(readings(1), "x.tar", maxcount=2)) == 1
     assert [name for name in names() if "000000" in name] == ["x-000000.tar"]
-    assert "x-000001.tar is left from an earlier write" in caplog.text
+    assert len(Dataset(".")) == 1
+    (kept,) = Path("replaced").glob("*/x-000001.tar")
+    assert len(Dataset(kept)) == 2 and str(kept.parent) in caplog.text
 
 
 def read_parquet(path):

@@ -35,6 +35,13 @@ class Calculator(calculator.Calculator):
             raise ConfigError(f"{run} is no potential: its task is {predictor.specs['task'].type}.")
         predictor.task.has_stress = True
         self._needs = predictor.recipe.needs(predictor.recipe.inputs)
+        self._last_further: dict[str, np.ndarray] = {}
+
+    def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
+        """List what has changed. ASE looks at the geometry, and not at the further inputs."""
+        now, last = self._further(atoms), self._last_further
+        changed = [n for n in now | last if not np.array_equal(now.get(n, ()), last.get(n, ()))]
+        return [*super().check_state(atoms, tol), *changed]
 
     def calculate(
         self,
@@ -43,7 +50,7 @@ class Calculator(calculator.Calculator):
         system_changes: Sequence[str] = tuple(calculator.all_changes),
     ) -> None:
         super().calculate(atoms, properties, system_changes)
-        self.results = {}
+        self.results, self._last_further = {}, self._further(self.atoms)
         record, predictor = self._record(self.atoms), self._predictor
         batch: Any = predictor.collate([predictor.prepare(record)])
         volume = torch.tensor([volume_of(record)], dtype=torch.float64)
@@ -54,9 +61,12 @@ class Calculator(calculator.Calculator):
         if volume > 0:  # Otherwise ASE says that there is no stress.
             self.results["stress"] = full_3x3_to_voigt_6_stress(outputs["prediction_stress"][0])
 
+    def _further(self, atoms: Any) -> dict[str, np.ndarray]:
+        """Return copies of the model's inputs in `info` and `arrays`, which may change in place."""
+        return {n: np.array(v) for n, v in (atoms.info | atoms.arrays).items() if n in self._needs}
+
     def _record(self, atoms: Any) -> dict[str, Any]:
-        further = {n: v for n, v in (atoms.info | atoms.arrays).items() if n in self._needs}
-        record = further | as_record(atoms)
+        record = self._further(atoms) | as_record(atoms)
         if NEIGHBORS in self._needs:  # The run read stored lists, and moving atoms need new ones.
             cutoff = self._predictor.recipe.transforms[-1].args["cutoff"]
             positions = np.asarray(record["positions"])

@@ -20,6 +20,7 @@ from trainrig.data.plan import in_batches
 from trainrig.data.reader import Reader
 from trainrig.data.selection import Selection
 from trainrig.datasets.atomic.demo import DEMO_NAME, write_demo
+from trainrig.datasets.atomic.neighbors import Neighbors
 from trainrig.datasets.atomic.source import AtomicSource
 from trainrig.datasets.atomic.structures import (
     KNOWN,
@@ -33,6 +34,7 @@ from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed
 from trainrig.terminal import log
 
+LISTS_CHECKED = 64
 _WEIGHT = re.compile(r"config_(\w+_)?weight")
 
 
@@ -65,6 +67,8 @@ class AtomicDataLoader(Loader):
         virials_key: str | None = None,
         partial_labels: bool = False,
         isolated_atoms: bool = False,
+        obey_zero_weights: bool = True,
+        allow_missing_chunks: bool = False,
         **options: Any,
     ) -> None:
         given = self.Options.parse(options, ARGS)
@@ -77,11 +81,14 @@ class AtomicDataLoader(Loader):
         if "stress" in labels:
             keys["stress"] = stress_key
         optional = [name for name in labels if partial_labels or name == "stress"]
-        labelling = Labelling(keys, virials_key, optional, isolated_atoms)
+        labelling = Labelling(
+            keys, virials_key, optional, isolated_atoms, obey_zero_weights, allow_missing_chunks
+        )
         cache_gb = given.cache_gb if given.cache else 0
         super().__init__(
             AtomicSource(_find(data_dir), labelling, check_neighbors, cache_gb), **options
         )
+        self._stored_cutoff = cutoff if neighbors == "stored" and check_neighbors else None
         args = {"cutoff": cutoff, "stored": neighbors == "stored"}
         added = [Spec(module="datasets.atomic", type="Neighbors", args=args)]
         changes: dict[str, Any] = {}
@@ -140,12 +147,16 @@ class AtomicDataLoader(Loader):
 
     def warn_at_inference(self) -> None:
         self._count_labels(self.indices, "structures")
+        if self._stored_cutoff:
+            self._require_whole_lists(self._stored_cutoff)
 
     def warn_of_traps(self) -> None:
         """An element that only the held-out structures have is refused now, not after training."""
         self._count_labels(self.splits["train"], "training structures")
         if weights := sorted(filter(_WEIGHT.fullmatch, self.source.names)):
-            log.warning(f"Every structure weighs the same: {listed(weights)} is not used.")
+            log.warning(f"Weights other than 0 are not used: {listed(weights)}.")
+        if self._stored_cutoff:
+            self._require_whole_lists(self._stored_cutoff)
         if self.records.recipe.fields or "atomic_numbers" not in self.options.input_names:
             return
         known = set(self._elements("train"))
@@ -163,6 +174,21 @@ class AtomicDataLoader(Loader):
         for name in self.source.labelling.optional:
             if name in self.fields and (lacking := (~self.source.labelled(name)[indices]).sum()):
                 log.warning(f"{lacking:,} of {len(indices):,} {noun} have no {name}.")
+
+    def _require_whole_lists(self, cutoff: float) -> None:
+        """Refuse stored lists that lack pairs, which the ASE calculator would then find."""
+        reach = cutoff - 1e-3  # Rounding may have decided a pair at the cutoff itself.
+        listed_pairs, all_pairs = Neighbors(reach, stored=True), Neighbors(reach)
+        names = {*listed_pairs.reads, *all_pairs.reads}
+        for index in self.indices[:: len(self.indices) // LISTS_CHECKED + 1].tolist():
+            record = self.source.read(index, names)
+            have, need = (len(step(record, {})["edges"]) for step in (listed_pairs, all_pairs))
+            if have < need:
+                raise DataError(
+                    f"{self.source.locate(index)}: its stored list has {have:,} of the {need:,} "
+                    f"ordered pairs within {cutoff:g} Å. Train with {ARGS}.neighbors=build, or "
+                    "with the cutoff that the lists were made for."
+                )
 
     def _elements(self, split: str) -> dict[int, Any]:
         """For each atomic number in a split, the id of a structure that has it."""

@@ -23,6 +23,7 @@ from trainrig.datasets.atomic.structures import (
     LABELS,
     MASKS,
     NEIGHBORS,
+    REQUIRED,
     STEPS,
     Labelling,
     as_record,
@@ -45,10 +46,18 @@ class StoredStructures:
     def __init__(self, path: Path, labelling: Labelling, check_neighbors: bool) -> None:
         self.path, self._store = path, AtomicStore(path)
         store, keys = self._store, labelling.keys
-        store.warn_of_gaps()
         self.numbers, self.stamp, self.names = store.live, store.stamp, set(store.levels)
         self.synthetic = store.mark.get("synthetic") is True
         self._keys = labelling.keys_among(self.names)
+        needed = [*REQUIRED, *self._keys.values()]
+        gaps = [name for name in needed if store.arrays[name].key in store.missing_chunks]
+        if gaps and not labelling.missing_chunks:
+            raise DataError(
+                f"{path} lacks chunk files of {listed(gaps)}, so its copy may be incomplete. If "
+                "they were left out for being all zero, set "
+                "data_loader.args.allow_missing_chunks=true."
+            )
+        store.warn_of_gaps()
         self.is_valid, self.is_isolated = (np.full(len(store.live), v) for v in (True, False))
         self.labelled = {{"virial": "stress"}.get(n, n): self.is_valid for n in self._keys}
         self._always = {"atomic_numbers", "positions", "cell", "pbc"} | (
@@ -168,7 +177,8 @@ class AtomicSource(Source):
         return [self._parts[owner].stamp for owner in self._owners(np.asarray(indices, int))]
 
     def identity(self) -> Any:
-        return self.labelling.keys, self.labelling.virials_key, self._check_neighbors
+        labels = self.labelling
+        return labels.keys, labels.virials_key, labels.zero_weights, self._check_neighbors
 
     def labelled(self, name: str) -> np.ndarray:
         """Which structures have the label `name`."""

@@ -35,6 +35,7 @@ SUFFIXES = (*XYZ_SUFFIXES, ".traj", ".db", ".cif")
 """What counts as a structure file in a folder. A file that is named may be of any format."""
 COMPRESSED = (".gz", ".bz2", ".xz")
 MOST_TEXT_BYTES = 2 * 2**30
+_WEIGHTS = {name: f"config_{name}_weight" for name in LABELS} | {"virial": "config_virials_weight"}
 
 GEOMETRY = {
     "atomic_numbers": Field("atomic_numbers", "int64", (None,), "node"),
@@ -99,7 +100,9 @@ def _parsed(
         np.savez(file, **arrays)
 
     how = PARSED_VERSION, ase.__version__, labelling.keys, labelling.virials_key
-    key = hashlib.sha256(repr([absolute(path), stamp, how]).encode()).hexdigest()[:32]
+    key = hashlib.sha256(
+        repr([absolute(path), stamp, how, labelling.zero_weights]).encode()
+    ).hexdigest()[:32]
     # The arrays take about half the bytes of their text, and twice those of it compressed.
     size = path.stat().st_size * (3 if path.suffix.lower() in COMPRESSED else 1) if stamp else 0
     entry = cached_file(f"structures-{key}", size, write, cache_gb) if stamp else None
@@ -149,7 +152,14 @@ def _parse_file(path: Path, labelling: Labelling) -> dict[str, np.ndarray]:
 def _as_frame(atoms: Any, labelling: Labelling) -> Record:
     if isinstance(atoms, DamagedRecordError):
         raise atoms
-    record = as_record(fields_of(atoms, labelling.keys_among(names_in(atoms))))
+    keys = labelling.keys_among(names_in(atoms))
+    # MACE's users write placeholders and give them the weight 0. A reference energy is none.
+    if labelling.zero_weights and not _is_isolated_atom(atoms.info | {"num_atoms": len(atoms)}):
+        zeros = {key for key, value in atoms.info.items() if np.isscalar(value) and value == 0}
+        if "config_weight" in zeros:
+            raise DamagedRecordError("its config_weight is 0, so it has no label to use.")
+        keys = {name: key for name, key in keys.items() if _WEIGHTS[name] not in zeros}
+    record = as_record(fields_of(atoms, keys))
     return with_stress(record) if "virial" in record else record
 
 

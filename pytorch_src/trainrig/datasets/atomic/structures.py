@@ -109,6 +109,10 @@ class Labelling:
     """The labels that a structure may lack, as long as it has another."""
     isolated_atoms: bool = False
     """Whether frames marked as isolated atoms give reference energies instead of training."""
+    zero_weights: bool = True
+    """Whether a label whose weight is 0, as in `config_forces_weight=0`, counts as absent."""
+    missing_chunks: bool = False
+    """Whether a store's positions and labels may lack chunk files, which then read as zeros."""
 
     def keys_among(self, names: Collection[str]) -> dict[str, str]:
         """The labels that data with these `names` has, and their keys. `virial` means stress."""

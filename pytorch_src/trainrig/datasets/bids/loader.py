@@ -62,6 +62,7 @@ class BIDSDataLoader(Loader):
         orientation: str | None = None,
         voxel_size: VoxelSize | None = None,
         resample: bool = False,
+        any_voxel_size: bool = False,
         split_by: str | None = "subject",
         **options: Any,
     ) -> None:
@@ -89,7 +90,7 @@ class BIDSDataLoader(Loader):
             raise ConfigError("mirror, rotation, scaling and resample need one.", f"{ARGS}.window")
         options["augment"] = augment
         super().__init__(source, split_by=split_by, **options)
-        self.voxel_size = voxel_size
+        self.voxel_size, self.any_voxel_size = voxel_size, any_voxel_size
 
     @staticmethod
     def as_record(given: Any) -> Mapping[str, Any]:
@@ -97,7 +98,12 @@ class BIDSDataLoader(Loader):
         return {ZOOM: np.ones(3), **given} if isinstance(given, Mapping) else given
 
     def args_for_other_data(self) -> dict[str, Any]:
-        grid = {"orientation": self.source.orientation, "voxel_size": self._usual_voxel_size()}
+        grid = {
+            "orientation": self.source.orientation,
+            "voxel_size": self._usual_voxel_size(),
+            # Only a model that has learnt from several sizes is given any other.
+            "any_voxel_size": self.any_voxel_size and bool(self._misfits(all_indices(self.splits))),
+        }
         # Inference augments nothing, and would need trust=true for naming MONAI's modules.
         return grid | ({"augment": [], "repeats": 1} if self._names_monai else {})
 
@@ -108,7 +114,7 @@ class BIDSDataLoader(Loader):
         return _measure_scans(source, self.assigned["train"])
 
     def warn_of_traps(self) -> None:
-        self._warn_of_voxel_sizes(all_indices(self.splits))
+        self._check_voxel_sizes(all_indices(self.splits))
         if not self.records.is_packed:
             log.warning(
                 "The scans are not in the cache, so every window costs a read of its whole "
@@ -124,30 +130,43 @@ class BIDSDataLoader(Loader):
                     )
 
     def warn_at_inference(self) -> None:
-        self._warn_of_voxel_sizes(self.indices)
+        self._check_voxel_sizes(self.indices)
 
     def _usual_voxel_size(self) -> list[float]:
         if self.voxel_size:
             return self.voxel_size
         return rounded(np.median(self.source.voxel_sizes(self.indices), axis=0))
 
-    def _warn_of_voxel_sizes(self, indices: np.ndarray) -> None:
-        sizes, usual = self.source.voxel_sizes(indices), np.array(self._usual_voxel_size())
-        if self.source.resample_to:
-            is_odd = np.maximum(sizes / usual, usual / sizes) > MOST_USUAL_ZOOM
-            advice = "They are resampled, but check the sizes and the unit in their headers."
+    def _check_voxel_sizes(self, indices: np.ndarray) -> None:
+        if not (misfits := self._misfits(indices)):
+            return
+        if self.any_voxel_size:
+            log.warning(misfits)
+        elif self.source.resample_to:
+            raise DataError(
+                f"{misfits} Check the sizes and the unit in their headers. If they are right, set "
+                f"{ARGS}.any_voxel_size=true."
+            )
         else:
-            is_odd = np.abs(sizes - usual) > VOXEL_SIZE_TOLERANCE * usual
-            advice = (
-                "Nothing is resampled, so the model sees these at another scale. "
-                f"{ARGS}.resample=true changes that."
+            size = ",".join(map(str, self._usual_voxel_size()))
+            raise DataError(
+                f"{misfits} The model would see these at another scale. To resample them, set "
+                f"{ARGS}.resample=true and '{ARGS}.voxel_size=[{size}]'."
             )
-        if len(odd := np.flatnonzero(is_odd.any(axis=1))):
-            ids = self.source.ids[indices[odd]]
-            log.warning(
-                f"Voxels are {in_mm(usual)} in training, but such as {in_mm(sizes[odd[0]])} in "
-                f"{counted(len(ids), 'scan')} ({listed(ids, 5)}). {advice}"
-            )
+
+    def _misfits(self, indices: np.ndarray) -> str | None:
+        """Name the scans whose voxel size the model cannot be given, if there are any."""
+        sizes, usual = self.source.voxel_sizes(indices), np.array(self._usual_voxel_size())
+        if self.source.resample_to:  # Thick slices are far off on one axis, a wrong unit on all.
+            is_odd = (np.maximum(sizes / usual, usual / sizes) > MOST_USUAL_ZOOM).all(axis=1)
+        else:
+            is_odd = (np.abs(sizes - usual) > VOXEL_SIZE_TOLERANCE * usual).any(axis=1)
+        if not len(ids := self.source.ids[indices[is_odd]]):
+            return None
+        return (
+            f"Voxels are {in_mm(usual)} in training, but such as {in_mm(sizes[is_odd][0])} in "
+            f"{counted(len(ids), 'scan')} ({listed(ids, 5)})."
+        )
 
     def _labels(self, name: str, indices: np.ndarray) -> set[int]:
         masks = (self.records.read(index)[0][name] for index in indices[:, None])

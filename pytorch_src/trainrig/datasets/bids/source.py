@@ -23,7 +23,7 @@ from trainrig.datasets.bids.index import (
     join,
 )
 from trainrig.datasets.bids.nifti import Volume, axes_for, orientation_of, turned
-from trainrig.datasets.bids.tree import IMAGE_EXTENSIONS, BIDSFile, parse_name
+from trainrig.datasets.bids.tree import IMAGE_EXTENSIONS, BIDSFile, parse_name, schema
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.formatting import counted, listed
 from trainrig.io.files import stamp_of
@@ -69,8 +69,12 @@ def loose_file(path: Path, images: Sequence[BIDSReference]) -> Study:
     id, name = re.sub(r"(?i)\.nii(\.gz)?$", "", path.name), images[0].name
     if "subject" in (entities := parse_name(path.name) or {}):
         id = id.rpartition("_")[0]
-        if entities["suffix"] not in images[0].query["suffix"]:
-            log.warning(f"{path.name} is named as a {entities['suffix']}, but is read as {name}.")
+        suffix = entities["suffix"]
+        if suffix in schema().suffixes and suffix not in images[0].query["suffix"]:
+            raise DataError(
+                f"{path} is named as a {suffix}, but the model takes a {name}. To give it to the "
+                f"model all the same, set data_loader.args.references.{name}.suffix={suffix}."
+            )
     return Study(path, [Scan(id, {name: path})], [name])
 
 

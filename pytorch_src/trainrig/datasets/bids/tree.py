@@ -32,6 +32,7 @@ class Schema:
     """Each entity's form in file names, by its long name, in the order of file names."""
     long: dict[str, str]
     indices: frozenset[str]
+    suffixes: frozenset[str]
     version: str
 
 
@@ -45,6 +46,7 @@ def schema() -> Schema:
         short={name: entity["name"] for name, entity in entities.items()},
         long={entity["name"]: name for name, entity in entities.items()},
         indices=frozenset(name for name, entity in entities.items() if entity["format"] == "index"),
+        suffixes=frozenset(suffix["value"] for suffix in loaded.objects.suffixes.values()),
         version=loaded.bids_version,
     )
 

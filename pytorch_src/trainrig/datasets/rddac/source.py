@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import h5py
@@ -81,8 +82,8 @@ class RDDACSource(CroissantSource):
             return None
         if not (self.ids[indices] >= layout.FIRST_CONVEX_ID).any():
             return None
-        rows = self._force_rows(layout.FIRST_CONVEX_ID)
-        if rows == ROWS_OF_FIRST_CONVEX_IN_RELEASE_1:
+        rows = self._rows_of_first_convex
+        if self.has_release_1_files:
             evidence = f"Experiment {layout.FIRST_CONVEX_ID} has {rows} force rows, as in"
         elif rows is None and self.manifest and self.manifest.version in ("1.0", "1.0.0"):
             evidence = "The manifest is that of"
@@ -93,8 +94,15 @@ class RDDACSource(CroissantSource):
             "temperatures. Fetch release 2.0 with `rddac download`."
         )
 
-    def _force_rows(self, id: int) -> int | None:
-        for index in np.flatnonzero((self.ids == id) & self.members.present).tolist():
+    @property
+    def has_release_1_files(self) -> bool:
+        """Whether the files prove to be of release 1.0. An old manifest alone proves nothing."""
+        return self._rows_of_first_convex == ROWS_OF_FIRST_CONVEX_IN_RELEASE_1
+
+    @cached_property
+    def _rows_of_first_convex(self) -> int | None:
+        is_first = self.ids == layout.FIRST_CONVEX_ID
+        for index in np.flatnonzero(is_first & self.members.present).tolist():
             try:
                 with hdf5.open_hdf5(self.members[index]) as file:
                     # Processed files are cut to one length, and so tell nothing.

@@ -8,6 +8,7 @@ import math
 import numbers
 import os
 import re
+import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -31,6 +32,7 @@ from trainrig.datasets.shards.samples import (
 )
 from trainrig.datasets.shards.tars import BLOCK, END_MARKER, MOST_SAMPLE_BYTES, RECORD, header_for
 from trainrig.errors import ConfigError, DataError, RunError
+from trainrig.formatting import counted
 from trainrig.io.files import atomic_file, write_bytes, write_json
 from trainrig.terminal import log
 
@@ -208,12 +210,22 @@ def write_keyed(
         _write_shard(paths[-1], itertools.chain([first], keyed), sample_type, limits, described)
     if not paths:
         raise DataError("There are no samples to write.")
-    if is_sharded and (stale := name_of(len(paths))).exists():
-        log.warning(
-            f"{stale} is left from an earlier write of more shards. Remove those before you read "
-            "the whole folder."
-        )
+    if is_sharded:
+        later = map(name_of, itertools.count(len(paths)))
+        _move_aside(list(itertools.takewhile(Path.exists, later)))
     return Dataset.of_files(sample_type, brace_pattern(paths), paths)
+
+
+def _move_aside(surplus: Sequence[Path]) -> None:
+    """Move away the last shards of an earlier, longer write, which would be read with the new."""
+    folder = f"replaced/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    for shard in surplus:
+        (shard.parent / folder).mkdir(parents=True, exist_ok=True)
+        for path in filter(Path.exists, (shard, *manifest_paths(shard))):
+            path.rename(shard.parent / folder / path.name)
+    if surplus:
+        place = surplus[0].parent / folder
+        log.warning(f"Moved {counted(len(surplus), 'shard')} of an earlier write to {place}.")
 
 
 def _namer(path: Path, is_sharded: bool) -> Callable[[int], Path]:
