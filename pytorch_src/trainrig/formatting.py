@@ -9,6 +9,24 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
+HIDDEN = "***"
+_USERINFO = re.compile(
+    r"""(?P<start>[a-z0-9]{2}:/{1,2})  # One slash is left of a URL that was taken for a path.
+    (?P<userinfo>
+        [^/?\#\s]+
+      # People leave a password's /, ?, # and spaces unescaped. Digits alone are a port.
+      | [^/?\#\s:\[]*:(?!\d+(?:[/?\#\s]|[.,:;'")]+\s))(?:(?!://)[^@\n]){1,256}
+    )@""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_SECRET_PARAMETER = re.compile(
+    r"""([?&;#][\w.-]{0,40}
+    (?:pass|password|passwd|passphrase|pwd|token|secret|key|sig|signature|credentials?
+      |auth|authorization|jwt|odbc_connect)=)
+    (?:[^&\s'"]|['"](?=\w))+""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
 
 def counted(number: int, noun: str) -> str:
     """`1 record`, `8,982 records`."""
@@ -58,6 +76,19 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """Return `printable(text)` with its line breaks and tabs spelled out too."""
     return printable(text).replace("\n", r"\n").replace("\t", r"\t")
+
+
+def without_credentials(text: str) -> str:
+    """Put `***` for the user and password of each URL in `text`, and for parameters like `token`.
+
+    A user's name alone stays, except in a web address, where it is usually a token.
+    """
+
+    def hide(found: re.Match[str]) -> str:
+        is_web = text[: found.start("userinfo")].lower().rstrip(":/").endswith(("http", "https"))
+        return f"{found['start']}{HIDDEN}@" if is_web or ":" in found["userinfo"] else found[0]
+
+    return _SECRET_PARAMETER.sub(rf"\1{HIDDEN}", _USERINFO.sub(hide, text))
 
 
 def inert(text: str) -> str:

@@ -7,14 +7,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from filelock import FileLock
 from lightning_fabric.loggers import Logger
 
 from trainrig.errors import ConfigError
+from trainrig.formatting import without_credentials
+from trainrig.predictor.user_code import CODE
 from trainrig.runs.folder import CONFIG, RECORD, REPORT, Folder
 from trainrig.terminal import log
+
+__all__ = ["MLflowLogger"]
 
 DATABASE, ARTIFACTS = "mlflow.db", "mlflow-artifacts"
 SECONDS_BETWEEN_WRITES = 5.0
@@ -23,10 +26,13 @@ STATUSES = {"success": "FINISHED", "failed": "FAILED"}
 
 
 class MLflowLogger(Logger):
-    """Records settings, curves, scores, the report and the model. A resume goes on in the same run.
+    """Records a run's options, curves, scores, report and model in MLflow.
 
     `tracking_uri` defaults to `MLFLOW_TRACKING_URI`, else to a SQLite file in `runs_dir`.
-    `experiment` defaults to the run's `name`.
+    `experiment` defaults to the run's `name`. A resume goes on in the same MLflow run.
+
+    The user's code in `model/code` is uploaded only with `include_code`, and a model that holds
+    training records only with `include_records`.
     """
 
     def __init__(
@@ -35,6 +41,8 @@ class MLflowLogger(Logger):
         tracking_uri: str | None = None,
         experiment: str | None = None,
         tags: dict[str, str | float] | None = None,
+        include_code: bool = False,
+        include_records: bool = False,
     ) -> None:
         # MLflow reads these as it is imported. It would otherwise report its use to its makers.
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -45,6 +53,7 @@ class MLflowLogger(Logger):
         self._folder, self._entities = Folder(Path(root_dir)), mlflow.entities
         record = self._folder.record
         self._experiment = experiment or record["config"]["name"]
+        self._include_code, self._include_records = include_code, include_records
         self._pending: list[Any] = []
         self._written_at, self._is_lost = time.monotonic(), False
         home, artifacts = Path(record["config"]["runs_dir"]), None
@@ -52,7 +61,7 @@ class MLflowLogger(Logger):
         try:
             with ExitStack() as stack:
                 if not uri:
-                    uri = f"sqlite:///{quote(str(home / DATABASE))}"
+                    uri = _sqlite_url(home / DATABASE)
                     artifacts = (home / ARTIFACTS).as_uri()
                     home.mkdir(parents=True, exist_ok=True)
                     # The jobs of a sweep may all come to create the tables at once.
@@ -63,8 +72,7 @@ class MLflowLogger(Logger):
             cause = _first_line(error)
             raise ConfigError(f"MLflow cannot use its store: {cause}", "logger") from error
         self._folder.note(mlflow_run_id=self._run_id)
-        shown = re.sub(r"//[^/]*@", "//", uri)  # Without a password.
-        log.info(f"MLflow: experiment {self._experiment} in {shown}")
+        log.info(f"MLflow: experiment {self._experiment} in {without_credentials(uri)}")
 
     @property
     def name(self) -> str:
@@ -109,14 +117,25 @@ class MLflowLogger(Logger):
             for name in (CONFIG, RECORD, REPORT):
                 if (folder / name).is_file():
                     self._client.log_artifact(self._run_id, str(folder / name))
-            if (folder / "model").is_dir():
-                self._client.log_artifacts(self._run_id, str(folder / "model"), "model")
+            for path in self._model_files():
+                place = path.parent.relative_to(folder).as_posix()
+                self._client.log_artifact(self._run_id, str(path), place)
         with self._tolerating():
             was_stopped = self._folder.record["status"] == "stopped"
             self._client.set_terminated(self._run_id, "KILLED" if was_stopped else STATUSES[status])
 
+    def _model_files(self) -> list[Path]:
+        """Return the files of `model/` that may leave the machine."""
+        model = self._folder.path / "model"
+        files = [path for path in model.glob("*") if path.is_file()]
+        if self._include_code:
+            files += (model / CODE).rglob("*.py")
+        elif (model / CODE).is_dir():
+            log.info("Your code is not sent to MLflow without logger.args.include_code=true.")
+        return files
+
     def _earlier_run(self, record: Mapping[str, Any]) -> str | None:
-        """The run that this folder was logged to before a resume, if the store still has it."""
+        """Return the run that this folder was logged to before a resume, if the store has it."""
         from mlflow.exceptions import MlflowException
 
         if run_id := record.get("mlflow_run_id"):
@@ -137,7 +156,7 @@ class MLflowLogger(Logger):
         }
         tags = {f"trainrig.{key}": value for key, value in own.items()} | (tags or {})
         name = f"{path.parent.name}/{path.name}" if path.name.isdecimal() else path.name
-        texts = {_valid(key): str(value) for key, value in tags.items()}
+        texts = {_valid(key): without_credentials(str(value)) for key, value in tags.items()}
         return client.create_run(experiment, tags=texts, run_name=name).info.run_id
 
     @contextmanager
@@ -151,13 +170,17 @@ class MLflowLogger(Logger):
             self._is_lost = True
 
 
+def _sqlite_url(path: Path) -> str:
+    """SQLAlchemy 2.1 unquotes the path in a URL and 2.0 does not, so it writes the URL itself."""
+    from sqlalchemy import URL
+
+    return URL.create("sqlite", database=str(path)).render_as_string()
+
+
 def _valid(name: str) -> str:
-    """A name that MLflow accepts. It must not read as a path that leads elsewhere, either."""
+    """Return a name that MLflow accepts, and does not read as a path that leads elsewhere."""
     return re.sub(r"[^\w./ -]|^[./]|(?<=/)[./]|/$", "_", name[:LONGEST_NAME])
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
-__all__ = ["MLflowLogger"]
+    return without_credentials(str(error).strip().partition("\n")[0])

@@ -7,8 +7,10 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TextIO
 
-from trainrig.formatting import one_line, printable
+from trainrig.errors import Stopped, TrainrigError
+from trainrig.formatting import one_line, printable, without_credentials
 
 log = logging.getLogger("trainrig")
 
@@ -25,6 +27,20 @@ class _Printer(logging.Handler):
 _printer = _Printer()
 
 
+class _Discreet:
+    """A stream that hides the credentials of URLs, which libraries and tracebacks print too."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(without_credentials(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 def print_error(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
@@ -35,10 +51,23 @@ def show_log(shown: bool = True) -> None:
     log.propagate = False
     _printer.setLevel(logging.INFO if shown else logging.CRITICAL)
     log.addHandler(_printer)
+    for name in ("stdout", "stderr"):
+        if not isinstance(getattr(sys, name), _Discreet):
+            setattr(sys, name, _Discreet(getattr(sys, name)))
 
 
 def is_log_shown() -> bool:
+    """Return whether this process prints. Of several ranks, only the first does."""
     return _printer.level == logging.INFO
+
+
+def explain(error: TrainrigError) -> int:
+    """Print an error as its one message, and return the exit status that goes with it."""
+    if not isinstance(error, Stopped):
+        print_error(f"error: {error}")
+    elif is_log_shown():  # All ranks stop together, and the first says so.
+        print_error(str(error))
+    return error.status
 
 
 def short(path: Path) -> Path:
@@ -63,8 +92,8 @@ def collected_warnings() -> Iterator[list[str]]:
 
     class Collector(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            if record.getMessage() not in messages:
-                messages.append(record.getMessage())
+            if (message := without_credentials(record.getMessage())) not in messages:
+                messages.append(message)
 
     collector = Collector(logging.WARNING)
     log.addHandler(collector)

@@ -1,8 +1,10 @@
 """Sweeps, tuning and comparisons."""
 
 import copy
+import json
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -12,10 +14,11 @@ from pathlib import Path
 import optuna
 import pytest
 
-from support import ROOT, hide_package, read_json, run, series_config, train, weights
+from support import ROOT, hide_package, read_json, run, series_config, train, weights, write_series
 from trainrig.config.files import read_settings
 from trainrig.formatting import measured
-from trainrig.runs.comparison import differing_settings
+from trainrig.runs.comparison import Comparison, differing_settings
+from trainrig.runs.folder import Folder
 
 OPTUNA = "train", "-m", "hydra/sweeper=optuna"
 
@@ -123,6 +126,60 @@ def test_a_stored_study_goes_on_unless_its_choices_have_changed(series):
         run(*OPTUNA, *study, "hydra.sweeper.n_trials=2", "seed=1,2,3").ok()
     assert len(optuna.load_study(study_name="trainrig", storage="sqlite:///study.db").trials) == 4
     run(*OPTUNA, *study, "seed=1,2").refused("seed", "new study")
+
+
+def test_a_stored_study_does_not_go_on_with_another_metric_or_direction(series):
+    config = *series_config(series, target="label"), "task=classification", "trainer.epochs=1"
+    study = *config, "hydra.sweeper.storage=sqlite:///study.db", "hydra.sweeper.n_trials=1"
+    study += ("optimizer.args.lr=interval(1e-4,1e-2)",)
+    run(*OPTUNA, *study, "run_dir=first").ok()
+    run(*OPTUNA, *study, "trainer.monitor=loss").refused("maximize", "val loss", "new study")
+    shutil.rmtree("first")
+    run(*OPTUNA, *study, "trainer.monitor=roc_auc").refused("val accuracy", "val roc_auc")
+    assert not list(Path().rglob("best.yaml"))
+    stored = optuna.load_study(study_name="trainrig", storage="sqlite:///study.db")
+    assert [trial.state.name for trial in stored.trials] == ["COMPLETE", "FAIL", "FAIL"]
+
+
+@pytest.mark.slow
+def test_trials_on_other_records_are_not_set_against_each_other(series):
+    config = *series_config(series), "hydra.sweeper.n_trials=4"
+    run(*OPTUNA, *config, "data_loader.args.where.subject.max=5,9").refused("other records")
+    study = *config, "hydra.sweeper.storage=sqlite:///study.db", "seed=0,1"
+    run(*OPTUNA, *study).ok()
+    write_series(series, seed=1)
+    run(*OPTUNA, *study).refused("other records", "new study")
+
+
+def ranking(*runs):
+    """The first two cells of each row of scores, and its runs."""
+    comparison = Comparison([Folder.open(path) for path in runs], [Path(r).name for r in runs])
+    return [(*row[:2], row[-1]) for row in comparison.tables()["Scores"].rows]
+
+
+def test_runs_are_ranked_only_among_those_with_the_same_test_records(series):
+    config = *series_config(series), "trainer.epochs=1"
+    swept = "data_loader.args.where.subject.max=9,5", "data_loader.args.inputs=[signal],[colour]"
+    out = run("train", "-m", *config, *swept, "run_dir=sweep").ok()
+    assert [row.split()[:3] for row in table_rows(out.out)] == [
+        [rank, "set", group] for group in "12" for rank in "12"
+    ]
+    assert "not ranked against each other" in out.err
+    assert ranking("sweep/0", "sweep/2") == [("-", "set 1", "0"), ("-", "set 2", "2")]
+    better, worse = sorted("01", key=lambda job: val_mae(f"sweep/{job}"))
+    assert [row[::2] for row in ranking("sweep/0", "sweep/1")] == [("1", better), ("2", worse)]
+
+    write_series(series, seed=1)  # The same ids in the same place, with other values.
+    train(*config, "data_loader.args={where:{subject:{max:9}},batch_size:8}", to="changed")
+    assert ranking("sweep/0", "changed") == [("-", "set 1", "0"), ("-", "set 2", "changed")]
+
+    record = read_json("changed/run.json")  # As SIGKILL leaves it, less the lock's file.
+    Path("changed/run.json").write_text(json.dumps(record | {"status": "running", "scores": {}}))
+    Path("changed/.lock").unlink(missing_ok=True)
+    assert [row[::2] for row in ranking("changed", "sweep/0")] == [
+        ("1", "0"),
+        ("-", "changed (killed)"),
+    ]
 
 
 def test_tuning_in_which_every_trial_fails_has_no_best(series):

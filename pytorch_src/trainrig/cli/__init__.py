@@ -12,10 +12,10 @@ from typing import Any
 
 import trainrig
 from trainrig.config.formats import missing_extra
-from trainrig.errors import ConfigError, RunError, Stopped, TrainrigError
+from trainrig.errors import ConfigError, RunError, TrainrigError
 from trainrig.formatting import printable, suggestion
 from trainrig.io.files import describe_full_disk, is_disk_full
-from trainrig.terminal import is_log_shown, print_error, show_log
+from trainrig.terminal import explain, print_error, show_log
 
 __all__ = ["main"]
 
@@ -40,9 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if command in ("-h", "--help", "--version"):
         print(f"trainrig {trainrig.__version__}" if command == "--version" else _usage())
         return 0
-    show_log()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A score in eV/Å must not end a run in ASCII.
         sys.stdout.reconfigure(errors="backslashreplace")
+    show_log()
     warnings.formatwarning = _printable_warning
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises against a setting we need.
     try:
@@ -72,14 +72,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
-
-
-def explain(error: TrainrigError) -> int:
-    if not isinstance(error, Stopped):
-        print_error(f"error: {error}")
-    elif is_log_shown():  # All ranks stop together, and the first says so.
-        print_error(str(error))
-    return error.status
 
 
 def _printable_warning(*details: Any, **named: Any) -> str:

@@ -5,8 +5,9 @@ Hydra's own plug-in is held to Optuna 2, and must be told the direction before i
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import optuna
 from hydra.core.override_parser.types import Override
@@ -21,14 +22,15 @@ from pydantic import PositiveInt
 from sqlalchemy.exc import SQLAlchemyError
 
 from trainrig.config.compose import chooses_preset
+from trainrig.config.credentials import restored
 from trainrig.config.files import to_yaml
-from trainrig.config.overrides import parse_overrides
+from trainrig.config.overrides import parse_overrides, with_credentials_aside
 from trainrig.config.presets import Multirun
 from trainrig.config.schema import Args, Settings, Text
 from trainrig.errors import ConfigError
 from trainrig.formatting import measured, suggestion
 from trainrig.io.files import write_text
-from trainrig.runs.comparison import Metric
+from trainrig.runs.comparison import HeldOut, Metric
 from trainrig.runs.folder import RECORD, Folder
 from trainrig.terminal import log, short
 
@@ -53,6 +55,7 @@ def tune(hydra: Multirun, swept: Sequence[Override], folder: Path, by_loss: bool
     """
     settings = SweeperSettings.parse(hydra.sweeper_settings, KEY)
     written = parse_overrides([f"{k}={v}" for k, v in settings.params.items()], sweep=True)
+    written = [with_credentials_aside(override) for override in written]
     space = _search_space([*written, *(o for o in swept if not o.is_hydra_override())])
     search, launcher = _Search(settings, space, folder, by_loss), hydra.launcher()
     for start in range(0, settings.n_trials, settings.n_jobs):
@@ -84,7 +87,9 @@ class _Search:
         self.settings, self.space, self.folder, self.by_loss = settings, space, folder, by_loss
         self.jobs: dict[tuple[str, ...], int] = {}
         self.metric: Metric | None = None
-        self.storage = _storage(settings.storage)
+        self.held_out: HeldOut | None = None
+        """The records on which the first trial was scored, as all others must be."""
+        self.storage = _storage(restored(settings.storage, f"{KEY}.storage"))
         self.name = settings.study_name or "trainrig"
         self.has_direction = self.name in optuna.get_all_study_names(self.storage)
         if self.has_direction:
@@ -96,35 +101,39 @@ class _Search:
             self.study = optuna.create_study(sampler=_sampler(settings.sampler, 0))
 
     def tell(self, trials: Sequence[optuna.Trial]) -> None:
-        for trial in trials:
-            run = Folder(self.folder / str(self.jobs[_as_overrides(trial.params)]))
-            record = run.record if (run.path / RECORD).exists() else {}
-            value = math.nan
-            if record.get("status") == "finished":
-                self.metric = self.metric or Metric.objective(record, self.by_loss)
-                value = self.metric.value(record)
-            if math.isfinite(value):
+        """Give the study the scores of `trials`, whose jobs have ended."""
+        runs = [Folder(self.folder / str(self.jobs[_as_overrides(t.params)])) for t in trials]
+        try:
+            values = [self._score(run) for run in runs]
+        except ConfigError:
+            for trial in trials:  # A stored study must not keep them as running.
+                self.study.tell(trial, state=TrialState.FAIL)
+            raise
+        for trial, run, value in zip(trials, runs, values, strict=True):
+            if self.metric and self.held_out and math.isfinite(value):
                 trial.set_user_attr("run", str(run.path))
+                trial.set_user_attr("metric", self.metric.title)
+                trial.set_user_attr("held_out", asdict(self.held_out))
                 self.study.tell(trial, value)
             else:
                 # TPE ignores a FAIL, and so draws it again as unexplored. PRUNED counts as worst.
                 self.study.tell(trial, state=TrialState.PRUNED)
         if self.metric and not self.has_direction:
-            earlier, own = self.study.trials, "maximize" if self.metric.maximised else "minimize"
+            earlier = self.study.trials
             self.study = optuna.create_study(
                 storage=self.storage,
                 sampler=_sampler(self.settings.sampler, len(earlier)),
                 study_name=self.name,
-                direction=self.settings.direction or own,
+                direction=self._direction(self.metric),
                 load_if_exists=True,
             )
             self.study.add_trials(earlier)
             self.has_direction = True
 
     def write_best(self) -> str | None:
+        """Write `best.yaml`, and return a sentence on the best trial, if there is one."""
         scored = self.study.get_trials(states=[TrialState.COMPLETE])
-        # A stored study may hold trials whose runs have since been deleted.
-        kept = [t for t in scored if Path(t.user_attrs.get("run", self.folder), RECORD).is_file()]
+        kept = [trial for trial in scored if self._run_of(trial)]
         if not kept or not self.metric:
             log.warning("No trial has a score to tune by.")
             return None
@@ -137,6 +146,54 @@ class _Search:
         values = " ".join(line.lstrip("+") for line in _as_overrides(best.params))
         return f"Best trial: {short(run.path)}, with {metric} {score}: {values}"
 
+    def _score(self, run: Folder) -> float:
+        """Return a run's score, or NaN. Raises `ConfigError` if it is no match for the others'."""
+        record = run.record if (run.path / RECORD).exists() else {}
+        if record.get("status") != "finished":
+            return math.nan
+        held_out = HeldOut.of(run)
+        if not (self.metric and self.held_out):
+            self.metric, self.held_out = Metric.objective(record, self.by_loss), held_out
+            if self.has_direction:
+                self._require_same_objective(self.metric, held_out)
+        if not held_out.matches(self.held_out):
+            raise ConfigError(
+                f"{short(run.path)} was scored on other records or another target than the first "
+                "trial, so neither is the better. Tune only options that leave the split as it is."
+            )
+        return self.metric.value(record)
+
+    def _direction(self, metric: Metric) -> str:
+        return self.settings.direction or ("maximize" if metric.maximised else "minimize")
+
+    def _run_of(self, trial: optuna.trial.FrozenTrial) -> Folder | None:
+        """Return a trial's run, unless that was deleted, or its score is not the trial's value."""
+        run = Folder(Path(trial.user_attrs.get("run", self.folder)))
+        if not self.metric or not (run.path / RECORD).is_file():
+            return None
+        return run if math.isclose(self.metric.value(run.record), trial.values[0]) else None
+
+    def _require_same_objective(self, metric: Metric, held_out: HeldOut) -> None:
+        """A stored study's values must mean what the new ones do."""
+        stored, wanted = self.study.direction.name.lower(), self._direction(metric)
+        if stored != wanted:
+            self._refuse_study(f"is set to {stored}, but this sweep would {wanted} {metric.title}")
+        for trial in self.study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
+            noted = trial.user_attrs.get("metric")
+            if noted == metric.title:
+                theirs = HeldOut(**trial.user_attrs["held_out"])
+            elif not noted and (run := self._run_of(trial)):  # Its run can vouch for its value.
+                theirs = HeldOut.of(run)
+            else:
+                other = noted or "an unknown metric"
+                self._refuse_study(f"holds values of {other}, but this sweep tunes {metric.title}")
+            if not theirs.matches(held_out):
+                self._refuse_study("was scored on other records or another target")
+
+    def _refuse_study(self, cause: str) -> NoReturn:
+        message = f"the stored study '{self.name}' {cause}. Name a new study."
+        raise ConfigError(message, f"{KEY}.study_name") from None
+
     def _require_same_space(self) -> None:
         """Optuna cannot go on with a setting whose choices, or whose kind of range, has changed."""
         for trial in self.study.get_trials(deepcopy=False):
@@ -146,11 +203,7 @@ class _Search:
                         trial.distributions[key], self.space[key]
                     )
                 except ValueError:
-                    raise ConfigError(
-                        f"the stored study '{self.name}' drew {key} from other values. "
-                        "Name a new study.",
-                        f"{KEY}.study_name",
-                    ) from None
+                    self._refuse_study(f"drew {key} from other values")
 
 
 def _search_space(overrides: Sequence[Override]) -> dict[str, BaseDistribution]:
@@ -213,6 +266,6 @@ def _sampler(settings: Mapping[str, Any], trials_done: int) -> optuna.samplers.B
 def _storage(url: str | None) -> optuna.storages.BaseStorage:
     try:
         return optuna.storages.RDBStorage(url) if url else optuna.storages.InMemoryStorage()
-    except (SQLAlchemyError, ImportError) as error:
+    except (SQLAlchemyError, ImportError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise ConfigError(f"cannot open it: {cause}", f"{KEY}.storage") from None

@@ -9,7 +9,6 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 
-from trainrig.cli import explain
 from trainrig.cli.arguments import peek, take
 from trainrig.cli.compare import show
 from trainrig.cli.train import train_once
@@ -17,14 +16,14 @@ from trainrig.compute.ranks import joined
 from trainrig.compute.signals import refuse_after_stop
 from trainrig.config import presets
 from trainrig.config.compose import chooses_preset, compose_training
-from trainrig.config.overrides import parse_overrides
+from trainrig.config.overrides import parse_overrides, with_credentials_aside
 from trainrig.config.presets import multirun
 from trainrig.errors import ConfigError, Stopped, TrainrigError
-from trainrig.formatting import counted
+from trainrig.formatting import counted, without_credentials
 from trainrig.io.files import absolute, write_text
 from trainrig.runs.comparison import Metric
 from trainrig.runs.folder import RECORD, Folder, new_folder
-from trainrig.terminal import command_to_type, log, short, show_log
+from trainrig.terminal import command_to_type, explain, log, short, show_log
 
 FAILED = "{}.failed"
 """Jobs may run in other processes, so each that fails leaves its cause in the sweep's folder."""
@@ -33,6 +32,7 @@ FAILED = "{}.failed"
 def sweep(file: Path | None, overrides: list[Override]) -> int:
     if take(overrides, "resume"):
         raise ConfigError("resume the runs of a sweep one by one, without -m.", "resume")
+    overrides = [with_credentials_aside(override) for override in overrides]
     fixed = [o for o in overrides if not o.is_sweep_override() and not o.is_hydra_override()]
     swept = [o for o in overrides if o.is_sweep_override() or o.is_hydra_override()]
     settings = compose_training(file, fixed).settings()
@@ -55,6 +55,9 @@ def sweep(file: Path | None, overrides: list[Override]) -> int:
                 hydra.run_sweeper()
     finally:
         (folder / "multirun.yaml").unlink(missing_ok=True)  # Hydra saw only the swept settings.
+    # submitit has pickled the presets as they are written, with any credentials in them.
+    for path in folder.glob(".submitit/**/*.pkl"):
+        path.unlink(missing_ok=True)
 
     failures = sorted(folder.glob(FAILED.format("*")), key=lambda path: int(path.stem))
     paths = sorted((path.parent for path in folder.glob(f"*/{RECORD}")), key=lambda p: int(p.name))
@@ -96,7 +99,7 @@ def _job(file: Path | None, fixed: Sequence[str], folder: Path, by_loss: bool, _
             explain(error)
         else:
             traceback.print_exc()
-        write_text(folder / FAILED.format(hydra.job.num), f"{name}: {error}\n")
+        write_text(folder / FAILED.format(hydra.job.num), without_credentials(f"{name}: {error}\n"))
         return math.nan
     return Metric.objective(record, by_loss).value(record)
 

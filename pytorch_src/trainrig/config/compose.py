@@ -16,6 +16,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainrig.config import presets
+from trainrig.config.credentials import restored, set_aside
 from trainrig.config.factory import find_class, parameters, untrusted_modules
 from trainrig.config.files import read_settings
 from trainrig.config.formats import FORMATS
@@ -106,11 +107,14 @@ class Composition:
     """The groups whose preset the user named."""
 
     def settings(self) -> dict[str, Any]:
+        """Merge the layers. The credentials of URLs come out hidden, as `credentials` explains."""
         layers = [layer for _, layer in self.layers]
         if self.interpolate:  # A stored config is complete, and its modules may not be trusted.
             layers = _with_inherited_task_args(layers)
         merged: dict[str, Any] = reduce(lay_over, layers, {})
-        return resolved(merged) if self.interpolate else merged
+        hidden = set_aside(resolved(merged) if self.interpolate else merged)
+        restored(hidden)  # Credentials that are lacking should stop a resume before it begins.
+        return hidden
 
     def with_defaults(self, settings: dict[str, Any]) -> "Composition":
         """Lay `settings` over the presets, except for groups whose preset the user named."""

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import pydantic
 
+from trainrig.config.credentials import restored
 from trainrig.config.formats import MODULE_ALIASES, missing_extra
 from trainrig.config.schema import Spec, explain
 from trainrig.errors import ConfigError, TrainrigError
@@ -33,6 +34,12 @@ def build(
     """
     cls = find_class(spec, base, key)
     known = parameters(cls)
+    spec = spec.with_args(
+        **{
+            name: restored(value, f"{key}.args.{name}", in_parts=False)
+            for name, value in spec.args.items()
+        }
+    )
     args = {name: value for name, value in (offered or {}).items() if name in known}
     args |= _checked_args(cls, spec, key, supplied=[*args, *list(known)[: len(positional)]])
     try:

@@ -8,13 +8,18 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from trainrig.config.credentials import set_aside
 from trainrig.config.files import MAX_DEPTH
 from trainrig.errors import ConfigError
+from trainrig.formatting import without_credentials
 
 PATH_KEYS = {"data_dir", "run_dir", "runs_dir", "run", "data", "out", "resume", "init_from"}
+DELETE = object()
+"""The value that `~key` gives its key. It removes the key from the layers below."""
 
 
 def parse_overrides(arguments: Iterable[str], *, sweep: bool = False) -> list[Override]:
+    """Parse `key=value` arguments. Only in a `sweep` may one give several values, as `a,b`."""
     overrides = [_parse(argument, sweep) for argument in arguments]
     for override in overrides:
         if override.is_sweep_override() and not sweep:
@@ -39,20 +44,43 @@ def as_layers(overrides: Iterable[Override]) -> list[dict[str, Any]]:
     return layers
 
 
-DELETE = object()
+def with_credentials_aside(override: Override) -> Override:
+    """Return `override` with the credentials of its URLs hidden, since Hydra stores overrides."""
+    line = str(override.input_line)
+    if without_credentials(line) == line or "${" in line:  # A reference has yet to be resolved.
+        return override
+    key = line.partition("=")[0]
+    choices = [override]
+    if override.is_sweep_override():
+        choices = parse_overrides(f"{key}={text}" for text in override.sweep_string_iterator())
+    values = set_aside([choice.value() for choice in choices])
+    return _parse(f"{key}={','.join(map(_as_typed, values))}", sweep=True)
+
+
+def _as_typed(value: Any) -> str:
+    """Write a value in Hydra's grammar."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{_as_typed(inner)}" for name, inner in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_as_typed, value))}]"
+    if isinstance(value, str):
+        return QuotedString(value, Quote.single).with_quotes()
+    return "null" if value is None else str(value)
 
 
 def _parse(argument: str, sweep: bool) -> Override:
     parser = OverridesParser.create()
     key, _, value = argument.partition("=")
-    as_text = f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    as_text = f"{key}={_as_typed(value)}"
     is_plain = not value.startswith(("'", '"', "[", "{")) and value != "null"
     is_path = key.split(".")[-1].lstrip("+") in PATH_KEYS and not (sweep and "," in value)
     if "=" not in argument and not argument.startswith("~"):
         raise ConfigError(f"'{argument}' is not of the form key=value. A file needs -c before it.")
     nesting = accumulate((letter in "[{") - (letter in "]}") for letter in value)
     if key.count(".") + max(nesting, default=0) > MAX_DEPTH:
-        raise ConfigError(f"'{argument[:40]}...' is nested over {MAX_DEPTH} deep.")
+        raise ConfigError(
+            f"'{without_credentials(argument)[:40]}...' is nested over {MAX_DEPTH} deep."
+        )
     try:
         return parser.parse_overrides([as_text if is_path and is_plain else argument])[0]
     except HydraException as error:

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
+from trainrig.config.credentials import redacted
 from trainrig.config.factory import untrusted_modules
 from trainrig.config.files import to_yaml
 from trainrig.errors import RunError, Stopped, TrainrigError
@@ -99,12 +100,13 @@ class Folder:
         """Set entries of `run.json`."""
         exists = (self.path / RECORD).exists()
         before = self._read_record() if exists else {"format_version": RUN_VERSION}
-        write_json(self.path / RECORD, before | entries)
+        write_json(self.path / RECORD, before | redacted(entries))
 
     def begin(self, kind: str, **entries: Any) -> None:
         """Write a new `run.json` in this locked folder, which must hold no other job's results."""
         self.refuse_used(self.path, kind)  # Another process may have been quicker to the lock.
-        record = {"format_version": RUN_VERSION, "kind": kind, "status": "running", **entries}
+        record = {"format_version": RUN_VERSION, "kind": kind, "status": "running"}
+        record |= redacted(entries)
         if kind == "inference" and self._is_used and _work_of(self.record) != _work_of(record):
             raise self._refusal()
         write_json(self.path / RECORD, record)
@@ -122,7 +124,7 @@ class Folder:
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
         """Write `config.yaml`, and a copy in `run.json` against which a later edit shows."""
-        write_text(self.path / CONFIG, to_yaml(settings))
+        write_text(self.path / CONFIG, to_yaml(redacted(settings)))
         self.note(config=settings)
 
     @property
@@ -192,7 +194,7 @@ class Folder:
     def _read_record(self) -> dict[str, Any]:
         record = read_json(self.path / RECORD, RunError)
         upgrade_run(record, self.path / RECORD)
-        return record
+        return redacted(record)
 
     def _is_locked(self) -> bool:
         if not (self.path / LOCK).exists():
