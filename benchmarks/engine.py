@@ -32,9 +32,11 @@ from trainrig.data import Loader
 from trainrig.datasets.rddac.demo import write_demo
 from trainrig.predictor import Predictor
 from trainrig.runs.folder import Folder
-from trainrig.training import preparing
-from trainrig.training.logging import logging_to
+from trainrig.training import preparation
+from trainrig.training.fit import new_predictor
+from trainrig.training.logs import logging_to
 from trainrig.training.loop import Loop
+from trainrig.training.schedule import Monitor
 
 ROOT = Path(__file__).parents[1]
 BATCH = 64
@@ -47,7 +49,10 @@ def harness(
     config: TrainConfig, predictor: Predictor, loader: Loader, folder: Path, epochs: int
 ) -> Iterator[Turn]:
     """One run, of which each turn trains `epochs` more."""
-    loop, run = Loop(config, copy.deepcopy(predictor), loader, Ranks()), Folder(folder)
+    loop, run = (
+        Loop(config, copy.deepcopy(predictor), loader, Ranks(), Monitor("val/loss")),
+        Folder(folder),
+    )
     folder.mkdir()
 
     def turn() -> None:
@@ -130,9 +135,9 @@ def time_epochs(data: Path, scratch: Path, repeats: int, threads: int) -> None:
     endless = ["trainer.early_stopping=null", "trainer.epochs=1000000"]
     typed = [f"data_loader.args.data_dir={data}", *endless]
     settings = compose_training(None, parse_overrides(typed)).settings()
-    config, opened = preparing.open_loader(preparing.completed(TrainConfig.parse(settings)))
-    loader = preparing.training_data(config, opened)
-    predictor = preparing.new_predictor(config, loader)
+    config, opened = preparation.open_loader(preparation.completed(TrainConfig.parse(settings)))
+    loader = preparation.split(config, opened)
+    predictor = new_predictor(config, loader)
     tensors = scaled(predictor, loader, "train"), scaled(predictor, loader, "val")
     epochs = max(2, 200 // len(loader))
     peers = {"bare": bare, "lightning": lightning_trainer}

@@ -21,11 +21,11 @@ ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
 
 # A command's process is forked from a server that has imported these, which saves seconds each.
-PRELOADED = ["torch._dynamo", "mlcroissant", "trainrig.cli.sweep", "trainrig.training.job"]
-PRELOADED += ["trainrig.inference.job", "trainrig.report.reports", "torch_geometric.nn", "zarr"]
+PRELOADED = ["torch._dynamo", "mlcroissant", "trainrig.cli.sweep", "trainrig.training.run"]
+PRELOADED += ["trainrig.inference.run", "trainrig.report.run", "torch_geometric.nn", "zarr"]
 PRELOADED += ["sklearn.cluster", "sklearn.ensemble", "monai", "ase.io", "pyarrow.parquet"]
 PRELOADED += ["trainrig.datasets.table", "trainrig.datasets.croissant.loader", "trainrig.cli.infer"]
-PRELOADED += ["trainrig.transforms", "trainrig.training.planning", "trainrig.models.auto"]
+PRELOADED += ["trainrig.transforms", "trainrig.training.plan", "trainrig.models.auto"]
 PRELOADED += ["pyarrow.pandas_compat", "pydantic.type_adapter", "matplotlib.backends.backend_svg"]
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload([*PRELOADED, "support"])

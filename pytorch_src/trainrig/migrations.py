@@ -34,8 +34,8 @@ def upgrade_config(config: Stored, path: Path) -> None:
 def upgrade_model(description: Stored, tensors: Stored, path: Path) -> None:
     """Upgrade the content of `model.json` together with the model's tensors, by name.
 
-    A caller that needs only the description passes no tensors, so no step may depend on them
-    for what it does to the description.
+    A caller that needs only the description passes no tensors. It then lacks what a step moves
+    out of them, which are the scores behind a detector's threshold.
     """
     _upgrade(MODEL_UPGRADES, MODEL_VERSION, path, description, tensors)
 
@@ -139,11 +139,49 @@ def _keep_mixed_voxel_sizes(config: Stored) -> None:
     _pin(config, ["BIDSDataLoader"], any_voxel_size=True)
 
 
+def _make_the_detector_a_model(stored: Stored, tensors: Stored | None = None) -> None:
+    """`task=anomaly` held its detector itself, beside a model that was never called."""
+    task, model = stored.get("task"), stored.get("model")
+    if not (isinstance(task, dict) and isinstance(model, dict)):
+        return
+    is_ours = (task.get("module"), task.get("type")) == ("trainrig.tasks", "Anomaly")
+    if is_ours or (model.get("type") == "Identity" and "normal" in (task.get("args") or ())):
+        stored["model"] = {"module": "trainrig.models", "type": "DistanceDetector", "args": {}}
+        if tensors:
+            kept = {name: t for name, t in tensors.items() if not name.startswith("model.")}
+            tensors.clear()
+            tensors.update(
+                {name.replace("task.detector.", "model."): t for name, t in kept.items()}
+            )
+
+
+def _move_normal_scores(description: Stored, tensors: Stored) -> None:
+    """The scores that a detector's threshold rests on were tensors of the detector."""
+    for split, name in {"train": "training_scores", "val": "validation_scores"}.items():
+        if len(scores := tensors.pop(f"task.detector.{name}", ())):
+            tail = {"count": len(scores), "largest": scores.tolist()[::-1]}
+            description["task_fitted"].setdefault("normal_scores", {})[split] = tail
+
+
+def _drop_idle_epoch(state: Stored) -> None:
+    """A run with nothing to train went through one epoch, in which a fine-tuned model adapted."""
+    if not any(group["params"] for group in state["optimizer"]["param_groups"]):
+        state["has_yet_to_adapt"] = not state["progress"]["ended"]
+        del state["optimizer"]
+
+
+def _drop_scores_of_new_parts(record: Stored) -> None:
+    """With a new head, the score before fine-tuning was not that of the loaded model."""
+    if record.pop("has_new_parts", False):
+        record["scores_before"] = {}
+
+
 _PARTS_1_TO_2 = [
     _move_classes,
     _keep_accepted_data,
     _keep_first_table_rules,
     _keep_drawn_split,
+    _make_the_detector_a_model,
 ]
 
 
@@ -166,11 +204,11 @@ def _name_row_hash(digests: Stored, *_: Any) -> None:
 
 CONFIG_UPGRADES: Upgrades = {1: [*_PARTS_1_TO_2, _keep_mixed_voxel_sizes]}
 """Each step takes the config."""
-MODEL_UPGRADES: Upgrades = {1: [*_PARTS_1_TO_2]}
+MODEL_UPGRADES: Upgrades = {1: [_move_normal_scores, *_PARTS_1_TO_2]}
 """Each step takes the description and the tensors."""
-RUN_UPGRADES: Upgrades = {1: []}
+RUN_UPGRADES: Upgrades = {1: [_drop_scores_of_new_parts]}
 """Each step takes the record. A training's config in it is upgraded afterwards."""
-CHECKPOINT_UPGRADES: Upgrades = {1: []}
+CHECKPOINT_UPGRADES: Upgrades = {1: [_drop_idle_epoch]}
 """Each step takes the state. The model in it is upgraded afterwards."""
 DIGESTS_UPGRADES: Upgrades = {1: [_join_digests], 2: [_name_row_hash]}
 """Each step takes the digests and the ids."""

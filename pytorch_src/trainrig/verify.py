@@ -20,10 +20,10 @@ from trainrig.config.schema import InferConfig, TrainConfig
 from trainrig.data.recipe import Recipe
 from trainrig.errors import DataError, RunError
 from trainrig.formatting import counted, listed
-from trainrig.inference.writing import ARRAYS, TABLE
+from trainrig.inference.predictions import ARRAYS, TABLE
 from trainrig.io.files import read_text
-from trainrig.predictor import saving
-from trainrig.predictor.saving import DESCRIPTION, WEIGHTS
+from trainrig.predictor import storage
+from trainrig.predictor.storage import DESCRIPTION, WEIGHTS
 from trainrig.predictor.user_code import edited_files, use_saved_code
 from trainrig.runs.folder import CONFIG, LOCK, METRICS, RECORD, Folder, software
 from trainrig.runs.inventory import DIGESTS_FILE, SPLITS_FILE, RecordInventory
@@ -33,7 +33,7 @@ from trainrig.terminal import is_log_shown, log, show_log
 def differing_results(stored: Folder, again: Folder) -> list[str]:
     """A sentence for each result that is not the same to the byte."""
     if stored.record["kind"] == "training":
-        names = [Path("model", WEIGHTS), Path(METRICS)]
+        names = [Path("model", WEIGHTS), *([Path(METRICS)] if again.history else [])]
     else:
         files = (path for path in sorted(again.path.rglob("*")) if path.is_file())
         not_results = (RECORD, LOCK, SPLITS_FILE, DIGESTS_FILE)
@@ -65,7 +65,7 @@ def _difference(old: Path, new: Path) -> str | None:
 
 def _of_weights(old: Path, new: Path) -> str | None:
     """Return None if the files differ only by the names that an earlier release gave tensors."""
-    before, now = (saving.upgraded_tensors(file.parent, file.read_bytes()) for file in (old, new))
+    before, now = (storage.upgraded(file.parent, file.read_bytes())[1] for file in (old, new))
     if safetensors.torch.save(before) == new.read_bytes():
         return None
     gaps = [(now[n].double() - t.double()).abs().max() for n, t in before.items() if t.numel()]
@@ -95,7 +95,7 @@ def _of_lines(old: Path, new: Path) -> str:
 
 def _description_differences(old: Path, new: Path) -> list[str]:
     """What was fitted. The rest of `model.json` holds settings, which a resume may change."""
-    before, now = (saving.read_description(folder) for folder in (old, new))
+    before, now = (storage.upgraded(f, (f / WEIGHTS).read_bytes())[0] for f in (old, new))
     # A later release may fit more than the one that stored the run.
     now["task_fitted"] = {name: now["task_fitted"].get(name) for name in before["task_fitted"]}
     keys = [key for key in ("task_fitted", "scaling") if before.get(key) != now[key]]
@@ -130,8 +130,8 @@ def verify(folder: Folder, *, trust: bool) -> Findings:
 
 
 def _repeat_training(run: Folder, scratch: Path, findings: Findings, trust: bool) -> Folder | None:
-    from trainrig.training import preparing
-    from trainrig.training.job import train
+    from trainrig.training import preparation
+    from trainrig.training.run import train
 
     settings = read_settings(run.path / CONFIG)
     if not trust:
@@ -152,14 +152,14 @@ def _repeat_training(run: Folder, scratch: Path, findings: Findings, trust: bool
     config = TrainConfig.parse(settings | here)
 
     uncached = config.data_loader.with_args(**_no_cache(config.data_loader.args))
-    _, opened = preparing.open_loader(config.model_copy(update={"data_loader": uncached}))
+    _, opened = preparation.open_loader(config.model_copy(update={"data_loader": uncached}))
     recipe = None
     if config.init_from:
-        described = saving.read_description(run.path)
+        described = storage.read_description(run.path)
         if not trust:
             require_trust(described, run.path)
         recipe = Recipe.from_json(described["recipe"])
-    loader = preparing.training_data(config, opened, recipe)
+    loader = preparation.split(config, opened, recipe)
     stored = RecordInventory.read(run)
     if not _same_data(stored, RecordInventory.of(loader, stored.row_hash), findings):
         return None
@@ -171,12 +171,12 @@ def _repeat_training(run: Folder, scratch: Path, findings: Findings, trust: bool
 def _repeat_inference(
     folder: Folder, scratch: Path, findings: Findings, trust: bool
 ) -> Folder | None:
-    from trainrig.inference.job import infer
+    from trainrig.inference.run import infer
 
     here = {"out": str(scratch / "inference"), "report": False, "trust": trust}
     settings = folder.record["config"] | here
     model = Path(settings["run"], *folder.record["model"].get("members", [])[:1])
-    stored = saving.read_description(model)["data_loader"]["args"]
+    stored = storage.read_description(model)["data_loader"]["args"]
     settings["data_loader"]["args"] |= _no_cache(stored)
     inventory = RecordInventory.read(folder)
     with _quiet_and_cold(None):

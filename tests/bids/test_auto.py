@@ -12,10 +12,8 @@ from support import read_json, read_rows, run
 from trainrig.config.schema import SchedulerSpec, TrainConfig
 from trainrig.data.volumes import strays
 from trainrig.models import ResidualUNet
-from trainrig.models.auto.facts import Facts
-from trainrig.models.auto.rules import choose
-from trainrig.training.progress import Monitor
-from trainrig.training.schedule import Schedule
+from trainrig.training.rules import Facts, choose
+from trainrig.training.schedule import Monitor, Schedule
 
 
 def write_balls(root, sizes, length=(24, 24, 24), balls=((1, (0, 0, 0)),), air=0):

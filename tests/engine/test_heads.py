@@ -22,7 +22,8 @@ from support import (
     write_rows,
 )
 from trainrig import load_model
-from trainrig.tasks.calibration import bound, fit_temperature, softmax, tail_of
+from trainrig.tasks.probabilities import fit_temperature, softmax
+from trainrig.tasks.threshold import Threshold, tail_of
 
 QUICK = ["data_loader=table", "trainer.epochs=4", "data_loader.args.batch_size=100"]
 QUICK += ["optimizer.args.lr=1e-2", "model.args.hidden=[16]"]
@@ -189,7 +190,7 @@ def test_a_wrong_operating_point_is_refused(two, settings, words):
 def test_a_bound_is_the_conformal_one_or_at_most_2_percent_more_careful(count, share):
     exact = max(1, int((count + 1) * share + 1e-9))
     # Of the scores count, ..., 2, 1, that of rank r is count + 1 - r.
-    rank = count + 1 - bound(tail_of(np.arange(1.0, count + 1)), share)
+    rank = count + 1 - Threshold.of({"val": tail_of(np.arange(1.0, count + 1))}, share).value
     assert rank == exact if exact <= 100 else 0.98 * exact <= rank <= exact
 
 

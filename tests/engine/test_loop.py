@@ -219,7 +219,9 @@ def test_a_callback_that_does_nothing_changes_no_weight(config):
 def test_a_model_with_no_parameters_is_scored_without_a_step(home, config, tmp_path):
     model = ["model.module=mine", "model.type=Level", "lr_scheduler=onecycle", "callbacks=ema"]
     trained = train(*config, *model, to=tmp_path / "run", cwd=home)
-    assert [line["step"] for line in history(trained)] == [0]
+    config = read_json(trained / "run.json")["config"]
+    assert not {"optimizer", "lr_scheduler", "callbacks", "epochs"} & {*config, *config["trainer"]}
+    assert history(trained) == []
     # The signal is the height with a little noise, and both are standardised.
     assert read_json(trained / "run.json")["scores"]["test"]["metrics"]["mae"] < 0.1
 

@@ -15,24 +15,23 @@ from support import (
     train,
     write_signal,
 )
-from trainrig.config import Spec
+from trainrig.config.schema import TrainConfig
 from trainrig.data import Field, FieldBatch
 from trainrig.datasets.croissant import CroissantDataLoader
-from trainrig.predictor import Predictor
 from trainrig.scalers import MinMaxScaler, RobustScaler, StandardScaler
+from trainrig.training.fit import new_predictor
 
 TRAIN_IDS = [id for id in range(40) if id // 2 % 10 < 8]
 
 
 def fitted(folder, scaling=None, **args):
     loader = CroissantDataLoader(**series_args(folder, **args))
-    predictor = Predictor.fit(
-        loader,
-        Spec(module="datasets.croissant", type="CroissantDataLoader"),
-        scaling or {},
-        Spec(module="trainrig.tasks", type="Regression"),
-        Spec(module="trainrig.models", type="MLP"),
-    )
+    parts = {
+        "data_loader": {"module": "datasets.croissant", "type": "CroissantDataLoader"},
+        "task": {"module": "trainrig.tasks", "type": "Regression"},
+        "model": {"module": "trainrig.models", "type": "MLP"},
+    }
+    predictor = new_predictor(TrainConfig.parse(parts | {"scaling": scaling or {}}), loader)
     return predictor, loader
 
 

@@ -7,10 +7,11 @@ import pytest
 
 from support import series_args, write_rows
 from trainrig import ConfigError
-from trainrig.config.compose import compose_training
+from trainrig.config.compose import UserSettings, compose_training
 from trainrig.config.files import to_yaml
 from trainrig.config.overrides import parse_overrides
-from trainrig.training.planning import planned
+from trainrig.config.schema import TrainConfig
+from trainrig.training.plan import planned
 
 TABLE = ["data_loader.args.data_dir=table.csv", "data_loader.args.target=y"]
 AUTO = ["data_loader=table", "model=auto", *TABLE]
@@ -25,7 +26,9 @@ def settings(*arguments, file=None):
     if file is not None:
         Path("mine.yaml").write_text(to_yaml(file))
     overrides = parse_overrides(list(arguments))
-    return planned(compose_training(file and Path("mine.yaml"), overrides)).settings()
+    composition = compose_training(file and Path("mine.yaml"), overrides)
+    config, _ = planned(TrainConfig.parse(composition.settings()), UserSettings(composition))
+    return config.model_dump()
 
 
 def curves(series, *arguments, **args):

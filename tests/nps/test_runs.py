@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +20,7 @@ from nps.events import (
     training_config,
     write_events,
 )
-from support import Command, hide_package, read_json, read_rows, run, shared_data
+from support import Command, read_json, read_rows, run, shared_data
 
 PRESET, QUICK = "data_loader=nps_hits", ("report=false", "task.args.figures=false")
 COLUMNS = "event_id,min_d,beta,x_c_0,x_c_1,object_ids,energy,time,col,row,cluster_type,truth_ids,"
@@ -219,8 +218,3 @@ def test_relative_paths_are_stored_absolute_and_resume_from_another_folder(tmp_p
 def test_a_general_model_is_refused_for_not_suiting_the_task(tmp_path):
     write_events(tmp_path / "data", [event()] * 3)
     run("train", PRESET, "model=mlp").refused("MLP", "ObjectCondensation", "preset")
-
-
-def test_a_missing_extra_is_named_before_demo_data_is_written(cache):
-    run("train", PRESET, before=partial(hide_package, "sklearn")).refused("pip install '.[nps]'")
-    assert not cache.exists()

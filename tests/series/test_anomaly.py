@@ -10,8 +10,9 @@ from sklearn.metrics import roc_auc_score
 
 from support import infer, read_json, read_rows, run, shared_data, train, write_rows
 from trainrig import load_model
-from trainrig.tasks.anomaly import detector
-from trainrig.tasks.anomaly.features import Features
+from trainrig.models.detector import model as detector
+from trainrig.models.detector.features import Measured
+from trainrig.tasks.threshold import Threshold, tail_of
 
 SERIES = ("data_loader=series", "task=anomaly")
 FAULTS = {300: "bump", 301: "spike", 302: "early stop", 303: "none", 304: "noise"}
@@ -236,8 +237,10 @@ def test_each_channel_of_a_predicted_curve_has_its_own_error_figure(tmp_path):
 
 
 def fitted(curves):
-    found = detector.Detector()
-    found.fit((Features.of(part), None) for part in curves.split(500))
+    found = detector.DistanceDetector()
+    _, scores = found.learn(map(Measured, curves.split(500)))
+    tails = {"train": tail_of(scores.numpy(), whole=True)}
+    found.threshold = lambda rate: Threshold.of(tails, rate).value
     return found
 
 
@@ -252,7 +255,7 @@ def test_the_saved_detector_stops_growing_with_the_training_set(monkeypatch):
 def test_new_normal_records_are_flagged_at_about_the_rate_asked_for():
     curves = torch.randn(3000, 12, 2, generator=torch.Generator().manual_seed(0)).cumsum(dim=1)
     found = fitted(curves[:600])
-    flags = found(Features.of(curves[600:])).score > found.threshold(0.2)
+    flags = found(Measured(curves[600:])).score > found.threshold(0.2)
     # A threshold from 600 records and a share of 2,400 have a standard error of 0.018.
     assert flags.float().mean() == pytest.approx(0.2, abs=0.045)
 
@@ -261,7 +264,7 @@ def test_new_normal_records_are_flagged_at_about_the_rate_asked_for():
 def test_scores_do_not_depend_on_a_channel_s_unit(factor, offset):
     curves = torch.randn(60, 20, 2, generator=torch.Generator().manual_seed(0))
     changed = curves * torch.tensor([factor, 1]) + torch.tensor([offset, 0])
-    before, after = (fitted(c[:50])(Features.of(c[50:])).score for c in (curves, changed))
+    before, after = (fitted(c[:50])(Measured(c[50:])).score for c in (curves, changed))
     assert after == pytest.approx(before, abs=0.01)
 
 
@@ -270,7 +273,7 @@ def test_scores_do_not_depend_on_a_channel_s_unit(factor, offset):
 def test_identical_training_curves_pass_their_twin_and_flag_any_other(records, rows):
     curves = torch.stack([torch.linspace(0, 1, rows), torch.full((rows,), 0.1)], dim=1)
     found = fitted(curves.expand(records, -1, -1))
-    twin, other, huge = found(Features.of(torch.stack([curves, curves + 0.2, curves * 1e30]))).score
+    twin, other, huge = found(Measured(torch.stack([curves, curves + 0.2, curves * 1e30]))).score
     assert twin <= found.threshold(0.01) < other <= huge < torch.inf
 
 

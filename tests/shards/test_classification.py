@@ -15,6 +15,7 @@ from trainrig.data import Field, FieldBatch
 from trainrig.data.recipe import Recipe
 from trainrig.predictor.evaluation import BatchResult, combine
 from trainrig.predictor.scaling import Scaling, choose_scalers
+from trainrig.report.figures import head_charts
 from trainrig.tasks import Task
 from trainrig.tasks.base import Problem
 
@@ -72,14 +73,14 @@ def test_records_of_one_class_have_no_roc_auc_and_no_curve():
     task = fitted(["a", "b"])
     found = evaluated(task, [[1, 0], [0, 1]], ["a", "a"])
     assert found.metrics.keys() == {"accuracy", "balanced_accuracy", "loss"}
-    assert [chart.title for chart in task.charts(found.ids, found.outputs)] == ["Confusion matrix"]
+    assert [chart.title for chart in head_charts(task, found.outputs)] == ["Confusion matrix"]
 
 
 def test_an_unknown_class_is_misclassified_and_an_absent_one_has_no_curve():
     task = fitted(["a", "b", "c"])
     found = evaluated(task, [[2, 0, 0], [0, 2, 0], [9, 0, 0]], ["a", "b", "new"])
     assert (found.metrics["accuracy"], found.metrics["roc_auc"]) == (2 / 3, 1)
-    legend = task.charts(found.ids, found.outputs)[1].figure.axes[0].get_legend()
+    legend = head_charts(task, found.outputs)[1].figure.axes[0].get_legend()
     assert [text.get_text() for text in legend.get_texts()] == [f"y = {c}: AUC 1.000" for c in "ab"]
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainrig.cli.arguments import PresetParser, as_switch, refuse_bare_data_key, take
-from trainrig.config.compose import asks_for_plan, compose_training
+from trainrig.config.compose import UserSettings, asks_for_plan, compose_training
 from trainrig.config.factory import build
 from trainrig.config.overrides import parse_overrides
 from trainrig.config.schema import TrainConfig
@@ -35,13 +35,14 @@ def main(arguments: Sequence[str]) -> int:
     deep = as_switch(take(overrides, "deep"), "deep")
     composition = compose_training(given.config, overrides)
     with composition.naming_files():
-        settings = composition.settings()
+        config = TrainConfig.parse(settings := composition.settings())
         if asks_for_plan(settings):
-            from trainrig.training.planning import planned
+            from trainrig.training.plan import planned
+            from trainrig.training.preparation import open_loader
 
-            settings = planned(composition).settings()
-        config = TrainConfig.parse(settings)
-        loader = build(config.data_loader, Loader, "data_loader")
+            _, loader = open_loader(*planned(config, UserSettings(composition)))
+        else:
+            loader = build(config.data_loader, Loader, "data_loader")
         pipeline = draft_pipeline(loader, loader.names)
         _show_fields(loader, pipeline)
         _show_counts(loader)

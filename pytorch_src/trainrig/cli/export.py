@@ -27,8 +27,8 @@ def main(arguments: Sequence[str]) -> int:
     raw = raw is None or as_switch(raw, "raw")
     config = model_settings(given.run, overrides, "out", "data", "raw", "trust", "task.args")
     from trainrig.inference.export import export
-    from trainrig.inference.job import load_predictor
-    from trainrig.inference.sampling import sample_records
+    from trainrig.inference.records import sample_records
+    from trainrig.inference.run import load_predictor
 
     path, predictor = absolute(config.out or Path(config.run, "model.onnx")), load_predictor(config)
     _show(export(predictor, path, sample_records(predictor, config), raw=raw))

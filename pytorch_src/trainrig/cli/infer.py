@@ -26,7 +26,7 @@ def main(arguments: Sequence[str]) -> int:
     composition = compose_inference(given.config, parse_overrides(typed))
     with composition.naming_files():
         config = InferConfig.parse(composition.settings())
-        from trainrig.inference.job import infer
+        from trainrig.inference.run import infer
 
         infer(config)
     return 0

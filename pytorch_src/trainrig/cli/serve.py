@@ -25,8 +25,8 @@ def main(arguments: Sequence[str]) -> int:
     given = parser.parse_args(arguments)
     from trainrig.compute.hardware import choose_device
     from trainrig.compute.ranks import Ranks
-    from trainrig.inference.job import load_predictor, use_hardware
-    from trainrig.predictor.saving import identify
+    from trainrig.inference.run import load_predictor, use_hardware
+    from trainrig.predictor.storage import identify
     from trainrig.serving import listening
     from trainrig.serving.app import ServerSettings, create_app
 

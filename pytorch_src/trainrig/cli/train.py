@@ -77,13 +77,10 @@ def train_once(file: Path | None, overrides: list[Override]) -> Folder:
         if run and settings.get("run_dir") and absolute(str(settings["run_dir"])) != run.path:
             raise ConfigError("a resumed run stays in its own folder.", "run_dir")
         config = TrainConfig.parse(settings)
-        from trainrig.training.planning import has_needless_model, planned
+        from trainrig.training.plan import choices_to_plan_for
+        from trainrig.training.run import train
 
-        if asks_for_plan(settings) or has_needless_model(config, composition):
-            config = TrainConfig.parse(planned(composition).settings() | {"trust": config.trust})
-        from trainrig.training.job import train
-
-        return train(config, run)
+        return train(config, run, None if run else choices_to_plan_for(config, composition))
 
 
 def _with_trained_parts(composition: Composition) -> Composition:
@@ -93,15 +90,15 @@ def _with_trained_parts(composition: Composition) -> Composition:
         if not settings.get("init_from"):
             return composition
         config = TrainConfig.parse(settings)
-    from trainrig.predictor import saving
+    from trainrig.predictor import storage
     from trainrig.predictor.user_code import use_saved_code
 
-    model = saving.find_model(str(config.init_from))
-    trained = saving.read_description(model)
+    model = storage.find_model(str(config.init_from))
+    trained = storage.read_description(model)
     if config.trust:
         use_saved_code(model, over_edits=False)
     else:
-        require_trust(trained, model / saving.DESCRIPTION)
+        require_trust(trained, model / storage.DESCRIPTION)
     keys = ["task"] if asks_for_plan(settings) else ["model", "task"]
     return composition.with_defaults({key: trained[key] for key in keys})
 

@@ -11,7 +11,7 @@ from trainrig.data import Batch, FieldBatch, Loader
 from trainrig.data.batch import collate_fields
 from trainrig.data.plan import in_batches
 from trainrig.data.records import Records
-from trainrig.models.fitted import FittedModel
+from trainrig.models.base import Model
 from trainrig.predictor import Predictor
 
 RECORDS_AT_ONCE = 2**15
@@ -112,8 +112,8 @@ def _resident_bytes(loader: Loader, predictor: Predictor) -> float:
     if any(field.level in ("node", "edge") or None in field.shape for field in fields):
         return math.inf
     raw_and_scaled, sizes = 8 + 4, [math.prod(size or 0 for size in f.shape) for f in fields]
-    if isinstance(model := predictor.model, FittedModel):
-        if not any(parameter.requires_grad for parameter in predictor.parameters()):
+    if isinstance(model := predictor.model, Model):
+        if not predictor.takes_steps:
             return math.inf  # With no step to take, encoding in advance would be wasted.
         return len(loader.indices) * (raw_and_scaled * sum(sizes) + 4 * model.encoded_size)
     one_hot = [len(predictor.scaling.categories(name) or ()) for name in predictor.recipe.inputs]

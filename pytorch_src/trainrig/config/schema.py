@@ -102,6 +102,8 @@ class ParameterGroup(pydantic.BaseModel):
 
 
 class OptimizerSpec(Spec):
+    module: str = "torch.optim"
+    type: str = "AdamW"
     groups: list[ParameterGroup] = []
 
 
@@ -132,6 +134,14 @@ class TrainerConfig(Settings):
     log_every_steps: PositiveInt | None = None
 
 
+_WITHOUT_STEPS = ("accelerator", "devices", "threads", "deterministic", "monitor")
+STEP_KEYS = (
+    *("optimizer", "lr_scheduler", "callbacks"),
+    *(f"trainer.{key}" for key in TrainerConfig.model_fields if key not in _WITHOUT_STEPS),
+)
+"""The keys that only gradient steps heed. A run that takes none does not store them."""
+
+
 class TrainConfig(Settings):
     format_version: int = pydantic.Field(CONFIG_VERSION, ge=CONFIG_VERSION, le=CONFIG_VERSION)
     name: Text = "run"
@@ -145,7 +155,7 @@ class TrainConfig(Settings):
     model: Spec
     task: Spec
     scaling: dict[str, Any] = {}
-    optimizer: OptimizerSpec
+    optimizer: OptimizerSpec = pydantic.Field(default_factory=OptimizerSpec)
     lr_scheduler: SchedulerSpec | None = None
     logger: Spec | None = None
     callbacks: Annotated[dict[str, CallbackSpec], BeforeValidator(_without_nulls)] = {}

@@ -209,6 +209,15 @@ class Loader(LoaderHooks):
         ]
         return _Fetcher(self.records, augmentations, self.options.seed, self.collate)
 
+    def with_options(self, **changed: Any) -> Self:
+        """Return a loader over the same opened source and selection, with other options."""
+        loader = copy.copy(self)
+        loader.options = self.Options.parse(dict(self.options) | changed, ARGS)
+        stale = ["draft_recipe", "_prepared", "splits"]
+        for name in stale + ["assigned"] * ("validation_split" in changed):
+            vars(loader).pop(name, None)
+        return loader
+
     def _over(self, split: Split, records: Records) -> Self:
         """Return a copy that serves `records`. Whatever a format overrides still applies."""
         loader = copy.copy(self)

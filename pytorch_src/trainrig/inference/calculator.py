@@ -15,7 +15,6 @@ from trainrig.datasets.atomic.neighbors import find_neighbors
 from trainrig.datasets.atomic.structures import NEIGHBORS, STEPS, as_record, volume_of
 from trainrig.errors import ConfigError
 from trainrig.predictor import load_model
-from trainrig.predictor.evaluation import decoded
 from trainrig.tasks.energy import EnergyAndForces
 
 
@@ -55,7 +54,7 @@ class Calculator(calculator.Calculator):
         batch: Any = predictor.collate([predictor.prepare(record)])
         volume = torch.tensor([volume_of(record)], dtype=torch.float64)
         batch = FieldBatch(batch.ids, dict(batch.items()) | {"volume": volume})
-        ((_, _, outputs),) = decoded(predictor, [batch])
+        ((_, _, outputs),) = predictor.decoded([batch])
         energy, forces = float(outputs["prediction"][0]), outputs["prediction_forces"][0]
         self.results = {"energy": energy, "free_energy": energy, "forces": forces.astype(float)}
         if volume > 0:  # Otherwise ASE says that there is no stress.

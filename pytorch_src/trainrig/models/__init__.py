@@ -1,5 +1,7 @@
-"""Models that suit any format."""
+"""Models that suit any format, and the base class of those that are fitted in one call."""
 
+from trainrig.models.base import Examples, Model
+from trainrig.models.detector.model import DistanceDetector
 from trainrig.models.equivariant import EquivariantPotential
 from trainrig.models.fcn import FCN
 from trainrig.models.mlp import MLP
@@ -7,4 +9,14 @@ from trainrig.models.residual_unet import ResidualUNet
 from trainrig.models.rocket import Rocket
 from trainrig.models.tabm import TabM
 
-__all__ = ["FCN", "MLP", "EquivariantPotential", "ResidualUNet", "Rocket", "TabM"]
+__all__ = [
+    "FCN",
+    "MLP",
+    "DistanceDetector",
+    "EquivariantPotential",
+    "Examples",
+    "Model",
+    "ResidualUNet",
+    "Rocket",
+    "TabM",
+]

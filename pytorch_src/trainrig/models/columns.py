@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainrig.models.fitted import Examples
+from trainrig.models.base import Examples
 
 QUANTILE_SAMPLE = 100_000
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trainrig.errors import ConfigError
 from trainrig.models import ridge
-from trainrig.models.fitted import Examples, FittedModel
+from trainrig.models.base import Examples, Model
 from trainrig.models.series_features import SeriesFeatures
 from trainrig.terminal import progress_bar
 
@@ -44,7 +44,7 @@ EMPHASES = (
 """Families that get most of the variance instead, where that clearly predicts better."""
 
 
-class Rocket(FittedModel):
+class Rocket(Model):
     """Random convolution kernels and a ridge head, after ROCKET (Dempster, Petitjean, Webb 2020).
 
     `fit` draws about `kernels` kernels, each read at up to `positions` places, and solves for the

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainrig.models.base import Examples
 from trainrig.models.columns import Columns
-from trainrig.models.fitted import Examples
 from trainrig.models.kernels import STATISTICS, Kind, kernel_banks, with_changes
 
 KINDS: Mapping[Kind, float] = {"shape": 0.52, "swing": 0.36, "level": 0.12}
@@ -20,7 +20,7 @@ NOISE = {"share": 1e-3, "place": 1e-3, "peak": 0.05, "values": 1e-3, "table": 0.
 
 
 class SeriesFeatures(nn.Module):
-    """Maps a `FittedModel`'s inputs to (batch, count), in named families.
+    """Maps a `Model`'s inputs to (batch, count), in named families.
 
     These are each statistic of each kind of kernel, the series' own `values` averaged over short
     stretches, the `table`, and `products` of a table feature with any other.

@@ -7,8 +7,8 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
+from trainrig.models.base import Examples, Model
 from trainrig.models.columns import Columns
-from trainrig.models.fitted import Examples, FittedModel
 from trainrig.models.mlp import Dropout
 
 RAMP_GAIN = 0.125
@@ -19,7 +19,7 @@ PRIME = 2**31 - 1
 DROPOUT_MASKS = 1021
 
 
-class TabM(FittedModel):
+class TabM(Model):
     """An ensemble of perceptrons in one, after TabM (Gorishniy, Kotelnikov, Babenko 2025).
 
     Each column becomes `embedding` values: a number by a learned function that is linear within

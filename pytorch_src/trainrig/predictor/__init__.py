@@ -1,6 +1,6 @@
 """The one object that turns a raw record into a prediction, in training and in inference."""
 
 from trainrig.predictor.predictor import Predictor
-from trainrig.predictor.saving import load_model
+from trainrig.predictor.storage import load_model
 
 __all__ = ["Predictor", "load_model"]

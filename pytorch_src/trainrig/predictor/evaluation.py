@@ -1,9 +1,8 @@
 """Applying a predictor to a loader's records. Validation and inference both come through here."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +11,10 @@ from trainrig.data import Batch, Loader
 from trainrig.data.field import TEXT
 from trainrig.errors import ConfigError, TrainrigError
 from trainrig.formatting import listed
+from trainrig.predictor.predictor import Predictor, join_outputs, require_numbers
 from trainrig.tasks.base import Outputs, Tally, Task
-from trainrig.tasks.losses import loss_terms
+from trainrig.tasks.hooks import Reduces, metrics_of
 from trainrig.terminal import log
-
-if TYPE_CHECKING:
-    from trainrig.predictor.predictor import Predictor
 
 
 @dataclass
@@ -42,49 +39,23 @@ class Evaluation:
         return {"records": len(self.ids), "metrics": self.metrics, "baselines": self.baselines}
 
 
-def decoded(
-    predictor: "Predictor", batches: Iterable[Batch]
-) -> Iterator[tuple[Batch, Any, Outputs]]:
-    """Yield each batch on the predictor's device, the model's output, and that decoded."""
-    if predictor.training:
-        predictor.eval()
-    device = predictor.device
-    for batch in batches:
-        batch = batch if device.type == "cpu" else batch.to(device)
-        with torch.no_grad(), _seeded(device):
-            output = predictor(batch)
-            outputs = predictor.task.decode(output, batch)
-        yield batch, output, outputs
-
-
-@contextmanager
-def _seeded(device: torch.device) -> Iterator[None]:
-    """Let a model that draws random numbers give the same answer each time."""
-    on_gpu = device.type == "cuda"
-    generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-    state = generator.get_state()
-    generator.manual_seed(0)
-    try:
-        yield
-    finally:
-        generator.set_state(state)
-
-
 def apply(
-    predictor: "Predictor",
+    predictor: Predictor,
     batches: Iterable[Batch],
     *,
     full: bool,
     on_batch: Callable[[Batch, Outputs], None] | None = None,
 ) -> list[BatchResult]:
-    """The sums of each batch. `full` adds the baselines' sums and keeps the outputs."""
+    """Return the sums of each batch. With `full`, also the baselines' sums and the outputs."""
     task, results = predictor.task, []
-    for batch, output, outputs in decoded(predictor, batches):
-        result = BatchResult(batch.ids, outputs=task.keep(outputs, batch) if full else {})
+    for batch, output, outputs in predictor.decoded(batches):
+        result = BatchResult(batch.ids)
+        if full:
+            require_numbers(batch.ids, outputs)
+            result.outputs = task.keep(outputs, batch) if isinstance(task, Reduces) else outputs
         if all(name in batch for name in predictor.recipe.targets):
             with torch.no_grad():
-                terms, count = loss_terms(task, output, batch)
-            result.loss = {name: (float(total), count) for name, total in terms.items()}
+                result.loss = predictor.losses(output, batch)
             result.tally = task.tally(outputs, batch)
             for name, predicted in task.baselines(batch).items() if full else ():
                 result.baselines[name] = task.tally(predicted, batch)
@@ -101,31 +72,27 @@ def combine(task: Task, results: Sequence[BatchResult]) -> Evaluation:
     count = losses["loss"][1] if losses else 0
     return Evaluation(
         ids=[id for result in results for id in result.ids],
-        metrics=(task.summarise(tally) if tally else {})
+        metrics=(metrics_of(task, tally) if tally else {})
         | {name: total / count for name, (total, _) in losses.items() if count},
         baselines={
-            name: task.summarise(_added(result.baselines[name] for result in results))
+            name: metrics_of(task, _added(result.baselines[name] for result in results))
             for name in results[0].baselines
         },
         outputs=join_outputs([result.outputs for result in results]),
     )
 
 
-def join_outputs(parts: Sequence[Outputs]) -> Outputs:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-
-def evaluate(predictor: "Predictor", loader: Loader) -> Evaluation:
+def evaluate(predictor: Predictor, loader: Loader) -> Evaluation:
     return combine(predictor.task, apply(predictor, loader, full=True))
 
 
-def try_out(predictor: "Predictor", batches: Iterable[Batch]) -> Evaluation:
+def try_out(predictor: Predictor, batches: Iterable[Batch]) -> Evaluation:
     """Evaluate a first batch. A failure here is that of a config whose parts do not fit."""
     try:
         return combine(predictor.task, apply(predictor, batches, full=False))
     except TrainrigError:
         raise
-    except (RuntimeError, IndexError, TypeError, ValueError) as error:
+    except (RuntimeError, AttributeError, IndexError, TypeError, ValueError) as error:
         model, task = (predictor.specs[key].type for key in ("model", "task"))
         raise ConfigError(
             f"The model {model} and the task {task} fail on a first batch of "
@@ -139,7 +106,7 @@ def interleave(by_rank: Sequence[Sequence[BatchResult]]) -> list[BatchResult]:
     return [by_rank[n % len(by_rank)][n // len(by_rank)] for n in range(count)]
 
 
-def unseen_inputs(predictor: "Predictor", loader: Loader, indices: np.ndarray) -> dict[str, int]:
+def unseen_inputs(predictor: Predictor, loader: Loader, indices: np.ndarray) -> dict[str, int]:
     """Map each input column with an unknown category to the first of `indices` that has one."""
     columns = loader.records.columns
     return {
@@ -150,7 +117,7 @@ def unseen_inputs(predictor: "Predictor", loader: Loader, indices: np.ndarray) -
     }
 
 
-def refuse_unseen_inputs(predictor: "Predictor", loader: Loader, indices: np.ndarray) -> None:
+def refuse_unseen_inputs(predictor: Predictor, loader: Loader, indices: np.ndarray) -> None:
     """Find an unknown category in the table now, and not after the work is done."""
     for name, index in unseen_inputs(predictor, loader, indices).items():
         values, ids = loader.records.columns[name][[index]], loader.source.ids[[index]]

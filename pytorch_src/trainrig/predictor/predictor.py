@@ -1,11 +1,11 @@
-"""The Predictor: recipe, scalers, model and task."""
+"""The Predictor: the one way from a raw record to a prediction."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import is_dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,31 +16,31 @@ from trainrig.config.schema import Spec
 from trainrig.data import Batch, Field, Loader, Record
 from trainrig.data.batch import stack
 from trainrig.data.field import TEXT, has_volumes
-from trainrig.data.loader import for_training
 from trainrig.data.plan import in_batches
 from trainrig.data.recipe import Pipeline, Recipe
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import listed
-from trainrig.models.fitted import FittedModel
+from trainrig.models.base import Model
 from trainrig.predictor.cells import as_cell
-from trainrig.predictor.examples import TrainingExamples
-from trainrig.predictor.prediction import predict_raw
-from trainrig.predictor.ranges import Ranges, widen
-from trainrig.predictor.scaling import Scaling, choose_scalers
-from trainrig.predictor.transfer import copy_scaler, copy_tensors
-from trainrig.scalers import Scaler
+from trainrig.predictor.ranges import Ranges, RangeWatch
+from trainrig.predictor.scaling import Scaling
 from trainrig.scalers.affine import AffineScaler, FixedScaler, is_constant
-from trainrig.tasks.base import Outputs, Problem, Task
+from trainrig.tasks.base import Outputs, Problem, Tally, Task
+from trainrig.tasks.head import loss_terms
+from trainrig.tasks.hooks import ArrangesInputs, CallsModel, Cautions, Exportable
+from trainrig.tasks.inspection import DRAWINGS
 from trainrig.terminal import log
 
 FILLED_IN = ("in_features", "in_channels", "dims", "out_features", "series", "columns")
 """The arguments that a model gets without the config naming them."""
 MODEL_INPUT = "model input:"
-FITTING_BYTES = 2**23
 
 
 class Predictor(nn.Module):
-    """Turns raw records into predictions. Make one with `trainrig.load_model`."""
+    """Turns raw records into predictions. Make one with `trainrig.load_model`.
+
+    It holds the recipe that prepares a record, the fitted scalers, the model and the task.
+    """
 
     model: nn.Module
 
@@ -58,73 +58,22 @@ class Predictor(nn.Module):
         self.about: dict[str, Any] = {}
         """How it was trained: `synthetic`, `threads`, and digests of any plug-ins' `code`."""
 
-    @classmethod
-    def fit(
-        cls,
-        loader: Loader,
-        loader_spec: Spec,
-        scaling: Mapping[str, Any],
-        task: Spec,
-        model: Spec,
-        *,
-        trained: "Predictor | None" = None,
-        kept_scalers: Sequence[str] = (),
-    ) -> Self:
-        """Return an untrained predictor, with scalers and baselines fitted to the training records.
-
-        Of a `trained` one, it takes over the `kept_scalers` and those tensors that fit the model.
-        """
-        task_class = factory.find_class(task, Task, "task")
-        require_names(loader, task_class)
-        recipe, has_classes = loader.recipe, task_class.has_class_targets
-        loader_spec = loader_spec.with_args(**loader.args_for_other_data())
-        predictor = cls(recipe, loader_spec, choose_scalers(scaling, recipe, has_classes), task)
-        if set(predictor.task.columns) & loader.source.columns.keys() - loader.fields.keys():
-            loader = for_training(loader, columns=predictor.task.columns)
-        scalers = dict(predictor.scaling.by_name)
-        if trained:
-            for name in kept_scalers:
-                copy_scaler(trained.scaling.by_name[name], scalers.pop(name))
-            predictor.ranges = {n: r for n, r in trained.ranges.items() if n in kept_scalers}
-        predictor._take_in(loader, unfitted=list(scalers.values()))
-        predictor.assemble(model)
-        if trained:
-            is_whole = copy_tensors(trained.model, predictor.model)
-            predictor.about = trained.about | {"has_new_parts": bool(scalers) or not is_whole}
-        predictor.task.fit(_fitting_batches(loader))
-        if isinstance(predictor.model, FittedModel):
-            with torch.no_grad():
-                predictor.model.fit(predictor._examples(loader))
-        return predictor
-
-    def survey(self, loader: Loader) -> None:
-        """Fit the task's baselines to the training records, and take those into the ranges."""
-        self._take_in(loader, unfitted=[])
-        self._ignore_constant_inputs()
-        self.task.fit(_fitting_batches(loader))
-
-    def adapt(self, loader: Loader) -> None:
-        """Let a trained model that learns in closed form learn from these training records."""
-        if isinstance(self.model, FittedModel):
-            with torch.no_grad():
-                self.model.adapt(self._examples(loader))
-
     def assemble(self, model: Spec) -> None:
         """Set up the task and build the model, once the scalers know their categories."""
-        self._ignore_constant_inputs()
+        self.ignore_constant_inputs()
         targets = [self.recipe.fields[name] for name in self.recipe.targets]
         self.task.setup(Problem(targets, self.scaling, self.scaling.inputs, self.recipe))
         model_class = factory.find_class(model, nn.Module, "model")
         named = factory.parameters(model_class)
         sizes: dict[str, Any] = self.scaling.input_sizes(series_apart="in_channels" in named)
-        self.scaling.is_coded = issubclass(model_class, FittedModel)
+        self.scaling.is_coded = issubclass(model_class, Model)
         if self.scaling.is_coded:
             sizes |= self.scaling.coded_sizes()
         if callable(self.task.out_features):
             raise ConfigError("a task needs `out_features` as a property.", "task")
         sizes["out_features"] = self.task.out_features
         self.specs["model"] = model
-        offered = self.task.model_sizes(sizes)
+        offered = {} if self.task.out_features is None else sizes
         for name in sorted(named.keys() & sizes.keys() - offered.keys() - model.args.keys()):
             if named[name].default is inspect.Parameter.empty:
                 raise ConfigError(
@@ -134,6 +83,20 @@ class Predictor(nn.Module):
                 )
         self.model = factory.build(model, nn.Module, "model", offered=offered)
         self._takes_mask = "mask" in inspect.signature(self.model.forward).parameters
+        self.task.problem = replace(self.task.problem, model=self.model)
+        # Asked once, since a small model's step would feel it.
+        self._call = self.task.call if isinstance(self.task, CallsModel) else None
+        self._arranges_inputs = isinstance(self.task, ArrangesInputs)
+
+    @property
+    def takes_steps(self) -> bool:
+        """Whether the model or the task has a parameter for an optimizer to train."""
+        return any(parameter.requires_grad for parameter in self.parameters())
+
+    @property
+    def holds_records(self) -> bool:
+        """Whether training records can be read out of it, as they can out of a detector."""
+        return any(isinstance(part, Model) and part.holds_records for part in self.modules())
 
     @property
     def device(self) -> torch.device:
@@ -170,11 +133,47 @@ class Predictor(nn.Module):
         model: Any = self.model
         if self._takes_mask:
             model = partial(model, mask=self.scaling.series_mask(batch))
-        return self.task.call(model, self._model_inputs(batch), batch)
+        inputs = self._encoded_inputs(batch)
+        return self._call(model, inputs, batch) if self._call else model(*inputs)
+
+    def decode(self, output: Any, batch: Batch) -> Outputs:
+        """Turn what `forward` gave into arrays in the data's units."""
+        return self.task.decode(output, batch)
+
+    def graph_outputs(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        """Do as much of `decode` as tensor operations can, for a task that can be exported."""
+        assert isinstance(self.task, Exportable)
+        return self.task.graph_outputs(output, batch)
+
+    def losses(self, output: Any, batch: Batch) -> Tally:
+        """Return the batch's summed loss and its named terms, each with its count."""
+        terms, count = loss_terms(self.task, output, batch)
+        return {name: (float(total), count) for name, total in terms.items()}
+
+    def decoded(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Any, Outputs]]:
+        """Yield each batch on the predictor's device, the model's output, and that decoded."""
+        if self.training:
+            self.eval()
+        device = self.device
+        for batch in batches:
+            batch = batch if device.type == "cpu" else batch.to(device)
+            with torch.no_grad(), _seeded(device):
+                output = self(batch)
+                outputs = self.decode(output, batch)
+            yield batch, output, outputs
+
+    def model_inputs(self, batch: Batch) -> list[Any]:
+        """Return the model's arguments for a batch: its scaled inputs, unless the task differs."""
+        arranger: Any = self.task if self._arranges_inputs else self.scaling
+        return arranger.model_inputs(batch)
+
+    def cautions(self) -> list[str]:
+        """Return what whoever reads its predictions should know."""
+        return self.task.cautions() if isinstance(self.task, Cautions) else []
 
     def in_advance(self, batch: Batch) -> dict[str, Tensor]:
         """Return what no step changes, under keys by which `forward` and the loss find it."""
-        inputs = {f"{MODEL_INPUT}{n}": values for n, values in enumerate(self._model_inputs(batch))}
+        inputs = {f"{MODEL_INPUT}{n}": part for n, part in enumerate(self._encoded_inputs(batch))}
         return self.scaling.scaled_targets(batch) | inputs
 
     def predict(self, records: Any, batch_size: int = 64) -> Outputs:
@@ -183,36 +182,23 @@ class Predictor(nn.Module):
         The warnings of `infer.py` go to the logger `trainrig`.
         """
         outputs, warnings = predict_raw(self, records, batch_size)
-        cautions = [] if self._has_cautioned else self.task.cautions()
+        cautions = [] if self._has_cautioned else self.cautions()
         self._has_cautioned = True
         for warning in (*cautions, *warnings):
             log.warning(warning)
         return outputs
 
-    def _model_inputs(self, batch: Batch) -> list[Tensor]:
+    def _encoded_inputs(self, batch: Batch) -> list[Tensor]:
         inputs: list[Tensor] = []
         while (key := f"{MODEL_INPUT}{len(inputs)}") in batch:
             inputs.append(batch[key])
         if inputs:
             return inputs
-        inputs = self.scaling.model_inputs(batch)
-        return self.model.encode(*inputs) if isinstance(self.model, FittedModel) else inputs
+        inputs = self.model_inputs(batch)
+        return self.model.encode(*inputs) if isinstance(self.model, Model) else inputs
 
-    def _examples(self, loader: Loader) -> TrainingExamples:
-        return TrainingExamples(self, _plain(loader), _fitting_size(loader))
-
-    def _take_in(self, loader: Loader, unfitted: Sequence[Scaler]) -> None:
-        """One pass over the training records, for the ranges and the `unfitted` scalers."""
-        numeric = [scaler.field for scaler in self.scaling.by_name.values() if scaler.has_range]
-        for batch in _fitting_batches(loader):
-            for scaler in unfitted:
-                scaler.observe(batch)
-            widen(self.ranges, numeric, batch)
-        for scaler in unfitted:
-            scaler.finish()
-
-    def _ignore_constant_inputs(self) -> None:
-        """Training cannot learn what such a column does, so its weights are still random."""
+    def ignore_constant_inputs(self) -> None:
+        """Hide the columns that never varied from the model, whose weights for them are random."""
         for field in self.scaling.inputs:
             scaler, seen = self.scaling.by_name[field.name], self.ranges.get(field.name)
             if seen and not field.shape and isinstance(scaler, AffineScaler):
@@ -233,14 +219,6 @@ class Predictor(nn.Module):
             for name, field in recipe.raw.items()
         }
         return Pipeline(recipe, raw, [*recipe.inputs, *targets])
-
-
-def require_names(loader: Loader, task: type[Task]) -> None:
-    """Refuse a config that lacks inputs or a target, if the task needs them."""
-    for key, is_needed in {"inputs": task.needs_inputs, "target": task.needs_target}.items():
-        if is_needed and not getattr(loader.options, key):
-            choices = listed([*loader.source.fields, *loader.source.columns], 30)
-            raise ConfigError(f"name one or more of: {choices}.", f"data_loader.args.{key}")
 
 
 def _as_array(values: Any, field: Field) -> np.ndarray:
@@ -274,19 +252,64 @@ def _converted(values: Any, field: Field) -> np.ndarray:
     raise DamagedRecordError(f"'{field.name}' does not hold {field.dtype} values.")
 
 
-def _fitting_batches(loader: Loader) -> Iterator[Batch]:
-    """The training records in order and unaugmented, in batches that no setting can change."""
-    plain = _plain(loader)
-    return plain.batches(in_batches(plain.indices, _fitting_size(loader)))
+def predict_raw(
+    predictor: Predictor, records: Any, batch_size: int = 64
+) -> tuple[Outputs, list[str]]:
+    """Return the predictions for one raw record or several, and the warnings about their values."""
+    prepared = _prepared(predictor, records)
+    fields = predictor.recipe.fields
+    plan = in_batches(list(range(len(prepared))), 1 if has_volumes(fields) else batch_size)
+    batches = (predictor.collate([prepared[place] for place in ids], ids) for ids in plan)
+    watch = RangeWatch(predictor.ranges, fields)
+    found = join_outputs([outputs for _, _, outputs in predictor.decoded(watch.over(batches))])
+    require_numbers(range(len(prepared)), found)
+    outputs = {name: values for name, values in found.items() if name not in DRAWINGS}
+    names = [name for name in predictor.recipe.inputs if fields[name].dtype == TEXT]
+    texts = {name: np.array([str(record[name]) for record in prepared]) for name in names}
+    return outputs, [*watch.warnings(), *predictor.scaling.unseen_warnings(texts)]
 
 
-def _plain(loader: Loader) -> Loader:
-    plain = loader.subset("train")
-    assert plain is not None
-    return plain
+def _prepared(predictor: Predictor, records: Any) -> list[Record]:
+    if isinstance(records, Mapping) or is_dataclass(records):
+        records = [records]
+    prepared = []
+    for position, record in enumerate(records):
+        try:
+            prepared.append(predictor.prepare(record))
+        except DataError as error:
+            raise type(error)(f"Record {position}: {error}") from error
+    if not prepared:
+        raise DataError("There is no record to predict for.")
+    if any(record.keys() != prepared[0].keys() for record in prepared):
+        raise DataError("Some records have targets and some do not. Predict for them apart.")
+    return prepared
 
 
-def _fitting_size(loader: Loader) -> int:
-    values = sum(np.prod([size or 100 for size in f.shape]) for f in loader.fields.values())
-    most = 1 if has_volumes(loader.fields) else 1024
-    return int(np.clip(FITTING_BYTES // (8 * values), 1, most))
+def join_outputs(parts: Sequence[Outputs]) -> Outputs:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+@contextmanager
+def _seeded(device: torch.device) -> Iterator[None]:
+    """Let a model that draws random numbers give the same answer each time."""
+    on_gpu = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+    state = generator.get_state()
+    generator.manual_seed(0)
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+def require_numbers(ids: Sequence[int | str], outputs: Outputs) -> None:
+    """Refuse a record whose prediction or probability is NaN or infinite."""
+    for name, values in outputs.items():
+        if name.startswith(("prediction", "probability")) and values.dtype.kind == "f":
+            # A structure that is not periodic has no stress.
+            is_bad = np.isinf(values) if name == "prediction_stress" else ~np.isfinite(values)
+            if len(bad := np.flatnonzero(is_bad.reshape(len(values), -1).any(axis=1))):
+                raise DataError(
+                    f"Record {ids[bad[0]]}: its {name} is NaN or infinite. One of its values may "
+                    "be far too large, such as an instrument's code for an overload."
+                )

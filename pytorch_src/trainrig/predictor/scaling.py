@@ -79,7 +79,7 @@ class Scaling(nn.Module):
         self.specs = specs
         self.inputs = [recipe.fields[name] for name in recipe.inputs]
         self.is_coded = False
-        """Whether the model takes its inputs as a `FittedModel` does."""
+        """Whether the model takes its inputs as a `Model` does."""
         self.by_name: dict[str, Scaler] = {}
         for position, (name, spec) in enumerate(specs.items()):
             scaler = build(spec, Scaler, f"scaling.{name}")
@@ -120,7 +120,7 @@ class Scaling(nn.Module):
             )
 
     def unseen_warnings(self, columns: Mapping[str, np.ndarray]) -> list[str]:
-        """Name the categories that a `FittedModel` takes without knowing them."""
+        """Name the categories that a `Model` takes without knowing them."""
         warnings = []
         for name, values in columns.items() if self.is_coded else ():
             scaler = self.by_name.get(name)
@@ -174,7 +174,7 @@ class Scaling(nn.Module):
         }
 
     def coded_sizes(self) -> dict[str, list[Any]]:
-        """The `series` and `columns` that a `FittedModel` is built with."""
+        """The `series` and `columns` that a `Model` is built with."""
         series, columns = [], []
         for field in self.inputs:
             if field.level != "record":

@@ -10,8 +10,8 @@ import numpy as np
 from trainrig.data import Field, FieldBatch, Loader
 from trainrig.data.plan import in_batches
 from trainrig.predictor import Predictor, evaluation
+from trainrig.report.figures import BLUE, new_axes, with_unit
 from trainrig.tasks import Chart, Multi
-from trainrig.tasks.figures import BLUE, new_axes, with_unit
 from trainrig.tasks.head import heads_of
 
 FEWEST_RECORDS, MOST_RECORDS, MOST_VALUES = 20, 2000, 2**23

@@ -6,8 +6,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
+from trainrig.report.figures import BLUE, GREY, RED, new_axes, with_unit
 from trainrig.tasks import Chart
-from trainrig.tasks.figures import BLUE, GREY, RED, new_axes, with_unit
 
 History = Sequence[Mapping[str, Any]]
 """The lines of `metrics.jsonl`."""

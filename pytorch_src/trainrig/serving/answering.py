@@ -10,7 +10,7 @@ import numpy as np
 from trainrig.errors import DataError
 from trainrig.formatting import counted, listed
 from trainrig.predictor import Predictor
-from trainrig.predictor.prediction import predict_raw
+from trainrig.predictor.predictor import predict_raw
 
 ID = "id"
 SYNTHETIC = "The model was trained on synthetic data, and knows nothing of real data."
@@ -29,7 +29,7 @@ class Answerer:
 
     def __init__(self, predictor: Predictor, max_records: int) -> None:
         self.predictor, self.max_records = predictor, max_records
-        self.cautions = [SYNTHETIC] * predictor.about["synthetic"] + predictor.task.cautions()
+        self.cautions = [SYNTHETIC] * predictor.about["synthetic"] + predictor.cautions()
 
     def __call__(self, body: bytes) -> bytes:
         records = self._records_in(body)

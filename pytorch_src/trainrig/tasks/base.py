@@ -1,20 +1,28 @@
-"""What a task is: everything between a model's raw output and the user's question."""
+"""`Task`: everything between a model's raw output and the user's question."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 from torch import Tensor, nn
 
-from trainrig.data import Batch, Field
+from trainrig.data import Batch, Field, Source
 from trainrig.data.recipe import Recipe
 from trainrig.errors import ConfigError
-from trainrig.tasks.hooks import Chart as Chart
-from trainrig.tasks.hooks import DataNeeds, Export, Fitting, Metrics, Outputs, Reporting
-from trainrig.tasks.hooks import Tally as Tally
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Outputs = dict[str, np.ndarray]
+"""Results in the data's units, records on axis 0. Scalars become columns of predictions.csv.
+
+Where records differ in size, the array has dtype object and holds an array for each.
+"""
+Tally = dict[str, tuple[Any, Any]]
+"""(sum, count) pairs, which add up over batches and ranks. Either may be an array."""
 
 
 class Scales(Protocol):
@@ -33,24 +41,64 @@ class Scales(Protocol):
 
 @dataclass(frozen=True)
 class Problem:
+    """What a task is asked to solve: the fields, their fitted scalers, and the model."""
+
     targets: Sequence[Field]
     scales: Scales
     inputs: Sequence[Field] = ()
     recipe: Recipe | None = None
+    model: nn.Module | None = None
+    """None during `setup`, since the model is built to the task's size."""
 
 
-class Task(DataNeeds, Metrics, Fitting, Reporting, Export, nn.Module, ABC):
-    """One kind of prediction. A subclass writes `loss` and `decode`; `tasks.hooks` has the rest.
+@dataclass(frozen=True)
+class Chart:
+    """A Matplotlib figure for a report."""
 
-    What it learns from the data goes into buffers, which may take any shape, and into `fitted`,
-    as JSON values. Both are saved with the model.
+    title: str
+    caption: str
+    figure: "Figure"
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """A small plot in a cell of a `Listing`. Each line is (2, points) of x and y."""
+
+    line: np.ndarray
+    others: Sequence[np.ndarray]
+    marked: tuple[float, float]
+    """A stretch of x."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A long table of records, which a report shows below its charts."""
+
+    title: str
+    note: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+
+class Task(nn.Module, ABC):
+    """One kind of prediction: its loss, its decoding and its metrics.
+
+    A subclass writes `loss` and `decode`. The other members have defaults, and `tasks.hooks` has
+    the roles that only some tasks take on, such as export.
     """
 
+    needs_target: ClassVar[bool] = True
+    score: str = "loss"
+    """The metric to quote first."""
+    maximised: ClassVar[Sequence[str]] = ()
+    """The metrics for which more is better."""
     problem: Problem
+    fitted: dict[str, Any]
+    """What it has learned from the data, as JSON values. This is saved, and so are its buffers."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.fitted: dict[str, Any] = {}
+        self.fitted = {}
 
     @abstractmethod
     def loss(self, output: Any, batch: Batch) -> tuple[Tensor | Mapping[str, Tensor], float]:
@@ -63,47 +111,48 @@ class Task(DataNeeds, Metrics, Fitting, Reporting, Export, nn.Module, ABC):
     def decode(self, output: Any, batch: Batch) -> Outputs:
         """Return the predictions and, where the batch has them, the targets."""
 
+    def tally(self, outputs: Outputs, batch: Batch) -> Tally:
+        """Return each metric's sum and count, for a batch that has targets."""
+        return {}
+
     def setup(self, problem: Problem) -> None:
         """Take note of the fields and fitted scalers. Raises `ConfigError` for unfit targets."""
         self.problem = problem
 
     @property
-    def out_features(self) -> int:
-        """How many numbers the model gives: by default one for each target value or class."""
+    def out_features(self) -> int | None:
+        """How many numbers the model gives: by default one for each target value or class.
+
+        With None, the model is built from its own `args` alone.
+        """
         categories = self.problem.scales.categories
         return sum(
             len(categories(target.name) or ()) or math.prod(size or 1 for size in target.shape)
             for target in self.problem.targets
         )
 
-    def model_sizes(self, sizes: dict[str, int]) -> dict[str, int]:
-        """Choose what the model's constructor gets, of the `sizes` that the fields suggest."""
-        return sizes
-
-    def call(self, model: Callable[..., Tensor], inputs: Sequence[Tensor], batch: Batch) -> Any:
-        """Run the model on the scaled `inputs`."""
-        return model(*inputs)
-
     def only_target(self) -> Field:
+        """Return the target. Raises `ConfigError` if there is not exactly one."""
         if len(self.problem.targets) != 1:
             raise ConfigError(f"{type(self).__name__} needs one target.", "data_loader.args.target")
         return self.problem.targets[0]
 
-    def require_fixed_size(self, target: Field) -> None:
-        if target.level not in ("record", "row"):
-            raise ConfigError(
-                f"{type(self).__name__} cannot predict '{target.name}', which has a value per "
-                f"{target.level}. Leave the task to the loader's preset.",
-                "task",
-            )
+    def fit(self, batches: Iterable[Batch]) -> None:
+        """Learn the baselines from the training records."""
 
-    def require_width(self, output: Tensor) -> None:
-        if not isinstance(output, Tensor) or math.prod(output.shape[1:]) != self.out_features:
-            found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-            raise ConfigError(
-                f"its output is {found}, but the task needs {self.out_features} per record.",
-                "model",
-            )
+    def baselines(self, batch: Batch) -> dict[str, Outputs]:
+        """Return what each trivial method predicts, under the same keys as `decode`."""
+        return {}
+
+    def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
+        """Return figures of your own, which a report shows beside those that it draws itself."""
+        return []
+
+    def details(
+        self, source: Source, ids: Sequence[Any], outputs: Outputs
+    ) -> list[Chart | Listing]:
+        """Return lists of records for the report, and figures that need the source's columns."""
+        return []
 
 
 def one_each(arrays: Iterable[np.ndarray]) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Predicting one of several classes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -15,17 +15,16 @@ from trainrig.data.batch import to_numpy, valid_of
 from trainrig.data.field import is_missing
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed, measured
-from trainrig.tasks.base import Chart, Outputs, Problem, Tally
-from trainrig.tasks.calibration import Share, fit_temperature, softmax
-from trainrig.tasks.head import Head
-from trainrig.tasks.operating_point import OperatingPoint, find_class
-from trainrig.tasks.roc import area_under, roc_auc, roc_curve
+from trainrig.tasks.base import Outputs, Problem, Tally
+from trainrig.tasks.head import Head, require_width
+from trainrig.tasks.hooks import Passes
+from trainrig.tasks.probabilities import OperatingPoint, find_class, fit_temperature, softmax
+from trainrig.tasks.roc import roc_auc
+from trainrig.tasks.threshold import Share
 
 MOST_NUMERIC_CLASSES = 1000
 MOST_FRACTIONAL_CLASSES = 20
 MOST_CLASSES = 10_000
-MOST_CURVES = 8
-FEWEST_FOR_RELIABILITY = 100
 LOPSIDED_SHARE = 0.8
 SMALLEST_FLOAT32 = 1e-45
 WEIGHTS_KEY = "task.args.class_weights"
@@ -75,7 +74,7 @@ class Classification(Head):
     def setup(self, problem: Problem) -> None:
         super().setup(problem)
         self.target = self.only_target()
-        self.require_fixed_size(self.target)
+        self._require_fixed_size(self.target)
         self.classes = np.array(problem.scales.categories(self.target.name))
         key = "data_loader.args.target"
         if len(self.classes) < 2:
@@ -88,8 +87,8 @@ class Classification(Head):
             self._weights = _named_weights(self.class_weights, self.classes.tolist())
         self.operating_point.setup(self.classes.tolist(), self.fitted)
         if self.names_its_targets:
-            self.score = self._named(self.score)
-            self.maximised = tuple(map(self._named, self.maximised))  # type: ignore[misc]
+            self.score = self.named(self.score)
+            self.maximised = tuple(map(self.named, self.maximised))  # type: ignore[misc]
 
     @property
     def out_features(self) -> int:
@@ -112,9 +111,7 @@ class Classification(Head):
         self.fitted.pop("temperature", None)
         self.operating_point.reset()
 
-    def calibrate(
-        self, passes: Mapping[str, Callable[[], Iterable[Outputs]]], sizes: Mapping[str, int]
-    ) -> None:
+    def calibrate(self, passes: Passes, sizes: Mapping[str, int]) -> None:
         has_validation = "val" in passes
         wants_temperature = self.calibrated and has_validation
         # Leave-one-out predictions may have given tails, which those of training must not replace.
@@ -122,9 +119,9 @@ class Classification(Head):
         wants_tails = len(self.classes) == 2 and (has_validation or lacks_tails)
         if not (wants_temperature or wants_tails):
             return
-        split, needed = "val" if has_validation else "train", self._named("target")
+        split, needed = "val" if has_validation else "train", self.named("target")
         parts = [
-            (self._probabilities(outputs), self._codes_of(outputs[needed]))
+            (self.probabilities(outputs), self.codes_of(outputs[needed]))
             for outputs in passes[split]()
             if outputs.keys() >= {needed, *self._probability_names}
         ]
@@ -142,7 +139,7 @@ class Classification(Head):
             self.operating_point.calibrate(probabilities, codes, split)
 
     def loss(self, output: Tensor, batch: Batch) -> tuple[Tensor, float]:
-        self.require_width(output)
+        require_width(self, output)
         codes, weights = self._codes(batch), self._weights_on(output.device)
         known = codes >= 0
         shares = known if weights is None else weights[codes] * known
@@ -155,27 +152,21 @@ class Classification(Head):
         return total, float(shares.sum())
 
     def decode(self, output: Tensor, batch: Batch) -> Outputs:
-        probabilities = to_numpy(self.graph_outputs(output, batch)[self._named("probabilities")])
+        probabilities = to_numpy(self.graph_outputs(output, batch)[self.named("probabilities")])
         outputs = self.outputs_from(probabilities, self.operating_point.threshold)
         if self.target.name in batch:
-            outputs = _with_second(outputs, self._named("target"), batch[self.target.name])
+            outputs = _with_second(outputs, self.named("target"), batch[self.target.name])
         return outputs
 
     def graph_outputs(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
-        self.require_width(output)
-        logits, point = output.float(), self.operating_point
+        require_width(self, output)
+        logits = output.float()
         if temperature := self.fitted.get("temperature"):
             logits = logits / temperature
-        probabilities = logits.softmax(dim=1)
-        if (threshold := point.threshold) is None:
-            codes = probabilities.argmax(dim=1)
-        else:
-            codes = (probabilities[:, point.positive] >= threshold).long()
-            codes = codes if point.positive else 1 - codes
-        return {self._named("probabilities"): probabilities, self._named("prediction"): codes}
+        return self._decided(logits.softmax(dim=1), self.operating_point.threshold)
 
     def graph_labels(self) -> dict[str, Sequence[Any]]:
-        return {self._named("prediction"): self.classes.tolist()}
+        return {self.named("prediction"): self.classes.tolist()}
 
     def outputs_from(self, probabilities: np.ndarray, threshold: float | None = None) -> Outputs:
         """Return the outputs for (records, classes) `probabilities`, without the targets."""
@@ -185,20 +176,27 @@ class Classification(Head):
             positive = self.operating_point.positive
             codes = np.where(probabilities[:, positive] >= threshold, positive, 1 - positive)
         by_class = dict(zip(self._probability_names, probabilities.T, strict=True))
-        return {self._named("prediction"): self.classes[codes], **by_class}
+        return {self.named("prediction"): self.classes[codes], **by_class}
 
     def averaged(self, members: Sequence[Head], outputs: Sequence[Outputs]) -> Outputs:
         """The mean probabilities and threshold. A class that a member never saw gets 0 from it."""
         means = [sum(own.get(name, 0) for own in outputs) for name in self._probability_names]
-        points = [m.operating_point for m in members if isinstance(m, Classification)]
-        thresholds = [point.threshold for point in points if point.threshold is not None]
-        threshold = float(np.mean(thresholds)) if thresholds else None
-        found = self.outputs_from(np.stack(means, axis=1) / len(outputs), threshold)
-        key = self._named("target")
+        found = self.outputs_from(np.stack(means, axis=1) / len(outputs), _mean_threshold(members))
+        key = self.named("target")
         return _with_second(found, key, outputs[0][key]) if key in outputs[0] else found
 
+    def averaged_in_graph(
+        self, members: Sequence[Head], outputs: Sequence[Mapping[str, Tensor]]
+    ) -> dict[str, Tensor]:
+        placed = [
+            own[self.named("probabilities")]
+            @ torch.from_numpy(np.asarray(member.classes)[:, None] == self.classes).float()
+            for member, own in zip(members, outputs, strict=True)
+        ]
+        return self._decided(torch.stack(placed).mean(dim=0), _mean_threshold(members))
+
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
-        codes, predicted = to_numpy(self._codes(batch)), outputs[self._named("prediction")]
+        codes, predicted = to_numpy(self._codes(batch)), outputs[self.named("prediction")]
         right = (codes >= 0) & (self.classes[codes] == predicted)
         valid = valid_of(self.target, batch)
         labelled = np.ones(len(codes), bool) if valid is None else to_numpy(valid)
@@ -207,40 +205,38 @@ class Classification(Head):
         ranked = labelled & (codes >= 0)
         recall = np.bincount(bins, right[labelled], size), np.bincount(bins, None, size)
         # An exact AUC needs every record's probabilities, and tuples add up by joining.
-        ranking = (self._probabilities(outputs)[ranked],), (codes[ranked],)
-        return {self._named("recall"): recall, self._named("ranking"): ranking}
+        ranking = (self.probabilities(outputs)[ranked],), (codes[ranked],)
+        return {self.named("recall"): recall, self.named("ranking"): ranking}
 
     def summarise(self, tally: Tally) -> dict[str, float]:
-        right, seen = tally[self._named("recall")]
+        right, seen = tally[self.named("recall")]
         if not seen.any():
             return {}
-        probabilities, codes = map(np.concatenate, tally[self._named("ranking")])
-        areas = [roc_auc(probabilities[:, code], codes == code) for code in self._ranked(codes)]
+        probabilities, codes = map(np.concatenate, tally[self.named("ranking")])
+        areas = [roc_auc(probabilities[:, code], codes == code) for code in self.ranked(codes)]
         metrics = {
             "accuracy": right.sum() / seen.sum(),
             "balanced_accuracy": (right[seen > 0] / seen[seen > 0]).mean(),
             **({"roc_auc": np.mean(areas)} if areas else {}),
             **self.operating_point.metrics(right[1:], seen[1:]),
         }
-        return {self._named(name): float(value) for name, value in metrics.items()}
+        return {self.named(name): float(value) for name, value in metrics.items()}
 
     def baselines(self, batch: Batch) -> dict[str, Outputs]:
         labels = np.full(len(batch.ids), self.classes[self.fitted["most_frequent"]])
         # It is as sure of one record as of another, so it ranks none above the rest.
         tied = dict.fromkeys(self._probability_names, np.zeros(len(batch.ids), bool))
-        return {"most_frequent_class": {self._named("prediction"): labels, **tied}}
+        return {"most_frequent_class": {self.named("prediction"): labels, **tied}}
 
     def cautions(self) -> list[str]:
         return self.operating_point.cautions()
 
     def findings(self, outputs: Outputs) -> list[str]:
         """The operating point, or else how the rarest class fares if one outnumbers the rest."""
-        predicted, true = outputs[self._named("prediction")], outputs.get(self._named("target"))
-        codes = None if true is None else self._codes_of(true)
+        predicted, true = outputs[self.named("prediction")], outputs.get(self.named("target"))
+        codes = None if true is None else self.codes_of(true)
         if self.operating_point.is_chosen:
-            return [
-                self.operating_point.finding(self.target.name, self._codes_of(predicted), codes)
-            ]
+            return [self.operating_point.finding(self.target.name, self.codes_of(predicted), codes)]
         if codes is None:
             return []
         present, counts = np.unique(codes[codes >= 0], return_counts=True)
@@ -248,7 +244,7 @@ class Classification(Head):
             return []
         common, rare = present[counts.argmax()], present[counts.argmin()]
         called = (predicted == self.classes[rare]) & (codes >= 0)
-        area = roc_auc(self._probabilities(outputs)[codes >= 0, rare], codes[codes >= 0] == rare)
+        area = roc_auc(self.probabilities(outputs)[codes >= 0, rare], codes[codes >= 0] == rare)
         is_settled = self.class_weights or self.names_its_targets
         advice = "" if is_settled else f" To favour rare classes, set {WEIGHTS_KEY}=balanced."
         return [
@@ -260,49 +256,38 @@ class Classification(Head):
         ]
 
     def record_errors(self, outputs: Outputs) -> dict[str, dict[str, np.ndarray]]:
-        if not outputs.keys() >= {self._named("target"), *self._probability_names}:
+        if not outputs.keys() >= {self.named("target"), *self._probability_names}:
             return {}
-        true, predicted = outputs[self._named("target")], outputs[self._named("prediction")]
-        codes = self._codes_of(predicted)
-        is_wrong = (codes != self._codes_of(true)) & ~is_missing(true)
-        sureness = self._probabilities(outputs)[np.arange(len(codes)), codes]
+        true, predicted = outputs[self.named("target")], outputs[self.named("prediction")]
+        codes = self.codes_of(predicted)
+        is_wrong = (codes != self.codes_of(true)) & ~is_missing(true)
+        sureness = self.probabilities(outputs)[np.arange(len(codes)), codes]
         columns = {"true": true, "predicted": predicted}
         return {self.target.name: columns | {"probability": np.where(is_wrong, sureness, np.nan)}}
 
-    def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
-        from trainrig.tasks import figures
+    def _decided(self, probabilities: Tensor, threshold: float | None) -> dict[str, Tensor]:
+        """Return the probabilities and the predicted class's code, as outputs of a graph."""
+        if threshold is None:
+            codes = probabilities.argmax(dim=1)
+        else:
+            positive = self.operating_point.positive
+            codes = (probabilities[:, positive] >= threshold).long()
+            codes = codes if positive else 1 - codes
+        return {self.named("probabilities"): probabilities, self.named("prediction"): codes}
 
-        predicted, true = outputs[self._named("prediction")], outputs.get(self._named("target"))
-        if true is None or is_missing(true).all():
-            return [figures.class_counts(predicted, self.target)]
-        charts = [figures.confusion_matrix(true, predicted, self.target)]
-        codes = self._codes_of(true)
-        probabilities, codes = self._probabilities(outputs)[codes >= 0], codes[codes >= 0]
-        ranked = sorted(self._ranked(codes), key=np.bincount(codes).__getitem__)
-        if ranked and len(self.classes) == 2:
-            ranked = [self.operating_point.positive]
-        curves = []
-        for code in sorted(ranked[:MOST_CURVES]):
-            curve = roc_curve(probabilities[:, code], codes == code)
-            curves.append((self.classes[code], curve / curve[:, -1:], area_under(curve)))
-        if curves:
-            charts.append(figures.roc_curves(curves, len(ranked), self.target))
-        if len(codes) >= FEWEST_FOR_RELIABILITY:
-            charts.append(figures.reliability(probabilities, codes, self.target))
-        return charts
-
-    def _named(self, stem: str) -> str:
-        return self._key(stem, self.target)
+    def named(self, stem: str) -> str:
+        """Return the name of an output or a metric, with the target's if there are several."""
+        return self.key(stem, self.target)
 
     @property
     def _probability_names(self) -> list[str]:
-        return [f"{self._named('probability')}_{label}" for label in self.classes]
+        return [f"{self.named('probability')}_{label}" for label in self.classes]
 
-    def _probabilities(self, outputs: Outputs) -> np.ndarray:
-        """(records, classes)"""
+    def probabilities(self, outputs: Outputs) -> np.ndarray:
+        """Return the outputs' probabilities as (records, classes)."""
         return np.stack([outputs[name] for name in self._probability_names], axis=1)
 
-    def _ranked(self, codes: np.ndarray) -> list[int]:
+    def ranked(self, codes: np.ndarray) -> list[int]:
         """The classes that have a ROC curve. Of two, the first's only mirrors the second's."""
         present = np.unique(codes).tolist()
         return [] if len(present) < 2 else [1] if len(self.classes) == 2 else present
@@ -316,11 +301,18 @@ class Classification(Head):
             self._weights = self._weights.to(device)
         return self._weights
 
-    def _codes_of(self, labels: np.ndarray) -> np.ndarray:
+    def codes_of(self, labels: np.ndarray) -> np.ndarray:
+        """Return each label's place among the classes, or -1."""
         return to_numpy(self._codes(FieldBatch(range(len(labels)), {self.target.name: labels})))
 
     def _codes(self, batch: Batch) -> Tensor:
         return self.problem.scales.scale(self.target.name, batch)
+
+
+def _mean_threshold(members: Sequence[Head]) -> float | None:
+    points = [m.operating_point for m in members if isinstance(m, Classification)]
+    thresholds = [point.threshold for point in points if point.threshold is not None]
+    return float(np.mean(thresholds)) if thresholds else None
 
 
 def _with_second(outputs: Outputs, name: str, values: Any) -> Outputs:

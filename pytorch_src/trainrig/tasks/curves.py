@@ -1,7 +1,7 @@
 """Predicting the curve that a record should show, and scoring its departure from it."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -10,17 +10,20 @@ import torch
 from torch import Tensor
 
 from trainrig.config import Spec
-from trainrig.data import Batch, Source
+from trainrig.data import Batch
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.errors import ConfigError
-from trainrig.tasks.anomaly.detector import Detector, records_needed
-from trainrig.tasks.anomaly.inspection import Inspection, Measured, flagged, too_few
-from trainrig.tasks.base import Chart, Outputs, Problem
-from trainrig.tasks.hooks import Listing
+from trainrig.models.detector.features import Measured
+from trainrig.models.detector.model import DistanceDetector
+from trainrig.tasks.base import Outputs, Problem
+from trainrig.tasks.hooks import Passes
+from trainrig.tasks.inspection import THRESHOLD_NAME, Inspection, is_above
 from trainrig.tasks.regression import Regression
+from trainrig.tasks.threshold import Threshold, records_needed, tail_of
 
 SPREAD_FLOOR = 0.05
 """As a share of the channel's median spread: a row that never varied must not decide the score."""
+RESIDUAL_KEYS = ("threshold", "threshold_records", "threshold_splits")
 
 
 class Curves(Regression):
@@ -43,7 +46,7 @@ class Curves(Regression):
         super().__init__(loss)
         self.false_alarm_rate = false_alarm_rate
         self.columns = list(group_by)
-        self.detector = Detector() if detector == "distances" else None
+        self.detector = DistanceDetector() if detector == "distances" else None
         if self.detector:
             self.adjustable = ("false_alarm_rate",)  # type: ignore[misc]
         self.spread: Tensor
@@ -59,6 +62,7 @@ class Curves(Regression):
                 f"'{self.target.name}' is not a curve. Try task=regression.",
                 "data_loader.args.target",
             )
+        self.inspection = Inspection(self.target, self.false_alarm_rate, problem, self.fitted)
 
     def fit(self, batches: Iterable[Batch]) -> None:
         sums: dict[tuple[Any, ...], np.ndarray] = {}
@@ -73,6 +77,7 @@ class Curves(Regression):
                 yield batch
 
         super().fit(summed_by_group())
+        self.inspection.reset()
         overall = self.mean.numpy().reshape(self.shapes[0])
         means = [np.where(n > 0, total / np.maximum(n, 1), overall) for total, n in sums.values()]
         self.fitted["groups"] = [list(group) for group in sums]
@@ -86,9 +91,7 @@ class Curves(Regression):
             baselines["mean_curve_per_setting"] = {"prediction": means}
         return baselines
 
-    def calibrate(
-        self, passes: Mapping[str, Callable[[], Iterable[Outputs]]], sizes: Mapping[str, int]
-    ) -> None:
+    def calibrate(self, passes: Passes, sizes: Mapping[str, int]) -> None:
         self.fitted.pop("threshold", None)
         totals, counts = np.zeros((2, *self.shapes[0]))
         for outputs in passes["train"]():
@@ -101,109 +104,84 @@ class Curves(Regression):
         self.spread = torch.from_numpy(spread).float().to(self.mean.device)
 
         if self.detector:
-            self._fit_detector(self.detector, passes)
+            self.inspection.reset()  # The passes would score with it while it is refitted.
+            _, scores = self.detector.learn(map(self._from_outputs, passes["train"]()))
+            self.inspection.calibrate("train", to_numpy(scores))
+            if "val" in passes:
+                validation = [outputs["anomaly_score"] for outputs in passes["val"]()]
+                self.inspection.calibrate("val", np.concatenate(validation))
             return
         # Unseen records give an honest threshold. Training records only fill in for too few.
-        wanted = records_needed(self.false_alarm_rate)
-        splits = ["val"] if sizes.get("val", 0) >= wanted else list(passes)
-        scores = np.sort(np.concatenate([self._scores(o) for s in splits for o in passes[s]()]))
-        rank = math.ceil((len(scores) + 1) * (1 - self.false_alarm_rate))
-        self.fitted |= {
-            "threshold": float(scores[min(rank, len(scores)) - 1]),
-            "threshold_records": len(scores),
-            "threshold_splits": splits,
-        }
+        wanted, tails = records_needed(self.false_alarm_rate), {}
+        for split in ["val"] if sizes.get("val", 0) >= wanted else passes:
+            each = [self.channel_scores(outputs).max(axis=1) for outputs in passes[split]()]
+            tails[split] = tail_of(np.concatenate(each), whole=True)
+        found = Threshold.of(tails, self.false_alarm_rate)
+        self.fitted |= dict(
+            zip(RESIDUAL_KEYS, (found.value, found.count, found.splits), strict=True)
+        )
+
+    @property
+    def threshold(self) -> Threshold | None:
+        """The threshold of `is_anomaly`, or None until training has ended."""
+        if self.detector or "threshold" not in self.fitted:
+            return self.inspection.threshold if self.detector else None
+        value, count, splits = (self.fitted[key] for key in RESIDUAL_KEYS)
+        return Threshold(value, self.false_alarm_rate, count, splits)
 
     def decode(self, output: Tensor, batch: Batch) -> Outputs:
-        outputs = super().decode(output, batch)
-        if "target" not in outputs:
+        predicted = super().graph_outputs(output, batch)["prediction"]
+        outputs = {"prediction": to_numpy(predicted)}
+        if self.target.name not in batch:
             return outputs
+        outputs["target"] = self.measured(self.target, batch)
         if self.detector and self.target.extent:
             outputs["extent"] = to_numpy(batch[self.target.extent])
-        if inspection := self._inspection:
-            outputs |= inspection.outputs(inspection.tensors(self._from_outputs(outputs)))
-        elif "threshold" in self.fitted:
-            scores = self._scores(outputs)
-            outputs |= {"anomaly_score": scores, "is_anomaly": scores > self.fitted["threshold"]}
-            if self.target.channels:
-                worst = self._channel_scores(outputs).argmax(axis=1)
-                outputs["worst_channel"] = np.array(self.target.channels)[worst]
+        if not (threshold := self.threshold):
+            return outputs
+        if self.detector:
+            measured = self._from_outputs(outputs)
+            return outputs | self.inspection.outputs(self.detector(measured), measured)
+        by_channel = self.channel_scores(outputs)
+        scores = by_channel.max(axis=1)
+        outputs |= {"anomaly_score": scores, "is_anomaly": is_above(scores, threshold.value)}
+        if self.target.channels:
+            outputs["worst_channel"] = np.array(self.target.channels)[by_channel.argmax(axis=1)]
         return outputs
 
     def graph_outputs(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
         outputs, target = super().graph_outputs(output, batch), self.target
-        if (inspection := self._inspection) and target.name in batch:
+        if not (threshold := self.threshold) or target.name not in batch:
+            return outputs
+        predicted, valid = outputs["prediction"], valid_of(target, batch)
+        if self.detector:
             extent = batch[target.extent] if target.extent else None
-            valid = valid_of(target, batch)
-            outputs |= inspection.tensors(
-                _measured(batch[target.name], outputs["prediction"], valid, extent)
-            )
-        elif "threshold" in self.fitted and target.name in batch:
-            outputs |= self._residual_verdicts(batch, outputs["prediction"])
-        return outputs
+            measured = self._measured(batch[target.name], predicted, valid, extent)
+            return outputs | self.inspection.tensors(self.detector(measured), measured)
+        squares = ((batch[target.name] - predicted) / self.spread).square()
+        weights = torch.ones_like(squares) if valid is None else valid.to(squares.dtype)
+        by_channel = ((squares * weights).sum(dim=1) / weights.sum(dim=1)).sqrt()
+        scores = by_channel.amax(dim=1) if by_channel.ndim > 1 else by_channel
+        outputs |= {"anomaly_score": scores, "is_anomaly": is_above(scores, threshold.value)}
+        return outputs | ({"worst_channel": by_channel.argmax(dim=1)} if target.channels else {})
 
     def graph_labels(self) -> dict[str, Sequence[Any]]:
         return {"worst_channel": self.target.channel_names}
 
-    def keep(self, outputs: Outputs, batch: Batch) -> Outputs:
-        if (inspection := self._inspection) and "target" in outputs:
-            return outputs | inspection.drawings(self._from_outputs(outputs))
-        return outputs
-
     def cautions(self) -> list[str]:
-        if inspection := self._inspection:
-            return inspection.cautions()
-        records = self.fitted.get("threshold_records")
-        return too_few(records, self.false_alarm_rate) if records and not self.detector else []
+        what = THRESHOLD_NAME.format(self.false_alarm_rate)
+        return threshold.cautions(what) if (threshold := self.threshold) else []
 
     def findings(self, outputs: Outputs) -> list[str]:
         found = super().findings(outputs)
-        if "is_anomaly" not in outputs:
-            return found
-        if inspection := self._inspection:
-            return [*found, inspection.finding(outputs)]
-        threshold, *rest = (self.fitted[f"threshold{key}"] for key in ("", "_records", "_splits"))
-        return [*found, flagged(outputs["is_anomaly"], threshold, self.false_alarm_rate, *rest)]
+        if "is_anomaly" in outputs and (threshold := self.threshold):
+            found.append(threshold.finding(outputs["is_anomaly"]))
+        return found
 
-    def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
-        from trainrig.tasks import curve_figures
-        from trainrig.tasks.anomaly import figures
-
-        spread = to_numpy(self.spread)
-        if "anomaly_score" not in outputs:
-            return [curve_figures.expected_curves(ids, outputs["prediction"], spread, self.target)]
-        if self.detector:
-            return super().charts(ids, outputs)
-        worst = self._channel_scores(outputs).argmax(axis=1)
-        return [
-            curve_figures.most_anomalous(ids, outputs, worst, spread, self.target),
-            figures.scores(ids, outputs, self.fitted["threshold"], when=None),
-            *super().charts(ids, outputs),
-        ]
-
-    def details(
-        self, source: Source, ids: Sequence[Any], outputs: Outputs
-    ) -> list[Chart | Listing]:
-        from trainrig.tasks.anomaly.report import details
-
-        if (inspection := self._inspection) and "anomaly_score" in outputs:
-            return details(inspection, source, ids, outputs)
-        return []
-
-    @property
-    def _inspection(self) -> Inspection | None:
-        """None with the residual score, and until training has ended."""
-        if not (self.detector and self.detector.is_fitted):
-            return None
-        return Inspection.of(self.detector, self.target, self.false_alarm_rate, self.problem)
-
-    def _fit_detector(
-        self, detector: Detector, passes: Mapping[str, Callable[[], Iterable[Outputs]]]
-    ) -> None:
-        detector.reset()  # The passes would score with it while it is refitted.
-        detector.fit((self._from_outputs(o).features(), None) for o in passes["train"]())
-        if "val" in passes:
-            detector.calibrate(outputs["anomaly_score"] for outputs in passes["val"]())
+    def channel_scores(self, outputs: Outputs) -> np.ndarray:
+        """Return the root mean square of the standardised residuals, as (records, channels)."""
+        standard = (outputs["target"] - outputs["prediction"]) / to_numpy(self.spread)
+        return np.sqrt(np.nanmean(np.square(np.atleast_3d(standard)), axis=1))
 
     def _from_outputs(self, outputs: Outputs) -> Measured:
         target, predicted, extent = (
@@ -212,39 +190,20 @@ class Curves(Regression):
         )
         assert target is not None
         assert predicted is not None
-        return _measured(target, predicted, ~target.isnan(), extent)
+        return self._measured(target, predicted, ~target.isnan(), extent)
 
-    def _channel_scores(self, outputs: Outputs) -> np.ndarray:
-        """The root mean square of the standardised residuals, as (records, channels)."""
-        standard = (outputs["target"] - outputs["prediction"]) / to_numpy(self.spread)
-        return np.sqrt(np.nanmean(np.square(np.atleast_3d(standard)), axis=1))
-
-    def _residual_verdicts(self, batch: Batch, predicted: Tensor) -> dict[str, Tensor]:
-        """What `decode` makes of `_channel_scores`, in tensor operations."""
-        squares = ((batch[self.target.name] - predicted) / self.spread).square()
-        valid = valid_of(self.target, batch)
-        weights = torch.ones_like(squares) if valid is None else valid.to(squares.dtype)
-        by_channel = ((squares * weights).sum(dim=1) / weights.sum(dim=1)).sqrt()
-        scores = by_channel.amax(dim=1) if by_channel.ndim > 1 else by_channel
-        found = {"anomaly_score": scores, "is_anomaly": scores > self.fitted["threshold"]}
-        return found | ({"worst_channel": by_channel.argmax(dim=1)} if self.target.channels else {})
-
-    def _scores(self, outputs: Outputs) -> np.ndarray:
-        return self._channel_scores(outputs).max(axis=1)
+    def _measured(
+        self, target: Tensor, predicted: Tensor, valid: Tensor | None, extent: Tensor | None
+    ) -> Measured:
+        """A masked value counts as just what was predicted."""
+        target, predicted = target.float(), predicted.float()
+        target = target if valid is None else target.where(valid, predicted)
+        if target.ndim == 2:
+            target, predicted = target[..., None], predicted[..., None]
+        return Measured(target, extent, None, predicted, self.inspection.padded)
 
     def _groups(self, batch: Batch) -> list[tuple[Any, ...]]:
         """Each record's values of `group_by`. Empty if the batch lacks one of those columns."""
         if not all(name in batch for name in self.columns):
             return []
         return list(zip(*(to_numpy(batch[name]).tolist() for name in self.columns), strict=True))
-
-
-def _measured(
-    target: Tensor, predicted: Tensor, valid: Tensor | None, extent: Tensor | None
-) -> Measured:
-    """A masked value counts as just what was predicted."""
-    target, predicted = target.float(), predicted.float()
-    target = target if valid is None else target.where(valid, predicted)
-    if target.ndim == 2:
-        target, predicted = target[..., None], predicted[..., None]
-    return Measured(target, extent, None, predicted)

@@ -13,7 +13,8 @@ from trainrig.data import Batch, Field
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.errors import ConfigError
 from trainrig.scalers.atomic import ForceScale, ReferenceEnergies
-from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, one_each
+from trainrig.tasks.base import Outputs, Problem, Tally, Task, one_each
+from trainrig.tasks.hooks import means_of
 
 INPUTS = ("atomic_numbers", "edges", "edge_vectors", "cutoff")
 QUANTITIES = {
@@ -146,7 +147,7 @@ class EnergyAndForces(Task):
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         tally, atoms = {}, np.diff(to_numpy(batch["atomic_numbers_offsets"]))
-        for quantity, (name, predicted) in _quantities(outputs).items():
+        for quantity, (name, predicted) in quantities(outputs).items():
             if name in self._targets:
                 errors = predicted - to_numpy(batch[name])
                 errors = errors / atoms if name == "energy" else errors
@@ -157,7 +158,7 @@ class EnergyAndForces(Task):
         return tally
 
     def summarise(self, tally: Tally) -> dict[str, float]:
-        means = super().summarise(tally)
+        means = means_of(tally)
         return {name: math.sqrt(v) if name.endswith("rmse") else v for name, v in means.items()}
 
     def baselines(self, batch: Batch) -> dict[str, Outputs]:
@@ -176,23 +177,6 @@ class EnergyAndForces(Task):
     def cautions(self) -> list[str]:
         untrained = "The model was trained on energies alone, so its forces are untested."
         return [] if self.has_forces else [untrained]
-
-    def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
-        from trainrig.tasks.figures import histogram, parity
-
-        atoms, drawn = outputs["atoms"], []
-        true = _quantities(outputs, "target")
-        for quantity, (name, predicted) in _quantities(outputs).items():
-            field, per = QUANTITIES[quantity], atoms if name == "energy" else 1
-            if quantity not in true or np.isnan(true[quantity][1]).all():
-                drawn += [] if "target" in outputs else [histogram(predicted / per, field)]
-                continue
-            title, baseline = name.capitalize(), (f"zero {name}", np.zeros_like(predicted))
-            if name == "energy":
-                title = "Energy per atom"
-                baseline = "reference energies alone", outputs["reference_energy"] / atoms
-            drawn.append(parity(true[quantity][1] / per, predicted / per, field, title, baseline))
-        return drawn
 
     @property
     def _scale(self) -> Tensor:
@@ -221,7 +205,7 @@ class EnergyAndForces(Task):
         return labels
 
 
-def _quantities(outputs: Outputs, side: str = "prediction") -> dict[str, tuple[str, np.ndarray]]:
+def quantities(outputs: Outputs, side: str = "prediction") -> dict[str, tuple[str, np.ndarray]]:
     """For each quantity in `outputs`, its label's name and all its values as one array."""
     names = {"energy": "energy", "force": "forces", "stress": "stress"}
     found = {}

@@ -1,149 +1,143 @@
-"""The optional parts of a task, by concern. `Task` has them all, each with a plain default."""
+"""Roles that only some tasks take on.
+
+A task has a role if it has the member that the role names. Only `Exportable` is inherited from.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from torch import Tensor
 
 from trainrig.data import Batch, Source
+from trainrig.tasks.base import Outputs, Tally, Task
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-Outputs = dict[str, np.ndarray]
-"""Results in the data's units, records on axis 0. Scalars become columns of predictions.csv.
-
-Where records differ in size, the array has dtype object and holds an array for each.
-"""
-Tally = dict[str, tuple[Any, Any]]
-"""(sum, count) pairs, which add up over batches and ranks. Either may be an array."""
+Passes = Mapping[str, Callable[[], Iterable[Outputs]]]
+"""By split, a function that decodes its batches with the trained model."""
 
 
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    caption: str
-    figure: "Figure"
+# What it asks of the data.
 
 
-@dataclass(frozen=True)
-class Sketch:
-    """A small plot in a cell of a `Listing`. Each line is (2, points) of x and y."""
-
-    line: np.ndarray
-    others: Sequence[np.ndarray]
-    marked: tuple[float, float]
-    """A stretch of x."""
-
-
-@dataclass(frozen=True)
-class Listing:
-    """A long table of records, which a report shows below its charts."""
-
-    title: str
-    note: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[Any]]
-
-
-class DataNeeds:
-    """What the task asks of the data."""
-
-    needs_inputs: ClassVar[bool] = True
-    needs_target: ClassVar[bool] = True
-    needs_model: ClassVar[bool] = True
-    """If not, `model=auto` chooses one with nothing to train."""
-    has_class_targets: ClassVar[bool] = False
-    columns: Sequence[str] = ()
+@runtime_checkable
+class ReadsColumns(Protocol):
+    columns: Sequence[str]
     """Table columns that batches should carry for the task's own use, where the data has them."""
 
+
+@runtime_checkable
+class HoldsOut(Protocol):
     def held_out(self, source: Source) -> np.ndarray | None:
         """Return a mask of the records that must never train or validate, but are always tested."""
-        return None
 
 
-class Metrics:
-    """Scores beyond the loss, and the trivial methods that they stand beside."""
-
-    score: str = "loss"
-    """The metric to quote first."""
-    maximised: ClassVar[Sequence[str]] = ()
-    """The metrics for which more is better."""
-
-    def tally(self, outputs: Outputs, batch: Batch) -> Tally:
-        """Return each metric's sum and count, for a batch that has targets."""
-        return {}
-
-    def summarise(self, tally: Tally) -> dict[str, float]:
-        """Turn the tally of all batches into metrics."""
-        return {name: float(total / count) for name, (total, count) in tally.items() if count}
-
-    def baselines(self, batch: Batch) -> dict[str, Outputs]:
-        """Return what each trivial method predicts, under the same keys as `decode`."""
-        return {}
-
-    def unit_of(self, metric: str) -> str:
-        return ""
+def columns_for(task: Task) -> Sequence[str]:
+    return task.columns if isinstance(task, ReadsColumns) else ()
 
 
-class Fitting:
-    """What the task learns from the data, before and after the model is trained."""
+def held_out(task: Task, source: Source) -> np.ndarray | None:
+    return task.held_out(source) if isinstance(task, HoldsOut) else None
 
-    fitting_packages: ClassVar[Sequence[str]] = ()
-    """What `fit` imports, so that training can miss it before it has read any data."""
-    adjustable: ClassVar[Sequence[str]] = ()
+
+def has_class_targets(task: type[Task]) -> bool:
+    """Return whether the class sets `has_class_targets`, so that numbers count as labels."""
+    return getattr(task, "has_class_targets", False)
+
+
+# How it meets the model.
+
+
+@runtime_checkable
+class ArrangesInputs(Protocol):
+    def model_inputs(self, batch: Batch) -> list[Any]:
+        """Return the model's arguments, in place of the scaled inputs."""
+
+
+@runtime_checkable
+class CallsModel(Protocol):
+    def call(self, model: Callable[..., Any], inputs: Sequence[Tensor], batch: Batch) -> Any:
+        """Run the model on `inputs`. The result is the `output` that `loss` and `decode` get."""
+
+
+@runtime_checkable
+class Calibrated(Protocol):
+    def calibrate(self, passes: Passes, sizes: Mapping[str, int]) -> None:
+        """Fit what depends on the trained model. `sizes` counts the records of each split."""
+
+
+@runtime_checkable
+class Adjustable(Protocol):
+    adjustable: Sequence[str]
     """The arguments that an inference may override, since nothing fitted depends on them."""
 
-    def fit(self, batches: Iterable[Batch]) -> None:
-        """Learn the baselines from the training records."""
 
-    def calibrate(
-        self, passes: Mapping[str, Callable[[], Iterable[Outputs]]], sizes: Mapping[str, int]
-    ) -> None:
-        """Fit what depends on the trained model. `passes["train"]()` decodes that split."""
+# What it says.
 
 
-class Reporting:
-    """What the terminal, the report and an inference's folder show."""
+@runtime_checkable
+class Summarised(Protocol):
+    def summarise(self, tally: Tally) -> dict[str, float]:
+        """Turn the tally of all batches into metrics, where those are not plain means."""
 
+
+@runtime_checkable
+class InUnits(Protocol):
+    def unit_of(self, metric: str) -> str:
+        """Return the metric's unit, or empty text."""
+
+
+@runtime_checkable
+class Cautions(Protocol):
     def cautions(self) -> list[str]:
         """Return what whoever reads this task's predictions should know."""
-        return []
 
+
+@runtime_checkable
+class Explains(Protocol):
     def findings(self, outputs: Outputs) -> list[str]:
         """Return sentences that sum up the outputs, beyond the metrics."""
-        return []
 
-    def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
-        return []
 
-    def details(
-        self, source: Source, ids: Sequence[Any], outputs: Outputs
-    ) -> list[Chart | Listing]:
-        """Return lists of records, and charts that need the table. These charts come first."""
-        return []
+def means_of(tally: Tally) -> dict[str, float]:
+    return {name: float(total / count) for name, (total, count) in tally.items() if count}
 
+
+def metrics_of(task: Task, tally: Tally) -> dict[str, float]:
+    return task.summarise(tally) if isinstance(task, Summarised) else means_of(tally)
+
+
+def unit_of(task: Task, metric: str) -> str:
+    return task.unit_of(metric) if isinstance(task, InUnits) else ""
+
+
+# What it writes.
+
+
+@runtime_checkable
+class Reduces(Protocol):
+    def keep(self, outputs: Outputs, batch: Batch) -> Outputs:
+        """Choose the outputs that stay in memory, for the report and the predictions files."""
+
+
+@runtime_checkable
+class WritesRecords(Protocol):
     def write_batch(self, folder: Path, source: Source, batch: Batch, outputs: Outputs) -> None:
         """In an inference, write each record's own files, such as images."""
 
-    def keep(self, outputs: Outputs, batch: Batch) -> Outputs:
-        """Choose the outputs that stay in memory, for `charts` and the predictions files."""
-        return outputs
 
+@runtime_checkable
+class WritesSummary(Protocol):
     def write_summary(
         self, folder: Path, source: Source, ids: Sequence[Any], outputs: Outputs
     ) -> dict[str, Any]:
-        """At the end of an inference, write further files. Returns more keys for metrics.json."""
-        return {}
+        """At the end of an inference, write further files. Return more keys for metrics.json."""
 
 
-class Export:
-    """What goes into an ONNX file."""
+class Exportable:
+    """The base of a task that can go into an ONNX file."""
 
-    outside_the_graph: ClassVar[Sequence[str]] = ()
+    outside_the_graph: Sequence[str] = ()
     """The steps of `decode` that `graph_outputs` leaves out."""
 
     def graph_outputs(self, output: Any, batch: Batch) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """Predicting classes and numbers together."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +12,15 @@ from trainrig.data import Batch, FieldBatch, Source
 from trainrig.data.field import is_missing
 from trainrig.errors import ConfigError
 from trainrig.formatting import listed, measured, suggestion
-from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task
-from trainrig.tasks.calibration import Share
+from trainrig.tasks.base import Outputs, Problem, Tally, Task
 from trainrig.tasks.classification import Classification, Weight
+from trainrig.tasks.head import require_width
+from trainrig.tasks.hooks import Exportable, Passes, unit_of
 from trainrig.tasks.regression import Regression
+from trainrig.tasks.threshold import Share
 
 
-class Multi(Task):
+class Multi(Task, Exportable):
     """A `Classification` or a `Regression` for each target, each on its part of the output.
 
     Text holds classes. So do the targets in `classes`: by default, booleans and columns of 0 and 1.
@@ -77,9 +79,7 @@ class Multi(Task):
         for head in self.by_target.values():
             head.fit(targets)
 
-    def calibrate(
-        self, passes: Mapping[str, Callable[[], Iterable[Outputs]]], sizes: Mapping[str, int]
-    ) -> None:
+    def calibrate(self, passes: Passes, sizes: Mapping[str, int]) -> None:
         for head in self.by_target.values():
             head.calibrate(passes, sizes)
 
@@ -110,7 +110,7 @@ class Multi(Task):
         return {"mean_or_most_frequent_class": _merged(each)}
 
     def unit_of(self, metric: str) -> str:
-        return next(filter(None, (head.unit_of(metric) for head in self.by_target.values())), "")
+        return next(filter(None, (unit_of(head, metric) for head in self.by_target.values())), "")
 
     def cautions(self) -> list[str]:
         return [caution for head in self.by_target.values() for caution in head.cautions()]
@@ -122,15 +122,12 @@ class Multi(Task):
                 values = {name: targets, f"{name}_mask": ~is_missing(targets)}
                 tally = head.tally(outputs, FieldBatch(range(len(targets)), values))
                 if (score := head.summarise(tally).get(head.score)) is not None:
-                    scores.append(f"{head.score} {measured(score, head.unit_of(head.score))}")
+                    scores.append(f"{head.score} {measured(score, unit_of(head, head.score))}")
         found = [finding for head in self.by_target.values() for finding in head.findings(outputs)]
         return [f"By target: {listed(scores)}."] * bool(scores) + found
 
-    def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
-        return [chart for head in self.by_target.values() for chart in head.charts(ids, outputs)]
-
     def _parts(self, output: Tensor) -> Iterator[tuple[Classification | Regression, Tensor]]:
-        self.require_width(output)
+        require_width(self, output)
         heads = self.by_target.values()
         parts = output.reshape(output.shape[0], -1).split([h.out_features for h in heads], dim=1)
         return zip(heads, parts, strict=True)

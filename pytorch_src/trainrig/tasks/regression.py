@@ -1,7 +1,7 @@
 """Predicting numbers: scalars or arrays, one target or several."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,9 +14,10 @@ from trainrig.data import Batch, Field
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed, measured
-from trainrig.tasks.base import Chart, Outputs, Problem, Tally
-from trainrig.tasks.calibration import NOT_CALIBRATED, Share, bound, doubts, tail_of
-from trainrig.tasks.head import Head
+from trainrig.tasks.base import Outputs, Problem, Tally
+from trainrig.tasks.head import Head, require_width
+from trainrig.tasks.hooks import Passes, means_of
+from trainrig.tasks.threshold import NOT_CALIBRATED, Share, Threshold, tail_of
 from trainrig.terminal import log
 
 FEW_VALUES = 10
@@ -46,11 +47,11 @@ class Regression(Head):
         super().setup(problem)
         self.targets = problem.targets
         if self.names_its_targets:
-            self.score = self._key("mae", self.targets[0])
+            self.score = self.key("mae", self.targets[0])
         self._is_one_of_several = self.names_its_targets
         self.names_its_targets |= len(self.targets) > 1
         for target in self.targets:
-            self.require_fixed_size(target)
+            self._require_fixed_size(target)
             if problem.scales.categories(target.name) is not None:
                 raise ConfigError(
                     f"'{target.name}' holds categories. Try task="
@@ -89,9 +90,7 @@ class Regression(Head):
                 f"classes, set {advice}."
             )
 
-    def calibrate(
-        self, passes: Mapping[str, Callable[[], Iterable[Outputs]]], sizes: Mapping[str, int]
-    ) -> None:
+    def calibrate(self, passes: Passes, sizes: Mapping[str, int]) -> None:
         """Keep the sizes of the errors. For a few scalars that is cheap, so it is done unasked."""
         is_cheap = "val" in passes and self.out_features <= MOST_TARGETS_CALIBRATED_UNASKED
         # Leave-one-out predictions may have given tails, which those of training must not replace.
@@ -127,88 +126,95 @@ class Regression(Head):
         predicted, outputs = self.graph_outputs(output, batch), {}
         for target in self.targets:
             for stem in PREDICTED:
-                if (key := self._key(stem, target)) in predicted:
+                if (key := self.key(stem, target)) in predicted:
                     outputs[key] = to_numpy(predicted[key])
             if target.name in batch:
-                outputs[self._key("target", target)] = self.measured(target, batch)
+                outputs[self.key("target", target)] = self.measured(target, batch)
         return outputs
 
     def graph_outputs(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
         outputs = {}
         for target, scaled in zip(self.targets, self._split(output), strict=True):
             predicted = self.problem.scales.unscale(target.name, scaled)
-            outputs[self._key("prediction", target)] = predicted
-            if self.coverage and (tail := self._error_tails.get(target.name)):
-                margin = bound(tail, 1 - self.coverage)
-                outputs[self._key("prediction_low", target)] = predicted - margin
-                outputs[self._key("prediction_high", target)] = predicted + margin
+            outputs[self.key("prediction", target)] = predicted
+            if self.coverage and target.name in self._error_tails:
+                margin = self._margin(target.name, self.coverage).value
+                outputs[self.key("prediction_low", target)] = predicted - margin
+                outputs[self.key("prediction_high", target)] = predicted + margin
         return outputs
 
-    def averaged(self, members: Sequence[Head], outputs: Sequence[Outputs]) -> Outputs:
-        """The means of the predictions and of their bounds, and the members' spread."""
+    def averaged(self, members: Sequence[Head], outputs: Sequence[Mapping[str, Any]]) -> Any:
+        """Return the means of the predictions and of their bounds, and the members' spread.
+
+        The arithmetic serves arrays and tensors alike.
+        """
         found = {}
         for target in self.targets:
             for stem in PREDICTED:
-                key = self._key(stem, target)
+                key = self.key(stem, target)
                 if all(key in own for own in outputs):
-                    found[key] = np.mean([own[key] for own in outputs], axis=0)
-            each = [own[self._key("prediction", target)] for own in outputs]
-            found[self._key("prediction_std", target)] = np.std(each, axis=0)
-            if (key := self._key("target", target)) in outputs[0]:
+                    found[key] = sum(own[key] for own in outputs) / len(outputs)
+            key = self.key("prediction", target)
+            variance = sum((own[key] - found[key]) ** 2 for own in outputs) / len(outputs)
+            found[self.key("prediction_std", target)] = variance**0.5
+            if (key := self.key("target", target)) in outputs[0]:
                 found[key] = outputs[0][key]
         return found
+
+    averaged_in_graph = averaged
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         tally: Tally = {}
         for target in self.targets:
             true, valid = self.measured(target, batch), valid_of(target, batch)
-            errors = outputs[self._key("prediction", target)] - true
+            errors = outputs[self.key("prediction", target)] - true
             kept = ... if valid is None else np.broadcast_to(to_numpy(valid), errors.shape)
             errors = errors[kept]
             totals = {"mae": np.abs(errors, out=errors).sum()}
             totals["rmse"] = np.square(errors, out=errors).sum()
-            if self.coverage and self._key("prediction_low", target) in outputs:
-                low, high = (outputs[self._key(stem, target)] for stem in PREDICTED[1:])
+            if self.coverage and self.key("prediction_low", target) in outputs:
+                low, high = (outputs[self.key(stem, target)] for stem in PREDICTED[1:])
                 totals["coverage"] = ((low <= true) & (true <= high)).sum()
                 totals["interval_width"] = (high - low)[kept].sum()
             for metric, total in totals.items():
-                tally[self._key(metric, target)] = (float(total), errors.size)
+                tally[self.key(metric, target)] = (float(total), errors.size)
             if _channels_apart(target):
-                tally |= self._by_channel(target, outputs[self._key("prediction", target)] - true)
+                tally |= self._by_channel(target, outputs[self.key("prediction", target)] - true)
         if len(self.targets) == 1:
             return tally
-        return {name: tally[self._key(name, self.targets[0])] for name in ("mae", "rmse")} | tally
+        return {name: tally[self.key(name, self.targets[0])] for name in ("mae", "rmse")} | tally
 
     def summarise(self, tally: Tally) -> dict[str, float]:
         if self._is_one_of_several:
-            own = [self._key(metric, self.targets[0]) for metric in METRICS]
+            own = [self.key(metric, self.targets[0]) for metric in METRICS]
             tally = {name: tally[name] for name in own if name in tally}
-        means = super().summarise(tally)
+        means = means_of(tally)
         return {k: math.sqrt(v) if k.startswith("rmse") else v for k, v in means.items()}
 
     def baselines(self, batch: Batch) -> dict[str, Outputs]:
         means = self._split(self.mean.expand(len(batch.ids), -1))
-        keys = (self._key("prediction", target) for target in self.targets)
+        keys = (self.key("prediction", target) for target in self.targets)
         return {"mean": dict(zip(keys, map(to_numpy, means), strict=True))}
 
     def unit_of(self, metric: str) -> str:
         in_units = ("mae", "rmse", "interval_width")
         for target in self.targets:
             for channel, name in enumerate(_channels_apart(target)):
-                if metric in [f"{self._key(stem, target)}_{name}" for stem in in_units]:
+                if metric in [f"{self.key(stem, target)}_{name}" for stem in in_units]:
                     return target.unit_of(channel)
-            if metric in [self._key(stem, target) for stem in in_units]:
+            if metric in [self.key(stem, target) for stem in in_units]:
                 return target.unit_of(0) if _channels_apart(target) else target.unit
         is_plain = metric.startswith(in_units) and not self._is_one_of_several
-        return self.unit_of(self._key("mae", self.targets[0])) if is_plain else ""
+        return self.unit_of(self.key("mae", self.targets[0])) if is_plain else ""
 
     def cautions(self) -> list[str]:
         if not self.coverage:
             return []
         if not (tails := self._error_tails):
             raise ConfigError(NOT_CALIBRATED, "task.args.coverage")
-        what, tail = f"The {self.coverage:.4g} interval", next(iter(tails.values()))
-        return doubts(what, tail, 1 - self.coverage, self.fitted["calibrated_on"])
+        margin = self._margin(next(iter(tails)), self.coverage)
+        what = f"The {self.coverage:.4g} interval"
+        return margin.cautions(what, is_flattered="train" in margin.splits)
 
     def findings(self, outputs: Outputs) -> list[str]:
         each, found = [], []
@@ -216,10 +222,10 @@ class Regression(Head):
             errors = self._errors(outputs, target)
             if errors is None or not (known := ~np.isnan(errors)).any():
                 continue
-            parts = [(field, np.abs(v[~np.isnan(v)])) for field, v in _by_unit(target, errors)]
+            parts = [(field, np.abs(v[~np.isnan(v)])) for field, v in by_unit(target, errors)]
             each += [f"{f.name} {measured(v.mean(), f.unit)}" for f, v in parts if len(v)]
-            if (high := outputs.get(self._key("prediction_high", target))) is not None:
-                margins = (high - outputs[self._key("prediction", target)])[known]
+            if (high := outputs.get(self.key("prediction_high", target))) is not None:
+                margins = (high - outputs[self.key("prediction", target)])[known]
                 found.append(
                     f"Intervals of ±{measured(margins.mean(), target.unit)} cover "
                     f"{(np.abs(errors[known]) <= margins).mean():.1%} of the values of "
@@ -234,28 +240,13 @@ class Regression(Head):
     def record_errors(self, outputs: Outputs) -> dict[str, dict[str, np.ndarray]]:
         return {
             f"{target.name} ({target.unit})" if target.unit else target.name: {
-                "measured": outputs[self._key("target", target)],
-                "predicted": outputs[self._key("prediction", target)],
+                "measured": outputs[self.key("target", target)],
+                "predicted": outputs[self.key("prediction", target)],
                 "absolute error": np.abs(errors),
             }
             for target in self.targets
             if not target.shape and (errors := self._errors(outputs, target)) is not None
         }
-
-    def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
-        from trainrig.tasks import figures
-
-        charts = []
-        for target in self.targets:
-            true = outputs.get(self._key("target", target))
-            parts = _by_unit(target, outputs[self._key("prediction", target)])
-            for place, (field, predicted) in enumerate(parts):
-                charts.append(
-                    figures.histogram(predicted, field)
-                    if true is None
-                    else figures.parity(_by_unit(target, true)[place][1], predicted, field)
-                )
-        return charts
 
     @staticmethod
     def measured(target: Field, batch: Batch) -> np.ndarray:
@@ -271,9 +262,13 @@ class Regression(Head):
     def _error_tails(self) -> dict[str, Any]:
         return self.fitted.get("error_tails", {})
 
+    def _margin(self, target: str, coverage: float) -> Threshold:
+        """Return the absolute error that the share `coverage` of the targets stay within."""
+        return Threshold.of({self.fitted["calibrated_on"]: self._error_tails[target]}, 1 - coverage)
+
     def _errors(self, outputs: Outputs, target: Field) -> np.ndarray | None:
         """Return prediction less target, or None if the outputs lack either."""
-        predicted, true = (outputs.get(self._key(s, target)) for s in ("prediction", "target"))
+        predicted, true = (outputs.get(self.key(s, target)) for s in ("prediction", "target"))
         if predicted is None or true is None or predicted.shape != true.shape:
             return None
         return predicted - true
@@ -281,16 +276,16 @@ class Regression(Head):
     def _by_channel(self, target: Field, errors: np.ndarray) -> Tally:
         """A mean over different units says nothing, so the target's own figures are the first's."""
         tally: Tally = {}
-        for field, values in _by_unit(target, errors):
+        for field, values in by_unit(target, errors):
             known = values[~np.isnan(values)]
             for metric, total in (("mae", np.abs(known).sum()), ("rmse", np.square(known).sum())):
-                for key in (self._key(metric, target), f"{self._key(metric, target)}_{field.name}"):
+                for key in (self.key(metric, target), f"{self.key(metric, target)}_{field.name}"):
                     tally.setdefault(key, (float(total), known.size))
         return tally
 
     def _flat(self, output: Tensor) -> Sequence[Tensor]:
         """The model's output as (batch, size) for each target. A series may come channels first."""
-        self.require_width(output)
+        require_width(self, output)
         if output.ndim > 2:
             output = output.movedim(1, -1).flatten(1)
         elif output.ndim == 1:
@@ -308,7 +303,7 @@ def _channels_apart(target: Field) -> Sequence[str]:
     return target.channels if is_mixed else ()
 
 
-def _by_unit(target: Field, values: np.ndarray) -> list[tuple[Field, np.ndarray]]:
+def by_unit(target: Field, values: np.ndarray) -> list[tuple[Field, np.ndarray]]:
     """The target and its values, or each channel's if they must be kept apart."""
     return [
         (Field(name, units=(target.unit_of(channel),)), values[..., channel])

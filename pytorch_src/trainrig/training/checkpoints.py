@@ -3,15 +3,27 @@
 import io
 import pickle
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from trainrig.errors import RunError
 from trainrig.io.files import write_bytes
 from trainrig.migrations import CHECKPOINT_VERSION, upgrade_checkpoint
+from trainrig.predictor import Predictor, storage
 from trainrig.runs.folder import CHECKPOINTS
+
+
+def snapshot(predictor: Predictor, best_tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Return the part of a checkpoint that every run has, whether or not it takes steps."""
+    return {
+        "predictor": storage.describe(predictor),
+        "tensors": storage.tensors_of(predictor),
+        "best_tensors": best_tensors,
+    }
 
 
 def save_checkpoint(run: Path, step: int, state: dict[str, Any], keep: int) -> None:

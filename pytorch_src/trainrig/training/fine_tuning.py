@@ -1,70 +1,107 @@
 """`init_from`: a new run that starts from a trained model."""
 
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import torch
+from torch import nn
 
 from trainrig.config.factory import find_class
 from trainrig.config.schema import Spec, TrainConfig
 from trainrig.data import Loader
 from trainrig.data.recipe import Recipe, steps_to
 from trainrig.errors import ConfigError
-from trainrig.formatting import listed
+from trainrig.formatting import counted, listed
 from trainrig.io.files import absolute
-from trainrig.predictor import Predictor, load_model, saving
-from trainrig.predictor.evaluation import evaluate
+from trainrig.models.base import Model
+from trainrig.predictor import Predictor, evaluation, load_model, storage
 from trainrig.predictor.scaling import choose_scalers
 from trainrig.predictor.user_code import use_saved_code
+from trainrig.scalers import Scaler
 from trainrig.tasks import Task
+from trainrig.tasks.hooks import has_class_targets
 from trainrig.terminal import log
-from trainrig.training import preparing
+from trainrig.training import fit
+from trainrig.training.preparation import completed
+from trainrig.training.start import Start, describe_origin
+
+PARTS = ("model", "task")
 
 
-def prepare(config: TrainConfig) -> tuple[TrainConfig, Loader, Predictor]:
-    """Return the settled config, the data, and a predictor with all that fits of the trained one.
+class FineTuned(Start):
+    """A run that keeps all that fits of the model in `init_from`.
 
     The config's model and task take effect. Inputs keep their transforms and their scaling.
     """
-    origin = str(absolute(str(config.init_from)))
-    if config.trust:
-        use_saved_code(saving.find_model(origin), over_edits=False)
-    preparing.completed(config)  # The user's edited modules are imported before any saved ones.
-    trained = load_model(origin, trust=config.trust)
-    parts = {key: _over(trained.specs[key], getattr(config, key)) for key in ("model", "task")}
-    config = preparing.completed(config.model_copy(update=parts | {"init_from": origin}))
-    if config.data_loader.args.get("inputs", ()) is None:  # An old target would join them.
-        inherited = config.data_loader.with_args(inputs=list(trained.recipe.inputs))
-        config = config.model_copy(update={"data_loader": inherited})
-    config, opened = preparing.open_loader(config)
-    loader = preparing.training_data(config, opened, _recipe(trained.recipe, opened))
 
-    scaling = _scaling(config, trained, loader)
-    config = config.model_copy(update={"scaling": {n: s.model_dump() for n, s in scaling.items()}})
-    kept = [name for name in scaling if _keeps_scaler(name, scaling[name], trained, loader)]
-    predictor = None
-    if kept == list(trained.scaling.specs) == list(scaling) and all(
-        _is_same_class(trained.specs[key], spec) for key, spec in parts.items()
-    ):
-        with suppress(RuntimeError):  # The arguments have changed the tensors.
-            predictor = saving.with_specs(trained, model=config.model, task=config.task)
-    if predictor:
-        spec = config.data_loader.with_args(**loader.args_for_other_data())
-        predictor.specs["data_loader"] = spec
-        predictor.about["has_new_parts"] = False
-        predictor.survey(loader)
-    else:
-        torch.manual_seed(config.seed)
-        specs = config.data_loader, config.scaling, config.task, config.model
-        predictor = Predictor.fit(loader, *specs, trained=trained, kept_scalers=kept)
-    return config, loader, predictor
+    def settle(self, config: TrainConfig) -> TrainConfig:
+        origin = str(absolute(str(config.init_from)))
+        if config.trust:
+            use_saved_code(storage.find_model(origin), over_edits=False)
+        completed(config)  # The user's edited modules are imported before any saved ones.
+        self.trained = trained = load_model(storage.find_model(origin), trust=config.trust)
+        parts = {key: _over(trained.specs[key], getattr(config, key)) for key in PARTS}
+        config = completed(config.model_copy(update=parts | {"init_from": origin}))
+        if config.data_loader.args.get("inputs", ()) is None:  # An old target would join them.
+            inherited = config.data_loader.with_args(inputs=list(trained.recipe.inputs))
+            config = config.model_copy(update={"data_loader": inherited})
+        return config
+
+    def recipe(self, opened: Loader) -> Recipe:
+        return _recipe(self.trained.recipe, opened)
+
+    def predictor(self, config: TrainConfig, loader: Loader) -> tuple[TrainConfig, Predictor]:
+        trained, scaling = self.trained, _scaling(config, self.trained, loader)
+        dumped = {name: spec.model_dump() for name, spec in scaling.items()}
+        config = config.model_copy(update={"scaling": dumped})
+        kept = [name for name in scaling if _keeps_scaler(name, scaling[name], trained, loader)]
+        predictor = None
+        if kept == list(trained.scaling.specs) == list(scaling) and all(
+            _is_same_class(trained.specs[key], getattr(config, key)) for key in PARTS
+        ):
+            with suppress(RuntimeError):  # The arguments have changed the tensors.
+                predictor = storage.with_specs(trained, model=config.model, task=config.task)
+        if predictor:
+            spec = config.data_loader.with_args(**loader.args_for_other_data())
+            predictor.specs["data_loader"] = spec
+            fit.fit_scalers(predictor, loader, [])
+            predictor.ignore_constant_inputs()
+            fit.fit_task(predictor, loader)
+        else:
+            predictor = _with_new_parts(config, loader, trained, kept)
+        fit.adapt_model(predictor, loader)
+        describe_origin(predictor, config, loader.source.synthetic or trained.about["synthetic"])
+        return config, predictor
+
+    def notes(self, config: TrainConfig, loader: Loader) -> dict[str, Any]:
+        """The loaded model is scored as it is, on the records that the result will be scored on."""
+        trained, before = self.trained, {}
+        if list(trained.recipe.targets) == list(loader.recipe.targets):
+            for split, subset in fit.splits_of(loader, "test", "val").items():
+                results = evaluation.apply(trained, subset, full=False)
+                before[split] = evaluation.combine(trained.task, results).metrics
+        return {"model": storage.identify(str(config.init_from)), "scores_before": before}
 
 
-def scores_before(predictor: Predictor, loader: Loader) -> dict[str, Any]:
-    """Score the starting point, on the records that the result will be scored on."""
-    subsets = {split: loader.subset(split) for split in ("test", "val")}
-    return {s: evaluate(predictor, subset).metrics for s, subset in subsets.items() if subset}
+def _with_new_parts(
+    config: TrainConfig, loader: Loader, trained: Predictor, kept_scalers: Sequence[str]
+) -> Predictor:
+    """Return a new predictor, with the `kept_scalers` and those tensors that fit its model."""
+    predictor = fit.unfitted_predictor(config, loader)
+    scalers = dict(predictor.scaling.by_name)
+    for name in kept_scalers:
+        copy_scaler(trained.scaling.by_name[name], scalers.pop(name))
+    predictor.ranges = {name: seen for name, seen in trained.ranges.items() if name in kept_scalers}
+    fit.fit_scalers(predictor, loader, list(scalers.values()))
+    predictor.assemble(config.model)
+    if predictor.takes_steps or not isinstance(predictor.model, Model):
+        copy_tensors(trained.model, predictor.model)
+    fit.fit_task(predictor, loader)
+    fit.fit_model(predictor, loader)
+    return predictor
 
 
 def _is_same_class(first: Spec, second: Spec) -> bool:
@@ -103,8 +140,8 @@ def _scaling(config: TrainConfig, trained: Predictor, loader: Loader) -> dict[st
     """Choose scalers for new targets, and for those that change between classes and numbers."""
     recipe, old = loader.recipe, trained.scaling
     gone = set(trained.recipe.targets) - set(recipe.targets)
-    was_class = trained.task.has_class_targets
-    has_classes = find_class(config.task, Task, "task").has_class_targets
+    was_class = has_class_targets(type(trained.task))
+    has_classes = has_class_targets(find_class(config.task, Task, "task"))
     changed = set(recipe.targets) if was_class != has_classes else set()
     given = {
         name: entry
@@ -130,3 +167,43 @@ def _keeps_scaler(name: str, spec: Spec, trained: Predictor, loader: Loader) -> 
     if name not in trained.recipe.targets or labels is None:
         return True
     return not trained.scaling.unseen(name, labels[loader.indices]).any()
+
+
+def copy_scaler(fitted: Scaler, scaler: Scaler) -> None:
+    """Give `scaler` what another of its kind has learned."""
+    for name, buffer in fitted.named_buffers():
+        scaler.get_buffer(name).data = buffer.clone()
+    scaler.load_state_dict(fitted.state_dict())
+    scaler.fitted = dict(fitted.fitted)
+
+
+def copy_tensors(trained: nn.Module, model: nn.Module) -> None:
+    """Copy and list each tensor that has a counterpart of its shape.
+
+    Counterparts have one name. Where a layer without weights, such as dropout, has only shifted
+    the numbers in the names, they go by their order.
+    """
+    old, new = trained.state_dict(), model.state_dict()
+    counterparts = {name: name for name in new if name in old}
+    earlier = _by_pattern(old)
+    for pattern, names in _by_pattern(new).items():
+        if len(names) == len(earlier[pattern]):
+            counterparts |= zip(names, earlier[pattern], strict=True)
+    kept = {
+        name: old[counterparts[name]]
+        for name, tensor in new.items()
+        if name in counterparts and old[counterparts[name]].shape == tensor.shape
+    }
+    model.load_state_dict(kept, strict=False)
+    if new and not kept:
+        log.warning("No tensor of init_from fits this model, so only its scaling is kept.")
+        return
+    fresh = listed(name for name in new if name not in kept)
+    log.info(f"Kept {len(kept)} of {counted(len(new), 'tensor')}: {listed(kept)}. New: {fresh}.")
+
+
+def _by_pattern(names: Iterable[str]) -> dict[str, list[str]]:
+    patterns = defaultdict(list)
+    for name in names:
+        patterns[re.sub(r"\b\d+\b", "#", name)].append(name)
+    return patterns

@@ -1,6 +1,8 @@
-"""The training loop."""
+"""The training loop, which fits a predictor by gradient steps."""
 
+import io
 import math
+import pickle
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -14,16 +16,17 @@ import torch
 from trainrig.callbacks import Callback
 from trainrig.compute.device_batches import DeviceBatches
 from trainrig.compute.ranks import Ranks
-from trainrig.config.schema import TrainConfig
+from trainrig.config.factory import build
+from trainrig.config.schema import Spec, TrainConfig
 from trainrig.data import Batch, Loader
 from trainrig.data.plan import in_batches, share_of
 from trainrig.errors import ConfigError, RunError
-from trainrig.formatting import suggestion
-from trainrig.predictor import Predictor, evaluation, saving
-from trainrig.training.callbacks import build_callbacks, states_of
-from trainrig.training.progress import Monitor, Progress
-from trainrig.training.schedule import Schedule
-from trainrig.training.update import Updater, set_mode
+from trainrig.formatting import listed, suggestion
+from trainrig.predictor import Predictor, evaluation, storage
+from trainrig.terminal import log
+from trainrig.training.checkpoints import snapshot
+from trainrig.training.optimizer import Updater, set_mode
+from trainrig.training.schedule import Monitor, Progress, Schedule
 
 
 class DivergedError(RunError):
@@ -50,6 +53,7 @@ class Loop:
         predictor: Predictor,
         loader: Loader,
         ranks: Ranks,
+        monitor: Monitor,
         state: dict[str, Any] | None = None,
     ) -> None:
         self.settings, self.predictor, self.ranks = config.trainer, predictor, ranks
@@ -61,7 +65,7 @@ class Loop:
             DeviceBatches(validation, predictor, self.settings.resident_gb) if validation else None
         )
         self._turns = cache(lambda split: ranks.my_turns(split.loader.plan()))
-        self.monitor = self._choose_monitor()
+        self.monitor = monitor
         self.steps_per_epoch = math.ceil(len(loader) / self.settings.accumulate)
 
         self.updater = Updater(predictor, config, ranks)
@@ -81,7 +85,6 @@ class Loop:
         self.losses: Mapping[str, float] = {}
         self.signal = 0
         """Set this to a signal's number, on any rank, to stop all ranks after the step."""
-        self._is_fine_tuning = config.init_from is not None
         self._hooks: list[Callback] = []
         self._logged, self._wants_stop = self.progress.logged, False
         self._saved_at = time.monotonic()
@@ -114,6 +117,18 @@ class Loop:
             self.progress.ended or self.progress.epoch >= self.settings.epochs or self.has_stalled
         )
 
+    def outcome(self) -> str:
+        """Say why the finished loop ended, if that was early, and which epoch it kept."""
+        progress, key = self.progress, self.monitor.key
+        kept = f"Kept epoch {progress.best_epoch} of {progress.epoch}, by {key}."
+        if self.has_stalled and progress.epoch < self.settings.epochs:
+            return (
+                f"Stopped early: {key} has not improved for {progress.epoch - progress.last_gain} "
+                f"epochs (trainer.early_stopping).\n{kept}"
+            )
+        stopped = f"A callback stopped the training at step {progress.step}.\n"
+        return stopped * progress.ended + kept
+
     def position(self) -> dict[str, Any]:
         """Return the start of a logged line: epoch, step, and the learning rate of each group."""
         names = ["lr", *(f"lr/{','.join(group.match)}" for group in self._groups)]
@@ -134,12 +149,6 @@ class Loop:
         `save` writes a checkpoint.
         """
         self.start(folder, *reporters)
-        if not (self.updater.parameters or self.is_done):
-            if self._is_fine_tuning:
-                self.predictor.adapt(self.training.loader)
-            self.progress.ended = True
-            self._finish_epoch()
-            save()
         while not self.is_done:
             if signal := self.run_epoch(save):
                 return signal
@@ -151,9 +160,7 @@ class Loop:
     def state(self) -> dict[str, Any]:
         """Return all that a checkpoint holds."""
         return {
-            "predictor": saving.describe(self.predictor),
-            "tensors": saving.tensors_of(self.predictor),
-            "best_tensors": self.best_tensors,
+            **snapshot(self.predictor, self.best_tensors),
             "progress": asdict(self.progress),
             "epochs": self.settings.epochs,
             "callbacks": states_of(self.callbacks) if self._hooks else {},
@@ -233,8 +240,6 @@ class Loop:
         for callback in self._hooks:
             callback.on_validation_start(self)
         line = self.position() | progress.mean_losses() | self._validate() | progress.logged
-        if not self.updater.parameters and self.monitor.key == "train/loss":
-            line["train/loss"] = self._score(self.training)["loss"]
         if not all(map(math.isfinite, line.values())):
             raise DivergedError(f"Validation gives NaN or infinity after step {progress.step}.")
         if (key := self.monitor.key) not in line:
@@ -244,7 +249,7 @@ class Loop:
         progress.finish_epoch(line, self.monitor, self.settings.min_delta)
         self._logged = line
         if progress.best_epoch == progress.epoch:
-            self.best_tensors = saving.tensors_of(self.predictor)
+            self.best_tensors = storage.tensors_of(self.predictor)
         for callback in reversed(self._hooks):
             callback.on_validation_end(self)
         self.schedule.after_epoch(line)
@@ -267,27 +272,59 @@ class Loop:
         found = evaluation.combine(self.task, evaluation.interleave(self.ranks.gather(mine)))
         return {"loss": 0.0, "records": len(found.ids)} | found.metrics
 
-    def _choose_monitor(self) -> Monitor:
-        """One batch shows which metrics there are, and that model and task fit each other."""
-        split, task = self.validation or self.training, self.task
-        trial = evaluation.try_out(self.predictor, split.batches(split.loader.plan()[:1]))
-        metrics = [*trial.metrics, *task.maximised, "loss"]
-        name = self.settings.monitor.removeprefix("val/").removeprefix("val_")
-        if self.settings.monitor == "train/loss":
-            return Monitor("train/loss")
-        if name not in metrics:
-            advice = suggestion(name, metrics)
-            raise ConfigError(f"there is no metric '{name}'. {advice}", "trainer.monitor")
-        if self.validation is None or not self._can_validate(self.validation.loader):
-            return Monitor("train/loss")
-        return Monitor(f"val/{name}", name in task.maximised)
 
-    def _can_validate(self, validation: Loader) -> bool:
-        """Return False if every validation record is of a class that training lacks."""
-        scaling, columns = self.predictor.scaling, validation.records.columns
-        unseen = [
-            scaling.unseen(name, columns[name][validation.indices])
-            for name in self.predictor.recipe.targets
-            if name in columns
-        ]
-        return not any(len(flags) and flags.all() for flags in unseen)
+def choose_monitor(asked: str, predictor: Predictor, loader: Loader) -> Monitor:
+    """Return the metric to go by. One batch shows which there are, and that model and task fit."""
+    validation, task = loader.subset("val"), predictor.task
+    tried = loader if validation is None else validation
+    trial = evaluation.try_out(predictor, tried.batches(tried.plan()[:1]))
+    metrics = [*trial.metrics, *task.maximised, "loss"]
+    name = asked.removeprefix("val/").removeprefix("val_")
+    if asked == "train/loss":
+        return Monitor("train/loss")
+    if name not in metrics:
+        advice = suggestion(name, metrics)
+        raise ConfigError(f"there is no metric '{name}'. {advice}", "trainer.monitor")
+    if validation is None or _has_only_unseen_classes(predictor, validation):
+        return Monitor("train/loss")
+    return Monitor(f"val/{name}", name in task.maximised)
+
+
+def _has_only_unseen_classes(predictor: Predictor, validation: Loader) -> bool:
+    columns = validation.records.columns
+    unseen = [
+        predictor.scaling.unseen(name, columns[name][validation.indices])
+        for name in predictor.recipe.targets
+        if name in columns
+    ]
+    return any(len(flags) and flags.all() for flags in unseen)
+
+
+def build_callbacks(specs: Mapping[str, Spec]) -> dict[str, Callback]:
+    callbacks = {name: build(spec, Callback, f"callbacks.{name}") for name, spec in specs.items()}
+    hooks = [member for member in vars(Callback) if member.startswith("on_")]
+    for name, callback in callbacks.items():
+        if unknown := [m for m in dir(callback) if m.startswith("on_") and m not in hooks]:
+            log.warning(
+                f"The callback '{name}' has {listed(unknown)}, which the loop never calls. "
+                f"The hooks are: {listed(hooks)}."
+            )
+    return callbacks
+
+
+def states_of(callbacks: Mapping[str, Callback]) -> dict[str, Any]:
+    """Return each callback's state, after checking that a resume could load it."""
+    states = {name: callback.state_dict() for name, callback in callbacks.items()}
+    for name, state in states.items():
+        content = io.BytesIO()
+        try:
+            torch.save(state, content)
+            content.seek(0)
+            torch.load(content, map_location="cpu", weights_only=True)
+        except (pickle.PickleError, TypeError, AttributeError) as error:
+            raise ConfigError(
+                "a checkpoint cannot hold its state_dict(). Use tensors and plain Python values, "
+                "and no NumPy values or other objects.",
+                f"callbacks.{name}",
+            ) from error
+    return states

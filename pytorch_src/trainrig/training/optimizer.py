@@ -1,19 +1,178 @@
-"""The optimizer: which parameters it trains, with which settings, and its step."""
+"""The optimizer and its step: what it trains, precision, accumulation, clipping and DDP."""
 
-from collections.abc import Sequence
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatchcase
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
-from torch.optim import Adam, AdamW, Optimizer
-from torch.optim.adam import adam
+from lightning_fabric.plugins import MixedPrecision, Precision
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
+from trainrig.compute.ranks import Ranks
 from trainrig.config.factory import build
-from trainrig.config.schema import OptimizerSpec
+from trainrig.config.schema import OptimizerSpec, TrainConfig
+from trainrig.data import Batch
 from trainrig.errors import ConfigError
 from trainrig.formatting import suggestion
 from trainrig.predictor import Predictor
+from trainrig.tasks.head import loss_terms
+from trainrig.terminal import log
+
+SCHEDULED = ("lr", "momentum", "betas")
+
+
+class Objective(nn.Module):
+    """The loss of a batch. DDP wraps this, so it synchronises a task's own parameters too."""
+
+    def __init__(self, predictor: Predictor, precision: Precision) -> None:
+        super().__init__()
+        self.predictor, self.precision = predictor, precision
+
+    def forward(self, batch: Batch) -> tuple[dict[str, Tensor], float]:
+        """The model runs in the chosen precision. The batch is not cast, and nor is the loss."""
+        with self.precision.forward_context():
+            output = self.predictor(batch)
+        return loss_terms(self.predictor.task, self.precision.convert_output(output), batch)
+
+
+class Updater:
+    """Makes the same update from a step's batches however many ranks share them."""
+
+    def __init__(self, predictor: Predictor, config: TrainConfig, ranks: Ranks) -> None:
+        self.predictor, self.ranks, self.seed = predictor, ranks, config.seed
+        self._as_tensor = cache(partial(torch.tensor, device=predictor.device))
+        self.clip = config.trainer.gradient_clip
+        freeze(predictor, config.trainer.freeze)
+        self._frozen_norms = frozen_norms(predictor, config.trainer.freeze)
+        self.parameters = [p for p in predictor.parameters() if p.requires_grad]
+        self.optimizer = build_optimizer(predictor, config.optimizer)
+
+        device = predictor.device
+        self.generator = (
+            torch.cuda.default_generators[device.index]
+            if device.type == "cuda"
+            else torch.default_generator
+        )
+        if config.trainer.compile:
+            predictor.model.compile()
+        self.precision = _precision(str(config.trainer.precision), device)
+        self.objective: Any = Objective(predictor, self.precision)
+        if ranks.count > 1:
+            # DDP regroups its gradients after a process's first step, which would change the
+            # order of sums after a resume. Looking for unused parameters turns that off.
+            self.objective = DistributedDataParallel(self.objective, find_unused_parameters=True)
+        # With nothing for them to do, the wrappers would add a tenth to a small model's step.
+        self.is_plain = ranks.count == 1 and str(config.trainer.precision).startswith("32")
+        self._forward, self._task = predictor.forward, predictor.task
+
+    def start_epoch(self) -> None:
+        set_mode(self.predictor, training=True)
+        for norm in self._frozen_norms:
+            norm.eval()
+
+    def find_gradients(
+        self, step: int, plan: Sequence[np.ndarray], batches: Iterator[Batch]
+    ) -> tuple[dict[str, float], float]:
+        """Return this rank's summed loss terms and their count.
+
+        `batches` yields this rank's `share_of` each entry of `plan`.
+        """
+        # Seeded anew at each step, dropout needs no saved state to resume.
+        self.generator.manual_seed(zlib.crc32(struct.pack("<3q", self.seed, step, self.ranks.rank)))
+        for parameter in self.parameters:
+            parameter.grad = None
+        weight = self.ranks.count / sum(map(len, plan))  # DDP averages over the ranks.
+        totals: dict[str, float] = {}
+        count = 0.0
+        for indices in plan:
+            batch = next(batches)
+            share = len(range(self.ranks.rank, len(indices), self.ranks.count))
+            if self.is_plain and share > 1:
+                terms, terms_count = loss_terms(self._task, self._forward(batch), batch)
+                terms["loss"].backward(self._as_tensor(weight))
+            else:
+                with self._syncing(indices is plan[-1]), self._normalising(share):
+                    terms, terms_count = self.objective(batch)
+                    self.precision.backward(terms["loss"] * (weight if share else 0.0), None)
+            if share:
+                count += terms_count
+                for name, term in terms.items():
+                    totals[name] = totals.get(name, 0.0) + term.item()
+        return totals, count
+
+    def finish_gradients(self, records: int, count: float) -> None:
+        """Turn the gradients from a mean over `records` into one over `count`, and clip them."""
+        if count and count != records:
+            for parameter in self.parameters:
+                if parameter.grad is not None:
+                    parameter.grad *= records / count
+        if not self.is_plain and (scaler := getattr(self.precision, "scaler", None)):
+            scaler.unscale_(self.optimizer)
+        if self.clip:
+            nn.utils.clip_grad_norm_(self.parameters, self.clip)
+
+    def step(self) -> None:
+        self.precision.optimizer_step(self.optimizer)
+
+    def state(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.state_dict(), "precision": self.precision.state_dict()}
+
+    def load_state(self, state: dict[str, Any], *, keep_rates: bool) -> None:
+        """With `keep_rates`, what the schedule has set by now overrides the stored values."""
+        keys = SCHEDULED if keep_rates else ()
+        groups = self.optimizer.param_groups
+        scheduled = [{key: group[key] for key in keys if key in group} for group in groups]
+        self.optimizer.load_state_dict(state["optimizer"])
+        for group, values in zip(self.optimizer.param_groups, scheduled, strict=True):
+            group.update(values)
+        if state["precision"]:
+            self.precision.load_state_dict(state["precision"])
+
+    def _syncing(self, is_last: bool) -> Any:
+        return nullcontext() if is_last or self.ranks.count == 1 else self.objective.no_sync()
+
+    def _normalising(self, records: int) -> Any:
+        return nullcontext() if records > 1 else _running_statistics(self.predictor)
+
+
+def set_mode(module: nn.Module, *, training: bool) -> None:
+    """Do what `module.train` does, ten times as fast. A short epoch feels the difference."""
+    kind = type(module)
+    if kind.train is not nn.Module.train or kind.__setattr__ is not nn.Module.__setattr__:
+        module.train(training)
+        return
+    vars(module)["training"] = training
+    for child in module._modules.values():
+        if child is not None:
+            set_mode(child, training=training)
+
+
+@contextmanager
+def _running_statistics(module: nn.Module) -> Iterator[None]:
+    """One record has no batch statistics, and a stand-in must leave the running ones alone."""
+    kind = nn.modules.batchnorm._NormBase
+    norms = [part for part in module.modules() if isinstance(part, kind) and part.training]
+    for norm in norms:
+        norm.eval()
+    yield
+    for norm in norms:
+        norm.train()
+
+
+def _precision(name: str, device: torch.device) -> Precision:
+    if name.startswith("32"):
+        return Precision()
+    if name == "16-mixed" and device.type == "cpu":
+        log.warning("On the CPU, trainer.precision=16-mixed runs as bf16-mixed.")
+        name = "bf16-mixed"
+    return MixedPrecision(name, device.type)  # type: ignore[arg-type]
 
 
 def freeze(predictor: Predictor, patterns: Sequence[str]) -> None:
@@ -53,41 +212,6 @@ def build_optimizer(predictor: Predictor, spec: OptimizerSpec) -> Optimizer:
         for name, value in group.settings.items():
             _check_setting(optimizer, name, value, f"optimizer.groups.{place}.{name}")
     return optimizer
-
-
-def is_fused_adam(optimizer: Optimizer) -> bool:
-    return type(optimizer) in (Adam, AdamW) and all(
-        group["fused"] and not group["amsgrad"] for group in optimizer.param_groups
-    )
-
-
-@torch.no_grad()
-def step_fused_adam(optimizer: Optimizer) -> None:
-    """Do what `optimizer.step()` does, without its hooks and checks: a tenth of a small step."""
-    groups = optimizer.param_groups
-    moving = [[p for p in group["params"] if p.grad is not None] for group in groups]
-    states = [[optimizer.state[parameter] for parameter in own] for own in moving]
-    if not all(map(all, states)):  # The optimizer makes a parameter's state at its first step.
-        optimizer.step()
-        return
-    for group, parameters, own in zip(groups, moving, states, strict=True):
-        adam(
-            parameters,
-            [parameter.grad for parameter in parameters],
-            [state["exp_avg"] for state in own],
-            [state["exp_avg_sq"] for state in own],
-            [],
-            [state["step"] for state in own],
-            fused=True,
-            amsgrad=False,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            maximize=group["maximize"],
-            decoupled_weight_decay=group["decoupled_weight_decay"],
-        )
 
 
 def _check_setting(optimizer: Optimizer, name: str, value: Any, key: str) -> None:

@@ -1,8 +1,7 @@
 """What an exported graph takes, and the way from there to each prepared field.
 
-A file from version 0.1 took prepared fields, and a program written for one keeps working. Where a
-field's steps leave prepared values as they are, one input takes both forms. Otherwise the raw and
-the prepared form are an optional input each.
+A field may be given raw or prepared. Where its steps leave prepared values as they are, one input
+takes both forms. Otherwise the raw and the prepared form are an optional input each.
 """
 
 import dataclasses
@@ -13,7 +12,9 @@ from typing import Any, Self
 from trainrig.data import Field, Fields, Transform
 from trainrig.data.field import TEXT
 from trainrig.data.recipe import FitLength, Pipeline
+from trainrig.errors import RunError
 from trainrig.predictor import Predictor
+from trainrig.predictor.ensemble import Ensemble
 
 GRAPH_OF_NODE = Field("batch", "int64", (None,), "node")
 """Which record of the batch each node belongs to, counted from 0."""
@@ -71,10 +72,14 @@ class Interface:
     routes: list[Route] = dataclasses.field(default_factory=list)
     outside: list[Step] = dataclasses.field(default_factory=list)
     """The steps that are left to whoever feeds the graph."""
+    of_members: Sequence["Interface"] = ()
+    """For an ensemble, each member's own routes and categories."""
 
     @classmethod
     def of(cls, predictor: Predictor, targets: Sequence[str] = (), *, raw: bool = True) -> Self:
         """For the model's inputs, and for the measured `targets` that its task scores."""
+        if isinstance(predictor, Ensemble):
+            return cls._shared([cls.of(member, targets, raw=raw) for member in predictor.members])
         recipe, interface = predictor.recipe, cls(predictor.recipe.fields)
         names = [*recipe.inputs, *targets]
         pipeline = Pipeline(recipe, recipe.raw, names)
@@ -101,6 +106,24 @@ class Interface:
             interface._add(Input("batch", GRAPH_OF_NODE, is_raw=True))
         return interface
 
+    @classmethod
+    def _shared(cls, each: Sequence[Self]) -> Self:
+        """Return the interface that feeds all members. It knows all their categories."""
+        forms = [{name: entry.shape for name, entry in own.inputs.items()} for own in each]
+        if any(form != forms[0] for form in forms) or any(
+            own.outside and own.fields != each[0].fields for own in each
+        ):
+            raise RunError(
+                "The runs of this sweep take inputs of different shapes, so one graph cannot feed "
+                "them all. Train them with one data_loader.args.length, or export one run."
+            )
+        inputs = dict(each[0].inputs)
+        for name, entry in inputs.items():
+            if entry.categories:
+                known = (c for own in each for c in own.inputs[name].categories or ())
+                inputs[name] = replace(entry, categories=list(dict.fromkeys(known)))
+        return replace(each[0], inputs=inputs, of_members=each)
+
     def _add_prepared(self, prepared: Field, steps: Sequence[Step], categories: Any) -> None:
         self.outside.extend(steps)
         sources = self._add_field(prepared, is_raw=not steps, categories=categories)
@@ -116,7 +139,7 @@ class Interface:
 
     def _add_raw(self, prepared: Field, steps: Sequence[Step], raw: Fields, optional: bool) -> None:
         sources = self._add_sources(raw, optional)
-        # Version 0.1 took the mask that the steps now make, but knew neither extents nor targets.
+        # A prepared input comes with the mask that the steps would otherwise make.
         if prepared.mask and prepared.mask not in sources and not (prepared.extent or optional):
             owner = self.inputs[sources[prepared.name]]
             axes = len(self.fields[prepared.mask].shape)

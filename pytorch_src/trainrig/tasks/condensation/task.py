@@ -14,17 +14,17 @@ from trainrig.data import Batch, Source
 from trainrig.data.batch import to_numpy
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted
-from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task
+from trainrig.tasks.base import Outputs, Problem, Tally, Task
 from trainrig.tasks.condensation import baseline, results, scores
 from trainrig.tasks.condensation.clustering import Rule, cluster_hits
 from trainrig.tasks.condensation.loss import condensation_terms
+from trainrig.tasks.hooks import Exportable
 
 Probability = Annotated[float, pydantic.Field(ge=0, le=1)]
 TUNING_EVENTS = 400
-DISPLAYS_IN_REPORT = 4
 
 
-class ObjectCondensation(Task):
+class ObjectCondensation(Task, Exportable):
     """Calls `model(x, pos, batch)` for `x_c` (N, C), `beta` (N, 1) and a trigger logit (N, 1).
 
     The arguments down to `noise_idx` shape the loss, and the rest the clustering and its figures.
@@ -38,7 +38,6 @@ class ObjectCondensation(Task):
         "trigger_roc_auc",
         "trigger_accuracy",
     )
-    fitting_packages = ("sklearn",)
     outside_the_graph = ("Clustering the hits, and pooling each cluster's trigger logit",)
     adjustable = (
         *("q_min", "beta_thres", "dist_thres", "sig_thres", "empty_idx", "clustering"),
@@ -90,12 +89,9 @@ class ObjectCondensation(Task):
             )
 
     @property
-    def out_features(self) -> int:
-        return 0
-
-    def model_sizes(self, sizes: dict[str, int]) -> dict[str, int]:
+    def out_features(self) -> None:
         """Offer the model no sizes, since upstream builds it from its `args` alone."""
-        return {}
+        return None
 
     def fit(self, batches: Iterable[Batch]) -> None:
         parts: list[Outputs] = []
@@ -191,11 +187,6 @@ class ObjectCondensation(Task):
         self, folder: Path, source: Source, ids: Sequence[Any], outputs: Outputs
     ) -> dict[str, Any]:
         results.write_results(folder, ids, outputs, self.marks)
-        if self.figures:
-            from trainrig.tasks.condensation import figures
-
-            shown = self._shown(outputs, self.num_det_plots)
-            figures.write_all(folder / "figures", ids, outputs, shown, self.marks, source.synthetic)
         return results.metrics(ids, outputs, self.marks)
 
     def findings(self, outputs: Outputs) -> list[str]:
@@ -206,17 +197,6 @@ class ObjectCondensation(Task):
         events = counted(len(outputs["num_hits"]), "event")
         truth = f" The truth has {in_words('true')}." if "true_objects" in outputs else ""
         return [f"Found in {events}: {in_words('num')}.{truth}"]
-
-    def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
-        from trainrig.tasks.condensation import figures
-
-        shown = self._shown(outputs, min(self.num_det_plots, DISPLAYS_IN_REPORT))
-        return figures.for_report(ids, outputs, shown, self.marks)
-
-    def _shown(self, outputs: Outputs, count: int) -> list[int]:
-        """The places of the events to draw: a random choice of those that have hits."""
-        filled = np.flatnonzero(outputs["num_hits"])
-        return np.random.RandomState(self.seed).permutation(filled)[:count].tolist()
 
 
 def _measured(batch: Batch) -> dict[str, np.ndarray]:

@@ -9,8 +9,6 @@ from typing import Annotated, Any
 import numpy as np
 import pydantic
 import torch
-from monai.inferers import sliding_window_inference
-from monai.losses import DiceLoss
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
@@ -28,7 +26,7 @@ from trainrig.data.volumes import (
 )
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed, measured
-from trainrig.tasks.base import Chart, Outputs, Problem, Tally, Task, one_each
+from trainrig.tasks.base import Outputs, Problem, Tally, Task, one_each
 from trainrig.tasks.segmentation import previews, scores
 
 MOST_CLASSES = 256
@@ -60,7 +58,12 @@ class Segmentation(Task):
         mirror: list[Axis] | None = None,
         one_piece: list[PositiveInt] | None = None,
     ) -> None:
+        # MONAI is an extra and slow to import, and every report imports this module.
+        from monai.inferers import sliding_window_inference
+        from monai.losses import DiceLoss
+
         super().__init__()
+        self._in_windows = sliding_window_inference
         self.window, self.overlap = window_shape(window), overlap
         self.windows_at_once, self.cross_entropy = windows_at_once, cross_entropy
         self.one_piece = one_piece or []
@@ -139,7 +142,7 @@ class Segmentation(Task):
                 raise DataError(f"'{ZOOM}' is {zoom.tolist()}, but should be above 0.")
             zoomed = np.rint(zoom * shape).clip(1).astype(int)
             images = _resized(images, zoomed.tolist())
-        logits = sliding_window_inference(
+        logits = self._in_windows(
             images,
             self.window,
             self.windows_at_once,
@@ -220,11 +223,6 @@ class Segmentation(Task):
         scored = scores.by_label(outputs, "dice", self.names)
         each = (f"{self.names[label]} {measured(dice.mean())}" for label, dice in scored.items())
         return [f"Dice per class: {listed(each)}."] if scored else []
-
-    def charts(self, ids: Sequence[Any], outputs: Outputs) -> list[Chart]:
-        from trainrig.tasks.segmentation import figures
-
-        return figures.charts(ids, outputs, self.names)
 
     def _intensities(self, batch: Batch) -> Tensor:
         """The first input's first channel, as it is prepared."""

@@ -1,1 +1,0 @@
-"""`model=auto`: facts about the data go in, and plain settings come out."""

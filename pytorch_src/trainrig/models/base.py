@@ -1,0 +1,69 @@
+"""`Model`: the base class of models that are fitted in one call.
+
+Any `torch.nn.Module` is a model, and is trained by gradient steps. A `Model` first gets to see the
+training records all at once. If it has no trainable parameter after that, the run takes no step.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+from torch import Tensor, nn
+
+
+class Examples(Protocol):
+    """The training records, as `Model.fit` sees them.
+
+    Each method takes the positions of the records that are wanted: `np.arange(count)` for all.
+    """
+
+    count: int
+    class_outputs: list[slice]
+    """Which of the model's outputs are the logits of each target that has classes."""
+
+    def inputs(self, at: np.ndarray) -> Iterator[list[Any]]:
+        """Yield the model's inputs, batch by batch."""
+
+    def targets(self, at: np.ndarray) -> Tensor:
+        """Return (records, values): scaled numbers and one-hot classes, with NaN where unknown."""
+
+    def loss(self, at: np.ndarray) -> Callable[[Tensor], Tensor]:
+        """Return the task's summed loss, as a function of the model's outputs for these records."""
+
+    def note_left_out(self, at: np.ndarray, outputs: Tensor) -> None:
+        """Hand over outputs that were each found without their own record, if the fit gives any.
+
+        Thresholds and intervals can rest on those where validation records are lacking.
+        """
+
+
+class Model(nn.Module, ABC):
+    """A model that is fitted to the training records in one call. Write `fit` and `forward`.
+
+    The constructor gets those of these arguments that it names: `series`, the (channels, steps) of
+    each series; `columns`, each table column's number of categories, or 0 for a number; and
+    `out_features`. `forward` gets each series as (batch, channels, steps), then the table if there
+    is one. That is (batch, columns), and holds scaled numbers, NaN for an empty cell, and the codes
+    of categories, with -1 for an unseen one. It returns (batch, out_features): scaled numbers, or
+    logits. With `task=anomaly` it gets one `Measured` instead, and returns (batch,) scores.
+
+    What it learns goes into buffers, which are saved. One that starts empty may take any shape.
+    """
+
+    holds_records: ClassVar[bool] = False
+    """Whether training records can be read out of it, so that it must not be shared unasked."""
+    encoded_size = 0
+    """How many values `encode` adds for a record."""
+
+    @abstractmethod
+    def fit(self, examples: Examples) -> None:
+        """Learn from the training records. It is called once, without gradients."""
+
+    def adapt(self, examples: Examples) -> None:
+        """Learn from the records of a run with `init_from`. By default it is fitted anew."""
+        self.fit(examples)
+
+    def encode(self, *inputs: Any) -> list[Any]:
+        """Do the part of the work that no gradient step changes. `forward` takes its result."""
+        return list(inputs)

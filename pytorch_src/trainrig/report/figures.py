@@ -1,0 +1,222 @@
+"""Figures and tables for classes and numbers. Importing this module imports matplotlib."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from trainrig import formatting
+from trainrig.data import Field
+from trainrig.data.field import is_missing
+from trainrig.tasks import Classification, Listing, Outputs, Task
+from trainrig.tasks.base import Chart
+from trainrig.tasks.energy import QUANTITIES, quantities
+from trainrig.tasks.head import Head, heads_of
+from trainrig.tasks.regression import by_unit
+from trainrig.tasks.roc import area_under, roc_curve
+
+BLUE, RED, GREY = "#2a6fb0", "#c8402f", "#6b7280"
+MOST_POINTS = 5000
+MOST_CLASSES = 25
+MOST_CURVES = 8
+FEWEST_FOR_RELIABILITY = 100
+MOST_ROWS, MOST_TABLES = 10, 8
+
+
+def new_axes(width: float = 4.8, height: float = 3.8) -> tuple[Figure, Axes]:
+    figure = Figure((width, height), layout="constrained")
+    return figure, figure.add_subplot()
+
+
+def with_unit(name: str, unit: str) -> str:
+    return f"{name} ({unit})" if unit else name
+
+
+def parity(
+    measured: np.ndarray,
+    predicted: np.ndarray,
+    field: Field,
+    title: str = "Predicted against measured",
+    baseline: tuple[str, np.ndarray] | None = None,
+) -> Chart:
+    """A scatter plot of predictions against their targets. `baseline` is a name and its values."""
+    known = np.flatnonzero(~np.isnan(measured))
+    shown = np.random.RandomState(0).permutation(known)[:MOST_POINTS]
+    figure, axes = new_axes()
+    for series, colour in ((baseline, RED), (("model", predicted), BLUE)):
+        if series and len(known):
+            error = np.abs(series[1] - measured).flat[known].mean()
+            label = f"{series[0]}: MAE {formatting.measured(error, field.unit)}"
+            points = measured.flat[shown], series[1].flat[shown]
+            axes.scatter(*points, s=9, alpha=0.5, color=colour, lw=0, label=label)
+    if baseline and len(known):
+        axes.legend(loc="upper left", fontsize="small", markerscale=2)
+    if len(shown):
+        axes.axline((measured.flat[shown[0]],) * 2, slope=1, color=GREY, lw=1)
+    axes.set_xlabel(with_unit(f"measured {field.name}", field.unit))
+    axes.set_ylabel(with_unit(f"predicted {field.name}", field.unit))
+    sample = (
+        f" {len(shown):,} of {len(known):,} values are drawn." if len(shown) < len(known) else ""
+    )
+    return Chart(title, f"A perfect model lies on the line.{sample}", figure)
+
+
+def histogram(predicted: np.ndarray, field: Field) -> Chart:
+    figure, axes = new_axes()
+    axes.hist(predicted[np.isfinite(predicted)], bins=30, color=BLUE)
+    axes.set(xlabel=with_unit(f"predicted {field.name}", field.unit), ylabel="values")
+    return Chart("Predictions", "The data has no targets to compare them with.", figure)
+
+
+def class_counts(predicted: np.ndarray, field: Field) -> Chart:
+    labels, counts = np.unique(predicted, return_counts=True)
+    shown = np.sort(np.argsort(-counts, kind="stable")[:MOST_CLASSES])
+    figure, axes = new_axes()
+    axes.barh(_ticks(labels[shown]), counts[shown], color=BLUE)
+    axes.set(xlabel="records", ylabel=with_unit(f"predicted {field.name}", field.unit))
+    return Chart("Predicted classes", "The data has no targets to compare them with.", figure)
+
+
+def confusion_matrix(true: np.ndarray, predicted: np.ndarray, field: Field) -> Chart:
+    pairs = np.stack([true, predicted])[:, ~is_missing(true)]
+    labels, codes, totals = np.unique(pairs, return_inverse=True, return_counts=True)
+    matrix = np.zeros((len(labels), len(labels)), int)
+    np.add.at(matrix, tuple(codes.reshape(2, -1)), 1)
+    shown = np.sort(np.argsort(-totals, kind="stable")[:MOST_CLASSES])
+    matrix = matrix[np.ix_(shown, shown)]
+
+    side = 3.4 + 0.16 * len(shown)
+    figure, axes = new_axes(side + 0.6, side)
+    draw_confusion(axes, matrix, _ticks(labels[shown]))
+    axes.set_xlabel(with_unit(f"predicted {field.name}", field.unit))
+    axes.set_ylabel(with_unit(f"true {field.name}", field.unit))
+    part = (
+        f" Only the {len(shown)} commonest classes are shown." if len(shown) < len(labels) else ""
+    )
+    caption = f"Records off the diagonal are misclassified. Shading is by share of the row.{part}"
+    return Chart("Confusion matrix", caption, figure)
+
+
+def draw_confusion(axes: Axes, matrix: np.ndarray, labels: Sequence[str]) -> None:
+    """Draw counts with the true class in rows and the predicted one in columns."""
+    # Shaded by count, a rare class's row would be blank however well the model does on it.
+    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    for (row, column), count in np.ndenumerate(matrix):
+        text = f"{count:,}\n{shares[row, column]:.1%}" if len(matrix) == 2 else str(count or "")
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, text, ha="center", va="center", color=colour)
+    axes.set_xticks(range(len(labels)), labels, rotation=45, ha="right")
+    axes.set_yticks(range(len(labels)), labels)
+    axes.grid(False)
+
+
+def roc_curves(curves: Sequence[tuple[object, np.ndarray, float]], of: int, field: Field) -> Chart:
+    """Each curve is a class, its (2, points) false and true positive rates, and their area."""
+    figure, axes = new_axes()
+    axes.plot([0, 1], [0, 1], color=GREY, lw=1, ls="--")
+    lines = [axes.plot(*rates, color=BLUE if of == 1 else None)[0] for _, rates, _ in curves]
+    names = [f"{field.name} = {str(label)[:30]}: AUC {area:.3f}" for label, _, area in curves]
+    axes.legend(lines, names, loc="lower right", fontsize="small")
+    axes.set(xlabel="false positive rate", ylabel="true positive rate")
+    part = f" Only the {len(curves)} rarest classes are shown." if len(curves) < of else ""
+    caption = f"A class against the rest, at every threshold. Guessing gives the dashed line.{part}"
+    return Chart("ROC curve" if of == 1 else "ROC curves", caption, figure)
+
+
+def reliability(probabilities: np.ndarray, codes: np.ndarray, field: Field) -> Chart:
+    """How often the likeliest class is the true one, against the probability that it was given."""
+    sureness, right = probabilities.max(axis=1), probabilities.argmax(axis=1) == codes
+    groups = np.array_split(np.argsort(sureness, kind="stable"), min(10, len(codes) // 25))
+    claimed, reached = ([values[group].mean() for group in groups] for values in (sureness, right))
+    figure, axes = new_axes()
+    axes.axline((1, 1), slope=1, color=GREY, lw=1, ls="--")
+    axes.plot(claimed, reached, marker="o", color=BLUE)
+    axes.set(xlabel=f"probability of the likeliest {field.name}", ylabel="share that is right")
+    caption = (
+        f"Each point stands for about {len(groups[0]):,} records. Below the dashed line, the model "
+        "is too sure."
+    )
+    return Chart("Calibration", caption, figure)
+
+
+def _ticks(labels: np.ndarray) -> list[str]:
+    return [str(label)[:30] for label in labels]
+
+
+def worst_errors(task: Task, ids: Sequence[Any], outputs: Outputs) -> list[Listing]:
+    """Return a table for each scalar target that has errors."""
+    found = [entry for head in heads_of(task) for entry in head.record_errors(outputs).items()]
+    tables = []
+    for target, columns in found[:MOST_TABLES]:
+        sizes = list(columns.values())[-1]
+        worst = np.argsort(-sizes, kind="stable")[:MOST_ROWS]  # NaN comes last.
+        rows = [
+            [str(ids[place]), *(_cell(values[place]) for values in columns.values())]
+            for place in worst[sizes[worst] > 0]
+        ]
+        if rows:
+            note = f"Of {len(ids):,} records, worst first. A wrong label often shows up here."
+            tables.append(Listing(f"Worst errors: {target}", note, ["id", *columns], rows))
+    return tables
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
+
+
+def head_charts(head: Head, outputs: Outputs) -> list[Chart]:
+    """Draw the predictions of a classification or a regression."""
+    if isinstance(head, Classification):
+        return _class_charts(head, outputs)
+    charts = []
+    for target in head.problem.targets:
+        true = outputs.get(head.key("target", target))
+        parts = by_unit(target, outputs[head.key("prediction", target)])
+        for place, (field, predicted) in enumerate(parts):
+            charts.append(
+                histogram(predicted, field)
+                if true is None
+                else parity(by_unit(target, true)[place][1], predicted, field)
+            )
+    return charts
+
+
+def _class_charts(task: Classification, outputs: Outputs) -> list[Chart]:
+    predicted, true = outputs[task.named("prediction")], outputs.get(task.named("target"))
+    if true is None or is_missing(true).all():
+        return [class_counts(predicted, task.target)]
+    charts = [confusion_matrix(true, predicted, task.target)]
+    codes = task.codes_of(true)
+    probabilities, codes = task.probabilities(outputs)[codes >= 0], codes[codes >= 0]
+    ranked = sorted(task.ranked(codes), key=np.bincount(codes).__getitem__)
+    if ranked and len(task.classes) == 2:
+        ranked = [task.operating_point.positive]
+    curves = []
+    for code in sorted(ranked[:MOST_CURVES]):
+        curve = roc_curve(probabilities[:, code], codes == code)
+        curves.append((task.classes[code], curve / curve[:, -1:], area_under(curve)))
+    if curves:
+        charts.append(roc_curves(curves, len(ranked), task.target))
+    if len(codes) >= FEWEST_FOR_RELIABILITY:
+        charts.append(reliability(probabilities, codes, task.target))
+    return charts
+
+
+def energy_charts(outputs: Outputs) -> list[Chart]:
+    """Draw the predicted energies, forces and stresses against the true ones."""
+    atoms, drawn = outputs["atoms"], []
+    true = quantities(outputs, "target")
+    for quantity, (name, predicted) in quantities(outputs).items():
+        field, per = QUANTITIES[quantity], atoms if name == "energy" else 1
+        if quantity not in true or np.isnan(true[quantity][1]).all():
+            drawn += [] if "target" in outputs else [histogram(predicted / per, field)]
+            continue
+        title, baseline = name.capitalize(), (f"zero {name}", np.zeros_like(predicted))
+        if name == "energy":
+            title = "Energy per atom"
+            baseline = "reference energies alone", outputs["reference_energy"] / atoms
+        drawn.append(parity(true[quantity][1] / per, predicted / per, field, title, baseline))
+    return drawn

@@ -1,0 +1,105 @@
+"""What goes into the report of a training and of an inference."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trainrig.config.files import to_yaml
+from trainrig.data import Source
+from trainrig.predictor.evaluation import Evaluation
+from trainrig.report import anomaly, condensation, figures, learning, segmentation
+from trainrig.report.figures import worst_errors
+from trainrig.report.importance import importance_chart
+from trainrig.report.page import Page
+from trainrig.report.summary import findings, score_table, verdict
+from trainrig.runs.folder import REPORT, Folder
+from trainrig.runs.inventory import in_words
+from trainrig.tasks import Anomaly, Chart, Curves, Listing, Outputs, Task
+from trainrig.tasks.condensation.task import ObjectCondensation
+from trainrig.tasks.energy import EnergyAndForces
+from trainrig.tasks.head import heads_of
+from trainrig.tasks.hooks import unit_of
+from trainrig.tasks.segmentation.task import Segmentation
+
+
+def report_on(
+    folder: Folder,
+    task: Task,
+    source: Source,
+    evaluations: Mapping[str, Evaluation],
+    warnings: Sequence[str],
+) -> None:
+    """Write a run's or an inference's report. The first of `evaluations` is drawn."""
+    record = folder.record
+    scores = {split: evaluation.scores() for split, evaluation in evaluations.items()}
+    split, shown = next(iter(evaluations.items()))
+    is_training, synthetic = record["kind"] == "training", record["data"]["synthetic"]
+    before, rival = record.get("scores_before", {}), record.get("rival")
+
+    def charts() -> list[Chart | Listing]:
+        curves = _learning_curves(folder, task, evaluations.get("val")) if is_training else []
+        own = [
+            *task.details(source, shown.ids, shown.outputs),
+            *task.charts(shown.ids, shown.outputs),
+            *_predictions_drawn(task, source, shown.ids, shown.outputs),
+        ]
+        if importance := record.get("importance"):
+            own.append(importance_chart(importance, unit_of(task, importance["metric"])))
+        return [*own, *curves, *worst_errors(task, shown.ids, shown.outputs)]
+
+    Page(
+        title=f"Training: {record['config']['name']}" if is_training else "Inference",
+        lead=verdict(task, split, scores[split], source),
+        synthetic=synthetic,
+        findings=findings(task, record, split, shown),
+        warnings=warnings,
+        tables={"Scores": score_table(task, scores, before, rival)},
+        charts=charts,
+        facts=_facts(record),
+        settings=to_yaml(record["config"]),
+    ).write(folder.path / REPORT)
+
+
+def _predictions_drawn(
+    task: Task, source: Source, ids: Sequence[Any], outputs: Outputs
+) -> Sequence[Chart | Listing]:
+    """Return the figures for each built-in task, and for its subclasses."""
+    if isinstance(task, Anomaly):
+        return anomaly.verdicts(task.inspection, source, ids, outputs, task.columns)
+    if isinstance(task, Curves):
+        return anomaly.curve_charts(task, source, ids, outputs)
+    if isinstance(task, EnergyAndForces):
+        return figures.energy_charts(outputs)
+    if isinstance(task, ObjectCondensation):
+        return condensation.charts(task, ids, outputs)
+    if isinstance(task, Segmentation):
+        return segmentation.charts(ids, outputs, task.names)
+    return [chart for head in heads_of(task) for chart in figures.head_charts(head, outputs)]
+
+
+def _learning_curves(run: Folder, task: Task, validation: Evaluation | None) -> list[Chart]:
+    history, metric = run.history, task.score
+    if not (history and history[-1]["step"]):
+        return []
+    charts = [learning.loss_curves(history, run.record["best"]["epoch"])]
+    if validation:
+        baselines = {name: m[metric] for name, m in validation.baselines.items() if metric in m}
+        charts.append(learning.score_curve(history, metric, unit_of(task, metric), baselines))
+    return charts
+
+
+def _facts(record: Mapping[str, Any]) -> dict[str, object]:
+    data, hardware, packages = record["data"], record["hardware"], record["packages"]
+    facts = {
+        "Command": shlex.join(record["command"]),
+        "Started": record["started"],
+        "Data": data["location"],
+        "Records": in_words(data["records"]).removesuffix(" all"),
+        "Left out": f"{data['absent']['total']:,} absent, {data['skipped']:,} damaged, "
+        f"{data['filtered']:,} filtered",
+        "Data fingerprint": data["fingerprint"],
+        "Model": record.get("model", {}).get("location"),
+        "Hardware": ", ".join(f"{name} {value}" for name, value in hardware.items()),
+        "Software": ", ".join(f"{n} {packages[n]}" for n in ("trainrig", "torch", "python")),
+    }
+    return {name: value for name, value in facts.items() if value}

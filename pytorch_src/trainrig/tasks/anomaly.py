@@ -1,0 +1,198 @@
+"""Learning what normal records look like, and flagging those that differ."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import pydantic
+import torch
+from torch import Tensor
+
+from trainrig.data import Batch, Field, Source
+from trainrig.data.batch import to_numpy, valid_of
+from trainrig.data.field import is_missing
+from trainrig.data.record_table import matching_rows
+from trainrig.errors import ConfigError
+from trainrig.formatting import counted, listed
+from trainrig.models.detector.features import Measured
+from trainrig.models.detector.model import DistanceDetector
+from trainrig.tasks.base import Outputs, Problem, Tally, Task
+from trainrig.tasks.hooks import Exportable, Passes
+from trainrig.tasks.inspection import (
+    FAULT,
+    KNOWN,
+    NORMAL,
+    Inspection,
+    detection_counts,
+    detection_findings,
+    detection_metrics,
+)
+from trainrig.tasks.threshold import Threshold
+
+NORMAL_KEY, INPUTS_KEY = "task.args.normal", "data_loader.args.inputs"
+
+
+class Anomaly(Task, Exportable):
+    """Flags the records that the model, a detector, scores unlike normal ones. It needs no target.
+
+    `normal` holds conditions as `where` does. The other records are known faults, which never
+    train and are always tested. Curves among the inputs are judged, and columns are process
+    parameters that decide what is normal. Without a curve, the columns themselves are judged.
+    `is_anomaly` is true above the score that `false_alarm_rate` of normal records exceed.
+    """
+
+    score = "roc_auc"
+    maximised = ("roc_auc", "faults_caught")
+    needs_target = False
+    adjustable = ("false_alarm_rate", "normal")
+
+    def __init__(
+        self,
+        normal: dict[str, Any] | None = None,
+        false_alarm_rate: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.01,
+    ) -> None:
+        super().__init__()
+        self.normal, self.false_alarm_rate = normal or {}, false_alarm_rate
+        self.columns = list(self.normal)
+
+    def held_out(self, source: Source) -> np.ndarray | None:
+        if not self.normal:
+            return None
+        absent = [name for name in self.normal if name not in source.columns]
+        if absent and (cause := source.explain_missing(absent[0])):
+            raise ConfigError(cause, NORMAL_KEY)
+        is_normal = matching_rows(self.normal, source.columns, len(source), key=NORMAL_KEY)
+        if not is_normal.any():
+            raise ConfigError(f"none of {counted(len(source), source.noun)} meets it.", NORMAL_KEY)
+        return ~is_normal
+
+    def setup(self, problem: Problem) -> None:
+        super().setup(problem)
+        if columns := [field.name for field in problem.targets if field.level != "row"]:
+            raise ConfigError(
+                f"task=anomaly needs no target. To tell normal records from known faults, set "
+                f"'{NORMAL_KEY}={{{columns[0]}: VALUE}}'.",
+                "data_loader.args.target",
+            )
+        fields = [*problem.inputs, *problem.targets]
+        self.curves = [f for f in fields if f.level == "row" and len(f.shape) <= 2]
+        self.scalars = [field for field in fields if not field.shape]
+        if others := [f.name for f in fields if f not in (*self.curves, *self.scalars)]:
+            raise ConfigError(f"it takes curves and columns, not {listed(others)}.", "task")
+        if labels := [field.name for field in self.scalars if field.name in self.normal]:
+            raise ConfigError(f"'{labels[0]}' gives the answer away ({NORMAL_KEY}).", INPUTS_KEY)
+        if len({field.shape[0] for field in self.curves}) > 1:
+            raise ConfigError("the curves need one length. Set it.", "data_loader.args.length")
+        self.inspection = Inspection(self._judged(), self.false_alarm_rate, problem, self.fitted)
+
+    @property
+    def out_features(self) -> None:
+        """A network would have nothing to learn from, so one that needs sizes is refused."""
+        return None
+
+    def fit(self, batches: Iterable[Batch]) -> None:
+        self.inspection.reset()
+
+    def calibrate(self, passes: Passes, sizes: Mapping[str, int]) -> None:
+        """Training records count by their left-out scores, if the model has given those."""
+        for split, outputs in passes.items():
+            if split == "val" or not (self.inspection.threshold or "val" in passes):
+                scores = np.concatenate([part["anomaly_score"] for part in outputs()])
+                self.inspection.calibrate(split, scores)
+
+    def model_inputs(self, batch: Batch) -> list[Measured]:
+        return [self._measured(batch)]
+
+    def loss(self, output: Any, batch: Batch) -> tuple[Tensor, float]:
+        """There is none, since nothing is trained by steps."""
+        return torch.zeros(()), 0
+
+    def graph_outputs(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        return self.inspection.tensors(output, self._measured(batch))
+
+    def graph_labels(self) -> dict[str, Sequence[Any]]:
+        return {"worst_channel": self.inspection.field.channel_names}
+
+    def decode(self, output: Any, batch: Batch) -> Outputs:
+        return self.inspection.outputs(output, self._measured(batch)) | self._known(batch)
+
+    def tally(self, outputs: Outputs, batch: Batch) -> Tally:
+        # An exact AUROC needs every record's score, and tuples add up by joining.
+        verdicts = {
+            name: outputs[name] for name in ("anomaly_score", "is_anomaly") if name in outputs
+        }
+        return {"verdicts": ((verdicts | self._known(batch),), 0)}
+
+    def summarise(self, tally: Tally) -> dict[str, float]:
+        parts = tally["verdicts"][0]
+        return detection_metrics({n: np.concatenate([p[n] for p in parts]) for n in parts[0]})
+
+    def baselines(self, batch: Batch) -> dict[str, Outputs]:
+        if not isinstance(detector := self.problem.model, DistanceDetector):
+            return {}
+        measured = self._measured(batch)
+        distance = detector.normal.from_mean(measured.features(), measured.parameters)
+        return {"distance_from_the_mean": {"anomaly_score": to_numpy(distance)}}
+
+    def cautions(self) -> list[str]:
+        return self.inspection.cautions()
+
+    def findings(self, outputs: Outputs) -> list[str]:
+        return [self._threshold.finding(outputs["is_anomaly"]), *detection_findings(outputs)]
+
+    def write_summary(
+        self, folder: Path, source: Source, ids: Sequence[Any], outputs: Outputs
+    ) -> dict[str, Any]:
+        point = {"false_alarm_rate": self.false_alarm_rate, "threshold": self._threshold.value}
+        return point | {"counts": detection_counts(outputs)}
+
+    @property
+    def _threshold(self) -> Threshold:
+        assert self.inspection.threshold, "A saved model is calibrated."
+        return self.inspection.threshold
+
+    def _judged(self) -> Field:
+        """All that is judged, as one field of (rows, channels)."""
+        names: list[str] = []
+        units: list[str] = []
+        for field in self.curves or self.scalars:
+            prefix = f"{field.name}." if len(self.curves) > 1 and field.channels else ""
+            repeats = len(self.problem.scales.categories(field.name) or [0])
+            names += [prefix + name for name in field.channel_names] * repeats
+            units += [field.unit_of(channel) for channel in range(field.channel_count)] * repeats
+        first = self.curves[0] if self.curves else Field("", shape=(1,), level="row")
+        shape = (first.shape[0], len(names))
+        return replace(first, shape=shape, channels=tuple(names), units=tuple(units))
+
+    def _measured(self, batch: Batch) -> Measured:
+        table = [self._as_columns(field, batch) for field in self.scalars]
+        parameters = torch.cat(table, dim=1) if table else None
+        if not self.curves:
+            return Measured(torch.cat(table, dim=1)[:, None])
+        curves = []
+        for field in self.curves:
+            values, valid = batch[field.name].float(), valid_of(field, batch)
+            values = values if valid is None else values.where(valid, 0)
+            curves.append(values if field.has_channel_axis else values[..., None])
+        extent = batch[name] if (name := self.curves[0].extent) else None
+        return Measured(torch.cat(curves, dim=2), extent, parameters, None, self.inspection.padded)
+
+    def _as_columns(self, field: Field, batch: Batch) -> Tensor:
+        scaled = self.problem.scales.scale(field.name, batch)[:, None]
+        if categories := self.problem.scales.categories(field.name):
+            scaled = scaled == torch.arange(len(categories), device=scaled.device)
+        return scaled.float()
+
+    def _known(self, batch: Batch) -> Outputs:
+        """What each record is known as, if the data has the columns. An empty cell is unknown."""
+        if not self.normal or not all(name in batch for name in self.columns):
+            return {}
+        columns = {name: to_numpy(batch[name]) for name in self.columns}
+        known = np.full(len(batch.ids), "", f"U{len(NORMAL)}")
+        is_given = ~np.any([is_missing(values) for values in columns.values()], axis=0)
+        if is_given.any():
+            passes = matching_rows(self.normal, columns, len(known), key=NORMAL_KEY, strict=False)
+            known[is_given] = np.where(passes, NORMAL, FAULT)[is_given]
+        return {KNOWN: known}

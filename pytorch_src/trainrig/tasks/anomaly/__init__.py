@@ -1,1 +1,0 @@
-"""Finding faulty records by their distance from normal ones. Only `figures` imports matplotlib."""

@@ -1,0 +1,153 @@
+"""The stages `open` and `split`: from a config to its records, with each mistake found early."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_fabric.loggers import Logger
+from torch.optim.lr_scheduler import LRScheduler
+
+from trainrig.callbacks import Callback
+from trainrig.config import factory
+from trainrig.config.schema import Spec, TrainConfig
+from trainrig.data import Loader
+from trainrig.data.loader import for_training
+from trainrig.data.recipe import Recipe
+from trainrig.data.splits import all_indices
+from trainrig.errors import ConfigError, DataError
+from trainrig.formatting import listed
+from trainrig.predictor import Predictor
+from trainrig.predictor.evaluation import unseen_inputs
+from trainrig.predictor.predictor import FILLED_IN
+from trainrig.tasks import Multi, Task
+from trainrig.tasks.hooks import columns_for, held_out
+from trainrig.terminal import log
+from trainrig.training import schedule
+
+_PLUG_INS: dict[str, tuple[type, tuple[str, ...]]] = {
+    "data_loader": (Loader, ("seed",)),
+    "model": (torch.nn.Module, FILLED_IN),
+    "task": (Task, ()),
+    "optimizer": (torch.optim.Optimizer, ("params",)),
+    "lr_scheduler": (LRScheduler, schedule.FILLED_IN),
+    "logger": (Logger, ("root_dir",)),
+}
+"""Each block's base class, and the arguments that the harness supplies."""
+CHANGED_BY_PLANS = {"batch_size", "validation_split", "transforms"}
+"""The options that an opened loader can take on afterwards."""
+
+
+def completed(config: TrainConfig) -> TrainConfig:
+    """Return `config` with each plug-in checked and its defaults spelled out. No data is read."""
+    specs = {key: getattr(config, key) for key in _PLUG_INS}
+    callbacks = {
+        name: factory.complete(spec, Callback, f"callbacks.{name}")
+        for name, spec in config.callbacks.items()
+    }
+    return config.model_copy(
+        update={"callbacks": callbacks}
+        | {
+            key: factory.complete(specs[key], base, key, supplied=supplied)
+            for key, (base, supplied) in _PLUG_INS.items()
+            if specs[key] is not None
+        }
+    )
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A loader that was opened to look at the data, before the config was settled."""
+
+    spec: Spec
+    loader: Loader
+    warnings: Sequence[str]
+    """What it had to say. That counts only if the run goes on with it."""
+
+    def for_spec(self, spec: Spec) -> Loader | None:
+        """Return the loader that `spec` names, if that needs no file to be opened again."""
+        before, now = (factory.complete(s, Loader, "data_loader").args for s in (self.spec, spec))
+        changed = {key: now[key] for key in now if now[key] != before.get(key)}
+        own = inspect.signature(type(self.loader)).parameters
+        if changed.keys() - CHANGED_BY_PLANS or changed.keys() & own.keys():
+            return None
+        if "transforms" in changed:
+            given, wanted = before.get("transforms") or [], changed["transforms"]
+            if wanted[: len(given)] != given:
+                return None
+            changed["transforms"] = [*self.loader.options.transforms, *wanted[len(given) :]]
+        for warning in self.warnings:
+            log.warning(warning)
+        return self.loader.with_options(**changed)
+
+
+def open_loader(config: TrainConfig, draft: Draft | None = None) -> tuple[TrainConfig, Loader]:
+    """Return the loader, and `config` with the place where it found its data."""
+    loader = draft.for_spec(config.data_loader) if draft else None
+    if loader is None:
+        offered = {"seed": config.seed}
+        loader = factory.build(config.data_loader, Loader, "data_loader", offered=offered)
+    places = {k: v for k, v in loader.places().items() if k in config.data_loader.args}
+    settled = {"data_loader": config.data_loader.with_args(**places)}
+    return config.model_copy(update=settled | {"scaling": _with_classes(config, loader)}), loader
+
+
+def _with_classes(config: TrainConfig, loader: Loader) -> dict[str, Any]:
+    """Return `scaling` with an entry for each target that `task=multi` takes as classes."""
+    if not issubclass(factory.find_class(config.task, Task, "task"), Multi):
+        return config.scaling
+    task = factory.build(config.task, Multi, "task")
+    classes = task.class_targets(loader.options.target_names, loader.source)
+    return dict.fromkeys(classes, "category") | config.scaling
+
+
+def split(config: TrainConfig, opened: Loader, recipe: Recipe | None = None) -> Loader:
+    """Split and prepare the data as the task asks, by a trained model's `recipe` if given."""
+    task = factory.build(config.task, Task, "task")
+    for key, is_needed in {"inputs": True, "target": task.needs_target}.items():
+        if is_needed and not getattr(opened.options, key):
+            choices = listed([*opened.source.fields, *opened.source.columns], 30)
+            raise ConfigError(f"name one or more of: {choices}.", f"data_loader.args.{key}")
+    return for_training(opened, recipe, columns_for(task), held_out(task, opened.source))
+
+
+def check_categories(predictor: Predictor, loader: Loader) -> None:
+    """Before training: refuse categories that the model cannot take, and name unknown classes."""
+    _refuse_unseen_inputs(predictor, loader)
+    for name in loader.records.columns.keys() & set(predictor.recipe.targets):
+        for split, indices in loader.splits.items():
+            labels = loader.records.columns[name][indices]
+            if (unseen := predictor.scaling.unseen(name, labels)).any():
+                log.warning(
+                    f"The {split} split has classes of '{name}' that the model does not know: "
+                    f"{listed(np.unique(labels[unseen]))}. Their records count as misclassified."
+                )
+        if predictor.scaling.categories(name) is not None:
+            _warn_of_absent_classes(name, loader)
+
+
+def _warn_of_absent_classes(name: str, loader: Loader) -> None:
+    labels = loader.records.columns[name]
+    trained = np.unique(labels[loader.splits["train"]])
+    for split in ("val", "test"):
+        held = labels[loader.splits[split]]
+        if len(held) and len(absent := np.setdiff1d(trained, held)):
+            log.warning(
+                f"The {split} split has no record where '{name}' is {listed(absent, 5)}, so its "
+                "scores say nothing of that. It needs more records, or "
+                "data_loader.args.stratify=true where the split is drawn."
+            )
+
+
+def _refuse_unseen_inputs(predictor: Predictor, loader: Loader) -> None:
+    """All such columns are named at once, since a table with one often has more."""
+    if found := unseen_inputs(predictor, loader, all_indices(loader.splits)):
+        columns, ids = loader.records.columns, loader.source.ids
+        cases = [f"{name} '{columns[name][at]}' (record {ids[at]})" for name, at in found.items()]
+        raise DataError(
+            f"No training record has {listed(cases)}. Leave names, dates and free text "
+            "out of the inputs. If the values are merely rare, allow them, as in "
+            f"scaling.{next(iter(found))}=open_category."
+        )
