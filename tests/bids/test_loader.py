@@ -8,7 +8,7 @@ import pytest
 
 from bids.studies import OBLIQUE, loader_for, mask_path, save, scan_path, whole, write
 from trainrig import ConfigError, DataError
-from trainrig.tasks.segmentation.scores import class_of_each_bin, dice_by_label
+from trainrig.tasks.segmentation import class_of_each_bin, dice_by_label
 
 
 def windows(loader, epoch=0):

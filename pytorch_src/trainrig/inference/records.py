@@ -32,6 +32,8 @@ DRAW_A_SPLIT = (
     *("split_in_order", "stratify", "folds", "fold"),
 )
 
+MOST_RECORDS = 32
+
 
 def open_loader(config: InferConfig, predictor: Predictor) -> Loader:
     """Open the data as training did, but for the inference's overrides. No record is read."""
@@ -186,9 +188,6 @@ def _warn_of_drift(source: Source, selection: Selection, run: RecordInventory, s
     if len(new := new[find_ids(new, np.array(list(run.passed_over))) < 0]):
         fate = "" if split == "all" else " They are in none of its splits; split=all includes them."
         log.warning(f"Appeared since the run: {counted(len(new), 'record')} ({listed(new)}).{fate}")
-
-
-MOST_RECORDS = 32
 
 
 def sample_records(predictor: Predictor, config: InferConfig) -> list[Record]:

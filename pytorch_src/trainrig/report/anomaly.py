@@ -16,7 +16,7 @@ from trainrig.report.figures import BLUE, GREY, RED, head_charts, new_axes, with
 from trainrig.tasks import Curves
 from trainrig.tasks.base import Chart, Listing, Outputs, Sketch
 from trainrig.tasks.inspection import FAULT, KNOWN, NORMAL, Inspection, known
-from trainrig.tasks.roc import area_under, roc_curve
+from trainrig.tasks.threshold import area_under, roc_curve
 
 MOST_LISTED = 10_000
 MOST_SKETCHED = 2000

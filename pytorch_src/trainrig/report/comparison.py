@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainrig.formatting import counted
-from trainrig.report import learning
+from trainrig.report import figures
 from trainrig.report.page import Page
 from trainrig.runs.comparison import Comparison
 from trainrig.runs.inventory import SYNTHETIC
@@ -41,7 +41,7 @@ def _learning_curves(comparison: Comparison) -> list[Chart]:
     units = dict.fromkeys(("train/loss", "val/loss"), "scaled units")
     units = {f"val/{m.name}": m.unit for m in comparison.metrics if m.split == "val"} | units
     logged = {key for history in histories.values() for line in history for key in line}
-    charts = [learning.overlaid(histories, key, units[key]) for key in units if key in logged]
+    charts = [figures.overlaid(histories, key, units[key]) for key in units if key in logged]
     for chart in charts:
         for curve in chart.figure.axes[0].lines:
             if str(curve.get_label()).startswith("_"):

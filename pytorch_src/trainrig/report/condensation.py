@@ -17,8 +17,7 @@ from matplotlib.ticker import MaxNLocator
 from trainrig.io.files import write_bytes
 from trainrig.report.figures import BLUE, GREY, RED, draw_confusion, new_axes
 from trainrig.tasks import Chart, Outputs
-from trainrig.tasks.condensation import results, scores
-from trainrig.tasks.condensation.detector import NCOLS, NROWS
+from trainrig.tasks.condensation import NCOLS, NROWS, results
 from trainrig.tasks.condensation.results import Hits, Marks, Side
 from trainrig.tasks.condensation.task import ObjectCondensation
 
@@ -120,7 +119,7 @@ def _summaries(outputs: Outputs, marks: Marks) -> dict[str, Callable[[], Chart]]
         return drawings
     whole = results.agreement(hits, len(outputs["num_hits"]), marks)
     triggered = whole.among(hits["cluster_type"] == 1)
-    flags = scores.confusion(*results.known_triggers(hits)[:2])
+    flags = results.confusion(*results.known_triggers(hits)[:2])
     together = ("apart", "together")
     return drawings | {
         "trigger_confusion_matrix": partial(

@@ -1,21 +1,21 @@
-"""Figures and tables for classes and numbers. Importing this module imports matplotlib."""
+"""Figures of classes, numbers, energies and learning curves. It imports matplotlib."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from trainrig import formatting
 from trainrig.data import Field
 from trainrig.data.field import is_missing
-from trainrig.tasks import Classification, Listing, Outputs, Task
-from trainrig.tasks.base import Chart
+from trainrig.tasks import Chart, Classification, Listing, Outputs, Task
 from trainrig.tasks.energy import QUANTITIES, quantities
 from trainrig.tasks.head import Head, heads_of
 from trainrig.tasks.regression import by_unit
-from trainrig.tasks.roc import area_under, roc_curve
+from trainrig.tasks.threshold import area_under, roc_curve
 
 BLUE, RED, GREY = "#2a6fb0", "#c8402f", "#6b7280"
 MOST_POINTS = 5000
@@ -23,6 +23,8 @@ MOST_CLASSES = 25
 MOST_CURVES = 8
 FEWEST_FOR_RELIABILITY = 100
 MOST_ROWS, MOST_TABLES = 10, 8
+
+MOST_LEGEND_ENTRIES = 12
 
 
 def new_axes(width: float = 4.8, height: float = 3.8) -> tuple[Figure, Axes]:
@@ -220,3 +222,53 @@ def energy_charts(outputs: Outputs) -> list[Chart]:
             baseline = "reference energies alone", outputs["reference_energy"] / atoms
         drawn.append(parity(true[quantity][1] / per, predicted / per, field, title, baseline))
     return drawn
+
+
+History = Sequence[Mapping[str, Any]]
+"""The lines of `metrics.jsonl`."""
+
+
+def loss_curves(history: History, best_epoch: int) -> Chart:
+    figure, axes = new_axes()
+    _draw(axes, history, "train/loss", label="training", color=BLUE)
+    _draw(axes, history, "val/loss", label="validation", color=RED)
+    axes.axvline(best_epoch, color=GREY, lw=1, ls=":", label=f"epoch {best_epoch}, kept")
+    _finish(axes, "loss (scaled units)")
+    caption = "Validation loss that rises while training loss falls is overfitting."
+    return Chart("Learning curves", caption, figure)
+
+
+def score_curve(history: History, metric: str, unit: str, baselines: Mapping[str, float]) -> Chart:
+    figure, axes = new_axes()
+    _draw(axes, history, f"val/{metric}", label="model", color=RED)
+    for (name, value), dashes in zip(baselines.items(), ("--", ":", "-."), strict=False):
+        axes.axhline(value, color=GREY, lw=1, ls=dashes, label=name.replace("_", " "))
+    _finish(axes, with_unit(f"validation {metric}", unit))
+    return Chart("Against the baselines", "The grey lines need no training.", figure)
+
+
+def overlaid(histories: Mapping[str, History], key: str, unit: str) -> Chart:
+    figure, axes = new_axes(5.6, 4)
+    for name, history in histories.items():
+        _draw(axes, history, key, label=name)
+    _finish(axes, with_unit(key, unit))
+    return Chart(f"Learning curves: {key}", "A line for each run.", figure)
+
+
+def _draw(axes: Axes, history: History, key: str, **style: Any) -> None:
+    if lines := [line for line in history if key in line]:
+        marker = "o" if len(lines) < 10 else None
+        epochs, values = [line["epoch"] for line in lines], [line[key] for line in lines]
+        axes.plot(epochs, values, lw=1.4, marker=marker, markersize=3, **style)
+
+
+def _finish(axes: Axes, label: str) -> None:
+    low, high = axes.dataLim.intervaly
+    if 0 < 10 * low < high:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(0, 0)))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(xlabel="epoch", ylabel=label)
+    if 0 < len(axes.get_legend_handles_labels()[0]) <= MOST_LEGEND_ENTRIES:
+        axes.legend()

@@ -18,6 +18,19 @@ from trainrig.tasks.base import Chart, Listing, Sketch
 WIDTH, HEIGHT = 480, 80
 MOST_POINTS = 160
 
+DOTS_PER_INCH = 150
+STYLE = {
+    "text.parse_math": False,  # A label with dollar signs is text.
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "grid.color": "#e5e7eb",
+    "legend.frameon": False,
+}
+
 
 @dataclass(frozen=True)
 class Outline:
@@ -57,20 +70,6 @@ def _thinned(line: np.ndarray) -> np.ndarray:
     starts = np.linspace(0, line.shape[1] - width, MOST_POINTS // 2).astype(int)
     parts = line[1][starts[:, None] + np.arange(width)]
     return line[:, np.unique([starts + parts.argmin(axis=1), starts + parts.argmax(axis=1)])]
-
-
-DOTS_PER_INCH = 150
-STYLE = {
-    "text.parse_math": False,  # A label with dollar signs is text.
-    "font.size": 9,
-    "axes.titlesize": 9,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "grid.color": "#e5e7eb",
-    "legend.frameon": False,
-}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 from trainrig.config.files import to_yaml
 from trainrig.data import Source
 from trainrig.predictor.evaluation import Evaluation
-from trainrig.report import anomaly, condensation, figures, learning, segmentation
+from trainrig.report import anomaly, condensation, figures, segmentation
 from trainrig.report.figures import worst_errors
 from trainrig.report.importance import importance_chart
 from trainrig.report.page import Page
@@ -19,7 +19,7 @@ from trainrig.tasks.condensation.task import ObjectCondensation
 from trainrig.tasks.energy import EnergyAndForces
 from trainrig.tasks.head import heads_of
 from trainrig.tasks.hooks import unit_of
-from trainrig.tasks.segmentation.task import Segmentation
+from trainrig.tasks.segmentation import Segmentation
 
 
 def report_on(
@@ -81,10 +81,10 @@ def _learning_curves(run: Folder, task: Task, validation: Evaluation | None) -> 
     history, metric = run.history, task.score
     if not (history and history[-1]["step"]):
         return []
-    charts = [learning.loss_curves(history, run.record["best"]["epoch"])]
+    charts = [figures.loss_curves(history, run.record["best"]["epoch"])]
     if validation:
         baselines = {name: m[metric] for name, m in validation.baselines.items() if metric in m}
-        charts.append(learning.score_curve(history, metric, unit_of(task, metric), baselines))
+        charts.append(figures.score_curve(history, metric, unit_of(task, metric), baselines))
     return charts
 
 

@@ -11,8 +11,7 @@ from matplotlib.patches import Patch
 from trainrig.data.volumes import UNLABELLED
 from trainrig.report.figures import BLUE, GREY, MOST_CLASSES, new_axes
 from trainrig.tasks import Chart, Outputs
-from trainrig.tasks.segmentation import scores
-from trainrig.tasks.segmentation.previews import WHITE
+from trainrig.tasks.segmentation import WHITE, by_label
 
 OPACITY = 0.5
 
@@ -51,8 +50,8 @@ def _overlays(title: str, slices: np.ndarray, names: Mapping[int, str]) -> Chart
 
 
 def _dice_per_class(outputs: Outputs, names: Mapping[int, str]) -> Chart:
-    model = scores.by_label(outputs, "dice", names)
-    baseline = scores.by_label(outputs, "threshold_dice", names)
+    model = by_label(outputs, "dice", names)
+    baseline = by_label(outputs, "threshold_dice", names)
     labels = sorted(sorted(model, key=lambda label: model[label].mean())[:MOST_CLASSES])
     figure, axes = new_axes(4.8, 1.6 + 0.45 * len(labels))
     for method, found, colour, shift in (

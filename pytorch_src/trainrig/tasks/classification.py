@@ -19,8 +19,7 @@ from trainrig.tasks.base import Outputs, Problem, Tally
 from trainrig.tasks.head import Head, require_width
 from trainrig.tasks.hooks import Passes
 from trainrig.tasks.probabilities import OperatingPoint, find_class, fit_temperature, softmax
-from trainrig.tasks.roc import roc_auc
-from trainrig.tasks.threshold import Share
+from trainrig.tasks.threshold import Share, roc_auc
 
 MOST_NUMERIC_CLASSES = 1000
 MOST_FRACTIONAL_CLASSES = 20

@@ -13,8 +13,7 @@ from trainrig.formatting import counted
 from trainrig.models.detector.features import Measured, stretches
 from trainrig.models.detector.model import Verdict
 from trainrig.tasks.base import Outputs, Problem
-from trainrig.tasks.roc import roc_auc
-from trainrig.tasks.threshold import Threshold, tail_of
+from trainrig.tasks.threshold import Threshold, roc_auc, tail_of
 
 DRAWN_ROWS = 512
 DRAWN_NEIGHBOURS = 3

@@ -19,7 +19,7 @@ from trainrig.errors import ConfigError
 from trainrig.formatting import counted
 from trainrig.models.rocket import MOST_IN_MEMORY
 from trainrig.tasks import Anomaly, Task
-from trainrig.tasks.segmentation.task import Segmentation
+from trainrig.tasks.segmentation import Segmentation
 from trainrig.transforms import fill_for
 
 
@@ -67,7 +67,7 @@ RESPONSES = 5 * 10**9
 ROWS_SEEN = 8 * 10**6
 """Records times epochs, for a large table."""
 SOLVED_TASKS = ("Classification", "Regression", "Multi")
-STEP_KEYS = (
+ASKS_FOR_STEPS = (
     *("optimizer", "lr_scheduler", "callbacks", "trainer.epochs", "trainer.early_stopping"),
     *("model.args.train_head", "data_loader.args.augment"),
 )
@@ -120,7 +120,7 @@ def series(facts: Facts) -> Plan:
     takes_steps = (
         facts.task.__name__ not in SOLVED_TASKS
         or bool(facts.config.task.args.get("loss"))
-        or any(key in facts.set_by_user for key in STEP_KEYS)
+        or any(key in facts.set_by_user for key in ASKS_FOR_STEPS)
     )
     model = _model("Rocket", kernels=kernels, positions=positions, train_head=takes_steps)
     settings = {"model": model, **_any_cell(facts)}
@@ -210,6 +210,8 @@ def _model(name: str, **args: Any) -> dict[str, Any]:
     return {"module": "trainrig.models", "type": name, "args": args}
 
 
+# Atomic structures.
+
 ATOMS_PER_BATCH = 128
 MOST_EPOCHS = 500
 BUDGET = 600.0
@@ -259,6 +261,8 @@ def potential(facts: Facts) -> Plan:
         },
     )
 
+
+# Scans.
 
 MOST_WINDOW_VOXELS = 2**17
 TRAINING_VOXELS = 330_000_000

@@ -21,7 +21,7 @@ from trainrig.lazy import lazy_names
 if TYPE_CHECKING:
     from trainrig.datasets.bids.compat.monai_data import MONAIDataset
     from trainrig.models.unet import UNet
-    from trainrig.tasks.segmentation.task import Segmentation
+    from trainrig.tasks.segmentation import Segmentation
 
 __all__ = [
     "BIDSDataLoader",
@@ -45,6 +45,6 @@ __all__ = [
 __getattr__ = lazy_names(
     __name__,
     MONAIDataset=".compat.monai_data",
-    Segmentation="trainrig.tasks.segmentation.task",
+    Segmentation="trainrig.tasks.segmentation",
     UNet="trainrig.models.unet",
 )

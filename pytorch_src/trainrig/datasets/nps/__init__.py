@@ -6,15 +6,14 @@ Torch, PyG and scikit-learn are imported only by the names that need them.
 from typing import TYPE_CHECKING
 
 from trainrig.lazy import lazy_names
-from trainrig.tasks.condensation.detector import NCOLS, NROWS, NTIME
+from trainrig.tasks.condensation import NCOLS, NROWS, NTIME
 
 if TYPE_CHECKING:
     from trainrig.datasets.nps.graphs import DownsampleNoise, TorchGraphBatch
     from trainrig.datasets.nps.loader import NPSDataLoader, NPSDataset
     from trainrig.datasets.nps.scaler import HitScaler, LabelScaler
     from trainrig.models.gravnet import HitGnnOcModel
-    from trainrig.tasks.condensation.clustering import cluster_hits
-    from trainrig.tasks.condensation.loss import condensation_terms
+    from trainrig.tasks.condensation.algorithm import cluster_hits, condensation_terms
     from trainrig.tasks.condensation.task import ObjectCondensation
 
 __all__ = [
@@ -43,6 +42,6 @@ __getattr__ = lazy_names(
     NPSDataset=".loader",
     ObjectCondensation="trainrig.tasks.condensation.task",
     TorchGraphBatch=".graphs",
-    cluster_hits="trainrig.tasks.condensation.clustering",
-    condensation_terms="trainrig.tasks.condensation.loss",
+    cluster_hits="trainrig.tasks.condensation.algorithm",
+    condensation_terms="trainrig.tasks.condensation.algorithm",
 )

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainrig.data.location import SYNTHETIC_MARK
 from trainrig.errors import ConfigError
-from trainrig.tasks.condensation.detector import NCOLS, NROWS, NTIME, TRIGGER_MEV
+from trainrig.tasks.condensation import NCOLS, NROWS, NTIME, TRIGGER_MEV
 from trainrig.terminal import progress_bar
 
 CACHED_NAME = "nps-synthetic-v1"

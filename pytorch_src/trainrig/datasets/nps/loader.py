@@ -15,7 +15,7 @@ from trainrig.datasets.nps.graphs import TorchGraphBatch, has_pyg, pyg_batch, to
 from trainrig.datasets.nps.source import FEATURES, Events, NoEventsError, NpyEvents, TorchEvents
 from trainrig.errors import ConfigError, DamagedRecordError
 from trainrig.formatting import counted, listed, suggestion
-from trainrig.tasks.condensation.detector import NCOLS, NROWS, NTIME
+from trainrig.tasks.condensation import NCOLS, NROWS, NTIME
 from trainrig.terminal import log
 
 GRAPH_FIELDS = ("x", "pos", "y", "cluster_type", "edge_index", "edge_attr")

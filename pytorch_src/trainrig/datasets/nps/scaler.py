@@ -6,7 +6,7 @@ from torch import Tensor
 from trainrig.data import Batch
 from trainrig.errors import ConfigError
 from trainrig.scalers.base import Scaler, Unscaled
-from trainrig.tasks.condensation.detector import NTIME, TRIGGER_MEV
+from trainrig.tasks.condensation import NTIME, TRIGGER_MEV
 
 LabelScaler = Unscaled
 

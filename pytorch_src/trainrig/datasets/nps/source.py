@@ -21,7 +21,7 @@ from trainrig.datasets.nps import graphs
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import listed
 from trainrig.io.files import absolute, stamp_of
-from trainrig.tasks.condensation.detector import NTIME
+from trainrig.tasks.condensation import NTIME
 
 READING_VERSION = 1
 """Raise it when a change outside this module alters what is read: it keys the cache."""

@@ -25,6 +25,10 @@ from trainrig.tasks.hooks import Exportable
 
 VERDICT = "is_anomaly"
 
+CODE = "/code"
+"""Ends the name of a traced output that is a place in a list of labels."""
+ROWS_OF_A_STAND_IN = 2
+
 
 class Graph(nn.Module):
     """Takes a tensor for each input of `interface`, and gives the task's `graph_outputs`.
@@ -167,11 +171,6 @@ def _choose(by_record: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     if chosen.dtype == torch.bool:  # onnxruntime's Where takes no booleans.
         return (condition & chosen) | (~condition & other)
     return chosen.where(condition, other)
-
-
-CODE = "/code"
-"""Ends the name of a traced output that is a place in a list of labels."""
-ROWS_OF_A_STAND_IN = 2
 
 
 def inner_name(entry: Input) -> str:

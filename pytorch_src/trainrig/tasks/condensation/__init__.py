@@ -1,1 +1,7 @@
-"""Object condensation: clustering a calorimeter's hits, and deciding on the trigger."""
+"""Grouping a calorimeter's hits into clusters, and the constants of that calorimeter."""
+
+NCOLS, NROWS = 30, 36
+NTIME = 110
+"""Samples in a waveform, 4 ns apart."""
+TRIGGER_MEV = 1600.0
+"""The energy at which the hardware flags a cluster, in run 4599."""

@@ -5,8 +5,8 @@ from itertools import product
 
 import numpy as np
 
-from trainrig.tasks.condensation.detector import TRIGGER_MEV
-from trainrig.tasks.condensation.scores import Agreement, groups_of, matrix_scores
+from trainrig.tasks.condensation import TRIGGER_MEV
+from trainrig.tasks.condensation.results import Agreement, groups_of, matrix_scores
 
 Hits = Mapping[str, np.ndarray]
 """Columns of `results.csv`, with each hit's event numbered from 0 as `event`."""

@@ -1,4 +1,4 @@
-"""The results of each hit, and the files and scores that upstream makes of them."""
+"""The results of each hit, their scores, and the files that upstream makes of them."""
 
 import csv
 import json
@@ -14,10 +14,12 @@ from trainrig.formatting import inert
 from trainrig.io.files import atomic_file, write_json, write_text
 from trainrig.tasks import Outputs
 from trainrig.tasks.base import one_each
-from trainrig.tasks.condensation import scores
+from trainrig.tasks.threshold import area_under, roc_curve
 
 Hits = dict[str, np.ndarray]
 """Columns with a value for each hit. `event` holds its event's place, from 0."""
+
+CLUSTER_SCORES = ("adjusted_rand", "homogeneity", "completeness", "v_measure", "fowlkes_mallows")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Side:
     def objects(self, events: np.ndarray, chosen: np.ndarray | bool = True) -> np.ndarray:
         """Return the event and size of each object among the `chosen` hits, as (2, objects)."""
         members = (self.ids != self.unassigned) & chosen
-        groups = scores.groups_of(events[members], self.ids[members], self.unassigned)
+        groups = groups_of(events[members], self.ids[members], self.unassigned)
         _, first, sizes = np.unique(groups, return_index=True, return_counts=True)
         return np.stack([events[members][first], sizes])
 
@@ -75,11 +77,11 @@ def counts(hits: Hits, events: np.ndarray, ptr: np.ndarray, marks: Marks) -> Out
     return columns
 
 
-def agreement(hits: Hits, count: int, marks: Marks) -> scores.Agreement:
+def agreement(hits: Hits, count: int, marks: Marks) -> "Agreement":
     events = hits["event"]
-    truth = scores.groups_of(events, hits["truth_ids"], marks.noise)
-    found = scores.groups_of(events, hits["object_ids"], marks.empty)
-    return scores.Agreement(events, truth, found, count)
+    truth = groups_of(events, hits["truth_ids"], marks.noise)
+    found = groups_of(events, hits["object_ids"], marks.empty)
+    return Agreement(events, truth, found, count)
 
 
 def known_triggers(hits: Hits) -> list[np.ndarray]:
@@ -99,19 +101,19 @@ def metrics(ids: Sequence[Any], outputs: Outputs, marks: Marks) -> dict[str, Any
     pairs, of_all = whole.pair_matrices().sum(axis=0), whole.cluster_scores()
     of_triggered = triggered.cluster_scores()
     truth, flagged, logit = known_triggers(hits)
-    matrix = scores.confusion(truth, flagged)
+    matrix = confusion(truth, flagged)
     return sizes | {
         "aggr_cm": pairs.tolist(),
-        "hit_metrics": scores.matrix_scores(pairs),
+        "hit_metrics": matrix_scores(pairs),
         "clus_metrics": {
             name: {"mean": of_all[name].mean(), "std": of_all[name].std()}
-            for name in (scores.CLUSTER_SCORES if len(of_all["event"]) else ())
+            for name in (CLUSTER_SCORES if len(of_all["event"]) else ())
         },
         "trig_cm": matrix.tolist(),
-        "trig_metrics": scores.trigger_scores(matrix, truth, logit),
+        "trig_metrics": trigger_scores(matrix, truth, logit),
         "trig_aggr_cm": triggered.pair_matrices().sum(axis=0).tolist(),
         "trig_clus_metrics": [
-            {"event_id": ids[event]} | {n: of_triggered[n][place] for n in scores.CLUSTER_SCORES}
+            {"event_id": ids[event]} | {n: of_triggered[n][place] for n in CLUSTER_SCORES}
             for place, event in enumerate(of_triggered["event"])
         ],
     }
@@ -157,3 +159,96 @@ def write_results(folder: Path, ids: Sequence[Any], outputs: Outputs, marks: Mar
 def _tallied(values: np.ndarray) -> dict[int, int]:
     distinct, numbers = np.unique(values, return_counts=True)
     return dict(zip(distinct.tolist(), numbers.tolist(), strict=True))
+
+
+def groups_of(events: np.ndarray, labels: np.ndarray, unassigned: int) -> np.ndarray:
+    """A number for each hit's group, unique through all events. Unassigned hits stand alone."""
+    codes = np.unique(labels, return_inverse=True)[1]
+    keys = np.where(labels == unassigned, -1 - np.arange(len(labels)), events * len(labels) + codes)
+    return np.unique(keys, return_inverse=True)[1]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Two groupings of the hits of `count` events, as `groups_of` numbers them."""
+
+    events: np.ndarray
+    truth: np.ndarray
+    found: np.ndarray
+    count: int
+
+    def among(self, chosen: np.ndarray) -> "Agreement":
+        return Agreement(self.events[chosen], self.truth[chosen], self.found[chosen], self.count)
+
+    def pair_matrices(self) -> np.ndarray:
+        """(events, 2, 2) counts of ordered pairs. Rows are truth; 1 means in the same group."""
+        every, true, found, both = (self._sum(n - 1).astype(int) for n in self._sizes())
+        cells = [every - true - found + both, found - both, true - both, both]
+        return np.stack(cells, axis=1).reshape(-1, 2, 2)
+
+    def cluster_scores(self) -> dict[str, np.ndarray]:
+        """Each of `CLUSTER_SCORES` for each event that has hits, and its place as `event`."""
+        tn, fp, fn, tp = self.pair_matrices().reshape(-1, 4).T.astype(float)
+        every, true, found, both = self._sizes()
+        information = self._sum(np.log(every * both / (true * found))).clip(0)
+        homogeneity, completeness = (
+            _ratio(information, self._sum(np.log(every / sizes)), 1) for sizes in (true, found)
+        )
+        scores = [
+            _ratio(2 * (tp * tn - fn * fp), (tp + fn) * (fn + tn) + (tp + fp) * (fp + tn), 1),
+            homogeneity,
+            completeness,
+            _ratio(2 * homogeneity * completeness, homogeneity + completeness),
+            _ratio(tp, np.sqrt((tp + fp) * (tp + fn))),
+        ]
+        filled = np.unique(self.events)
+        named = zip(CLUSTER_SCORES, scores, strict=True)
+        return {"event": filled} | {name: values[filled] for name, values in named}
+
+    def _sizes(self) -> list[np.ndarray]:
+        """For each hit, the size of its event, its true group, its found one, and their overlap."""
+        cells = self.truth * (self.found.max(initial=0) + 1) + self.found
+        overlaps = np.unique(cells, return_inverse=True)[1]
+        return [np.bincount(of)[of] for of in (self.events, self.truth, self.found, overlaps)]
+
+    def _sum(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self.events, values, self.count)
+
+
+def confusion(truth: np.ndarray, flagged: np.ndarray) -> np.ndarray:
+    """Return the (2, 2) confusion matrix, with the truth in its rows."""
+    return np.bincount(2 * truth + flagged, minlength=4).reshape(2, 2)
+
+
+def matrix_scores(matrix: np.ndarray) -> dict[str, float]:
+    tn, fp, fn, tp = matrix.ravel().astype(float)
+    return {
+        "accuracy": float(_ratio(tp + tn, tp + tn + fp + fn)),
+        "precision": float(_ratio(tp, tp + fp)),
+        "recall": float(_ratio(tp, tp + fn)),
+        "f1": float(_ratio(2 * tp, 2 * tp + fp + fn)),
+    }
+
+
+def trigger_scores(matrix: np.ndarray, truth: np.ndarray, logit: np.ndarray) -> dict:
+    """The two scores of the ranking are None unless `truth` holds both classes."""
+    tn, fp, fn, tp = matrix.ravel().astype(float)
+    recalls = [right / (right + wrong) for right, wrong in ((tp, fn), (tn, fp)) if right + wrong]
+    spread = np.sqrt((tp + fp) * (tp + fn) * (tn + fp) * (tn + fn))
+    scores: dict[str, float | None] = {
+        **matrix_scores(matrix),
+        "balanced_accuracy": float(np.mean(recalls or 0)),
+        "matthews_correlation": float(_ratio(tp * tn - fp * fn, spread)),
+        "roc_auc": None,
+        "average_precision": None,
+    }
+    if len(recalls) == 2:
+        false, true = curve = roc_curve(logit, truth == 1)
+        precision = true[1:] / (true[1:] + false[1:])
+        scores["roc_auc"] = area_under(curve)
+        scores["average_precision"] = float(np.diff(true).astype(float) @ precision / true[-1])
+    return scores
+
+
+def _ratio(above: np.ndarray, below: np.ndarray, otherwise: float = 0) -> np.ndarray:
+    return np.where(below != 0, above / np.where(below != 0, below, 1), otherwise)

@@ -15,9 +15,8 @@ from trainrig.data.batch import to_numpy
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted
 from trainrig.tasks.base import Outputs, Problem, Tally, Task
-from trainrig.tasks.condensation import baseline, results, scores
-from trainrig.tasks.condensation.clustering import Rule, cluster_hits
-from trainrig.tasks.condensation.loss import condensation_terms
+from trainrig.tasks.condensation import baseline, results
+from trainrig.tasks.condensation.algorithm import Rule, cluster_hits, condensation_terms
 from trainrig.tasks.hooks import Exportable
 
 Probability = Annotated[float, pydantic.Field(ge=0, le=1)]
@@ -165,15 +164,15 @@ class ObjectCondensation(Task, Exportable):
         pairs = results.agreement(hits, len(batch.ids), self.marks).pair_matrices().sum(axis=0)
         return {
             "pairs": (pairs, 1),
-            "trigger": (scores.confusion(truth, flagged), 1),
+            "trigger": (results.confusion(truth, flagged), 1),
             # ROC AUC is no sum over batches, so the logits are kept: tuples add up by joining.
             "ranking": (((truth, logit),), 1),
         }
 
     def summarise(self, tally: Tally) -> dict[str, float]:
-        pairs = scores.matrix_scores(tally["pairs"][0])
+        pairs = results.matrix_scores(tally["pairs"][0])
         ranking = map(np.concatenate, zip(*tally["ranking"][0], strict=True))
-        trigger = scores.trigger_scores(tally["trigger"][0], *ranking)
+        trigger = results.trigger_scores(tally["trigger"][0], *ranking)
         found = {f"pairwise_{name}": pairs[name] for name in ("f1", "precision", "recall")}
         found |= {f"trigger_{name}": trigger[name] for name in ("roc_auc", "accuracy")}
         return {name: value for name, value in found.items() if value is not None}

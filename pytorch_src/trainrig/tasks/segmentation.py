@@ -1,8 +1,8 @@
-"""Giving each voxel a label."""
+"""Giving each voxel a label: the task, its Dice scores, and the slices that a report shows."""
 
 import itertools
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,9 +27,12 @@ from trainrig.data.volumes import (
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed, measured
 from trainrig.tasks.base import Outputs, Problem, Tally, Task, one_each
-from trainrig.tasks.segmentation import previews, scores
 
 MOST_CLASSES = 256
+
+BINS = 256
+SIDE = 96
+WHITE = 255
 
 
 class Segmentation(Task):
@@ -104,19 +107,19 @@ class Segmentation(Task):
 
     def fit(self, batches: Iterable[Batch]) -> None:
         self.fitted = {}
-        counts = np.zeros((len(self.labels), scores.BINS), int)
+        counts = np.zeros((len(self.labels), BINS), int)
         for batch in batches:
             if not self.fitted:
                 image = self._intensities(batch)
-                edges = np.linspace(float(image.min()), float(image.max()), scores.BINS - 1)
+                edges = np.linspace(float(image.min()), float(image.max()), BINS - 1)
                 names = batch[LABEL_NAMES][0] if LABEL_NAMES in batch else "{}"
                 self.fitted = {"edges": edges.tolist(), "names": json.loads(names)}
             mask = to_numpy(batch[self.target.name])
-            cells = self._class_of[mask].astype(int) * scores.BINS + self._bins(batch)
+            cells = self._class_of[mask].astype(int) * BINS + self._bins(batch)
             counts += np.bincount(cells[mask != UNLABELLED], None, counts.size).reshape(
                 counts.shape
             )
-        self.fitted["label_of_bin"] = self.labels[scores.class_of_each_bin(counts)].tolist()
+        self.fitted["label_of_bin"] = self.labels[class_of_each_bin(counts)].tolist()
 
     def call(self, model: Callable[..., Tensor], inputs: Sequence[Tensor], batch: Batch) -> Any:
         """Logits of shape (batch, classes, i, j, k)."""
@@ -210,7 +213,7 @@ class Segmentation(Task):
         for label in self.names:
             kept[f"voxels_{label}"] = np.array([np.count_nonzero(v == label) for v in predicted])
         records = zip(to_numpy(self._intensities(batch)), predicted, masks, strict=True)
-        return kept | {"slices": np.stack([previews.slices_of(*record) for record in records])}
+        return kept | {"slices": np.stack([slices_of(*record) for record in records])}
 
     def write_summary(
         self, folder: Path, source: Source, ids: Sequence[Any], outputs: Outputs
@@ -220,7 +223,7 @@ class Segmentation(Task):
         return {"labels": self.names}
 
     def findings(self, outputs: Outputs) -> list[str]:
-        scored = scores.by_label(outputs, "dice", self.names)
+        scored = by_label(outputs, "dice", self.names)
         each = (f"{self.names[label]} {measured(dice.mean())}" for label, dice in scored.items())
         return [f"Dice per class: {listed(each)}."] if scored else []
 
@@ -235,7 +238,7 @@ class Segmentation(Task):
 
     def _dice(self, predicted: np.ndarray, batch: Batch) -> list[dict[int, float]]:
         masks = to_numpy(batch[self.target.name])
-        return [scores.dice_by_label(*pair) for pair in zip(predicted, masks, strict=True)]
+        return [dice_by_label(*pair) for pair in zip(predicted, masks, strict=True)]
 
 
 def _resized(volumes: Tensor, shape: Sequence[int]) -> Tensor:
@@ -243,3 +246,68 @@ def _resized(volumes: Tensor, shape: Sequence[int]) -> Tensor:
     if list(volumes.shape[2:]) == list(shape):
         return volumes
     return torch.nn.functional.interpolate(volumes, list(shape), mode="trilinear")
+
+
+def dice_by_label(predicted: np.ndarray, mask: np.ndarray) -> dict[int, float]:
+    """The Dice of each label above 0 that either volume has. Empty if the scan has no mask."""
+    if mask.flat[0] == UNLABELLED:
+        return {}
+    size = int(max(predicted.max(), mask.max())) + 1
+    both = np.bincount(predicted.ravel(), None, size) + np.bincount(mask.ravel(), None, size)
+    agreed = np.bincount(mask[predicted == mask], None, size)
+    return {n: float(2 * agreed[n] / both[n]) for n in np.flatnonzero(both).tolist() if n}
+
+
+def by_label(
+    outputs: Mapping[str, np.ndarray], name: str, labels: Iterable[int]
+) -> dict[int, np.ndarray]:
+    """The scans' values of `<name>_<label>`, for each label that has any."""
+    found = {label: outputs.get(f"{name}_{label}", np.zeros(0)) for label in labels}
+    return {label: v[~np.isnan(v)] for label, v in found.items() if not np.isnan(v).all()}
+
+
+def class_of_each_bin(counts: np.ndarray) -> np.ndarray:
+    """Assign a class to each intensity bin. `counts` is (classes, bins), background first.
+
+    Each other class takes the run of bins that gives it the highest Dice. Where two runs overlap,
+    a bin goes to the class that has more voxels in it.
+    """
+    claims = np.full(counts.shape, -1)
+    in_runs_of_all = _in_runs(counts.sum(axis=0))
+    for place in range(1, len(counts)):
+        dice = 2 * _in_runs(counts[place]) / np.maximum(in_runs_of_all + counts[place].sum(), 1)
+        start, stop = np.unravel_index(dice.argmax(), dice.shape)
+        claims[place, start:stop] = counts[place, start:stop]
+    return claims.argmax(axis=0)
+
+
+def _in_runs(counts: np.ndarray) -> np.ndarray:
+    """A table that holds the sum of `counts[start:stop]` at [start, stop]."""
+    below = np.concatenate([[0], np.cumsum(counts)])
+    return np.triu(below[None, :] - below[:, None])
+
+
+def slices_of(image: np.ndarray, predicted: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    """Slices of grey values, prediction and mask: int16 (3 axes, 3 layers, SIDE, SIDE).
+
+    Across each axis, the slice is the one with most of the scan's rarest label.
+    """
+    if mask is None:
+        mask = np.broadcast_to(np.int16(UNLABELLED), image.shape)
+    shown = predicted if mask.flat[0] == UNLABELLED else mask
+    counts = np.bincount(shown.ravel())[1:]
+    rarest = shown == 1 + np.where(counts, counts, np.inf).argmin() if counts.any() else None
+    low, high = np.percentile(image[::2, ::2, ::2], [0.5, 99.9])
+    slices = np.zeros((3, 3, SIDE, SIDE), np.int16)
+    slices[:, 2] = min(mask.flat[0], 0)
+    for axis, length in enumerate(image.shape):
+        others = tuple(other for other in range(3) if other != axis)
+        at = length // 2 if rarest is None else rarest.sum(axis=others).argmax()
+        grey, *labels = (volume.take(at, axis) for volume in (image, predicted, mask))
+        layers = np.stack([np.clip((grey - low) / (high - low or 1), 0, 1) * WHITE, *labels])
+        step = max(grey.shape) / SIDE
+        rows, columns = (np.arange(step / 2, size, step).astype(int) for size in grey.shape)
+        top, left = (SIDE - len(rows)) // 2, (SIDE - len(columns)) // 2
+        place = np.s_[top : top + len(rows), left : left + len(columns)]
+        slices[axis, :, *place] = layers[:, rows][:, :, columns]
+    return slices

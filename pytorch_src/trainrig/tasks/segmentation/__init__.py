@@ -1,1 +1,0 @@
-"""Giving each voxel a label. Only `task` imports MONAI, and only `figures` matplotlib."""
