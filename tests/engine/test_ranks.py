@@ -1,4 +1,6 @@
 import json
+import multiprocessing
+import os
 import socket
 import subprocess
 import sys
@@ -20,6 +22,7 @@ from support import (
     weights,
     write_series,
 )
+from trainrig.compute import ranks
 
 # 31 training records in batches of 10 leave a last batch of one; 5 are for validation.
 UNEVEN = [
@@ -149,3 +152,35 @@ def test_a_sweep_of_two_rank_jobs_has_one_folder_for_each(arguments, pair):
     run("train", "-m", *arguments, "trainer.devices=2", "seed=0,1", "run_dir=sweep").ok()
     assert sorted(path.parent.name for path in Path().rglob("run.json")) == ["0", "1"]
     assert weights("sweep/0") == weights(pair) != weights("sweep/1")
+
+
+def as_task(task, port, answers):
+    """Be one of two tasks of srun on one node, and share a buffer that has gaps in memory."""
+    slurm = {"STEP_TASKS_PER_NODE": 2, "PROCID": task, "LOCALID": task, "NODEID": 0}
+    slurm |= {"JOB_ID": 1, "STEP_ID": 0}
+    os.environ.update({f"SLURM_{k}": str(v) for k, v in slurm.items()}, MASTER_PORT=str(port))
+    ranks.meet_other_tasks.cache_clear()
+    with ranks.joined() as joined:
+        module = torch.nn.Module()
+        module.register_buffer("column", (torch.arange(6.0).reshape(3, 2) + 10 * task)[:, 0])
+        joined.share_buffers(module)
+        tables = "".join(path.read_text() for path in Path("/proc/net").glob("tcp*"))
+        sockets = [line.split() for line in tables.splitlines()]
+        listening = {s[1] for s in sockets if s[3] == "0A" and s[1].endswith(f":{port:04X}")}
+        answers.put((module.column.tolist(), listening))
+
+
+def test_tasks_of_one_node_meet_on_loopback_and_share_buffers_of_any_layout():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    context = multiprocessing.get_context("fork")
+    answers = context.Queue()
+    tasks = [context.Process(target=as_task, args=(n, port, answers), daemon=True) for n in (0, 1)]
+    for task in tasks:
+        task.start()
+    try:
+        found = [answers.get(timeout=60) for _ in tasks]
+    finally:
+        for task in tasks:
+            task.kill()
+    assert found == [([0, 2, 4], {f"0100007F:{port:04X}"})] * 2

@@ -7,6 +7,7 @@ it would bury a rank's one message and its status under a report of its own.
 import multiprocessing
 import os
 import re
+import socket
 import sys
 import tempfile
 import traceback
@@ -33,10 +34,22 @@ T = TypeVar("T")
 PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 PATIENCE = timedelta(hours=12)
 """Ranks may wait this long for one that builds a cache. One that dies is noticed at once."""
+MEETING_PATIENCE = timedelta(minutes=15)
+SWITCH = "TRAINRIG_JOIN_TASKS"
+LOOPBACK = "127.0.0.1"
+FIRST_PORT, PORTS = 20000, 10000
+"""srun's tasks meet at one of these ports. They lie below those that Linux hands out by itself."""
+SECONDS_TO_NOTE_THE_END = 3
+
+_store: "dist.Store | None" = None
+"""Where srun's tasks have met, if they have."""
+_has_computed = False
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among those of a job, and the ways to exchange values with them."""
+
     rank: int = 0
     count: int = 1
     local_rank: int = 0
@@ -51,6 +64,7 @@ class Ranks:
         return self.rank == 0
 
     def my_turns(self, items: Sequence[T]) -> Sequence[T]:
+        """Return this rank's share of `items`, which are dealt out in turn."""
         return items[self.rank :: self.count]
 
     def gather(self, value: T) -> list[T]:
@@ -69,6 +83,7 @@ class Ranks:
         return values[0]
 
     def add_up(self, numbers: list[float]) -> list[float]:
+        """Return the sum over all ranks of each of `numbers`, on every rank."""
         if self.count == 1:
             return numbers
         totals = torch.tensor(numbers, dtype=torch.float64)
@@ -78,7 +93,10 @@ class Ranks:
     def share_buffers(self, module: torch.nn.Module) -> None:
         """Give every rank the first one's running statistics."""
         for buffer in module.buffers() if self.count > 1 else ():
-            dist.broadcast(buffer, src=0)
+            packed = buffer.contiguous()  # NCCL refuses any other tensor, and gloo garbles it.
+            dist.broadcast(packed, src=0)
+            if packed is not buffer:
+                buffer.copy_(packed)
 
     def wait_for_all(self) -> None:
         self.add_up([0])
@@ -96,7 +114,7 @@ def joined(meeting_place: str = "env://") -> Iterator[Ranks]:
         yield Ranks()
         return
     rank, count, local_rank, local_count = (int(os.environ[name]) for name in PLACE)
-    store = task_store()
+    store = _store
     ranks = Ranks(rank, count, local_rank, local_count, is_task=store is not None)
     if not ranks.is_first:
         show_log(False)
@@ -108,19 +126,6 @@ def joined(meeting_place: str = "env://") -> Iterator[Ranks]:
         )
     yield ranks
     ranks.wait_for_all()
-
-
-MEETING_PATIENCE = timedelta(minutes=15)
-SWITCH = "TRAINRIG_JOIN_TASKS"
-FIRST_PORT, PORTS = 20000, 10000
-"""These lie below the ports that Linux hands out by itself."""
-
-_store: "dist.Store | None" = None
-
-
-def task_store() -> "dist.Store | None":
-    """Return the store through which the tasks have met, if they have."""
-    return _store
 
 
 @cache
@@ -136,14 +141,19 @@ def meet_other_tasks() -> bool:
     rank, count = int(environment["SLURM_PROCID"]), sum(tasks)
     host, port = _meeting_place(is_one_node=len(tasks) == 1)
     try:
-        store = dist.TCPStore(host, port, count, rank == 0, MEETING_PATIENCE)
+        # Left to itself, the store listens on every interface, and asks no one for a password.
+        is_private = rank == 0 and host == LOOPBACK
+        listener = socket.create_server((host, port)).detach() if is_private else None
+        store = dist.TCPStore(
+            host, port, count, rank == 0, MEETING_PATIENCE, master_listen_fd=listener
+        )
         store.set(f"command/{rank}", ascii(sys.argv[1:]))
         commands = {store.get(f"command/{other}") for other in range(count)}
         # The store ends with the first task, which must wait until all have read it.
         store.set(f"read/{rank}", "")
         if rank == 0:
             store.wait([f"read/{other}" for other in range(count)])
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         raise RunError(
             f"The {count} tasks of srun could not meet at {host}:{port} "
             f"({str(error).splitlines()[0]}). MASTER_ADDR and MASTER_PORT name another place, "
@@ -171,15 +181,10 @@ def first_host(nodes: str) -> str:
 def _meeting_place(*, is_one_node: bool) -> tuple[str, int]:
     """Steps that share a node must not share a port, so it follows from their numbers."""
     environment = os.environ
-    host = "127.0.0.1" if is_one_node else first_host(environment["SLURM_STEP_NODELIST"])
+    host = LOOPBACK if is_one_node else first_host(environment["SLURM_STEP_NODELIST"])
     step = 101 * int(environment["SLURM_JOB_ID"]) + int(environment["SLURM_STEP_ID"])
     port = environment.get("MASTER_PORT") or FIRST_PORT + step % PORTS
     return environment.get("MASTER_ADDR") or host, int(port)
-
-
-SECONDS_TO_NOTE_THE_END = 3
-
-_has_computed = False
 
 
 def on_ranks(count: int, work: Callable[[Ranks], T]) -> T:
