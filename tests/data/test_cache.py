@@ -1,10 +1,13 @@
 """The cache never changes a result, whatever happens to it."""
 
+import importlib
 import multiprocessing
 import os
 import resource
 import shutil
 import signal
+import sys
+import types
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +27,7 @@ from support import (
     write_rows,
     write_signal,
 )
+from trainrig.data.cache.folder import clear, list_entries
 from trainrig.data.location import given_or_demo
 from trainrig.datasets.croissant import CroissantDataLoader
 
@@ -229,6 +233,122 @@ def test_editing_the_base_class_of_a_transform_rebuilds(series):
     cached = train(*config, to="cached")
     direct = train(*config, "data_loader.args.cache=false", to="direct")
     assert weights("before") != weights(cached) == weights(direct)
+
+
+STEP = """
+import importlib, json, pathlib
+from trainrig.data import FieldTransform
+{top}
+class Step(FieldTransform):
+    def __init__(self, field, table=None):
+        super().__init__(field)
+    def apply(self, values, field):
+        {inside}
+        return values * 0 + LEVEL
+"""
+
+
+@pytest.fixture
+def served(series, tmp_path, monkeypatch):
+    """Gives a value that the transform `own.step` has made, with the user's modules read anew."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("own").mkdir()
+
+    def forget():
+        importlib.invalidate_caches()
+        for name in [name for name in sys.modules if name.startswith("own")]:
+            del sys.modules[name]
+
+    def value(anew=True, **args):
+        if anew:
+            forget()
+        step = {"module": "own.step", "type": "Step", "args": {"field": "signal", **args}}
+        loader = CroissantDataLoader(**series_args(series, transforms=[step, PROBE]))
+        return next(iter(loader))["signal"].unique().item()
+
+    yield value
+    forget()
+
+
+@pytest.mark.parametrize(
+    ("top", "inside"),
+    [
+        ("from own.levels import LEVEL", ""),
+        ("from own_between import *", ""),
+        ("", "from .levels import LEVEL"),
+        ("", "from . import levels; LEVEL = levels.LEVEL"),
+        ("", "import own_between; LEVEL = own_between.LEVEL"),
+        ("", "LEVEL = importlib.import_module('own_between').LEVEL"),
+        ("", "LEVEL = importlib.import_module('own.' + 'levels'.lower()).LEVEL"),
+    ],
+)
+def test_editing_a_module_that_a_transform_imports_rebuilds(served, top, inside):
+    Path("own/step.py").write_text(STEP.format(top=top, inside=inside))
+    Path("own_between.py").write_text("from own.levels import LEVEL")
+    for level in (1, 2):
+        Path("own/levels.py").write_text(f"LEVEL = {level}")
+        assert served() == level
+
+
+def test_an_edit_counts_once_it_is_imported_and_an_unrelated_one_never(served):
+    Path("own/step.py").write_text(STEP.format(top="from own.levels import LEVEL", inside=""))
+    Path("own/levels.py").write_text("LEVEL = 1")
+    assert served() == 1
+    Path("own/unrelated.py").write_text("LEVEL = 3")
+    assert served() == 1
+    Path("own/levels.py").write_text("LEVEL = 2")
+    assert served(anew=False) == 1  # As in a sweep that is under way.
+    assert len(readers()) == 40
+    assert served() == 2
+
+
+def test_editing_a_file_that_a_transforms_arguments_name_rebuilds(served):
+    inside = "LEVEL = json.loads(pathlib.Path('level.json').read_text())"
+    Path("own/step.py").write_text(STEP.format(top="", inside=inside))
+    for level in (1, 22):
+        Path("level.json").write_text(str(level))
+        assert served(table="level.json") == level
+
+
+def test_a_transform_from_a_notebook_is_not_served_as_it_was_before_an_edit(served):
+    notebook = sys.modules["own.step"] = types.ModuleType("own.step")
+    for level in (1, 2):
+        exec(STEP.format(top=f"LEVEL = {level}", inside=""), vars(notebook))
+        assert served(anew=False) == level
+
+
+def open_to_others(folder):
+    return {path.name for path in (folder, *folder.iterdir()) if path.stat().st_mode & 0o077}
+
+
+def test_the_cache_is_its_owners_alone_also_if_an_earlier_release_made_it(series, cache):
+    assert_served_as_on_disk(series)
+    assert open_to_others(cache) == set()
+    for path in (cache, *cache.iterdir()):
+        path.chmod(0o755)
+    assert_served_as_on_disk(series)
+    assert open_to_others(cache) == set()
+
+
+def test_a_cache_folder_with_other_uses_keeps_its_mode_and_its_files(series, cache):
+    for path in (cache, cache / "theirs", cache / "demo", cache / "demo/talk-1"):
+        path.mkdir()
+        path.chmod(0o755)
+    assert_served_as_on_disk(series)
+    clear()
+    assert open_to_others(cache) == {"cache", "theirs"}
+    assert (cache / "demo/talk-1").exists()
+
+
+def test_entries_are_found_and_removed_without_their_lock_files(series, cache):
+    assert ending(building(series)) == 0
+    given_or_demo(None, "tiny", Path.mkdir)
+    for lock in cache.glob("[!l]*/*.lock"):  # Some releases of filelock delete them.
+        lock.unlink()
+    assert sorted(entry.path.parent.name for entry in list_entries()) == ["demo", "records"]
+    assert len(clear()) == 1
+    assert not list(cache.rglob("*.bin"))
 
 
 def test_the_cache_command_lists_entries_and_clears_only_its_own_unused_ones(series, cache):

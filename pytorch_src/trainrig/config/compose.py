@@ -30,74 +30,18 @@ MOST_REFERENCES = 10_000
 MOST_CHARACTERS = 20_000_000
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([^\s${}:]+)\s*\}")
 
-Place = tuple[str, ...]
-
-
-def resolved(settings: dict[str, Any]) -> dict[str, Any]:
-    if "${" not in repr(settings):
-        return settings
-    setup_globals()  # Hydra's `${now:...}`.
-    try:
-        _require_small(settings)
-        found: Any = OmegaConf.to_container(OmegaConf.create(settings), resolve=True)
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"{str(error).splitlines()[0]}.", error.full_key or None) from None
-    except RecursionError:
-        raise ConfigError("Settings refer to each other in a circle, through ${...}.") from None
-    return found
-
-
-def _require_small(settings: dict[str, Any]) -> None:
-    """Ten keys that each name the one before nine times would take OmegaConf days."""
-    values, begun = _by_place(settings, ()), set()
-
-    @cache
-    def size(place: Place) -> tuple[int, int]:
-        """The references followed, and the characters written, to resolve a place."""
-        key, value = ".".join(place), values.get(place, "")
-        if place in begun:
-            raise ConfigError("it refers to itself in a circle, through ${...}.", key)
-        begun.add(place)
-        if isinstance(value, dict):
-            references, characters, parts = 0, 0, [(*place, name) for name in value]
-        else:
-            parts = [_target(place, *found) for found in _REFERENCE.findall(str(value))]
-            references, characters = len(parts), len(str(value)) + 1
-        for part in parts:
-            references, characters = references + size(part)[0], characters + size(part)[1]
-        if references > MOST_REFERENCES or characters > MOST_CHARACTERS:
-            raise ConfigError(
-                f"its ${{...}} expand to {references:,} references and {characters:,} characters. "
-                f"The limits are {MOST_REFERENCES:,} and {MOST_CHARACTERS:,}.",
-                key or None,
-            )
-        return references, characters
-
-    size(())
-
-
-def _by_place(value: Any, place: Place) -> dict[Place, Any]:
-    """Every value, with each list or mapping as a dict whose keys are text."""
-    if not isinstance(value, dict | list):
-        return {place: value}
-    pairs = value.items() if isinstance(value, dict) else enumerate(value)
-    inner = {str(name): part for name, part in pairs}
-    found = {place: inner}
-    for name, part in inner.items():
-        found |= _by_place(part, (*place, name))
-    return found
-
-
-def _target(place: Place, dots: str, path: str) -> Place:
-    """Resolve `path` from `place`: each leading dot goes a level up, and none means the top."""
-    return (*(place[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", path))
-
+AUTO = {"module": "trainrig.models", "type": "Auto"}
+WHOLE_GROUPS = ("optimizer", "lr_scheduler", "callbacks")
+"""A preset of one of these groups stands in for all that the plan has there."""
 
 Choices = dict[str, str | None]
+"""The preset that is chosen in each group, or None for none."""
 
 
 @dataclass(frozen=True)
 class Composition:
+    """The layers of a config, kept apart so that an error can name the file of its key."""
+
     layers: Sequence[tuple[Path | None, dict[str, Any]]]
     """Each set of settings with its file, lowest first. The command line has no file."""
     interpolate: bool = True
@@ -112,7 +56,7 @@ class Composition:
         if self.interpolate:  # A stored config is complete, and its modules may not be trusted.
             layers = _with_inherited_task_args(layers)
         merged: dict[str, Any] = reduce(lay_over, layers, {})
-        hidden = set_aside(resolved(merged) if self.interpolate else merged)
+        hidden = set_aside(_resolved(merged) if self.interpolate else merged)
         restored(hidden)  # Credentials that are lacking should stop a resume before it begins.
         return hidden
 
@@ -138,6 +82,7 @@ class Composition:
 
 
 def compose_training(file: Path | None, overrides: Sequence[Override]) -> Composition:
+    """Gather the layers of a training. A run's own config is complete, and gets no presets."""
     typed, values = _split_choices(overrides)
     settings = _read(file, "train") if file else {}
     command_line = [(None, layer) for layer in as_layers(values)]
@@ -160,14 +105,72 @@ def compose_training(file: Path | None, overrides: Sequence[Override]) -> Compos
 
 
 def compose_inference(file: Path | None, overrides: Sequence[Override]) -> Composition:
+    """Gather the layers of an inference: `infer.yaml`, the file and the command line."""
     defaults = next(p for folder in presets.folders() if (p := folder / "infer.yaml").is_file())
     files = [(path, _read(path, "infer")) for path in (defaults, file) if path]
     return Composition([*files, *((None, layer) for layer in as_layers(overrides))])
 
 
 def chooses_preset(override: Override) -> bool:
+    """Return whether `override` names a preset, as `model=fcn` does, rather than a value."""
     is_block = not override.is_sweep_override() and isinstance(override.value(), dict)
     return override.key_or_group in presets.groups() and not is_block
+
+
+def _resolved(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return `settings` with each `${...}` replaced by its value."""
+    if "${" not in repr(settings):
+        return settings
+    setup_globals()  # Hydra's `${now:...}`.
+    try:
+        _require_small(settings)
+        found: Any = OmegaConf.to_container(OmegaConf.create(settings), resolve=True)
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{str(error).splitlines()[0]}.", error.full_key or None) from None
+    except RecursionError:
+        raise ConfigError("Keys refer to each other in a circle, through ${...}.") from None
+    return found
+
+
+def _require_small(settings: dict[str, Any]) -> None:
+    """OmegaConf has no limit: ten keys that each name the one before nine times take it days."""
+    tree, begun = _keyed_by_text(settings), set()
+
+    @cache
+    def size(*place: str) -> tuple[int, int]:
+        """Count the references followed, and the characters written, to resolve a key."""
+        if place in begun:
+            raise ConfigError("it refers to itself in a circle, through ${...}.", ".".join(place))
+        begun.add(place)
+        value = tree
+        for name in place:
+            value = value.get(name, "") if isinstance(value, dict) else ""
+        parts = [(*place, name) for name in value] if isinstance(value, dict) else []
+        text = "" if parts else str(value)
+        # Each leading dot goes a level up, and none means the top.
+        named = [
+            (*place[: -len(dots)], *re.findall(r"[^.\[\]]+", path))
+            for dots, path in _REFERENCE.findall(text)
+        ]
+        sizes = [(len(named), len(text) + 1), *(size(*part) for part in [*parts, *named])]
+        references, characters = map(sum, zip(*sizes, strict=True))
+        if references > MOST_REFERENCES or characters > MOST_CHARACTERS:
+            raise ConfigError(
+                f"its ${{...}} expand to {references:,} references and {characters:,} characters. "
+                f"The limits are {MOST_REFERENCES:,} and {MOST_CHARACTERS:,}.",
+                ".".join(place) or None,
+            )
+        return references, characters
+
+    size()
+
+
+def _keyed_by_text(value: Any) -> Any:
+    """Turn each list and mapping in `value` into a dict whose keys are text."""
+    if not isinstance(value, dict | list):
+        return value
+    pairs = value.items() if isinstance(value, dict) else enumerate(value)
+    return {str(name): _keyed_by_text(part) for name, part in pairs}
 
 
 def _with_inherited_task_args(layers: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -260,12 +263,8 @@ def _type_of(block: object) -> object:
     return block.get("type") if isinstance(block, dict) else None
 
 
-AUTO = {"module": "trainrig.models", "type": "Auto"}
-WHOLE_GROUPS = ("optimizer", "lr_scheduler", "callbacks")
-"""A preset of one of these groups stands in for all that the plan has there."""
-
-
 def asks_for_plan(settings: Mapping[str, Any]) -> bool:
+    """Return whether the model is `auto`, and so has yet to be chosen from the data."""
     model = settings.get("model")
     return isinstance(model, Mapping) and all(model.get(key) == AUTO[key] for key in AUTO)
 

@@ -1,12 +1,9 @@
-"""The one factory for `{module, type, args}`."""
+"""Building a part from its `{module, type, args}`, with checks of the class and its arguments."""
 
-import hashlib
 import inspect
 import sys
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -15,6 +12,7 @@ import pydantic
 
 from trainrig.config.credentials import restored
 from trainrig.config.formats import MODULE_ALIASES, missing_extra
+from trainrig.config.imports import digest_of_source, file_of, source_of
 from trainrig.config.schema import Spec, explain
 from trainrig.errors import ConfigError, TrainrigError
 from trainrig.formatting import listed, suggestion
@@ -69,6 +67,7 @@ def complete(spec: S, base: type, key: str, *, supplied: Collection[str] = ()) -
 
 
 def find_class(spec: Spec, base: type[T], key: str) -> type[T]:
+    """Import the class that `spec`, found at `key`, names. It must derive from `base`."""
     module = _import(MODULE_ALIASES.get(spec.module, spec.module), key)
     found = getattr(module, spec.type, None)
     if found is None:
@@ -83,7 +82,7 @@ def find_class(spec: Spec, base: type[T], key: str) -> type[T]:
 
 
 def untrusted_modules(settings: object) -> list[str]:
-    """The modules that `settings` name outside trainrig and its dependencies."""
+    """Return the modules that `settings` name outside trainrig and its dependencies."""
     return sorted(
         module
         for module in set(_modules_named(settings))
@@ -93,14 +92,12 @@ def untrusted_modules(settings: object) -> list[str]:
 
 
 def code_of(settings: object) -> dict[str, str]:
-    """A digest of the file of each outside module that trusted `settings` name."""
+    """Return a digest of the file of each outside module that trusted `settings` name."""
     digests = {}
     for name in untrusted_modules(settings):
         look_in_working_folder(name)
-        with suppress(ImportError, ValueError, OSError):
-            if (found := find_spec(name)) and found.origin:
-                lines = Path(found.origin).read_bytes().splitlines()  # Their endings may differ.
-                digests[name] = hashlib.sha256(b"\n".join(lines)).hexdigest()[:16]
+        if file := file_of(name):
+            digests[name] = digest_of_source(source_of(name, file))
     return digests
 
 
@@ -114,12 +111,12 @@ def require_trust(settings: object, origin: Path) -> None:
 
 
 def parameters(cls: type) -> dict[str, inspect.Parameter]:
-    """The named arguments of `cls`, with those that its `**kwargs` hands on to its bases."""
+    """Return the named arguments of `cls`, with those that its `**kwargs` hands on to its bases."""
     return _signature(cls)[0]
 
 
 def _signature(cls: type) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The named arguments, and whether any other name is taken too."""
+    """Return the named arguments, and whether any other name is taken too."""
     found: dict[str, inspect.Parameter] = {}
     open_ended = False
     for owner in cls.__mro__[:-1]:

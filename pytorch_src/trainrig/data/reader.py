@@ -1,18 +1,27 @@
 """Reading and preparing records, with a digest of what was read."""
 
 import hashlib
-import inspect
+import os
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from trainrig.config.imports import (
+    digest_of_source,
+    file_of,
+    imported_files,
+    is_installed,
+    source_of,
+)
 from trainrig.data.cache.keys import CacheKey
 from trainrig.data.field import Record
 from trainrig.data.recipe import Pipeline
 from trainrig.data.source import Source
 from trainrig.errors import DamagedRecordError
+from trainrig.io.files import Stamp, stamp_of
 
 DIGEST_BYTES = 8
 
@@ -65,10 +74,11 @@ class Reader:
         return [self._prepare(*pair, names) for pair in zip(indices, raw, strict=True)]
 
     def cache_key(self, indices: Sequence[int]) -> CacheKey | None:
-        """Return what names these records in the cache, or None if the source has no stamps."""
+        """Return what names these records in the cache, or None if a change would not show."""
         source, pipeline = self.source, self.pipeline
         stamps = source.stamps(indices)
-        if stamps is None:
+        code = _code_digests([source, *(transform for transform, _ in pipeline.steps)])
+        if stamps is None or code is None:
             return None
         if len(stamps) != len(indices):  # They cannot be told apart, so each record gets them all.
             stamps = [digest_of([repr(list(stamps))])] * len(indices)
@@ -78,7 +88,7 @@ class Reader:
         settings = [
             [source.location, source.identity()],
             [pipeline.raw, pipeline.fields, pipeline.signature],
-            _code_digests([source, *(transform for transform, _ in pipeline.steps)]),
+            [code, _named_files([spec.args for spec in pipeline.recipe.transforms])],
         ]
         about = f"{', '.join(pipeline.fields)} of {source.location or type(source).__name__}"
         return CacheKey.of(settings, about, source.ids[indices].tolist(), stamps)
@@ -94,14 +104,32 @@ class Reader:
         return Prepared(values, digest_of(read) if any(map(np.size, read)) else "")
 
 
-def _code_digests(parts: Iterable[object]) -> list[str]:
-    """Return a digest of each file that defines the class of one of `parts`, or a base of it."""
-    classes = [cls for part in parts for cls in type(part).__mro__]
-    return [_digest_of_file(cls) for cls in dict.fromkeys(classes)]
+def _code_digests(parts: Iterable[object]) -> dict[str, object] | None:
+    """Return a digest of each module that `parts` may run: their classes' and all those import.
+
+    Returns None if a class has no file, as in a notebook, since an edit to it would not show.
+    """
+    names = {cls.__module__ for part in parts for cls in type(part).__mro__}
+    defining = {name: file_of(name) for name in sorted(names - sys.stdlib_module_names)}
+    digests: dict[str, object] = {}
+    for name, file in (imported_files(defining) | defining).items():
+        if file is None:
+            return None
+        is_library = name not in defining and is_installed(
+            file
+        )  # Its file's time shows an upgrade.
+        digests[name] = (
+            file.stat().st_mtime if is_library else digest_of_source(source_of(name, file))
+        )
+    return digests
 
 
-def _digest_of_file(cls: type) -> str:
-    try:
-        return hashlib.sha256(Path(inspect.getfile(cls)).read_bytes()).hexdigest()
-    except (TypeError, OSError):
-        return cls.__qualname__
+def _named_files(value: object) -> list[Stamp | None]:
+    """Return the stamp of each file that a transform's arguments name, such as a lookup table."""
+    if isinstance(value, dict | list | tuple):
+        inner = value.values() if isinstance(value, dict) else value
+        return [stamp for part in inner for stamp in _named_files(part)]
+    if not isinstance(value, str | Path):
+        return []
+    path = os.path.expanduser(value)  # noqa: PTH111 (Path raises for text that is no path)
+    return [stamp_of(path)] if os.path.isfile(path) else []  # noqa: PTH113

@@ -150,7 +150,7 @@ class Pipeline:
     """A recipe, set up to make `names` from the `available` raw fields of some data."""
 
     def __init__(self, recipe: Recipe, available: Fields, names: Collection[str]) -> None:
-        transforms = recipe.build_transforms()
+        self.recipe, transforms = recipe, recipe.build_transforms()
         active, needed = _work_back(transforms, names)
         if missing := sorted(needed - available.keys()):
             known = [*available, *(name for t in transforms for name in t.writes)]

@@ -9,12 +9,19 @@ from pathlib import Path
 from typing import IO
 
 from trainrig.data.cache import keys
-from trainrig.data.cache.folder import folder_lock, hold, locked, partial_of, remove, reserve
+from trainrig.data.cache.folder import (
+    CHECKSUMS,
+    folder_lock,
+    hold,
+    locked,
+    partial_of,
+    remove,
+    reserve,
+)
 from trainrig.data.cache.keys import SEAL_BYTES, DamagedEntryError
 from trainrig.io.files import cache_root
 
 FILE_VERSION = 2
-CHECKSUMS = ".checksums"
 
 _STARTED = time.time()
 
@@ -101,8 +108,6 @@ def _list_checksums(folder: Path) -> None:
 
 
 def _check_folder(folder: Path) -> None:
-    if not (folder / CHECKSUMS).exists():  # Release 0.1 wrote none.
-        _list_checksums(folder)
     keys.check_seal(folder / CHECKSUMS)
     for name, expected in json.loads((folder / CHECKSUMS).read_bytes()[:-SEAL_BYTES]).items():
         if _size_and_checksum(folder / name) != expected:

@@ -1,7 +1,8 @@
 """The cache folder: its entries, its budget, and removing the least recently used.
 
-Its shelves are `records` (stores), `unpacked` (inflated files) and `demo` (synthetic data). An
-entry is a file or folder on a shelf with a `.lock` file beside it. Nothing else is ever removed.
+Its shelves are `records` (stores), `unpacked` (inflated files) and `demo` (synthetic data), which
+only their owner may enter. An entry is known by the digest in its name or, in `demo`, by its list
+of checksums. Nothing else is ever removed. Lock files tell nothing, since filelock may delete them.
 
 A live process holds a lease on the entries that it uses: it lists them in a file of its own, and
 keeps a lock on it, which the system drops however the process ends. Results never depend on a
@@ -12,6 +13,7 @@ import atexit
 import itertools
 import math
 import os
+import re
 import shutil
 import time
 import uuid
@@ -25,105 +27,16 @@ from filelock import FileLock, Timeout
 
 from trainrig.io.files import cache_root
 
-LEASES = "leases"
-
-
-class _Lease:
-    """One process's list. A line is `number bytes path` to hold, and `number` to let go."""
-
-    def __init__(self, root: Path) -> None:
-        self.root, self.pid = root, os.getpid()
-        self.path = root / LEASES / f"{uuid.uuid4().hex[:12]}.txt"
-        self.numbers = itertools.count()
-        self.lock = FileLock(self.path.with_suffix(".lock"), thread_local=False)
-        self.lock.acquire()
-
-    @property
-    def is_current(self) -> bool:
-        """False in a forked child, and once the cache has been deleted or moved."""
-        is_mine = self.pid == os.getpid() and self.root == cache_root()
-        return is_mine and self.path.with_suffix(".lock").exists()
-
-    def write(self, line: str) -> None:
-        if self.is_current:
-            # A warm cache stays usable on a full disk.
-            with suppress(OSError), self.path.open("a", encoding="utf-8") as file:
-                file.write(f"{line}\n")
-
-
-_lease: _Lease | None = None
-_inherited: list[_Lease] = []
-"""Collected in a forked child, a lease would unlock its parent's."""
-
-
-@contextmanager
-def folder_lock() -> Iterator[None]:
-    """Keep other processes from leasing or removing entries. Hold it only briefly."""
-    (cache_root() / LEASES).mkdir(parents=True, exist_ok=True)
-    with FileLock(cache_root() / LEASES / "all").acquire(poll_interval=0.002):
-        yield
-
-
-def hold(path: Path, reserved: int = 0) -> Callable[[], None]:
-    """Mark `path` as in use, and as about to take `reserved` bytes. Needs the `folder_lock`.
-
-    Returns the function that lets go. Otherwise the hold ends with the process.
-    """
-    global _lease
-    if _lease is None or not _lease.is_current:
-        if _lease is not None and _lease.pid != os.getpid():
-            _inherited.append(_lease)
-        _lease = _Lease(cache_root())
-    lease, number = _lease, next(_lease.numbers)
-    lease.write(f"{number} {reserved} {path.relative_to(lease.root).as_posix()}")
-    return lambda: lease.write(str(number))
-
-
-def held() -> dict[str, int]:
-    """Return the bytes reserved for each path in use, from the root. Needs the `folder_lock`."""
-    found: dict[str, int] = {}
-    for lock in (cache_root() / LEASES).glob("*.lock"):
-        listing = lock.with_suffix(".txt")
-        if not _is_locked(lock):
-            _remove(listing)
-            continue
-        holds = {}
-        with suppress(OSError):
-            for line in listing.read_text(encoding="utf-8", errors="replace").splitlines():
-                number, *rest = line.split(" ", 2)
-                holds[number] = rest
-        for reserved, name in (rest for rest in holds.values() if len(rest) == 2):
-            found[name] = max(found.get(name, 0), int(reserved) if reserved.isdecimal() else 0)
-    return found
-
-
-def _is_locked(path: Path) -> bool:
-    try:
-        with FileLock(path, timeout=0):
-            return False
-    except (Timeout, PermissionError):  # Another user's process may well be alive.
-        return True
-
-
-def _remove(listing: Path) -> None:
-    for path in (listing, listing.with_suffix(".lock")):
-        with suppress(OSError):
-            path.unlink()
-
-
-@atexit.register
-def _end_lease() -> None:
-    if _lease is not None and _lease.is_current:
-        _lease.lock.release()
-        _remove(_lease.path)
-
-
-SHELVES = ("records", "unpacked", "demo")
+SHELVES, LEASES = ("records", "unpacked", "demo"), "leases"
+CHECKSUMS = ".checksums"
 SECONDS_KEPT_UNUSED = 30 * 86400
+_DIGEST = re.compile("[0-9a-f]{32}")
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One store, inflated file or demo data set in the cache."""
+
     name: str
     """Its path from the cache's root, such as `demo/rddac-1`."""
     size: int
@@ -140,10 +53,10 @@ class Entry:
 @contextmanager
 def locked(entry: Path) -> Iterator[None]:
     """Have `entry` to this process alone, safe from removal, and note that it was used."""
+    _make_private(cache_root())
     with folder_lock():
         let_go = hold(entry)
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{entry}.lock"):
             with suppress(OSError):
                 os.utime(entry)
@@ -209,6 +122,18 @@ def remove(path: Path) -> None:
         path.unlink()
 
 
+def _make_private(root: Path) -> None:
+    """Create the cache's folders, for their owner alone. Raises `OSError` if they are another's."""
+    root.mkdir(0o700, parents=True, exist_ok=True)
+    for name in (*SHELVES, LEASES):
+        (root / name).mkdir(0o700, exist_ok=True)
+        (root / name).chmod(0o700)
+    # TRAINRIG_CACHE may name a folder that has other uses, such as /scratch.
+    if {path.name for path in root.iterdir()} <= {*SHELVES, LEASES}:
+        with suppress(PermissionError):
+            root.chmod(0o700)
+
+
 def _evict(entry: Path) -> None:
     # Renamed first, so that a kill leaves no half of an entry to be taken for a damaged one.
     remove(partial_of(entry))
@@ -227,7 +152,8 @@ def _entries() -> list[Entry]:
     entries = []
     for shelf in SHELVES:
         found = {item.name: item for item in _scan(cache_root() / shelf)}
-        for base in (name.removesuffix(".lock") for name in found if name.endswith(".lock")):
+        bases = {name.removesuffix(".lock").removesuffix(".partial") for name in found}
+        for base in (base for base in bases if _is_entry(shelf, base)):
             name, size, used = f"{shelf}/{base}", 0, 0.0
             for item in filter(None, (found.get(base), found.get(f"{base}.partial"))):
                 with suppress(OSError):  # Its process has just renamed it.
@@ -236,6 +162,13 @@ def _entries() -> list[Entry]:
                     size += _fixed_size(item.path, used) if is_fixed else _size(item)
             entries.append(Entry(name, max(size, reserved.get(name, 0)), used, name in reserved))
     return sorted(entries, key=lambda entry: entry.used)
+
+
+def _is_entry(shelf: str, name: str) -> bool:
+    if shelf != "demo":
+        return bool(_DIGEST.search(name))
+    path = cache_root() / shelf / name
+    return (path / CHECKSUMS).exists() or partial_of(path).is_dir()
 
 
 def _scan(folder: str | Path) -> list[os.DirEntry[str]]:
@@ -256,3 +189,96 @@ def _size(item: os.DirEntry[str]) -> int:
 def _fixed_size(folder: str, used: float) -> int:
     """Demo data does not change, and has too many files to count at each reservation."""
     return sum(map(_size, _scan(folder)))
+
+
+class _Lease:
+    """The file in which one process lists the entries that it uses.
+
+    A line `number bytes path` holds an entry, and a line with that number alone lets it go.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.pid = root, os.getpid()
+        self.path = root / LEASES / f"{uuid.uuid4().hex[:12]}.txt"
+        self.numbers = itertools.count()
+        self.lock = FileLock(self.path.with_suffix(".lock"), thread_local=False)
+        self.lock.acquire()
+
+    @property
+    def is_current(self) -> bool:
+        """False in a forked child, and once the cache has been deleted or moved."""
+        is_mine = self.pid == os.getpid() and self.root == cache_root()
+        return is_mine and self.path.with_suffix(".lock").exists()
+
+    def write(self, line: str) -> None:
+        if self.is_current:
+            # A warm cache stays usable on a full disk.
+            with suppress(OSError), self.path.open("a", encoding="utf-8") as file:
+                file.write(f"{line}\n")
+
+
+_lease: _Lease | None = None
+_inherited: list[_Lease] = []
+"""Kept alive, since a lease that a forked child collects would unlock its parent's."""
+
+
+@contextmanager
+def folder_lock() -> Iterator[None]:
+    """Keep other processes from leasing or removing entries. Hold it only briefly."""
+    if not (cache_root() / LEASES).is_dir():
+        _make_private(cache_root())
+    with FileLock(cache_root() / LEASES / "all").acquire(poll_interval=0.002):
+        yield
+
+
+def hold(path: Path, reserved: int = 0) -> Callable[[], None]:
+    """Mark `path` as in use, and as about to take `reserved` bytes. Needs the `folder_lock`.
+
+    Returns the function that lets go. Otherwise the hold ends with the process.
+    """
+    global _lease
+    if _lease is None or not _lease.is_current:
+        if _lease is not None and _lease.pid != os.getpid():
+            _inherited.append(_lease)
+        _lease = _Lease(cache_root())
+    lease, number = _lease, next(_lease.numbers)
+    lease.write(f"{number} {reserved} {path.relative_to(lease.root).as_posix()}")
+    return lambda: lease.write(str(number))
+
+
+def held() -> dict[str, int]:
+    """Return the bytes reserved for each path in use, from the root. Needs the `folder_lock`."""
+    found: dict[str, int] = {}
+    for listing in (cache_root() / LEASES).glob("*.txt"):
+        if not _is_locked(listing.with_suffix(".lock")):
+            _remove_lease(listing)
+            continue
+        holds = {}
+        with suppress(OSError):
+            for line in listing.read_text(encoding="utf-8", errors="replace").splitlines():
+                number, *rest = line.split(" ", 2)
+                holds[number] = rest
+        for reserved, name in (rest for rest in holds.values() if len(rest) == 2):
+            found[name] = max(found.get(name, 0), int(reserved) if reserved.isdecimal() else 0)
+    return found
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with FileLock(path, timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+def _remove_lease(listing: Path) -> None:
+    for path in (listing, listing.with_suffix(".lock")):
+        with suppress(OSError):
+            path.unlink()
+
+
+@atexit.register
+def _end_lease() -> None:
+    if _lease is not None and _lease.is_current:
+        _lease.lock.release()
+        _remove_lease(_lease.path)

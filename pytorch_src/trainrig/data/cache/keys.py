@@ -10,11 +10,17 @@ import numpy as np
 import xxhash
 from xxhash import xxh3_64_intdigest
 
+from trainrig.formatting import without_credentials
 from trainrig.terminal import log
+
+SEAL_BYTES = 8
+BLOCK_BYTES = 2**18
 
 
 @dataclass(frozen=True)
 class CacheKey:
+    """Names a store, and the present state of each record that is wanted from it."""
+
     store: str
     """A digest of all that decides how any record is prepared."""
     about: str
@@ -28,11 +34,12 @@ class CacheKey:
     def of(
         cls, settings: object, about: str, ids: Iterable[object], stamps: Iterable[object]
     ) -> Self:
-        """Everything counts by its `repr`. A record's stamp changes when the record does."""
+        """Make a key from the `repr` of each argument. A stamp changes when its record does."""
         store = hashlib.sha256(repr(settings).encode()).hexdigest()[:32]
         hashed = hashes(ids)
         # An odd factor keeps equal ids and stamps from cancelling out.
-        return cls(store, about, hashed, hashed * np.uint64(0x9E3779B97F4A7C15) + hashes(stamps))
+        versions = hashed * np.uint64(0x9E3779B97F4A7C15) + hashes(stamps)
+        return cls(store, without_credentials(about), hashed, versions)
 
 
 def hashes(values: Iterable[object]) -> np.ndarray:
@@ -40,16 +47,12 @@ def hashes(values: Iterable[object]) -> np.ndarray:
     return np.fromiter(map(xxh3_64_intdigest, map(str.encode, map(repr, values))), np.uint64)
 
 
-SEAL_BYTES = 8
-BLOCK_BYTES = 2**18
-
-
 class DamagedEntryError(Exception):
     """A cache entry is not as it was written."""
 
 
 def span_checksum(file: IO[bytes], start: int, stop: int) -> int:
-    """Return 64 bits for some bytes of a file. Mapped, a bad sector would end the process."""
+    """Return the checksum of some bytes. They are read, since a bad sector in a map is fatal."""
     state = xxhash.xxh3_64()
     file.seek(start)
     while start < stop and (block := file.read(min(stop - start, BLOCK_BYTES))):

@@ -1,4 +1,7 @@
-"""Finding records in the cache, and reading those that it lacks."""
+"""Finding records in the cache, and reading those that it lacks. `open_store` is the way in.
+
+It checks the entry, compacts it if that is due, and appends the records that are new or changed.
+"""
 
 import errno
 import gc
@@ -37,6 +40,9 @@ from trainrig.io.allocation import usable_cores
 from trainrig.io.files import cache_root
 from trainrig.terminal import progress_bar
 
+STORE_VERSION = 3
+MOST_OUTDATED = 0.25
+"""The share of a store that earlier states of its records may take, before it is compacted."""
 CHUNK_BYTES = 32 * 2**20
 CHUNK_RECORDS = 256
 CHUNK_SECONDS = 0.5
@@ -44,56 +50,6 @@ SECONDS_WORTH_A_POOL = 2.0
 SECONDS_TO_ANSWER = 10
 
 Read = Callable[[Sequence[int]], list[Prepared]]
-
-
-def read_in_chunks(
-    read: Read, indices: Sequence[int], options: LoaderOptions
-) -> Iterator[list[Prepared]]:
-    """Yield chunks of records, in order. The first few show how large and slow the rest are."""
-    context = process_context(options.start_method)
-    # Unasked, only fork is safe: the other methods import the user's script a second time.
-    can_fork = context.get_start_method() == "fork" and not multiprocessing.current_process().daemon
-    workers = options.num_workers or (min(usable_cores(), 16) if can_fork else 0)
-    done, size = 0, 1
-    while done < len(indices):
-        started = time.perf_counter()
-        records = read(indices[done : done + size])
-        seconds = (time.perf_counter() - started) / len(records) + 1e-9
-        yield records
-        done += len(records)
-        nbytes = max(record.nbytes for record in records)
-        limit = min(CHUNK_BYTES / (nbytes + 1), CHUNK_SECONDS / seconds, CHUNK_RECORDS)
-        size = max(1, int(min(limit, 8 * size)))
-        if workers > 1 and done > 1 and seconds * (len(indices) - done) > SECONDS_WORTH_A_POOL:
-            chunks = [indices[start : start + size] for start in range(done, len(indices), size)]
-            pool = partial(ProcessPoolExecutor, workers, context, _start_worker, (read,))
-            yield from Prefetcher(pool).map(_read_in_worker, chunks, ahead=2 * workers)
-            return
-
-
-_worker_read: Read
-
-
-def _start_worker(read: Read) -> None:
-    global _worker_read
-    _worker_read = read
-    # Ended in the middle of an answer, it would leave the pool waiting for the rest for ever.
-    become_worker(lambda: _exit_after(SECONDS_TO_ANSWER))
-
-
-def _exit_after(seconds: float) -> None:
-    timer = threading.Timer(seconds, os._exit, [1])
-    timer.daemon = True
-    timer.start()
-
-
-def _read_in_worker(indices: Sequence[int]) -> list[Prepared]:
-    return _worker_read(indices)
-
-
-STORE_VERSION = 2
-MOST_OUTDATED = 0.25
-"""The share of a store that earlier states of its records may take, before it is compacted."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +95,7 @@ def open_store(filling: Filling, key: CacheKey | str | None) -> Store:
 
 
 def refuse_damage(cause: str) -> DamagedRecordError:
+    """Return the error for a damaged record, with the advice on how to skip it."""
     return DamagedRecordError(
         f"{cause} To leave out damaged records, set data_loader.args.on_error=skip."
     )
@@ -255,6 +212,51 @@ def _fill(writer: StoreWriter, filling: Filling, key: CacheKey) -> None:
             to_come = known + unknown * (read_bytes // done + index.rows.itemsize)
             writer.append(key.ids[chunk], key.versions[chunk], records, to_come)
             update(done)
+
+
+def read_in_chunks(
+    read: Read, indices: Sequence[int], options: LoaderOptions
+) -> Iterator[list[Prepared]]:
+    """Yield chunks of records, in order. The first few show how large and slow the rest are."""
+    context = process_context(options.start_method)
+    # Unasked, only fork is safe: the other methods import the user's script a second time.
+    can_fork = context.get_start_method() == "fork" and not multiprocessing.current_process().daemon
+    workers = options.num_workers or (min(usable_cores(), 16) if can_fork else 0)
+    done, size = 0, 1
+    while done < len(indices):
+        started = time.perf_counter()
+        records = read(indices[done : done + size])
+        seconds = (time.perf_counter() - started) / len(records) + 1e-9
+        yield records
+        done += len(records)
+        nbytes = max(record.nbytes for record in records)
+        limit = min(CHUNK_BYTES / (nbytes + 1), CHUNK_SECONDS / seconds, CHUNK_RECORDS)
+        size = max(1, int(min(limit, 8 * size)))
+        if workers > 1 and done > 1 and seconds * (len(indices) - done) > SECONDS_WORTH_A_POOL:
+            chunks = [indices[start : start + size] for start in range(done, len(indices), size)]
+            pool = partial(ProcessPoolExecutor, workers, context, _start_worker, (read,))
+            yield from Prefetcher(pool).map(_read_in_worker, chunks, ahead=2 * workers)
+            return
+
+
+_worker_read: Read
+
+
+def _start_worker(read: Read) -> None:
+    global _worker_read
+    _worker_read = read
+    # Ended in the middle of an answer, it would leave the pool waiting for the rest for ever.
+    become_worker(lambda: _exit_after(SECONDS_TO_ANSWER))
+
+
+def _exit_after(seconds: float) -> None:
+    timer = threading.Timer(seconds, os._exit, [1])
+    timer.daemon = True
+    timer.start()
+
+
+def _read_in_worker(indices: Sequence[int]) -> list[Prepared]:
+    return _worker_read(indices)
 
 
 def _hold_while_mapped(store: Store) -> None:

@@ -1,4 +1,4 @@
-"""The ragged columnar store: one flat memory-mapped file per field, and each record's place in it.
+"""A store of prepared records, and its writer. Each field is one flat, memory-mapped file.
 
 A store also lists its damaged records and the digests of the rest. One that would pass the budget
 keeps those lists and the shapes, but no values.
@@ -27,10 +27,14 @@ from trainrig.errors import RunError
 from trainrig.io.files import cache_root
 from trainrig.terminal import log
 
+HEADROOM = 1.01
+"""Reserving a little more than is expected saves asking again for each chunk."""
+SHARE_SPENT_SAVING = 0.02
+
 
 @dataclass
 class Column:
-    """One field of some valid records. Its file may hold others between them."""
+    """The values of one field for the records asked for. Its file may hold other records too."""
 
     field: Field
     shapes: np.ndarray
@@ -156,11 +160,6 @@ def check_values(index: Index, rows: np.ndarray, entry: Path) -> None:
             for block in np.flatnonzero(is_wanted).tolist():
                 if span_checksum(file, ends[block - 1] if block else 0, ends[block]) != sums[block]:
                     raise DamagedEntryError(f"{path.name} does not match its checksum")
-
-
-HEADROOM = 1.01
-"""Reserving a little more than is expected saves asking again for each chunk."""
-SHARE_SPENT_SAVING = 0.02
 
 
 class StoreWriter:
