@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 UNPACKED := .venv/.unpacked
 INSTALLED := .venv/.installed
-EXTRAS := atomic,bids,export,hdf5,nps,serve,shards,table,tensorboard,tune,dev
+EXTRAS := atomic,bids,export,hdf5,mdf,nps,serve,shards,table,tdms,tensorboard,tune,dev
 
 .PHONY: setup train test test-slow lint bench bench-quality
 

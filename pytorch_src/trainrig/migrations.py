@@ -176,9 +176,17 @@ def _drop_scores_of_new_parts(record: Stored) -> None:
         record["scores_before"] = {}
 
 
+def _keep_curves_as_read(stored: Stored, *_: Any) -> None:
+    """Version 1 found no time, rate, layout or subfolder, and resampled curves by plain lines."""
+    found = {"time": None, "sample_rate": None, "layout": "long", "nested": False}
+    prepared = {"keep_extremes": False, "precision": "float32", "any_length": True}
+    _pin(stored, ["SeriesDataLoader"], constant_channels=False, **found, **prepared)
+
+
 _PARTS_1_TO_2 = [
     _move_classes,
     _keep_accepted_data,
+    _keep_curves_as_read,
     _keep_first_table_rules,
     _keep_drawn_split,
     _make_the_detector_a_model,

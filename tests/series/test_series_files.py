@@ -281,10 +281,10 @@ def test_the_loader_keeps_the_contract(layout, method):
     check_loader(spec, [method])
 
 
-def test_a_time_that_is_taken_for_a_channel_is_pointed_out(caplog):
+def test_a_column_named_as_a_time_is_the_axis_and_no_channel():
     rows = [
         {"id": id, "Time [s]": step / 10, "force": step * id} for id in (1, 2) for step in range(4)
     ]
-    write_rows("long.csv", rows)
-    SeriesDataLoader("long.csv").warn_of_traps()
-    assert "data_loader.args.time=Time" in caplog.text
+    loader = loader_of(write("long.csv", rows))
+    assert loader.fields["signal"].channels == ("force",)
+    assert next(iter(loader))["signal_extent"][0].tolist() == [4, 0, 0.3]

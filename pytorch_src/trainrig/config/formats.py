@@ -61,8 +61,10 @@ MODULE_ALIASES = {f"datasets.{name}": f"trainrig.datasets.{name}" for name in FO
 EXTRAS = {name: entry.packages for name, entry in FORMATS.items()} | {
     "export": ("onnx", "onnxruntime", "onnxscript"),
     "hdf5": ("hdf5plugin",),
+    "mdf": ("asammdf",),
     "mlflow": ("mlflow",),
     "serve": ("fastapi", "uvicorn"),
+    "tdms": ("nptdms",),
     "tune": ("optuna",),
 }
 

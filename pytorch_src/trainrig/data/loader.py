@@ -3,7 +3,7 @@
 import copy
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
@@ -34,6 +34,8 @@ class LoaderHooks:
     """Arguments that pick out the training data, and are unset when other data is given."""
     settled_by_training: ClassVar[Sequence[str]] = ()
     """The format's own arguments that shape what a model sees, which inference cannot change."""
+    limits_length: bool = False
+    """Whether a model with targets refuses a curve far longer or shorter than any in training."""
 
     @staticmethod
     def collate(ids: Sequence[int | str], gathered: Gathered) -> Batch:
@@ -43,6 +45,19 @@ class LoaderHooks:
     @staticmethod
     def as_record(given: Any) -> Mapping[str, Any]:
         """Make a raw record from what a user hands to `predict`, such as the format's objects."""
+        return given
+
+    @staticmethod
+    def records_in(given: Any, raw: Fields, args: Mapping[str, Any]) -> Any:
+        """Return the records in what a user hands to `predict`, which may be a single one.
+
+        `raw` describes the values that the model reads, and `args` are those that it stores.
+        """
+        return [given] if isinstance(given, Mapping) or is_dataclass(given) else given
+
+    @staticmethod
+    def as_trained(given: Any, raw: Fields, args: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Bring what `as_record` returns into the form in which training read its records."""
         return given
 
     def gains_from_workers(self) -> bool:
@@ -289,7 +304,8 @@ def for_training(
     draw = partial(split_records, source, selection.usable, options, held_out)
     indices = opened.assigned if held_out is None else draw()
     used = np.sort(all_indices(indices))
-    records = Records(source, recipe or opened.draft_recipe, opened.names, used, options)
+    recipe = replace(recipe or opened.draft_recipe, spans={})
+    records = Records(source, recipe, opened.names, used, options)
 
     # Numbers follow the order in which a split is drawn, so that sorting a table changes nothing.
     order = source.split_order()
@@ -300,7 +316,21 @@ def for_training(
     if (firsts != compared).any() and not options.allow_leaks:
         indices = draw(copies)
     split = Split(selection, indices, copies)
-    return opened._over(split, settle(records, split, columns))
+    records = settle(records, split, columns)
+    if opened.limits_length and recipe.targets:
+        records.recipe = replace(records.recipe, spans=_spans(records, records.valid(used)))
+    return opened._over(split, records)
+
+
+def _spans(records: Records, indices: np.ndarray) -> dict[str, tuple[float, float]]:
+    """Return the shortest and the longest span of each input that is a curve with an extent."""
+    extents = {n: extent for n in records.recipe.inputs if (extent := records.fields[n].extent)}
+    spans: dict[str, list[float]] = {name: [] for name in extents}
+    for batch in in_batches(indices, 64) if extents else ():
+        gathered = records.gather(batch)
+        for name, extent in extents.items():
+            spans[name] += np.diff(np.asarray(gathered[extent]))[:, 1].tolist()
+    return {name: (min(found), max(found)) for name, found in spans.items()}
 
 
 def for_inference(
@@ -308,5 +338,6 @@ def for_inference(
 ) -> Loader:
     """Return a loader over the split `all`, in order and prepared by `recipe` as it is."""
     names = [*recipe.inputs, *targets]
+    recipe = recipe if opened.limits_length else replace(recipe, spans={})
     records = Records(opened.source, recipe, names, split.indices["all"], opened.options, targets)
     return opened._over(split, settle(records, split, columns))._in_order("all")

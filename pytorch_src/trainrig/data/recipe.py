@@ -23,6 +23,8 @@ from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import quoted, suggestion
 
 MOST_BYTES = 2 * 2**30
+FAR = 3
+"""A curve this many times longer or shorter than any in training is unlike them."""
 
 
 def resample(values: np.ndarray, length: int) -> np.ndarray:
@@ -101,6 +103,44 @@ class FitLength(TensorTransform):
         return {self.name: fitted, str(self.mask): grid.interpolate(mask)}
 
 
+class LimitSpan(TensorTransform):
+    """Refuses a curve that is far longer or shorter than those in training.
+
+    Resampling would hide that from the model. `span` has the least and the greatest distance from
+    a training curve's first sample to its last, which the field `extent` gives.
+    """
+
+    idempotent = True
+
+    def __init__(self, extent: Field, span: Sequence[float]) -> None:
+        self.extent, self.span = extent, span
+        self.reads = self.writes = (extent.name,)
+
+    def describe(self, fields: Fields) -> Sequence[Field]:
+        return [self.extent]
+
+    def __call__(self, record: Record, fields: Fields) -> Record:
+        made = super().__call__(record, fields)
+        if np.isnan(made[self.extent.name][0]):
+            _, first, last = record[self.extent.name]
+            axis = self.extent.channels[1].removeprefix("first ")
+            unit = self.extent.unit_of(1) or ("steps" if axis == "sample" else f"in '{axis}'")
+            raise DamagedRecordError(
+                f"the curve spans {last - first:g} {unit}, and those in training spanned "
+                f"{self.span[0]:g} to {self.span[1]:g}. If the model suits such a curve, set "
+                "data_loader.args.any_length=true."
+            )
+        return made
+
+    def in_graph(self, batch: Record, fields: Fields) -> Record:
+        from trainrig.data.tensor_ops import nan_unless
+
+        extent = batch[self.extent.name]
+        span = extent[:, 2] - extent[:, 1]
+        is_near = (span * FAR >= self.span[0]) & (span <= self.span[1] * FAR)
+        return {self.extent.name: nan_unless(is_near, extent)}
+
+
 @dataclass(frozen=True)
 class Recipe:
     """How records are prepared. Training settles it, and the model keeps it."""
@@ -114,6 +154,8 @@ class Recipe:
     """The fields as training read them."""
     fields: Fields = field(default_factory=dict)
     """The fields as training prepared them. Other data is matched to these by name."""
+    spans: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """For each curve whose length is limited, the shortest and the longest span in training."""
 
     def build_transforms(self) -> list[Transform]:
         return [
@@ -122,7 +164,7 @@ class Recipe:
         ]
 
     def needs(self, names: Iterable[str]) -> set[str]:
-        """The raw values that `names` are made from."""
+        """Return the raw values that `names` are made from."""
         return _work_back(self.build_transforms(), names)[1]
 
     def to_json(self) -> dict[str, Any]:
@@ -132,6 +174,7 @@ class Recipe:
             "transforms": [spec.model_dump() for spec in self.transforms],
             "lengths": dict(self.lengths),
             "padded": self.padded,
+            "spans": {name: list(span) for name, span in self.spans.items()},
             "raw": [field.to_json() for field in self.raw.values()],
             "fields": [field.to_json() for field in self.fields.values()],
         }
@@ -165,14 +208,19 @@ class Pipeline:
         for name in names:
             if name in recipe.fields:
                 self._match(recipe.fields[name])
+            if name in recipe.spans:
+                extent = self._current[str(self._current[name].extent)]
+                self._add(LimitSpan(extent, recipe.spans[name]))
             if name in recipe.lengths:
                 self._add(FitLength(self._current[name], recipe.lengths[name], recipe.padded))
         self.fields = _with_companions(self._current, names)
         self._finite = [n for n in (*recipe.inputs, *recipe.targets) if n in self.fields]
-        self.signature = repr([recipe.transforms, recipe.lengths, recipe.padded, self._finite])
+        self.signature = repr(
+            [recipe.transforms, recipe.lengths, recipe.padded, recipe.spans, self._finite]
+        )
 
     def transformed(self, record: Record) -> Record:
-        """The record with all that the transforms write, and with dates as numbers."""
+        """Return the record with all that the transforms write, and with dates as numbers."""
         record = record | {name: dates_as_seconds(record[name]) for name in self._dates}
         for transform, fields in self.steps:
             record = record | transform(record, fields)
@@ -249,7 +297,7 @@ def steps_to(recipe: Recipe, names: Iterable[str]) -> list[Spec]:
 def _work_back(
     transforms: Sequence[Transform], names: Iterable[str]
 ) -> tuple[list[Transform], set[str]]:
-    """The transforms that lead to `names`, and the raw values that those start from."""
+    """Return the transforms that lead to `names`, and the raw values that those start from."""
     active: list[Transform] = []
     needed = set(names)
     for transform in reversed(transforms):

@@ -11,7 +11,7 @@ from trainrig.data.cache.store import Store
 from trainrig.data.field import TEXT, Field, Fields, Record, dates_as_seconds, is_missing
 from trainrig.data.options import LoaderOptions
 from trainrig.data.reader import Prepared, Reader, digest_of
-from trainrig.data.recipe import FitLength, Pipeline, Recipe
+from trainrig.data.recipe import FAR, FitLength, Pipeline, Recipe
 from trainrig.data.source import Source
 from trainrig.data.splits import Split, all_indices
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
@@ -294,10 +294,18 @@ def _open_lengths(records: Records, training: np.ndarray) -> dict[str, int]:
             raise ConfigError("needs variable_length=resample or pad.", "data_loader.args.length")
         return {}
     return {
-        name: given.get(name) or int(records.shapes(name, training)[:, 0].max())
+        name: given.get(name) or _longest(records, name, training)
         for name in tables
         if name not in records.recipe.fields
     }
+
+
+def _longest(records: Records, name: str, training: np.ndarray) -> int:
+    """Return the most rows in training. A stray giant is reduced, if that keeps its extremes."""
+    rows = records.shapes(name, training)[:, 0]
+    if records.fields[name].keeps_extremes and not records.recipe.padded:
+        rows = rows[rows <= FAR * np.quantile(rows, 0.99, method="lower")]
+    return int(rows.max())
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -112,12 +112,12 @@ class Predictor(nn.Module):
         A table is an array with the channels in training's order, or anything that gives a
         column by name, such as a DataFrame.
         """
-        record = self.loader_class.as_record(record)
+        loader, args = self.loader_class, self.specs["data_loader"].args
+        record = loader.as_trained(loader.as_record(record), self.recipe.raw, args)
         given = frozenset(name for name in self.recipe.raw if name in record)
         if given not in self._pipelines:
             self._pipelines[given] = self._pipeline_for(given)
         pipeline = self._pipelines[given]
-        args = self.specs["data_loader"].args
         return pipeline(
             {n: _as_array(as_cell(record[n], f, args), f) for n, f in pipeline.raw.items()}
         )
@@ -270,8 +270,8 @@ def predict_raw(
 
 
 def _prepared(predictor: Predictor, records: Any) -> list[Record]:
-    if isinstance(records, Mapping) or is_dataclass(records):
-        records = [records]
+    args = predictor.specs["data_loader"].args
+    records = predictor.loader_class.records_in(records, predictor.recipe.raw, args)
     prepared = []
     for position, record in enumerate(records):
         try:

@@ -12,6 +12,7 @@ import numpy as np
 
 from trainrig.data import Field, Record, Source
 from trainrig.data.field import TEXT
+from trainrig.data.hdf5 import MissingDatasetError, find_dataset
 from trainrig.data.record_table import RecordTable
 from trainrig.datasets.croissant import hdf5
 from trainrig.datasets.croissant.hdf5 import is_plain
@@ -112,7 +113,7 @@ class CroissantSource(Source):
             with hdf5.open_hdf5(self.members[index]) as file:
                 for name, part in self.view.items():
                     if part.path:
-                        record[name] = hdf5.read_values(hdf5.find_dataset(file, part.path), part)
+                        record[name] = hdf5.read_values(find_dataset(file, part.path), part)
                     else:
                         cell = self.columns[name][index]
                         record[name] = str(cell) if isinstance(cell, str) else cell
@@ -162,13 +163,13 @@ class CroissantSource(Source):
 
     def _descriptions(self, file: h5py.File, name: str) -> list[Field]:
         try:
-            return [self.describe(name, hdf5.find_dataset(file, self.view[name].path or ""))]
-        except hdf5.MissingDatasetError:
+            return [self.describe(name, find_dataset(file, self.view[name].path or ""))]
+        except MissingDatasetError:
             return []
 
     def _read_field(self, file: h5py.File, name: str) -> np.ndarray:
         part, field = self.view[name], self.fields[name]
-        dataset = hdf5.find_dataset(file, part.path or "")
+        dataset = find_dataset(file, part.path or "")
         if is_plain(dataset.dtype):
             values = hdf5.read_values(dataset, part)
         else:

@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 
 from trainrig.data import Field
+from trainrig.data.hdf5 import find_dataset
 from trainrig.datasets.croissant import hdf5
 from trainrig.datasets.croissant.manifest import MANIFEST_NAME
 from trainrig.datasets.croissant.source import CroissantSource
@@ -106,7 +107,7 @@ class RDDACSource(CroissantSource):
             try:
                 with hdf5.open_hdf5(self.members[index]) as file:
                     # Processed files are cut to one length, and so tell nothing.
-                    is_raw = len(table := hdf5.find_dataset(file, "force/data")) != 600
+                    is_raw = len(table := find_dataset(file, "force/data")) != 600
                     return len(table) if is_raw else None
             except DamagedRecordError:
                 break

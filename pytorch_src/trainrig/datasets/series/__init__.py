@@ -1,4 +1,4 @@
-"""Curves in long tables, in a file each, or in the UCR archive's formats."""
+"""Curves as machines write them: in tables, in a file each, or in the UCR archive's formats."""
 
 from trainrig.datasets.series.loader import SeriesDataLoader
 from trainrig.datasets.series.steps import EvenSteps

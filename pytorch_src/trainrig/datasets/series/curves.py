@@ -1,35 +1,127 @@
-"""Curves as the readers hand them to the source, and what a user may say about their files."""
+"""The values that pass between the readers: the user's options, one file's rows, and all curves."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 
-from trainrig.io.tables import Kind, ReadOptions, Table, open_table
+from trainrig.data.options import ARGS
+from trainrig.errors import DataError
+from trainrig.formatting import listed, quoted, suggestion
+from trainrig.io.tables import Kind, ReadOptions, Table, folded, open_table
+
+SIGNAL, TIME, VALUE = "signal", "time", "value"
+"""The field of the curves, and the names of a time and of a lone channel that have no other."""
+TableLayout = Literal["auto", "long", "row_per_record", "column_per_record", "tags"]
+NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
+_WITH_UNIT = re.compile(r"(.*\S)\s*(?:\((.+)\)|\[(.+)\])")
+
+
+def split_unit(header: str) -> tuple[str, str]:
+    """Return the name and the unit in `torque (N m)` or `torque [N m]`. The unit may be empty."""
+    match = _WITH_UNIT.fullmatch(header)
+    return (match[1], (match[2] or match[3]).strip()) if match else (header, "")
 
 
 @dataclass(frozen=True)
 class Reading:
     """The loader's arguments that decide how a file is read."""
 
-    id_names: Sequence[str]
-    channels: Sequence[str] | None
-    time: str | None
-    kinds: Mapping[str, Kind]
-    options: ReadOptions
+    id_names: Sequence[str] = ("id", "index")
+    channels: Sequence[str] = ()
+    """Empty if the files decide."""
+    patterns: Mapping[str, str] = field(default_factory=dict)
+    """For some of `channels`, a shell pattern of the name that the files give it."""
+    time: str | None = None
+    finds_time: bool = False
+    """Whether a column is taken for the time by its name, if `time` names none."""
+    sample_rate: float | Literal["auto"] | None = None
+    layout: TableLayout = "auto"
+    repeated_times: str = "error"
+    constant_channels: bool = True
+    kinds: Mapping[str, Kind] = field(default_factory=dict)
+    options: ReadOptions = field(default_factory=ReadOptions)
     named: Sequence[str] = ()
     """The columns that the config uses as a record's values. They are no channels by default."""
 
+    @property
+    def curve(self) -> list[str]:
+        """The time and the channels, as far as they are named."""
+        return [name for name in (self.time, *self.channels) if name]
+
     def open(self, path: Path, kinds: Mapping[str, Kind] | None = None) -> Table:
-        """A table whose ids may repeat or be absent."""
+        """Open a table whose ids may repeat or be absent."""
         kinds = {**self.kinds, **(kinds or {})}
         return open_table(path, self.id_names, kinds, [], unique_ids=False, options=self.options)
+
+    def spellings(self, path: Path, names: Sequence[str]) -> dict[str, str]:
+        """Return the config's name for those of a file's `names` that it mentions.
+
+        Letter case does not count, and spaces, hyphens and underscores are alike.
+        """
+        given = [*self.curve, *self.named]
+        by_folded = {folded(name): name for name in given if name not in names}
+        spelled = {n: by_folded[folded(n)] for n in names if folded(n) in by_folded}
+        spelled |= {name: name for name in names if name in given}
+        for channel, pattern in self.patterns.items():
+            found = [name for name in names if folded(name) == folded(pattern)]
+            found = found or [name for name in names if fnmatchcase(folded(name), folded(pattern))]
+            if len(found) > 1:
+                raise DataError(
+                    f"In {path}, the pattern '{pattern}' of {ARGS}.channels.{channel} fits more "
+                    f"than one name: {listed(found)}."
+                )
+            if found:
+                spelled = {old: new for old, new in spelled.items() if new != channel}
+                spelled[found[0]] = channel
+        return spelled
+
+    def require_curve(self, path: Path, names: Iterable[str], noun: str = "column") -> None:
+        """Refuse a file whose `names` lack the time or a channel."""
+        names = list(names)
+        if missing := [self.patterns.get(n, n) for n in self.curve if n not in names]:
+            offer = f" Where names differ by file, {ARGS}.channels can map each to a shell pattern."
+            raise DataError(
+                f"{path} has no {noun} {quoted(missing)}, which the field '{SIGNAL}' needs. "
+                f"{suggestion(missing[0], names)}{offer * (noun == 'channel')}"
+            )
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The samples of one file in its own order, as columns of one length. Every reader gives it."""
+
+    columns: Mapping[str, np.ndarray]
+    units: Mapping[str, str]
+    """One for each column, which may be empty."""
+    ids: np.ndarray | None = None
+    """The id of each row, as written. None if the file is one record, and named for it."""
+    keys: np.ndarray | None = None
+    """The ids in the form by which they are matched."""
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """Scalars that hold for the whole file."""
+    channels: Sequence[str] = ()
+    """The columns that are channels by default, if the format tells."""
+    time: str | None = None
+    """The column that is the time axis, if the channels were logged at different times."""
+    rate: float | None = None
+    """In Hz."""
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    """Why each other column of the file is not among `columns`."""
+    notation: Mapping[str, Any] = field(default_factory=dict)
+    """How the file writes numbers and dates, as `Table.notation_of` gives it."""
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
 
 
 @dataclass(frozen=True)
 class Curves:
-    """Record n has the samples `values[offsets[n]:offsets[n + 1]]`."""
+    """The curves of all files. Record n has the samples `values[offsets[n]:offsets[n + 1]]`."""
 
     ids: np.ndarray
     """As written."""
@@ -48,3 +140,12 @@ class Curves:
     no_columns: Mapping[str, str] = field(default_factory=dict)
     """Why each other column of the files is not among `columns`."""
     unreadable: Sequence[str] = ()
+    rate: float | None = None
+    """In Hz, if it is known and there is no `time`."""
+    ordered_by: str | None = None
+    """A column that has put the samples in order, without being their axis."""
+    notation: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def channels(self) -> list[str]:
+        return [name for name in self.units if name != self.time]

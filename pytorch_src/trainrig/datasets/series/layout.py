@@ -1,36 +1,56 @@
-"""Which files hold the samples, and which one is the table of records."""
+"""Which files hold the samples, what their paths say, and which file is the table of records."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from trainrig.data.location import DATA_DIR_KEY
 from trainrig.data.options import ARGS
+from trainrig.data.record_table import SPLIT_SPELLINGS
 from trainrig.datasets.series import ucr
 from trainrig.datasets.series.curves import Reading
+from trainrig.datasets.series.formats import READERS, suffix_of
+from trainrig.datasets.series.recordings import read_recording
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed
 from trainrig.io.files import absolute
-from trainrig.io.tables import Table, is_table
+from trainrig.io.tables import Table, canonical_id, is_table
 
 FEW_FILES = 20
+PLAIN_TEXT = (".txt", ".dat", ".asc")
+"""The suffixes of files that are read as tables if there is nothing else to read."""
+_PROSE = re.compile(r"readme|licen[cs]e|copying|changelog|notes", re.IGNORECASE)
+_PART = re.compile(r"\{(\w+)\}|(\*)")
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The files of a data set, by their role."""
+
     location: Path
     samples: Sequence[Path]
     table: Path | None
+    ids: Mapping[Path, str] = field(default_factory=dict)
+    """The id that each file of samples has if it is one record."""
+    columns: Mapping[Path, Mapping[str, str]] = field(default_factory=dict)
+    """What the path of each file says of its records. Empty if no path says anything."""
+    passed_over: Sequence[Path] = ()
+    """Files that could hold samples, but do not fit the pattern or hold only metadata."""
 
 
 def find_layout(
-    data_dir: str | Path | None, samples: str | None, table: str | None, reading: Reading
+    data_dir: str | Path | None,
+    samples: str | None,
+    table: str | None,
+    reading: Reading,
+    pattern: str | None = None,
+    nested: bool = True,
 ) -> Layout:
-    """`samples` and `table` are relative to `data_dir`, or to its folder if it is a file."""
+    """Find the files. `samples` and `table` are relative to `data_dir`, or to a file's folder."""
     location = absolute("data" if data_dir is None else data_dir)
     if not location.exists():
         raise ConfigError(f"there is no file or folder {location}.", DATA_DIR_KEY)
@@ -40,26 +60,144 @@ def find_layout(
         if not path.exists():
             raise ConfigError(f"there is no file {path}.", f"{ARGS}.{key}")
     records, place = given.get("table"), given.get("samples", location)
-    if place.is_dir() and (archive := _archive_files(place)):
+    if place.is_dir() and not pattern and (archive := _archive_files(place)):
         return Layout(location, archive, records)
 
+    everything = [path for path in _files_in(place) if path != records]
+    root = place.parent if everything == [place] else place
     beside = [path for path in _tables_in(location) if path != records]
-    files = [path for path in _tables_in(place) if path != records]
-    if not samples and len(files) < 2 and location.is_dir() and files != [location]:
-        inner = [
-            found for path in _visible(location) if path.is_dir() and (found := _tables_in(path))
-        ]
-        # A folder of curves goes with the table beside it, but not with a long table.
-        if len(inner) == 1 and (not files or _lists_records(files[0], reading)):
-            files = inner[0]
+    readable = [path for path in everything if is_table(path) or suffix_of(path) in READERS]
+    if pattern and (matched := _matching(pattern, everything, root)):
+        files = list(matched)
+    elif everything == [place]:
+        files, matched = everything, {}
+    elif pattern:
+        found = listed((path.relative_to(root) for path in everything), 3)
+        raise ConfigError(f"no file in {place} fits it. The files are: {found}.", f"{ARGS}.pattern")
+    else:
+        files = (
+            _sample_files(everything, readable, reading)
+            if nested
+            else _top_tables(readable, root, reading)
+        )
+        matched = {}
     if not files:
-        raise ConfigError(f"{place} holds no CSV, Parquet, .tsv or .ts file.", DATA_DIR_KEY)
+        raise ConfigError(
+            f"{place} holds no CSV, Parquet, .tsv or .ts file, and none of {listed(READERS)}.",
+            DATA_DIR_KEY,
+        )
     if records is None and location.is_dir():
-        if outside := [path for path in beside if path not in files]:
+        if outside := sorted(set(beside) - set(files)):
             records = _only([path for path in outside if _lists_records(path, reading)])
         elif not samples:
-            records = _table_among(files, reading)
-    return Layout(location, [path for path in files if path != records], records)
+            records = _table_among(files, beside, reading)
+    files = [path for path in files if path != records]
+    parts = (
+        {path: matched[path] for path in files} if matched else _folder_columns(files, root, nested)
+    )
+    ids = _unique_ids({path: parts[path].pop("id", "") or _stem(path) for path in files}, root)
+    others = sorted(set(readable) - {*files, records})
+    return Layout(location, files, records, ids, parts if any(parts.values()) else {}, others)
+
+
+def _files_in(place: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield the files at any depth, other than hidden ones and those of trainrig's own runs."""
+    if _tables_in(place) == [place]:
+        yield place
+    elif (real := place.resolve()) not in above and not (above and (place / "run.json").exists()):
+        for path in _visible(place):
+            yield from _files_in(path, (*above, real)) if path.is_dir() else [path]
+
+
+def _sample_files(
+    everything: Sequence[Path], readable: Sequence[Path], reading: Reading
+) -> list[Path]:
+    """Return the files to read. JSON beside files of another format may be only their metadata."""
+    texts = [p for p in everything if suffix_of(p) in PLAIN_TEXT and not _PROSE.search(p.stem)]
+    if len(texts) > len(readable) and all(
+        _PROSE.search(p.stem) or len(readable) < 3 for p in readable
+    ):
+        readable = sorted({*readable, *texts})
+    kinds = Counter(map(suffix_of, readable))
+    is_minor = 0 < 2 * kinds[".json"] <= len(readable) + 1 and len(kinds) > 1
+    suspects = [
+        path for path in readable if suffix_of(path) == ".json" and (is_minor or _is_about(path))
+    ]
+    left_out = {path for path in suspects if not _has_curve(path, reading)}
+    return [path for path in readable if path not in left_out]
+
+
+def _is_about(path: Path) -> bool:
+    return bool(re.fullmatch(r"meta(data)?|manifest|config|info|dataset_description", path.stem))
+
+
+def _has_curve(path: Path, reading: Reading) -> bool:
+    """Return whether a JSON file holds samples. One that cannot be parsed may have held them."""
+    try:
+        return len(read_recording(path, reading)) > 2
+    except DataError as error:
+        return error.__cause__ is not None
+
+
+def _top_tables(readable: Sequence[Path], root: Path, reading: Reading) -> list[Path]:
+    """Return the folder's own tables, or those of the one subfolder beside a table of records."""
+    tables = [path for path in readable if is_table(path)]
+    own = [path for path in tables if path.parent == root]
+    inner = [path for path in tables if path.parent.parent == root]
+    is_beside = not own or (len(own) == 1 and bool(inner) and _lists_records(own[0], reading))
+    return inner if is_beside and len({path.parent for path in inner}) == 1 else own
+
+
+def _matching(pattern: str, files: Sequence[Path], root: Path) -> dict[Path, dict[str, str]]:
+    """Return the named parts of each path that fits. Data may lack the pattern's outer folders."""
+    levels = pattern.split("/")
+    for start in range(len(levels)):
+        pieces = _PART.split("/".join(levels[start:]))
+        regex = re.escape(pieces[0]) + "".join(
+            (f"(?P<{name}>[^/]+?)" if name else "[^/]*") + re.escape(text)
+            for name, text in zip(pieces[1::3], pieces[3::3], strict=True)
+        )
+        try:
+            fits = re.compile(regex, re.IGNORECASE).fullmatch
+        except re.error:
+            raise ConfigError("give each part a word of its own.", f"{ARGS}.pattern") from None
+        if found := {
+            p: m.groupdict() for p in files if (m := fits(p.relative_to(root).as_posix()))
+        }:
+            return found
+    return {}
+
+
+def _folder_columns(files: Sequence[Path], root: Path, nested: bool) -> dict[Path, dict[str, str]]:
+    """Return each file's `split`, from a folder such as `train`, and its `label`, from another."""
+    columns: dict[Path, dict[str, str]] = {path: {} for path in files}
+    others = {}
+    for path in files if nested else ():
+        folders = list(path.relative_to(root).parts[:-1])
+        if splits := [name for name in folders if name.casefold() in SPLIT_SPELLINGS]:
+            columns[path]["split"] = folders.pop(folders.index(splits[0]))
+        others[path] = folders
+    depth = max(map(len, others.values()), default=0)
+    levels = [{p: "".join(names[n : n + 1]) for p, names in others.items()} for n in range(depth)]
+    levels = [level for level in levels if len(set(level.values())) > 1] or levels[-1:]
+    for path, label in levels[0].items() if len(levels) == 1 else ():
+        columns[path]["label"] = label
+    return columns
+
+
+def _stem(path: Path) -> str:
+    return Path(path.name.removesuffix(".gz")).stem
+
+
+def _unique_ids(names: Mapping[Path, str], root: Path) -> dict[Path, str]:
+    """Where files in different folders have one name, their ids hold the folders too."""
+    counts = Counter(map(canonical_id, names.values()))
+    return {
+        path: (path.parent.relative_to(root) / _stem(path)).as_posix()
+        if counts[canonical_id(name)] > 1
+        else name
+        for path, name in names.items()
+    }
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -67,7 +205,7 @@ def _visible(folder: Path) -> list[Path]:
 
 
 def _tables_in(place: Path) -> list[Path]:
-    """A file, or a Parquet data set in `key=value` folders, is one table."""
+    """Return a folder's own tables. A file, or Parquet in `key=value` folders, is one table."""
     if not place.is_dir():
         return [place]
     paths = _visible(place)
@@ -77,7 +215,7 @@ def _tables_in(place: Path) -> list[Path]:
 
 
 def _archive_files(folder: Path) -> list[Path]:
-    """The training and the test file of a UCR data set, or the folder's only `.ts`."""
+    """Return the training and the test file of a UCR data set, or the folder's only `.ts`."""
     paths = _visible(folder)
     sets: dict[str, dict[str, list[Path]]] = {}
     for path in reversed(paths):
@@ -94,10 +232,15 @@ def _archive_files(folder: Path) -> list[Path]:
     return found
 
 
-def _table_among(files: Sequence[Path], reading: Reading) -> Path | None:
-    """The file that has ids, about one row for each, and a header unlike the others'."""
-    if len(files) < 2:
+def _table_among(files: Sequence[Path], beside: Sequence[Path], reading: Reading) -> Path | None:
+    """Return the one of `beside` with about one row for each id, and a header of its own."""
+    tables = [path for path in files if suffix_of(path) not in READERS]
+    if len(files) < 2 or not beside:
         return None
+    if len(tables) == 1:  # Beside several recordings, one without ids is refused when it is read.
+        is_listing = len(files) > 3 and reading.open(tables[0]).id_column is None
+        return tables[0] if is_listing or _lists_records(tables[0], reading) else None
+    files = tables
     if len(files) > FEW_FILES:
         # The curves' files are named alike, and two of a kind are enough to show their header.
         kinds: dict[str, list[Path]] = {}
@@ -123,6 +266,10 @@ def _table_among(files: Sequence[Path], reading: Reading) -> Path | None:
     if len(odd) == 1 and nameless and [*map(_pattern, files)].count(_pattern(odd[0])) == 1:
         names = listed(opened[odd[0]].names)
         raise ConfigError(f"{odd[0].name}, unlike the curves, has {names}, but not {lacked}.", key)
+    # Of two files, the smaller is tried first, which saves reading the ids of all samples.
+    odd = sorted(set(odd) & set(beside), key=lambda path: path.stat().st_size)
+    if len(files) == 2:
+        return next((path for path in odd if _lists_records(path, reading)), None)
     return _only([path for path in odd if _lists_records(path, reading)])
 
 
@@ -131,7 +278,7 @@ def _pattern(path: Path) -> str:
 
 
 def _lists_records(path: Path, reading: Reading) -> bool:
-    """A stray duplicate does not make a table one of samples: it is refused when that is read."""
+    """Return whether most ids are distinct. A stray duplicate is refused when it is read."""
     table = reading.open(path)
     return table.id_column is not None and 2 * len(np.unique(table.keys)) > len(table)
 

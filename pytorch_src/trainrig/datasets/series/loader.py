@@ -1,41 +1,48 @@
 """The loader for curves."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import PositiveFloat
 
 from trainrig.config import Spec
 from trainrig.data import Loader
 from trainrig.data.options import ARGS, LoaderOptions, as_list
 from trainrig.data.recipe import Recipe
-from trainrig.datasets.series.curves import Reading
+from trainrig.datasets.series import requests
+from trainrig.datasets.series.curves import SIGNAL, Reading, TableLayout
 from trainrig.datasets.series.layout import find_layout
-from trainrig.datasets.series.source import SIGNAL, SeriesSource
-from trainrig.datasets.series.steps import RepeatedTimes
+from trainrig.datasets.series.source import SeriesSource
+from trainrig.datasets.series.steps import Precision, RepeatedTimes
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted, listed, suggestion
-from trainrig.io.tables import Kind, ReadOptions
+from trainrig.io.tables import Kind, Mark, ReadOptions
 from trainrig.terminal import log
 
 _FILLS = ("FillMissing", "MaskMissing")
-
-TIME_NAMES = ("time", "t", "timestamp", "seconds")
 
 
 class SeriesDataLoader(Loader):
     """Batches of curves, as the field `signal` of shape (batch, rows, channels).
 
-    `data_dir` is a table with a row per sample, a file that is one curve, a UCR `.tsv` or `.ts`,
-    or a folder of those. `samples` and `table` name the files with a row per sample and per record.
-    `channels` defaults to the columns of numbers that vary within a record, but for the id and
-    `time`, which orders the samples. `units` gives those that the header does not, as it does in
-    `torque (N m)`. `repeated_times` merges samples with one time, and `fill_missing` interpolates
-    over a channel's empty cells. The other arguments are those of a table.
+    `data_dir` is a table of samples, a file that is one record, a UCR `.tsv` or `.ts`, or a folder
+    of those at any depth. `channels` defaults to the numbers that vary within a record, other than
+    the id and the time. docs/series.md describes the files and every argument.
     """
 
     source: SeriesSource
     tied_to_data = ("samples", "table", "sheet")
-    settled_by_training = ("channels", "time", "repeated_times", "fill_missing")
+    settled_by_training = (
+        "channels",
+        "time",
+        "sample_rate",
+        "repeated_times",
+        "fill_missing",
+        "keep_extremes",
+        "precision",
+    )
 
     def __init__(
         self,
@@ -43,79 +50,136 @@ class SeriesDataLoader(Loader):
         *,
         samples: str | None = None,
         table: str | None = None,
+        pattern: str | None = None,
+        nested: bool = True,
+        layout: TableLayout = "auto",
         id_column: str | None = None,
-        channels: str | list[str] | None = None,
-        time: str | None = None,
+        channels: str | list[str] | dict[str, str] | None = None,
+        constant_channels: bool = True,
+        time: str | None = "auto",
+        sample_rate: PositiveFloat | Literal["auto"] | None = "auto",
         units: dict[str, str] | None = None,
         repeated_times: RepeatedTimes = "error",
         fill_missing: bool = False,
+        keep_extremes: bool = True,
+        precision: Precision | Literal["auto"] = "auto",
+        any_length: bool = False,
         columns: dict[str, Kind] | None = None,
         missing_values: str | float | list[str | float] | None = None,
         date_format: str | dict[str, str] | None = None,
         sheet: str | int | None = None,
+        encoding: str = "utf-8",
+        column_names: list[str] | None = None,
+        decimal_mark: Mark | dict[str, Mark] | None = None,
+        thousands_mark: Mark | dict[str, Mark] | None = None,
         **options: Any,
     ) -> None:
         given, names = self.Options.parse(options, ARGS), as_list(channels)
         used = [name for name in (*names, time, id_column) if name]
-        if channels == [] or len(set(used)) < len(used):
+        if channels in ([], {}) or len(set(used)) < len(used):
             raise ConfigError(
                 "name each once, and neither the id nor the time.", f"{ARGS}.channels"
             )
         reading = Reading(
-            [id_column] if id_column else ["id", "index"],
-            names or None,
-            time,
-            columns or {},
-            ReadOptions.of(missing_values, date_format, sheet),
-            _record_values(given),
+            id_names=[id_column] if id_column else ["id", "index"],
+            channels=names,
+            patterns=channels if isinstance(channels, dict) else {},
+            time=None if time == "auto" else time,
+            finds_time=time == "auto",
+            sample_rate=sample_rate,
+            layout=layout,
+            repeated_times=repeated_times,
+            constant_channels=constant_channels and not given.target_names,
+            kinds=columns or {},
+            options=ReadOptions.of(
+                missing_values,
+                date_format,
+                sheet,
+                encoding=encoding,
+                column_names=column_names,
+                decimal_mark=decimal_mark,
+                thousands_mark=thousands_mark,
+            ),
+            named=_record_values(given),
         )
-        source = SeriesSource(find_layout(data_dir, samples, table, reading), reading, units or {})
-        found, varying = source.curves.units, source.curves.no_columns
-        if not source.table and (named := [name for name in reading.named if name in varying]):
-            raise DataError(varying[named[0]])
-        if unknown := sorted((units or {}).keys() - found.keys()):
-            advice = suggestion(unknown[0], found)
+        files = find_layout(data_dir, samples, table, reading, pattern, nested)
+        source = SeriesSource(files, reading, units or {})
+        curves = source.curves
+        if not source.table and (named := [n for n in reading.named if n in curves.no_columns]):
+            raise DataError(curves.no_columns[named[0]])
+        if unknown := sorted((units or {}).keys() - {*curves.units, curves.ordered_by}):
+            advice = suggestion(unknown[0], curves.units)
             raise ConfigError(f"there is no channel {listed(unknown)}. {advice}", f"{ARGS}.units")
 
+        if precision == "auto":
+            precision = "float64" if source.needs_float64() else "float32"
+        if curves.time and not reading.time and repeated_times == "error":
+            repeated_times = "mean"  # Nobody asked for this axis, so it must not refuse a record.
+        self.limits_length = not any_length
+        self._settled = {
+            "repeated_times": repeated_times,
+            "sample_rate": curves.rate,
+            "precision": precision,
+        }
         has_rule = any(
             spec.type in _FILLS and spec.args.get("field") == SIGNAL for spec in given.transforms
         )
-        args = {"field": SIGNAL, "time": source.curves.time, "repeated_times": repeated_times}
+        args = {
+            "field": SIGNAL,
+            "time": curves.time,
+            "keep_extremes": keep_extremes,
+            **self._settled,
+        }
         args["missing"] = "interpolate" if fill_missing else "keep" if has_rule else "error"
         steps = Spec(module="trainrig.datasets.series", type="EvenSteps", args=args)
         options |= {"inputs": _inputs(given), "transforms": [steps, *given.transforms]}
         super().__init__(source, **options)
 
+    records_in = staticmethod(requests.records_in)
+    as_trained = staticmethod(requests.with_signal)
+
     def args_for_other_data(self) -> dict[str, Any]:
-        source = self.source
-        channels = [name for name in source.curves.units if name != source.curves.time]
+        source, curves = self.source, self.source.curves
         texts = [name for name in self.records.raw if name in source.columns]
         kinds = {name: "text" for name in texts if source.columns[name].dtype.kind in "UO"}
-        return {"channels": channels, "columns": {**source.reading.kinds, **kinds}}
+        channels = source.reading.patterns or curves.channels
+        args: dict[str, Any] = {"channels": channels, "columns": {**source.reading.kinds, **kinds}}
+        of_table = source.table.notation_of(self.records.raw) if source.table else {}
+        for notation in (curves.notation, of_table):
+            for key, marks in notation.items():
+                if marks:
+                    args[key] = args.get(key, {}) | marks if isinstance(marks, dict) else marks
+        return args | self._settled | ({"time": curves.time} if curves.time else {})
 
     def warn_of_traps(self) -> None:
-        source = self.source
-        if len(source.curves.ids) == 1:
-            log.warning(
-                f"All of {source.layout.samples[0]} is read as one record. If it holds several, "
-                f"name the column of their ids in {ARGS}.id_column."
+        source, curves = self.source, self.source.curves
+        if len(curves.ids) == 1:
+            raise DataError(
+                f"All of {curves.files[0]} is one record, which is too few to train on. If it "
+                f"holds several, name the column of their ids in {ARGS}.id_column, or set "
+                f"{ARGS}.layout to row_per_record or column_per_record."
             )
         if not source.reading.channels:
-            channels = self.args_for_other_data()["channels"]
-            log.info(f"Channels: {listed(channels)}")
-            if times := [name for name in channels if name.casefold() in TIME_NAMES]:
-                log.warning(
-                    f"'{times[0]}' is read as a channel. If it orders the samples, set "
-                    f"{ARGS}.time={times[0]}."
-                )
+            log.info(
+                f"Channels: {listed(curves.channels)}"
+                + f", over '{curves.time}'" * bool(curves.time)
+            )
+        if name := curves.ordered_by:
+            log.info(f"'{name}' orders the samples. {ARGS}.time={name} also makes it their axis.")
+        self.warn_at_inference()
         if absent := source.ids[self.selection.absent].tolist():
             log.warning(
                 f"The table has {counted(len(absent), 'row')} without samples: {listed(absent)}."
             )
 
+    def warn_at_inference(self) -> None:
+        if files := self.source.layout.passed_over:
+            names = listed((os.path.relpath(file, self.source.location) for file in files), 5)
+            log.warning(f"Not read as curves: {counted(len(files), 'file')} ({names}).")
+
 
 def _inputs(given: LoaderOptions) -> list[str]:
-    """The curve is the default input. Without a target it is what is judged, so always one."""
+    """Return the inputs. The curve is the default, and without a target it is always one."""
     if given.target_names:
         is_default = given.inputs is None and SIGNAL not in given.target_names
         return [SIGNAL] if is_default else given.input_names
@@ -124,7 +188,7 @@ def _inputs(given: LoaderOptions) -> list[str]:
 
 
 def _record_values(given: LoaderOptions) -> list[str]:
-    """The names that the options use for what a record has one of."""
+    """Return the names that the options use for what a record has one of."""
     names: list[object] = [*given.input_names, *given.target_names, given.split_by]
     names += [
         given.split_in_order,

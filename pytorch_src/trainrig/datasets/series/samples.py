@@ -1,218 +1,329 @@
-"""Tables with a row per sample."""
+"""The samples of all files, grouped by record and put in order."""
 
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from trainrig.data.field import is_missing
 from trainrig.data.options import ARGS
 from trainrig.data.record_table import comparable
-from trainrig.datasets.series.curves import Curves, Reading
+from trainrig.datasets.series.curves import SIGNAL, Curves, Reading, Rows
+from trainrig.datasets.series.formats import READERS, suffix_of, text_of
+from trainrig.datasets.series.layout import Layout
+from trainrig.datasets.series.recordings import at_rate, read_recording, stated_rate
+from trainrig.datasets.series.sheets import read_sheet
+from trainrig.datasets.series.times import SECOND, time_names, without_clock_jumps
 from trainrig.errors import DamagedRecordError, DataError
-from trainrig.formatting import listed, suggestion
-from trainrig.io.tables import Table, canonical_id
-from trainrig.io.tables.header import folded
+from trainrig.formatting import listed
+from trainrig.io.tables import Table, canonical_id, folded
+from trainrig.io.tables.file import TableFile
 
-_WITH_UNIT = re.compile(r"(.*\S)\s*(?:\((.+)\)|\[(.+)\])")
-_ROW_NUMBERS = re.compile(r"Unnamed: \d+|__index_level_\d+__")
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """The samples of one file, in its order."""
-
-    ids: np.ndarray
-    keys: np.ndarray
-    starts: np.ndarray
-    """Each of `ids` and `keys` holds from this row until the next start."""
-    is_numbered: bool
-    """Whether the ids are the file's own, rather than its name."""
-    columns: dict[str, np.ndarray]
-    units: dict[str, str]
-    unreadable: dict[str, str]
+MOST_HELD_BYTES = 2**30
+"""Files of one record each that are larger in all are read twice, and not kept in memory."""
+_LABELS = {"label", "class", "target", "y", "result", "ok", "nok", "fault", "anomaly", "defect"}
 
 
-def read_curves(files: Sequence[Path], reading: Reading, with_columns: bool) -> Curves:
-    """The curves of `files`. A file without an id column is one record, named as the file is.
+def read_curves(layout: Layout, reading: Reading) -> Curves:
+    """Read the curves of all files. A file without ids is one record, named as the file is.
 
-    Such files are read later, one at a time, unless they also hold a record's own values.
-    `with_columns` looks for those.
+    Such files are read later, one at a time, unless they also hold a record's own values, which
+    are looked for if there is no table of records.
     """
-    parts, failures = {}, []
+    files, with_columns = layout.samples, layout.table is None
+    parts: dict[Path, Rows] = {}
+    failures, later, each = [], None, reading
     for path in files:
         try:
-            parts[path] = _read_rows(path, reading, with_columns)
+            part = _read_rows(path, each, with_columns, is_alone=len(files) == 1)
         except DataError as error:
             failures.append(error)
             continue
-        if len(parts) == 1 and len(files) > 1 and not parts[path].is_numbered:
-            first = _joined(parts, reading)
-            # A flat channel looks like a record's value, and only the other files can tell.
-            if not first.columns.keys() - (set() if with_columns else {reading.time}):
-                ids, keys = _named_after(files)
-                return Curves(ids, keys, files, first.units, first.time)
+        if not parts:
+            if reading.sample_rate == "auto":
+                each = reading = replace(reading, sample_rate=part.rate)
+            if part.ids is None and len(files) > 1:
+                each = replace(reading, channels=reading.channels or part.channels)
+                first = _joined({path: part}, layout.ids, reading)
+                # A flat channel looks like a record's value, and only the other files can tell.
+                clocks = {first.time, first.ordered_by}
+                is_bare = not first.columns.keys() - (set() if with_columns else clocks)
+                if is_bare and not (with_columns and part.metadata):
+                    parts, later, failures = dict.fromkeys(files, Rows({}, {})), first, []
+                    break
+                if is_bare and sum(file.stat().st_size for file in files) > MOST_HELD_BYTES:
+                    later = first
+        parts[path] = Rows({}, {}, metadata=part.metadata) if later else part
     if not parts:
         raise failures[0]
-    _named_after([path for path, part in parts.items() if not part.is_numbered])
-    return replace(_joined(parts, reading), unreadable=[str(error) for error in failures])
+    ids, keys = _named_after([path for path in parts if parts[path].ids is None], layout.ids)
+    if later:
+        curves = replace(later, ids=ids, keys=keys, files=[*parts], values=None, columns={})
+    else:
+        curves = _joined(parts, layout.ids, reading, layout.columns)
+    of_paths = _columns_of(curves.files, layout.columns, reading)
+    # The only folder may just be called `curves`, which is no label.
+    telling = {name: values for name, values in of_paths.items() if (values != values[0]).any()}
+    metadata = {path: part.metadata for path, part in parts.items()}
+    columns = (
+        of_paths | _columns_of(curves.files, metadata, reading) | dict(curves.columns) | telling
+    )
+    return replace(curves, columns=columns, unreadable=[str(error) for error in failures])
 
 
-def read_curve(path: Path, reading: Reading, units: Mapping[str, str]) -> np.ndarray:
-    """(samples, channels) of a file that is one record. `units` has each channel's unit."""
-    reading = replace(reading, channels=[name for name in units if name != reading.time])
+def read_curve(path: Path, reading: Reading, curves: Curves) -> np.ndarray:
+    """Return the (samples, channels) of a file that is one record, in the form of `curves`."""
+    reading = replace(reading, channels=curves.channels, time=curves.time, sample_rate=curves.rate)
     try:
-        curves = _joined({path: _read_rows(path, reading, with_columns=False)}, reading)
-        _require_units(path, curves.units, units)
+        return one_curve(path, _read_rows(path, reading, False, False), reading, curves.units)
     except DataError as error:
         raise DamagedRecordError(str(error)) from error
-    if len(curves.ids) > 1:
-        raise DamagedRecordError(f"it holds the records {listed(curves.ids)}, unlike other files.")
-    assert curves.values is not None
-    return curves.values
 
 
-def _named_after(files: Sequence[Path]) -> tuple[np.ndarray, np.ndarray]:
-    """The ids and the keys that the files' names give."""
-    stems = [Path(path.name.removesuffix(".gz")).stem for path in files]
+def one_curve(path: Path, rows: Rows, reading: Reading, units: Mapping[str, str]) -> np.ndarray:
+    """Return the rows of one record as (samples, channels). `units` has each channel's unit."""
+    read = _joined({path: rows}, {path: path.stem}, reading)
+    _require_units(path, read.units, units)
+    if len(read.ids) > 1:
+        raise DataError(f"it holds the records {listed(read.ids)}, unlike other files.")
+    assert read.values is not None
+    return read.values[:, [list(read.units).index(name) for name in units]]
+
+
+def _read_rows(path: Path, reading: Reading, with_columns: bool, is_alone: bool) -> Rows:
+    if suffix_of(path) in READERS:
+        rows = read_recording(path, reading)
+    else:
+        rows = read_sheet(path, reading, with_columns, is_alone)
+        rows = replace(rows, rate=stated_rate(rows.metadata))
+    is_timed = reading.time or rows.time
+    if rows.ids is None and not is_timed and isinstance(reading.sample_rate, int | float):
+        rows = at_rate(rows, reading.sample_rate)
+    own = [
+        v for name, v in rows.metadata.items() if [folded(name)] == [*map(folded, reading.id_names)]
+    ]
+    if rows.ids is None and own:  # `id_column` names one of the file's scalars.
+        ids, keys = _named_after([path], {path: text_of(own[0])})
+        rows = replace(rows, ids=ids.repeat(len(rows)), keys=keys.repeat(len(rows)))
+    return rows
+
+
+def _named_after(files: Sequence[Path], names: Mapping[Path, str]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ids and the keys that the `names` of the files give."""
+    written = [names[path] for path in files]
     first: dict[int | str, Path] = {}
-    for path, stem in zip(files, stems, strict=True):
-        if first.setdefault(key := canonical_id(stem), path) != path:
+    for path, name in zip(files, written, strict=True):
+        if first.setdefault(key := canonical_id(name), path) != path:
             raise DataError(f"{first[key]} and {path} are both the record {key}.")
     keys = np.array(list(first))
-    return keys if keys.astype(str).tolist() == stems else np.array(stems), keys
+    return keys if keys.astype(str).tolist() == written else np.array(written), keys
 
 
-def _read_rows(path: Path, reading: Reading, with_columns: bool) -> _Rows:
-    table = reading.open(path)
-    if all(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", name, re.IGNORECASE) for name in table.names):
-        raise DataError(f"{path} has no header. Its first line should name the channels.")
-    headers = _by_name(table, reading)
-    curve = [name for name in (reading.time, *(reading.channels or ())) if name]
-    if missing := [name for name in curve if name not in headers]:
-        raise DataError(
-            f"{path} has no column {listed(map(repr, missing))}, which the field 'signal' needs. "
-            f"{suggestion(missing[0], headers)}"
+class _Scalars(TableFile):
+    """The scalars of several files as a table with a row for each, so that they are typed alike."""
+
+    def __init__(self, rows: Mapping[Path, Mapping[str, Any]]) -> None:
+        self._files, self._rows = list(rows), list(rows.values())
+        self.path, self.header_place = self._files[0], str(self._files[0])
+        self.header = [*dict.fromkeys(name for row in self._rows for name in row if name != SIGNAL)]
+
+    def read(self, places: Sequence[int], numeric: Collection[int]) -> list[pa.ChunkedArray]:
+        columns = [[row.get(self.header[place]) for row in self._rows] for place in places]
+        return [
+            pa.chunked_array([cells])
+            if {*map(type, cells)} - {type(None)} in ({float}, {int, float})
+            else pa.chunked_array(
+                [["" if cell is None else text_of(cell) for cell in cells]], "string"
+            )
+            for cells in columns
+        ]
+
+    def locate(self, row: int) -> str:
+        return str(self._files[row])
+
+    def first_cells(self) -> list[str]:
+        return [cell for cell in self._rows[0].values() if isinstance(cell, str)]
+
+
+def _columns_of(
+    files: Sequence[Path], scalars: Mapping[Path, Mapping[str, Any]], reading: Reading
+) -> dict[str, np.ndarray]:
+    """Return the scalars of each record's file as columns, read as a table's cells would be."""
+    if not any(scalars.values()) or not (file := _Scalars(scalars)).header:
+        return {}
+    table = Table(file, (), reading.kinds, reading.named, False, reading.options)
+    table.load(table.names)
+    for name in table.loaded.keys() & set(reading.named):
+        table.refuse_doubts(name)
+    numbers = {path: number for number, path in enumerate(scalars)}
+    rows = np.array([numbers[path] for path in files])
+    return {name: values[rows] for name, values in table.loaded.items()}
+
+
+class _AllRows:
+    """The rows of several files, one after the other, grouped by record in the order of the ids."""
+
+    def __init__(self, parts: Mapping[Path, Rows], names: Mapping[Path, str]) -> None:
+        self.parts, self.paths = parts, list(parts)
+        self.first = parts[self.paths[0]]
+        if not self.first.columns:
+            raise DataError(f"{self.paths[0]} has no column but the id, so no field '{SIGNAL}'.")
+        runs = [self._runs(path, part, names) for path, part in parts.items()]
+        ids, keys, lengths = zip(*runs, strict=True)
+        self.keys, first_run, record_of_run = np.unique(
+            np.concatenate(comparable(*keys)), return_index=True, return_inverse=True
         )
-    others = [] if reading.channels and not with_columns else sorted(headers.keys() - set(curve))
-    unreadable = _load(table, [headers[n][0] for n in curve], [headers[n][0] for n in others])
-    if not len(table):
-        raise DataError(f"{path} has no samples.")
-    columns = {n: table.loaded[h] for n, (h, _) in headers.items() if h in table.loaded}
-    for name, (header, _) in headers.items():
-        # A stray word in a column of numbers must not drop that channel in silence.
-        is_doubted = not reading.channels and header in table.doubts and name not in reading.named
-        is_time = name == reading.time and columns[name].dtype.kind == "M"
-        if (name in curve or is_doubted) and columns[name].dtype.kind in "UOM" and not is_time:
-            if is_doubted or name == reading.time:
-                table.refuse_doubts(header)
-            columns[name] = reading.open(path, {header: "number"}).columns[header]
-            if columns[name].dtype == object:
-                raise DataError(f"{path}: '{header}' holds arrays. Try data_loader=table.")
+        self.ids, sizes = np.concatenate(comparable(*ids))[first_run], np.concatenate(lengths)
+        file_of_run = np.repeat(np.arange(len(parts)), list(map(len, keys)))
+        self.files = [self.paths[file] for file in file_of_run[first_run]]
+        self.spans = np.unique(record_of_run * len(parts) + file_of_run)
+        """A number for each pair of a record and a file that has rows of it."""
+        self.offsets = np.append(0, np.cumsum(np.bincount(record_of_run, sizes))).astype(int)
+        self.record = np.repeat(record_of_run, sizes)
+        self.order: np.ndarray | slice = slice(None)
+        """The rows as grouped. A slice, which copies nothing, while that is the files' order."""
+        if (np.diff(record_of_run) < 0).any():
+            self.order = np.argsort(self.record, kind="stable")
+            self.record = self.record[self.order]
 
-    starts = np.flatnonzero(np.append(True, table.keys[1:] != table.keys[:-1]))
-    # A column called `id` or `index` whose values never repeat just counts the samples.
-    is_counter = len(reading.id_names) > 1 and len(np.unique(table.keys[starts])) == len(table)
-    is_numbered = table.id_column is not None and not is_counter
-    ids, keys = (table.ids[starts], table.keys[starts]) if is_numbered else _named_after([path])
-    units = {name: headers[name][1] for name in columns}
-    return _Rows(ids, keys, starts[: len(ids)], is_numbered, columns, units, unreadable)
-
-
-def _by_name(table: Table, reading: Reading) -> dict[str, tuple[str, str]]:
-    """Each column's header and unit, by its name as the config spells it.
-
-    `torque (N m)` is `torque`, unless the config names it in full or another has the same stem.
-    """
-    given = [reading.time, *(reading.channels or ()), *reading.named]
-    spelled = {folded(name): name for name in given if name}
-    headers = [n for n in table.names if n != table.id_column and not _ROW_NUMBERS.fullmatch(n)]
-    found = [_WITH_UNIT.fullmatch(header) for header in headers]
-    stems = [folded(match[1] if match else h) for h, match in zip(headers, found, strict=True)]
-    named = {}
-    for header, match, stem in zip(headers, found, stems, strict=True):
-        name, unit = header, ""
-        if match and stems.count(stem) == 1 and folded(header) not in spelled:
-            name, unit = match[1], (match[2] or match[3]).strip()
-        named[name if name in given else spelled.get(folded(name), name)] = header, unit
-    return named
-
-
-def _load(table: Table, needed: Sequence[str], others: Sequence[str]) -> dict[str, str]:
-    """Read the columns, in one pass if all can be read. Returns why any of `others` cannot."""
-    others = [name for name in others if not table.is_list(name)]
-    try:
-        table.load([*needed, *others])
-    except DataError:
-        table.load([*needed, table.names[0]])
-    unreadable = {}
-    for name in others:
-        try:
-            table.load([name])
-        except DataError as error:
-            unreadable[name] = str(error)
-    return unreadable
-
-
-def _joined(parts: Mapping[Path, _Rows], reading: Reading) -> Curves:
-    """Group the rows by record, in the order of the ids and then of the time."""
-    (first_path, first), rows = next(iter(parts.items())), list(parts.values())
-    run_keys = np.concatenate(comparable(*(part.keys for part in rows)))
-    keys, first_run, record_of_run = np.unique(run_keys, return_index=True, return_inverse=True)
-    sizes = [len(next(iter(part.columns.values()), ())) for part in rows]
-    if not first.columns:
-        raise DataError(f"{first_path} has no column but the id, so no field 'signal'.")
-    lengths = [np.diff(part.starts, append=n) for part, n in zip(rows, sizes, strict=True)]
-    record = np.repeat(record_of_run, np.concatenate(lengths))
-    offsets = np.append(0, np.cumsum(np.bincount(record)))
-
-    def joined(name: str) -> np.ndarray:
-        for path, part in parts.items():
+    def column(self, name: str) -> np.ndarray:
+        """Return one column of all files, grouped by record."""
+        for path, part in self.parts.items():
             if name not in part.columns:
-                raise DataError(f"{path} lacks the column '{name}' of {first_path.name}.")
-            _require_units(path, part.units, {name: first.units[name]})
-        columns = [part.columns[name] for part in rows]
+                raise DataError(
+                    f"{path} lacks the column '{name}' of {self.paths[0].name}. {ARGS}.channels "
+                    "chooses the channels, and may give a shell pattern for each."
+                )
+            _require_units(path, part.units, {name: self.first.units[name]})
+        columns = [part.columns[name] for part in self.parts.values()]
         if len({column.dtype.kind in "biuf" for column in columns}) > 1:
             columns = [column.astype(str) for column in columns]
-        return np.concatenate(columns) if len(rows) > 1 else columns[0]
+        return (np.concatenate(columns) if len(columns) > 1 else columns[0])[self.order]
 
-    order = np.argsort(record, kind="stable")
-    if reading.time:
-        order = np.lexsort((joined(reading.time), record))
-    ids = np.concatenate(comparable(*(part.ids for part in rows)))[first_run]
+    def sort_by(self, name: str, is_guess: bool) -> np.ndarray:
+        """Put each record's rows in the order of the time `name`, and return that column."""
+        times = self.column(name)
+        if times.dtype.kind in "UO":
+            raise DataError(f"'{name}' holds times in {self.paths[0]}, but not in every file.")
+        times = without_clock_jumps(times, self.record) if times.dtype.kind == "M" else times
+        is_inside = self.record[1:] == self.record[:-1]
+        goes_back = (times[1:] < times[:-1]) & is_inside
+        if not goes_back.any():
+            return times
+        by_time = np.lexsort((times, self.record))
+        self.order = np.arange(len(times))[self.order][by_time]
+        file = np.repeat(np.arange(len(self.parts)), list(map(len, self.parts.values())))[
+            self.order
+        ]
+        records = len(self.ids)
+        turns = np.bincount(self.record[1:], (np.diff(file) != 0) & is_inside, records)
+        if (is_mixed := turns >= np.bincount(self.spans // len(self.parts))).any():
+            raise self.in_two_files(int(is_mixed.argmax()), f"with a '{name}' that starts again")
+        if is_guess:
+            # Rows that were shuffled go back often. A few stretches that overlap may be steps.
+            stretch = np.cumsum(np.append(False, goes_back))[by_time]
+            turns = np.bincount(self.record[1:], (np.diff(stretch) != 0) & is_inside, records)
+            backs = np.bincount(self.record[1:], goes_back, records)
+            is_unclear = (turns > 4 * backs) | ((backs > 0) & (name == "t"))
+            if (
+                is_unclear := is_unclear | np.bincount(self.record, is_missing(times)) * backs > 0
+            ).any():
+                record = int(is_unclear.argmax())
+                raise DataError(
+                    f"'{name}' goes back within the record {self.ids[record]} of "
+                    f"{self.files[record]}. To order the samples by it, set {ARGS}.time={name}. To "
+                    f"keep the file's order, set {ARGS}.time=null."
+                )
+        return times[by_time]
+
+    def in_two_files(self, record: int, how: str) -> DataError:
+        owner, files = np.divmod(self.spans, len(self.parts))
+        names = listed(self.paths[file] for file in files[owner == record])
+        return DataError(
+            f"The id {self.ids[record]} is in several files, {how}: {names}. If they hold "
+            "different records, give each an id of its own."
+        )
+
+    @staticmethod
+    def _runs(path: Path, part: Rows, names: Mapping[Path, str]) -> tuple[np.ndarray, ...]:
+        """Return the id, the key and the length of each run of rows that have one id."""
+        if part.ids is None or part.keys is None:
+            return *_named_after([path], names), np.array([len(part)])
+        starts = np.flatnonzero(np.append(True, part.keys[1:] != part.keys[:-1]))
+        return part.ids[starts], part.keys[starts], np.diff(starts, append=len(part))
+
+
+def _joined(
+    parts: Mapping[Path, Rows],
+    names: Mapping[Path, str],
+    reading: Reading,
+    of_paths: Mapping[Path, Mapping[str, str]] | None = None,
+) -> Curves:
+    """Group the rows by record, in the order of the ids and then of the time."""
+    rows = _AllRows(parts, names)
+    first, path, record, starts = rows.first, rows.paths[0], rows.record, rows.offsets[:-1]
+    for owner, file in zip(*np.divmod(rows.spans, len(parts)), strict=True) if of_paths else ():
+        if of_paths and of_paths[rows.paths[file]] != of_paths[rows.files[owner]]:
+            raise rows.in_two_files(owner, "whose paths say different things of it")
+    time = reading.time or first.time
+    clock = time or _found_time(rows, reading)
     columns: dict[str, np.ndarray] = {}
-    no_columns = dict(first.unreadable)
-    for name in [name for name in first.columns if name not in (reading.channels or ())]:
-        values = joined(name)
-        own = values[order[offsets[:-1]]]
-        if name == reading.time:
-            columns |= {name: own} if own.dtype.kind == "M" else {}
-        elif (differs := _differs(values, own[record])).any():
+    if clock:
+        times = rows.sort_by(clock, is_guess=not time)
+        columns |= {clock: times[starts]} if times.dtype.kind == "M" else {}
+        # A time that no channel is named beside becomes the axis, if it is fit to be one.
+        if (
+            not (time or reading.channels)
+            and ((times[1:] > times[:-1]) | (np.diff(record) > 0)).all()
+        ):
+            time = clock
+    no_columns, channels = dict(first.unreadable), reading.channels or first.channels
+    settled = [*channels, *([clock] if clock in columns or clock not in reading.named else [])]
+    for name in [name for name in first.columns if name not in settled]:
+        values = rows.column(name)
+        if (differs := _differs(values, values[starts][record])).any():
             no_columns[name] = (
-                f"'{name}' varies within the record {ids[record[differs.argmax()]]} of "
-                f"{first_path}, so it is not a value of a record."
+                f"'{name}' varies within the record {rows.ids[record[differs.argmax()]]} of "
+                f"{path}, so it is not a value of a record."
             )
         else:
-            columns[name] = own
+            columns[name] = values[starts]
 
-    channels = reading.channels or _default_channels(first_path, first, reading, columns)
-    names = [reading.time, *channels] if reading.time else channels
-    samples, units = np.empty((len(record), len(names))), {n: first.units[n] for n in names}
-    for place, name in enumerate(names):
-        values = joined(name)[order]
+    channels = channels or _default_channels(path, first, reading, columns, clock)
+    units = {name: first.units[name] for name in ([time, *channels] if time else channels)}
+    samples = np.empty((len(record), len(units)))
+    for place, name in enumerate(units):
+        values = times if name == time else rows.column(name)
         if values.dtype.kind == "M":
-            since = np.repeat(values[offsets[:-1]], np.diff(offsets))
-            values, units[name] = (values - since) / np.timedelta64(1, "s"), "s"
+            values, units[name] = (values - values[starts][record]) / SECOND, "s"
         elif values.dtype.kind in "UO":
-            raise DataError(f"'{name}' holds numbers in {first_path}, but not in every file.")
+            raise DataError(f"'{name}' holds numbers in {path}, but not in every file.")
         samples[:, place] = values
-    file_of_run = np.repeat(np.arange(len(rows)), [len(part.keys) for part in rows])
-    paths = list(parts)
-    files = [paths[file] for file in file_of_run[first_run]]
-    columns = {name: values for name, values in columns.items() if name not in channels}
-    return Curves(ids, keys, files, units, reading.time, samples, offsets, columns, no_columns)
+    rate = (
+        reading.sample_rate if isinstance(reading.sample_rate, int | float) and not time else None
+    )
+    return Curves(
+        *(rows.ids, rows.keys, rows.files, units, time, samples, rows.offsets, columns, no_columns),
+        rate=rate,
+        ordered_by=None if time else clock,
+        notation=first.notation,
+    )
+
+
+def _found_time(rows: _AllRows, reading: Reading) -> str | None:
+    """Return the first column that has a time's name, in all files, and varies within a record."""
+    for name in time_names(rows.first.units) if reading.finds_time else ():
+        if name not in reading.channels and all(name in p.columns for p in rows.parts.values()):
+            values = rows.column(name)
+            ends = values[rows.offsets[:-1]], values[rows.offsets[1:] - 1]
+            if values.dtype.kind in "iufM" and (
+                _differs(*ends).any() or _differs(values, ends[0][rows.record]).any()
+            ):
+                return name
+    return None
 
 
 def _differs(values: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -220,17 +331,29 @@ def _differs(values: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def _default_channels(
-    path: Path, rows: _Rows, reading: Reading, per_record: Mapping[str, np.ndarray]
+    path: Path, rows: Rows, reading: Reading, per_record: Mapping[str, np.ndarray], time: str | None
 ) -> list[str]:
-    """The columns of numbers. One that is constant in every record is a label or a setting."""
-    taken = {reading.time, "split", *reading.named}
+    """Return the columns of numbers, other than the labels and process parameters of a record.
+
+    Those are constant within each record. But a number that is the same in all records may be a
+    sensor at rest, whose waking a detector must see.
+    """
+    taken = {time, "split", *reading.named}
     numbers = [n for n, v in rows.columns.items() if v.dtype.kind in "biuf" and n not in taken]
     if not numbers:
         raise DataError(
-            f"{path} has no column of numbers for the field 'signal'. Its columns are: "
+            f"{path} has no column of numbers for the field '{SIGNAL}'. Its columns are: "
             f"{listed(rows.columns)}. {ARGS}.channels names them."
         )
-    return [name for name in numbers if name not in per_record] or numbers
+    resting = {
+        name
+        for name, values in per_record.items()
+        if reading.constant_channels
+        and (values == values[0]).all()
+        and values.dtype.kind in "if"
+        and not _LABELS & set(folded(name).split("_"))
+    }
+    return [name for name in numbers if name not in per_record or name in resting] or numbers
 
 
 def _require_units(path: Path, found: Mapping[str, str], wanted: Mapping[str, str]) -> None:

@@ -1,6 +1,7 @@
 """Curves, joined with their table of records, as a `Source`."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -8,15 +9,17 @@ import numpy as np
 from trainrig.data import Field, Record, Source
 from trainrig.data.record_table import RecordTable
 from trainrig.datasets.series import ucr
-from trainrig.datasets.series.curves import Reading
+from trainrig.datasets.series.curves import SIGNAL, Reading
 from trainrig.datasets.series.layout import Layout
 from trainrig.datasets.series.samples import read_curve, read_curves
-from trainrig.errors import DataError
+from trainrig.errors import DamagedRecordError, DataError
 from trainrig.io.files import stamp_of
 from trainrig.io.tables import open_table
 from trainrig.io.tables.typed import find_parts
 
-SIGNAL = "signal"
+RECORDS_TO_PROBE = 4
+MOST_OFFSET = 1000
+"""At this many times its range from 0, float32 still resolves a channel to 1 part in 10,000."""
 
 
 class SeriesSource(Source):
@@ -33,7 +36,7 @@ class SeriesSource(Source):
             text_labels = reading.kinds.get(ucr.LABEL) == "text"
             curves = ucr.read_ucr(layout.samples, reading.channels, text_labels)
         else:
-            curves = read_curves(layout.samples, reading, with_columns=layout.table is None)
+            curves = read_curves(layout, reading)
         self.curves, self.unreadable = curves, curves.unreadable
         named = tuple(own or units.get(name, "") for name, own in curves.units.items())
         shape = (None, len(named))
@@ -58,21 +61,35 @@ class SeriesSource(Source):
             )
         parts = (find_parts(path) if path.is_dir() else [path] for path in layout.samples)
         # Taken as the samples are read, so that a later edit cannot pass for what is in memory.
-        self._stamps = None if curves.values is None else [[*map(stamp_of, p)] for p in parts]
+        self._stamps = (
+            None if curves.values is None else [(f, stamp_of(f)) for p in parts for f in p]
+        )
 
     def read(self, index: int, names: Collection[str]) -> Record:
         curves, place = self.curves, self._curve[index]
         if curves.values is None or curves.offsets is None:
-            return {SIGNAL: read_curve(curves.files[place], self.reading, curves.units)}
+            return {SIGNAL: read_curve(curves.files[place], self.reading, curves)}
         return {SIGNAL: curves.values[curves.offsets[place] : curves.offsets[place + 1]]}
+
+    def needs_float64(self) -> bool:
+        """Return whether float32 would blur a channel that varies little beside its size."""
+        present = np.flatnonzero(self.present())
+        for index in present[:: max(1, len(present) // RECORDS_TO_PROBE)].tolist():
+            with suppress(DamagedRecordError):
+                samples = self.read(index, [SIGNAL])[SIGNAL][:, bool(self.curves.time) :]
+                low, high = (f.reduce(samples, initial=np.nan) for f in (np.fmin, np.fmax))
+                if (np.abs(high) > MOST_OFFSET * np.where(high > low, high - low, 1)).any():
+                    return True
+        return False
 
     def stamps(self, indices: Sequence[int]) -> Sequence[object]:
         if self._stamps is None:
-            return [stamp_of(self.curves.files[self._curve[index]]) for index in indices]
+            files = [self.curves.files[self._curve[index]] for index in indices]
+            return [(file, stamp_of(file)) for file in files]
         return [self._stamps]
 
     def identity(self) -> object:
-        return self.layout.samples, self.reading
+        return self.reading, self.curves.rate
 
     def explain_missing(self, name: str) -> str | None:
         if name in self.curves.units:

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from trainrig.datasets.series.curves import Curves
+from trainrig.datasets.series.curves import TIME, VALUE, Curves
 from trainrig.errors import DataError
 from trainrig.formatting import listed, suggestion
 from trainrig.io.files import read_text
 from trainrig.io.tables.file import open_text
 
-LABEL, TIME = "label", "time"
+LABEL = "label"
 SPLIT_FILE = re.compile(r"(.+)_(TRAIN|TEST)\.(ts|tsv)", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|", re.IGNORECASE)
 _STAMPED = re.compile(r"\(([^()]*),([^(),]*)\)")
@@ -33,7 +33,7 @@ def is_ucr(path: Path) -> bool:
     return is_label and len(cells) > 2 and 2 * sum(numeric) > len(cells)
 
 
-def read_ucr(files: Sequence[Path], channels: Sequence[str] | None, text_labels: bool) -> Curves:
+def read_ucr(files: Sequence[Path], channels: Sequence[str], text_labels: bool) -> Curves:
     """Records count from 0 through the files. Of several files, the names give the `split`."""
     read = [(_read_ts if path.suffix.lower() == ".ts" else _read_tsv)(path) for path in files]
     is_timed = read[0][1]
@@ -49,7 +49,7 @@ def read_ucr(files: Sequence[Path], channels: Sequence[str] | None, text_labels:
                 f"and the first has {width - is_timed}."
             )
     names = [f"channel_{n}" for n in range(width - is_timed)]
-    names = [TIME] * is_timed + (names if len(names) > 1 else ["value"])
+    names = [TIME] * is_timed + (names if len(names) > 1 else [VALUE])
     kept = [TIME] * is_timed + list(channels) if channels else names
     if missing := [name for name in kept if name not in names]:
         raise DataError(
