@@ -45,7 +45,8 @@ def as_cell(value: Any, field: Field, loader_args: Mapping[str, Any]) -> Any:
 def missing_numbers(field: Field, loader_args: Mapping[str, Any]) -> list[float]:
     """Return the numbers that stand for an empty cell in a raw field."""
     # Arrays come from cells only for a loader whose `channels` are the columns of a table.
-    if loader_args.get("missing_values") is None or (field.shape and "channels" not in loader_args):
+    is_cell = "channels" in loader_args if field.shape else field.dtype != "bool"
+    if not is_cell or loader_args.get("missing_values") is None:
         return []
     from trainrig.io.tables import ReadOptions
 

@@ -19,6 +19,7 @@ from trainrig.data.tensor_ops import for_all, spread
 from trainrig.errors import RunError
 from trainrig.inference.export.inputs import GRAPH_OF_NODE, Input, Interface, Route
 from trainrig.predictor import Predictor
+from trainrig.predictor.cells import missing_numbers
 from trainrig.predictor.ensemble import MemberBatches
 from trainrig.predictor.scaling import SCALED
 from trainrig.tasks.hooks import Exportable
@@ -91,7 +92,7 @@ class Graph(nn.Module):
     def _prepare(self, route: Route, fed: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The route's field, with its mask and extent."""
         field = route.field
-        values = {name: fed[source] for name, source in route.sources.items()}
+        values = {name: self._given(source, fed) for name, source in route.sources.items()}
         for transform, fields in route.steps:
             values |= transform.in_graph(values, fields)
         prepared = {name: values[name] for name in (field.name, field.mask, field.extent) if name}
@@ -104,6 +105,15 @@ class Graph(nn.Module):
                     is_given, fed[source], prepared[name].to(fed[source].dtype)
                 )
         return prepared
+
+    def _given(self, name: str, fed: Mapping[str, Tensor]) -> Tensor:
+        """Return an input, with NaN for the numbers that stand for an empty cell."""
+        entry, values = self.interface.inputs[name], fed[name]
+        missing = missing_numbers(entry.field, self.predictor.specs["data_loader"].args)
+        if not (missing and entry.is_raw and values.is_floating_point()):
+            return values
+        is_missing = (values[..., None] == torch.tensor(missing, dtype=values.dtype)).any(dim=-1)
+        return values.masked_fill(is_missing, torch.nan)
 
     def _guarded(self, name: str, output: Tensor, conditions: list[Tensor]) -> Tensor:
         if not conditions:
