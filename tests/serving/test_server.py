@@ -10,6 +10,8 @@ import pytest
 
 from serving.client import serving
 from support import hide_package, infer, read_rows, run, train, write_rows
+from trainrig.errors import ConfigError
+from trainrig.serving.server import ServerOptions, token_for
 
 TOKEN = "correct-horse"
 COLOURS = ("red", "<b>green", "blue")
@@ -172,6 +174,23 @@ def test_its_page_loads_nothing_from_elsewhere_and_shows_labels_as_text(server):
 )
 def test_a_mistake_in_starting_it_is_refused(trained, settings, options, words):
     run("serve", trained, *settings, **options).refused(words)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.7", "press-4"])
+def test_a_host_that_others_can_reach_needs_a_token_or_a_word(host, monkeypatch):
+    monkeypatch.delenv("TRAINRIG_TOKEN", raising=False)
+    with pytest.raises(ConfigError, match="require_token=false"):
+        token_for(ServerOptions(host=host))
+    assert token_for(ServerOptions(host=host, require_token=False)) is None
+    assert {token_for(ServerOptions(host=own)) for own in ("localhost", "::1", "127.0.0.2")} == {
+        None
+    }
+    monkeypatch.setenv("TRAINRIG_TOKEN", TOKEN)
+    assert token_for(ServerOptions(host=host)) == TOKEN
+
+
+def test_an_open_host_is_refused_before_a_model_is_loaded_or_a_socket_bound():
+    run("serve", "no-such-run", "host=0.0.0.0").refused("TRAINRIG_TOKEN", "require_token=false")
 
 
 def test_a_port_in_use_is_refused(trained):

@@ -5,42 +5,35 @@ import hmac
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import jinja2
-import pydantic
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from trainrig.config.schema import Settings, Text
 from trainrig.predictor import Predictor
-from trainrig.serving import describing
-from trainrig.serving.answering import Answerer, Refusal
+from trainrig.serving import messages
+from trainrig.serving.messages import Answerer, Refusal
+from trainrig.serving.server import ServerOptions
 
 JSON = "application/json"
 SECONDS_FOR_A_BODY = 60
 NO_TELEMETRY = dict.fromkeys(("auto_configure", "tracing", "metrics", "logs"), False)
 
 
-class ServerSettings(Settings):
-    host: Text = "127.0.0.1"
-    port: Annotated[int, pydantic.Field(ge=0, le=65535)] = 8000
-    max_mb: Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)] = 10.0
-    max_records: pydantic.PositiveInt = 1000
-
-
 def create_app(
-    predictor: Predictor, digest: str, settings: ServerSettings, token: str | None = None
+    predictor: Predictor, digest: str, options: ServerOptions, token: str | None = None
 ) -> FastAPI:
-    answerer = Answerer(predictor, settings.max_records)
-    most_bytes = round(settings.max_mb * 1e6)
-    limits = {"max_bytes": most_bytes, "max_records": settings.max_records}
-    model = describing.describe_model(predictor, digest) | {"limits": limits}
+    """Return the app for `predictor`, whose saved form has `digest`. `token` guards its routes."""
+    answerer = Answerer(predictor, options.max_records)
+    most_bytes = round(options.max_mb * 1e6)
+    limits = {"max_bytes": most_bytes, "max_records": options.max_records}
+    model = messages.describe_model(predictor, digest) | {"limits": limits}
     # One prediction at a time, so that none depends on another; and off the loop, for /health.
     worker = ThreadPoolExecutor(1, "predict")
-    request, response = worker.submit(describing.example_exchange, answerer).result() or ({}, {})
+    request, response = worker.submit(messages.example_exchange, answerer).result() or ({}, {})
 
     origin = ", trained on synthetic data" if model["synthetic"] else ""
     app = FastAPI(
@@ -57,7 +50,7 @@ def create_app(
     async def predict(request: Request) -> Response:
         """Takes {"records": [...]}, and gives {"predictions": [...], "warnings": [...]}."""
         try:
-            body = await _read(request, most_bytes)
+            body = await _read(request, most_bytes, options.idle_seconds)
             answer = await asyncio.get_running_loop().run_in_executor(worker, answerer, body)
         except Refusal as refusal:
             return _refused(refusal.status, str(refusal))
@@ -89,6 +82,8 @@ def create_app(
 
 
 class _RequireToken:
+    """Middleware that answers 401 to any request without the token, except for `/health`."""
+
     def __init__(self, app: ASGIApp, token: str) -> None:
         self.app, self.token = app, token.encode()
 
@@ -104,20 +99,22 @@ class _RequireToken:
         return scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), self.token)
 
 
-async def _read(request: Request, most_bytes: int) -> bytes:
-    """A body past the limit is refused by its header, or else as soon as that much has come."""
-    body = bytearray()
+async def _read(request: Request, most_bytes: int, idle_seconds: float) -> bytes:
+    """Return the body. One past the limit is refused by its header, or once that much has come."""
+    body, now = bytearray(), asyncio.get_running_loop().time
     if int(request.headers.get("content-length", 0)) <= most_bytes:
         try:
-            async with asyncio.timeout(SECONDS_FOR_A_BODY):
+            async with asyncio.timeout(SECONDS_FOR_A_BODY), asyncio.timeout(idle_seconds) as pause:
                 async for chunk in request.stream():
+                    pause.reschedule(now() + idle_seconds)
                     body += chunk
                     if len(body) > most_bytes:
                         break
                 else:
                     return bytes(body)
         except (TimeoutError, ClientDisconnect):
-            raise Refusal(408, f"The body did not arrive within {SECONDS_FOR_A_BODY} s.") from None
+            cause = f"stalled for {idle_seconds:g} s, or took over {SECONDS_FOR_A_BODY} s"
+            raise Refusal(408, f"The body {cause}.") from None
     raise Refusal(413, f"The body is larger than the limit, {most_bytes:,} bytes.")
 
 
@@ -128,13 +125,13 @@ def _refused(status: int, message: str) -> Response:
 def _contract(
     answerer: Answerer, most_bytes: int, token: str | None, request: Any, response: Any
 ) -> dict[str, Any]:
-    """The OpenAPI of `/predict`. The Predictor checks the records, so FastAPI cannot derive it."""
-    takes = {"schema": describing.request_schema(answerer.predictor, answerer.max_records)}
-    gives = {"schema": describing.response_schema(response["predictions"][0] if response else {})}
+    """Describe `/predict` in OpenAPI. FastAPI cannot, since the Predictor checks the records."""
+    takes = {"schema": messages.request_schema(answerer.predictor, answerer.max_records)}
+    gives = {"schema": messages.response_schema(response["predictions"][0] if response else {})}
     refusals = {
         "400": "The body is not JSON.",
         **({"401": "The bearer token is missing or wrong."} if token else {}),
-        "408": f"The body took over {SECONDS_FOR_A_BODY} s to arrive.",
+        "408": f"The body stalled, or took over {SECONDS_FOR_A_BODY} s to arrive.",
         "413": f"Over {most_bytes:,} bytes, or over {answerer.max_records:,} records.",
         "422": "A record cannot be used. `detail` names the record and the field.",
     }

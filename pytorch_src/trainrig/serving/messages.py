@@ -1,6 +1,8 @@
-"""A served model in words, for `/model`, and as OpenAPI schemas."""
+"""The JSON that the server takes and gives: answers to requests, and a description of the model."""
 
-from collections.abc import Mapping
+import json
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,16 +10,86 @@ import numpy as np
 from trainrig.data import Field
 from trainrig.data.field import TEXT
 from trainrig.errors import DataError
+from trainrig.formatting import counted, listed
 from trainrig.predictor import Predictor
+from trainrig.predictor.predictor import predict_raw
 from trainrig.scalers import OpenCategoryScaler
-from trainrig.serving.answering import ID, Answerer
 
+ID = "id"
+SYNTHETIC = "The model was trained on synthetic data, and knows nothing of real data."
 EXAMPLE_ROWS = 4
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 
 
+class Refusal(Exception):
+    """A request that gets an HTTP `status` and a message, and no prediction."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Answerer:
+    """Predicts for the records of a request, as `Predictor.predict` and `infer.py` do."""
+
+    def __init__(self, predictor: Predictor, max_records: int) -> None:
+        self.predictor, self.max_records = predictor, max_records
+        self.cautions = [SYNTHETIC] * predictor.about["synthetic"] + predictor.cautions()
+
+    def __call__(self, body: bytes) -> bytes:
+        """Turn the body of a request into that of its answer. Raises `Refusal`."""
+        records = self._records_in(body)
+        try:
+            answer = self.answer(records)
+        except DataError as error:
+            raise Refusal(422, str(error)) from None
+        return json.dumps(answer, allow_nan=False).encode()
+
+    def answer(self, records: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        outputs, warnings = predict_raw(self.predictor, records)
+        columns = {ID: [record.get(ID, place) for place, record in enumerate(records)]}
+        columns |= {name: _as_json(values) for name, values in outputs.items()}
+        # A mistyped name of an optional field would otherwise just leave its outputs away.
+        if unused := sorted({ID}.union(*records) - {ID, *self.predictor.recipe.raw}):
+            warnings = [*warnings, f"The model does not use {listed(n[:80] for n in unused)}."]
+        rows = zip(*columns.values(), strict=True)
+        predictions = [dict(zip(columns, row, strict=True)) for row in rows]
+        return {"predictions": predictions, "warnings": [*self.cautions, *warnings]}
+
+    def _records_in(self, body: bytes) -> list[dict[str, Any]]:
+        try:
+            request = json.loads(body)
+        except RecursionError:
+            raise Refusal(400, "The body is nested too deeply.") from None
+        except ValueError as error:
+            raise Refusal(400, f"The body is not JSON: {error}.") from None
+        records = request.get("records") if isinstance(request, dict) else None
+        if not isinstance(records, list) or len(request) > 1:
+            raise Refusal(422, 'The body must be {"records": [{...}, ...]}, with no other key.')
+        if len(records) > self.max_records:
+            found = counted(len(records), "record")
+            raise Refusal(413, f"The request has {found}, and the limit is {self.max_records:,}.")
+        for place, record in enumerate(records):
+            if not isinstance(record, dict):
+                raise Refusal(422, f"Record {place}: it must be an object with a key per field.")
+            if not isinstance(record.get(ID, place), str | int):
+                raise Refusal(422, f"Record {place}: '{ID}' must be text or a whole number.")
+        return records
+
+
+def _as_json(values: np.ndarray) -> list[Any]:
+    """Return each record's value, with the digits of predictions.csv. An empty cell is null."""
+    if values.dtype == object:
+        return [_as_json(own) if isinstance(own, np.ndarray) else own for own in values]
+    if values.dtype.kind != "f":
+        return values.tolist()
+    if values.ndim == 1:
+        return [float(str(value)) if math.isfinite(value) else None for value in values]
+    return np.where(np.isfinite(values), values, None).tolist()  # type: ignore[call-overload]
+
+
 def describe_model(predictor: Predictor, digest: str) -> dict[str, Any]:
-    """The raw fields that a record holds, and what the model makes of them."""
+    """Return the answer of `/model`: the raw fields that a record holds, and the targets."""
     recipe, scaling = predictor.recipe, predictor.scaling
     required = recipe.needs(recipe.inputs)
     return {
@@ -50,7 +122,7 @@ def describe_model(predictor: Predictor, digest: str) -> dict[str, Any]:
 
 
 def example_exchange(answerer: Answerer) -> tuple[dict[str, Any], dict[str, Any]] | None:
-    """A request made up from the training ranges, and its answer. None if the model refuses it."""
+    """Return a request made up from the training ranges and its answer, if the model takes it."""
     predictor = answerer.predictor
     recipe = predictor.recipe
     required = recipe.needs(recipe.inputs)
@@ -65,6 +137,7 @@ def example_exchange(answerer: Answerer) -> tuple[dict[str, Any], dict[str, Any]
 
 
 def request_schema(predictor: Predictor, max_records: int) -> dict[str, Any]:
+    """Return the JSON Schema of a request to `/predict`."""
     recipe = predictor.recipe
     properties = {name: _field_schema(predictor, field) for name, field in recipe.raw.items()}
     label = {"type": ["string", "integer"], "description": "Comes back with the prediction."}
@@ -74,7 +147,7 @@ def request_schema(predictor: Predictor, max_records: int) -> dict[str, Any]:
 
 
 def response_schema(example: Mapping[str, Any]) -> dict[str, Any]:
-    """`example` is one prediction. A record with its measured targets may get further outputs."""
+    """Return the JSON Schema of an answer, from one prediction. Targets may add further outputs."""
     outputs = {
         name: {"type": JSON_TYPES[type(value)]} if value is not None and name != ID else {}
         for name, value in example.items()
