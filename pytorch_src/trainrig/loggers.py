@@ -13,6 +13,7 @@ from lightning_fabric.loggers import Logger
 
 from trainrig.errors import ConfigError
 from trainrig.formatting import without_credentials
+from trainrig.predictor.storage import load_model
 from trainrig.predictor.user_code import CODE
 from trainrig.runs.folder import CONFIG, RECORD, REPORT, Folder
 from trainrig.terminal import log
@@ -128,6 +129,13 @@ class MLflowLogger(Logger):
         """Return the files of `model/` that may leave the machine."""
         model = self._folder.path / "model"
         files = [path for path in model.glob("*") if path.is_file()]
+        # This run is the process's own, so its code is trusted.
+        if files and not self._include_records and load_model(model, trust=True).holds_records:
+            log.info(
+                "The model holds training records, so it is not sent to MLflow without "
+                "logger.args.include_records=true."
+            )
+            return []
         if self._include_code:
             files += (model / CODE).rglob("*.py")
         elif (model / CODE).is_dir():

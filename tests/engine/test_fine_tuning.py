@@ -130,7 +130,13 @@ def test_a_run_carries_its_code_and_gives_the_same_answer_after_an_edit(series, 
     Path("mine.py").write_text(MODEL)
     Path("parts/sizes.py").write_text("WIDTH = 5")
     Path("unused.py").write_text("")
-    trained = train(*series_config(series), "model.module=mine", "model.type=Mine", to="../run")
+    trained = train(
+        *series_config(series),
+        "model.module=mine",
+        "model.type=Mine",
+        "keep_modules=[parts]",
+        to="../run",
+    )
     saved = {str(p.relative_to(trained)) for p in trained.rglob("*.py")}
     assert saved == {"model/code/mine.py", "model/code/parts/sizes.py"}
     expected = predicted(infer(trained, "trust=true"))

@@ -182,9 +182,13 @@ def test_the_general_loaders_keep_the_contract(mine, series, name, method):
     testing.check_loader(spec, [method])
 
 
+def example_of(words, page):
+    return next(code for code in re.findall(r"```python\n(.*?)```", page, re.S) if words in code)
+
+
 def test_the_manuals_task_learns_and_predicts_in_the_targets_units(series):
     page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
-    Path("huber.py").write_text(re.findall(r"```python\n(.*?)```", page, re.S)[0])
+    Path("huber.py").write_text(example_of("class Huber", page))
     config = [*series_config(series), "task.module=huber", "task.type=Huber"]
     out = infer(train(*config, "trainer.epochs=40", "report=true"), "trust=true")
     assert read_json(out / "metrics.json")["metrics"]["mae"] < 0.5
@@ -196,7 +200,7 @@ def test_the_manuals_task_learns_and_predicts_in_the_targets_units(series):
 
 def test_the_manuals_transform_is_applied_and_a_later_edit_is_noticed(series):
     page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
-    code = re.findall(r"```python\n(.*?)```", page, re.S)[1]
+    code = example_of("class Log", page)
     Path("logs.py").write_text(code)
     step = {"module": "logs", "type": "Log", "args": {"field": "signal"}}
     trained = train(*series_config(series, transforms=[step]))

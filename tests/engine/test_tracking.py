@@ -1,5 +1,8 @@
 """What loggers are told, read back from their own stores."""
 
+import os
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -98,3 +101,14 @@ def test_mlflows_telemetry_is_off(series, monkeypatch):
 def test_a_store_that_cannot_be_opened_is_refused(series):
     config = *series_config(series), "logger=mlflow", "logger.args.tracking_uri=nonsense://x"
     run("train", *config).refused("MLflow cannot use its store")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["2.0.*", "2.1.*"])
+def test_the_default_store_lies_in_a_runs_dir_of_any_name(series, tmp_path, version):
+    install = "install", "--quiet", "--no-deps", "--target", "other", f"sqlalchemy=={version}"
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    config = *series_config(series), "logger=mlflow", "runs_dir=März 100%25"
+    command = [sys.executable, "-m", "trainrig", "train", *config]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path / "other")}, check=True)
+    assert list(Path().rglob("mlflow.db")) == [Path("März 100%25/mlflow.db")]

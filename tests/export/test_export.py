@@ -25,7 +25,7 @@ def signals(folder, count):
 def test_the_force_model_takes_settings_alone_as_version_0_1_did():
     run("demo", "rddac", "data", "--records", "36").ok()
     trained = train("trainer.epochs=3", "report=false")
-    session, about, said = exported(trained)
+    session, about, said = exported(trained, "include_records=true")
     part = {
         "geometry": "convex",
         "blankholder_force": 400,

@@ -68,7 +68,7 @@ def agreed_outputs(trained, record_of):
     assert served[0].keys() >= set(written.columns) - {"target", "known_as"}
     assert_same(served, written.drop(columns="id"), 1e-5)
 
-    assert "32 records of the data" in run("export", trained).ok().out
+    assert "32 records of the data" in run("export", trained, "include_records=true").ok().out
     session = onnxruntime.InferenceSession(trained / "model.onnx")
     about = json.loads(session.get_modelmeta().custom_metadata_map["trainrig"])
     results = (session.run(None, as_feed(record, about["inputs"])) for record in records)

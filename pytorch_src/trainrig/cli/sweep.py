@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,6 @@ from hydra.core.override_parser.types import Override
 
 from trainrig.cli.arguments import peek, take
 from trainrig.cli.compare import show
-from trainrig.cli.train import train_once
 from trainrig.compute.ranks import joined
 from trainrig.compute.signals import refuse_after_stop
 from trainrig.config import presets
@@ -29,7 +28,11 @@ FAILED = "{}.failed"
 """Jobs may run in other processes, so each that fails leaves its cause in the sweep's folder."""
 
 
-def sweep(file: Path | None, overrides: list[Override]) -> int:
+Train = Callable[[Path | None, list[Override]], Folder]
+
+
+def sweep(train_once: Train, file: Path | None, overrides: list[Override]) -> int:
+    """Call `train_once` for each job that `overrides` stand for, and return the exit status."""
     if take(overrides, "resume"):
         raise ConfigError("resume the runs of a sweep one by one, without -m.", "resume")
     overrides = [with_credentials_aside(override) for override in overrides]
@@ -44,7 +47,7 @@ def sweep(file: Path | None, overrides: list[Override]) -> int:
             raise ConfigError("Tune from one process. trainer.devices=N gives a trial N ranks.")
         folder = ranks.from_first(_new_home(settings) if ranks.is_first else None)
     by_loss = peek(fixed, "trainer.monitor") is not None
-    job = partial(_job, file, [str(o.input_line) for o in fixed], folder, by_loss)
+    job = partial(_job, train_once, file, [str(o.input_line) for o in fixed], folder, by_loss)
     best = None
     try:
         typed = [*map(_for_hydra, swept), *_housekeeping(folder)]
@@ -77,7 +80,14 @@ def sweep(file: Path | None, overrides: list[Override]) -> int:
     return int(has_failed)
 
 
-def _job(file: Path | None, fixed: Sequence[str], folder: Path, by_loss: bool, _: object) -> float:
+def _job(
+    train_once: Train,
+    file: Path | None,
+    fixed: Sequence[str],
+    folder: Path,
+    by_loss: bool,
+    _: object,
+) -> float:
     """Train once. Returns the score on validation records, for sweepers that optimise it."""
     if not log.handlers:  # A launcher has started this process.
         show_log()

@@ -46,7 +46,7 @@ def main(arguments: Sequence[str]) -> int:
     if given.multirun:
         from trainrig.cli.sweep import sweep
 
-        return sweep(given.config, overrides)
+        return sweep(train_once, given.config, overrides)
     run = train_once(given.config, overrides)
     if is_log_shown():
         log.info(f"Next: {command_to_type('infer', *run.as_argument('run'))}")

@@ -151,6 +151,7 @@ class TrainConfig(Settings):
     report: bool = True
     init_from: Text | None = None
     trust: bool = False
+    keep_modules: Patterns = []
     data_loader: Spec
     model: Spec
     task: Spec

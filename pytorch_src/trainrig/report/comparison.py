@@ -20,8 +20,8 @@ def report_on_comparison(comparison: Comparison, path: Path) -> None:
     synthetic = any(record["data"]["synthetic"] for record in comparison.records)
     Page(
         title="Comparison",
-        lead=f"{counted(len(comparison.runs), 'run')}, best first. Those that differ only in seed "
-        "or fold share a row, as mean ± standard deviation.",
+        lead=f"{counted(len(comparison.runs), 'run')}, best first where they can be ranked. Those "
+        "that differ only in seed or fold share a row, as mean ± standard deviation.",
         synthetic=synthetic,
         warnings=[SYNTHETIC] * synthetic + comparison.cautions(),
         tables=comparison.tables(),
@@ -31,7 +31,9 @@ def report_on_comparison(comparison: Comparison, path: Path) -> None:
 
 def _learning_curves(comparison: Comparison) -> list[Chart]:
     ranked = [
-        (rank, place) for rank, places in enumerate(comparison.experiments, 1) for place in places
+        (rank, place)
+        for rank, places in zip(comparison.ranks, comparison.experiments, strict=True)
+        for place in places
     ]
     histories = {
         # Matplotlib leaves a label that starts with an underscore out of the legend.
@@ -46,14 +48,15 @@ def _learning_curves(comparison: Comparison) -> list[Chart]:
         for curve in chart.figure.axes[0].lines:
             if str(curve.get_label()).startswith("_"):
                 curve.set(color="#d1d5db", linewidth=0.8, zorder=1.5)
-    caption = f"A line for each run. The best {COLOURS} are in colour."
+    caption = f"A line for each run. The first {COLOURS} are in colour."
     return [replace(c, caption=caption) for c in charts] if len(ranked) > COLOURS else charts
 
 
-def _label(comparison: Comparison, rank: int, place: int) -> str:
+def _label(comparison: Comparison, rank: str, place: int) -> str:
     """Such as `#1 fast: lr=0.01`."""
     values = " ".join(
         f"{key.rpartition('.')[2]}={shown[place]}" for key, shown in comparison.settings.items()
     )
     summary = textwrap.shorten(values, LABEL_WIDTH, placeholder=" ...")
-    return f"#{rank} {comparison.names[place]}" + (f": {summary}" if summary else "")
+    prefix = f"#{rank} " if len(comparison.groups) == 1 and rank.isdecimal() else ""
+    return prefix + comparison.names[place] + (f": {summary}" if summary else "")

@@ -18,7 +18,7 @@ from trainrig.formatting import measured
 from trainrig.runs.folder import Folder
 from trainrig.runs.inventory import RecordInventory
 
-NOT_COMPARED = ("name", "runs_dir", "run_dir", "report", "trust", "format_version")
+NOT_COMPARED = ("name", "runs_dir", "run_dir", "report", "trust", "keep_modules", "format_version")
 DATA_DIR, FINGERPRINT = "data_loader.args.data_dir", "data fingerprint"
 ABSENT = "-"
 REPEATS = ("seed", "data_loader.args.seed", "data_loader.args.fold")
@@ -92,10 +92,10 @@ class HeldOut:
     """The options that decide which values those are."""
 
     @classmethod
-    def of(cls, run: Folder, split: str | None = None) -> Self:
-        """Describe the run's `split`: by default `test`, or else the next that has records."""
+    def of(cls, run: Folder, split: str = "test") -> Self:
+        """Describe the run's `split` or, if that is empty, the first of the others that is not."""
         record, inventory = run.record, RecordInventory.read(run)
-        chosen = next(s for s in (split, "test", "val", "train") if inventory.sizes.get(s or ""))
+        chosen = next(s for s in (split, "test", "val", "train") if inventory.sizes.get(s))
         mask = inventory.in_split(chosen)
         order = np.argsort(ids := inventory.ids[mask].astype(str))
         args = record["config"]["data_loader"]["args"]
@@ -177,9 +177,7 @@ class Comparison:
             return ["The runs share their test records, but not their validation records."]
         return []
 
-    def _grouped(
-        self, experiments: list[list[int]], split: str | None = None
-    ) -> list[list[list[int]]]:
+    def _grouped(self, experiments: list[list[int]], split: str = "test") -> list[list[list[int]]]:
         """Group by the records of `split`, in the order in which the runs were given."""
         groups: list[tuple[list[HeldOut], list[list[int]]]] = []
         for places in experiments:
