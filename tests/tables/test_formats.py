@@ -167,6 +167,7 @@ def test_a_sheet_gives_what_it_shows_below_its_title():
     with pytest.raises(DataError, match=r"no sheet 'Note'. Did you mean 'Notes'"):
         read("t.xlsx", sheet="Note")
     assert read("t.xlsx", sheet="sheet") == expected
+    assert read_table(Path("t.xlsx"), [], {}, ["day"]).columns["x"].tolist() == expected["x"]
 
 
 def test_each_of_several_merged_cells_has_their_value():
@@ -194,6 +195,8 @@ def test_each_of_several_merged_cells_has_their_value():
 def test_a_number_in_a_sheet_is_not_open_to_a_thousands_mark_but_text_is():
     pd.DataFrame({"x": [1.234, 2], "y": ["1.234", "2"]}).to_excel("t.xlsx", index=False)
     assert read("t.xlsx", thousands_mark=".") == {"x": [1.234, 2], "y": [1234, 2]}
+    pd.DataFrame({"x": ["0,5"], "y": ["1.234"]}).to_excel("t.xlsx", index=False)
+    assert "could be thousands" in read_table(Path("t.xlsx")).doubts["y"]
 
 
 def test_a_delta_lake_folder_gives_its_current_files_or_an_error():

@@ -73,6 +73,11 @@ def test_a_faulty_first_record_is_not_taken_for_units(first):
     assert (len(table), table.units) == (3, {})
 
 
+def test_a_row_of_dashes_says_that_there_are_no_units():
+    table = read(f"time,pressure,flow\n-,,-\n{ROWS}")
+    assert (values(table), table.units) == (VALUES, {})
+
+
 def test_a_sheet_has_metadata_and_units_too():
     book = openpyxl.Workbook()
     for row in (["Machine", "M4"], ["x", "y", "z"], ["s", "°C", None], [1, 2, 3], [4, 5, 6]):

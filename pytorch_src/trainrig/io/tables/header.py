@@ -194,7 +194,7 @@ def _starts_with_units(lines: Sequence[Line]) -> bool:
     """Return whether the first line holds units above columns of numbers, and nothing else."""
     if len(lines) < 2:
         return False
-    found = False
+    found = all(cell in ("", "-") for cell in lines[0].cells)
     for place, cell in enumerate(lines[0].cells):
         if _NUMBER.fullmatch(cell):
             return False

@@ -29,7 +29,7 @@ from trainrig.io.tables.file import (
     require_size,
     require_unpacked_size,
 )
-from trainrig.io.tables.header import MOST_TITLE_LINES, Line, find_header
+from trainrig.io.tables.header import MOST_TITLE_LINES, Line, find_header, folded
 from trainrig.io.tables.numbers import NO_VALUE, plain_decimal_mark
 
 SEPARATORS = ",;\t|"
@@ -238,6 +238,8 @@ class WorkbookFile(TableFile):
     gives the value that was saved with it, and each of several merged cells has their value.
     """
 
+    separator = "\t"  # Unlike a comma, it does not suggest that a point in text is a decimal one.
+
     def __init__(
         self,
         path: Path,
@@ -245,7 +247,7 @@ class WorkbookFile(TableFile):
         landmarks: Sequence[str] | None,
         options: ReadOptions,
     ) -> None:
-        rows, merged = _read_sheet(path, options.sheet)
+        rows, merged = _read_sheet(path, options.sheet, landmarks or ())
         width = max(map(len, rows.values()), default=0)
         top = [
             Line(number, cells + [""] * (width - len(cells)))
@@ -274,23 +276,29 @@ class WorkbookFile(TableFile):
         columns = []
         for place in places:
             cells = [row[place] if place < len(row) else "" for row in self._body]
-            column = pa.chunked_array([[cell or None for cell in cells]], pa.string())
+            column = pa.chunked_array([cells], pa.string())
             # As text, the number 1.234 would be open to a `thousands_mark`.
             if place in numeric and any(isinstance(cell, _Fraction) for cell in cells):
                 with suppress(pa.ArrowInvalid):
-                    column = column.cast(pa.float64())
+                    column = pa.chunked_array([[c or None for c in cells]]).cast(pa.float64())
             columns.append(column)
         return columns
 
     def locate(self, row: int) -> str:
         return f"{self.path}, row {self._numbers[row]}"
 
+    def first_cells(self) -> list[str]:
+        rows = self._body[:ROWS_FOR_DECIMALS]
+        return [cell for row in rows for cell in row if not isinstance(cell, _Fraction)]
+
 
 class _Fraction(str):
     """The text of a cell that the sheet holds as a number with decimals."""
 
 
-def _read_sheet(path: Path, name: str | None) -> tuple[dict[int, list[str]], list[Any]]:
+def _read_sheet(
+    path: Path, name: str | None, landmarks: Sequence[str]
+) -> tuple[dict[int, list[str]], list[Any]]:
     """Return the filled rows by number, and each merged range as (left, top, right, bottom)."""
     import openpyxl
 
@@ -301,7 +309,7 @@ def _read_sheet(path: Path, name: str | None) -> tuple[dict[int, list[str]], lis
             size = sum(member.file_size for member in archive.infolist())
             require_size(path, size, path.stat().st_size, "unpacks to", MOST_ZIP_GROWTH)
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheet, rows, size = _choose(path, book.worksheets, name), {}, 0
+            sheet, rows, size = _choose(path, book.worksheets, name, landmarks), {}, 0
             for number, row in enumerate(sheet.rows, start=1):
                 size += 64 * len(row)
                 require_size(path, size, 0, "has cells that take at least", MOST_ZIP_GROWTH)
@@ -316,8 +324,11 @@ def _read_sheet(path: Path, name: str | None) -> tuple[dict[int, list[str]], lis
         raise DataError(f"{path} is damaged, encrypted or not a workbook ({error}).") from error
 
 
-def _choose(path: Path, sheets: Sequence[Any], name: str | None) -> Any:
-    """Return the sheet `name` or, as new data may name it otherwise, the only filled one."""
+def _choose(path: Path, sheets: Sequence[Any], name: str | None, landmarks: Sequence[str]) -> Any:
+    """Return the sheet `name`, or else the only one that is filled or has any of the `landmarks`.
+
+    The name need not fit, since new data for a model may call its one sheet otherwise.
+    """
     for sheet in sheets:
         sheet.reset_dimensions()  # Some programs declare a wrong size, which would cut rows off.
     titles = {sheet.title.strip().casefold(): sheet for sheet in sheets}
@@ -333,11 +344,19 @@ def _choose(path: Path, sheets: Sequence[Any], name: str | None) -> Any:
         advice = suggestion(name, (sheet.title for sheet in filled))
         raise DataError(f"{path} has no sheet '{name}'. {advice}")
     if len(filled) > 1:
+        filled = [sheet for sheet in filled if _has_any(sheet, landmarks)] or filled
+    if len(filled) > 1:
         raise DataError(
             f"{path} has several sheets ({listed(sheet.title for sheet in filled)}). Choose one "
             "with data_loader.args.sheet=NAME."
         )
     return (filled or sheets)[0]
+
+
+def _has_any(sheet: Any, names: Sequence[str]) -> bool:
+    top = itertools.islice(sheet.values, MOST_TITLE_LINES)
+    found = {folded(value) for row in top for value in row if isinstance(value, str)}
+    return not found.isdisjoint(map(folded, names))
 
 
 def _as_text(cell: Any) -> str:
