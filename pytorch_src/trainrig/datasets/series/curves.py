@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from trainrig.io.tables import Kind, ReadOptions, Table, folded, open_table
 SIGNAL, TIME, VALUE = "signal", "time", "value"
 """The field of the curves, and the names of a time and of a lone channel that have no other."""
 TableLayout = Literal["auto", "long", "row_per_record", "column_per_record", "tags"]
+T = TypeVar("T")
 NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 _WITH_UNIT = re.compile(r"(.*\S)\s*(?:\((.+)\)|\[(.+)\])")
 
@@ -79,6 +80,12 @@ class Reading:
                 spelled = {old: new for old, new in spelled.items() if new != channel}
                 spelled[found[0]] = channel
         return spelled
+
+    def respelled(self, path: Path, by_name: Mapping[str, T]) -> dict[str, T]:
+        """Return a file's parts under the config's names for them, where it has any."""
+        spelled = self.spellings(path, list(by_name))
+        displaced = set(spelled.values()) - spelled.keys()
+        return {spelled.get(n, n): part for n, part in by_name.items() if n not in displaced}
 
     def require_curve(self, path: Path, names: Iterable[str], noun: str = "column") -> None:
         """Refuse a file whose `names` lack the time or a channel."""

@@ -73,6 +73,8 @@ def read_json(path: Path, options: ReadOptions) -> Iterator[Variable]:
     require_unpacked_size(path)
     with open_text(path, options.encoding) as file:
         content = json.load(file)
+    if isinstance(content, list) and any(_is_record(entry) for entry in content[1:2]):
+        raise DataError(f"{path} lists several records. Give each a file of its own.")
     found = list(variables_in(content if isinstance(content, dict) else {"value": content}))
     yield from (replace(variable, name="_".join(variable.name.split())) for variable in found)
 
@@ -166,6 +168,12 @@ def text_of(value: Any) -> str:
 
 def _require_size(path: Path, size: int) -> None:
     require_size(path, size, path.stat().st_size, "declares", MOST_ZIP_GROWTH)
+
+
+def _is_record(entry: Any) -> bool:
+    """Return whether an entry of a JSON list has an id and a list of its own."""
+    is_named = isinstance(entry, dict) and "id" in entry
+    return is_named and any(isinstance(value, list | dict) for value in entry.values())
 
 
 def _start_of(properties: Mapping[str, Any]) -> np.datetime64:

@@ -4,22 +4,24 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trainrig.data.options import ARGS
 from trainrig.datasets.series.curves import NUMBER, TIME, Reading, Rows, split_unit
 from trainrig.datasets.series.formats import READERS, Variable, suffix_of, text_of
 from trainrig.datasets.series.times import SECOND, read_times, time_names
-from trainrig.errors import DataError, TrainrigError
+from trainrig.errors import DamagedRecordError, DataError, TrainrigError
 from trainrig.formatting import listed
 from trainrig.io.tables import folded
 from trainrig.io.tables.file import require_size
 
-_RATE_NAME = re.compile(r"(fs|sr|rate|sampl(e|ing)_?(rate|freq(uency)?))(_?(?P<unit>k?hz))?")
+_RATE_NAME = re.compile(
+    r"(fs|sr|rate(?=_k?hz)|sampl(e|ing)_?(rate|freq(uency)?))(_?(?P<unit>k?hz))?"
+)
 _RATE = re.compile(r"(?P<number>\d+(\.\d*)?(e[-+]?\d+)?) ?(?P<unit>k?hz|k?s/s)?")
 MOST_CHANNELS = 4096
 SHORT = 20
@@ -30,6 +32,8 @@ def read_recording(path: Path, reading: Reading) -> Rows:
     """Read a file in one of the formats of `READERS`."""
     try:
         variables = list(READERS[suffix_of(path)](path, reading.options))
+    except DamagedRecordError as error:
+        raise DataError(f"{path}: {error}") from error
     except (TrainrigError, ModuleNotFoundError):
         raise
     except Exception as error:  # Each library has its own, and none lists them.
@@ -47,6 +51,10 @@ def rows_of(path: Path, variables: Sequence[Variable], reading: Reading) -> Rows
             value = value.item() if np.asarray(value).dtype.kind in "biuf" else value
             scalars.setdefault(variable.group, {})[variable.name] = value
     found = [_described(part, scalars) for whole in variables for part in _channels_of(path, whole)]
+    for ids in (array for array in found if folded(array.name) in map(folded, reading.id_names)):
+        if 1 < len(distinct := np.unique(ids.value)) < len(ids.value):  # Else it counts the rows.
+            raise DataError(f"{path} holds several records ({listed(distinct, 3)}), and not one.")
+        found = [array for array in found if array is not ids]
     arrays = _by_name(path, found, reading)
     attributes = {f"{v.group}/{v.name}".lstrip("/") for v in variables}
     metadata = {
@@ -113,7 +121,9 @@ def _described(channel: Variable, scalars: Mapping[str, Mapping[str, Any]]) -> V
         name, unit = channel.name, ""
     keys = [*filter(None, channel.group.split("/")), channel.name]
     around = [scalars.get("/".join(keys[:n]), {}) for n in range(len(keys), -1, -1)]
-    own = {folded(key): value for key, value in {**around[1], **around[0]}.items()}
+    # Beside named channels at a file's top, `unit` may well be the machine.
+    beside = around[1] if channel.group or folded(name) in ("value", "values", "data") else {}
+    own = {folded(key): value for key, value in {**beside, **around[0]}.items()}
     named = {folded(key): value for near in reversed(around) for key, value in near.items()}
     units = [
         *(channel.unit, unit, own.get("unit"), own.get("units")),
@@ -127,69 +137,68 @@ def _described(channel: Variable, scalars: Mapping[str, Mapping[str, Any]]) -> V
 
 def _by_name(path: Path, arrays: Sequence[Variable], reading: Reading) -> dict[str, Variable]:
     """Name each array as the config does, or else by its own name, with its group if need be."""
-    counts, wanted = (
-        Counter(array.name for array in arrays),
-        [*reading.curve, *reading.patterns.values()],
-    )
+    counts = Counter(array.name for array in arrays)
+    paths = [folded(name) for name in (*reading.curve, *reading.patterns.values()) if "/" in name]
     named = {}
     for array in arrays:
         whole = f"{array.group}/{array.name}".lstrip("/")
-        is_whole = counts[array.name] > 1 or folded(whole) in map(folded, wanted)
+        is_whole = counts[array.name] > 1 or any(fnmatchcase(folded(whole), p) for p in paths)
         named[whole if is_whole else array.name] = array
-    spelled = reading.spellings(path, list(named))
-    return {
-        name: a for name, a in named.items() if name not in spelled.values() and name not in spelled
-    } | {new: named[old] for old, new in spelled.items()}
+    return reading.respelled(path, named)
 
 
 def _on_one_axis(path: Path, arrays: Mapping[str, Variable], reading: Reading) -> Rows:
-    """Choose the channels, and interpolate any slower ones to the times of the fastest."""
+    """Choose the channels, and give them one set of rows."""
     clocks = _clocks(path, arrays, reading)
     names = list(reading.channels) or _default_channels(path, arrays, clocks)
     replace(reading, time=None).require_curve(path, arrays, "channel")
-    channels = [_as_numbers(path, name, arrays[name], reading) for name in names]
-    columns = {name: channel.value for name, channel in zip(names, channels, strict=True)}
-    units = {name: channel.unit for name, channel in zip(names, channels, strict=True)}
-    used = [_clock_of(channel, clocks) for channel in channels]
-    sizes, time = {len(values) for values in columns.values()}, reading.time or TIME
-    if len(set(used)) == len(sizes) == 1 and all(channel.times is None for channel in channels):
-        rates = {channel.rate for channel in channels}
-        if used[0]:
-            name = (
-                reading.time
-                if reading.time and reading.time not in arrays and used[0].endswith(f"/{time}")
-                else used[0]
-            )
-            reading.require_curve(path, [*arrays, name], "channel")
-            columns[name], units[name] = clocks[used[0]].value, clocks[used[0]].unit
-        if len(rates) == 1 and (used[0] or not reading.time):
-            return Rows(columns, units, channels=names, rate=rates.pop())
-        if used[0]:
-            return Rows(columns, units, channels=names)
-
-    stamps = [_times_of(c, clocks.get(n or "")) for c, n in zip(channels, used, strict=True)]
-    if any(times is None for times in stamps):
-        reading.require_curve(path, arrays, "channel")
-        found = listed(f"{name} has {len(values):,}" for name, values in columns.items())
-        raise DataError(
-            f"The channels of {path} differ in length ({found}), and it does not give the rate or "
-            f"the times of each. {ARGS}.channels chooses among them."
+    channels = {name: _as_numbers(path, name, arrays[name], reading) for name in names}
+    used = {name: _clock_of(channel, clocks, reading.time) for name, channel in channels.items()}
+    if not any(channel.rate or channel.times is not None for channel in channels.values()):
+        # The config may name several groups' times at once, by their own name.
+        reading.require_curve(
+            path, [*arrays, *(clock.name for clock in clocks.values())], "channel"
         )
-    own = [times for times in stamps if times is not None]
-    rate = None
-    if reading.time or any(used) or any(channel.times is not None for channel in channels):
-        columns[time] = axis = _common_times(own)
-        units[time] = next((clocks[name].unit for name in used if name), "s")
-    else:
-        rate = max(channel.rate or 0 for channel in channels)
-        count = round(max(times[-1] for times in own) * rate) + 1
-        require_size(path, 8 * count * len(names), 0, "would take, at one rate,")
-        axis = np.arange(count) / rate
-    for name, times in zip(names, own, strict=True):
+    columns = {name: channel.value for name, channel in channels.items()}
+    units = {name: channel.unit for name, channel in channels.items()}
+
+    kinds = {(len(c.value), used[name], c.rate, c.times is None) for name, c in channels.items()}
+    _, clock, rate, is_unstamped = next(iter(kinds))
+    if len(kinds) == 1 and is_unstamped and (clock or not reading.time):  # As in a table.
+        if clock:
+            time = reading.time or clock
+            columns[time], units[time] = clocks[clock].value, clocks[clock].unit
+        return Rows(columns, units, channels=names, rate=rate)
+
+    stamps = {name: _times_of(channels[name], clocks.get(used[name])) for name in names}
+    if any(len(times) != len(columns[name]) for name, times in stamps.items()):
+        sizes = listed(f"{n} has {len(arrays[n].value):,}" for n in (*names, *clocks))
+        raise DataError(
+            f"the channels of {path} differ in length: {sizes}. It does not give the rate or the "
+            "times of each."
+        )
+    if reading.time or any(used.values()) or not all(kind[3] for kind in kinds):
+        time, axis = reading.time or TIME, _common_times(list(stamps.values()))
+        unit = next((clocks[name].unit for name in used.values() if name), "s")
+        columns = _interpolated(columns, stamps, axis) | {time: axis}
+        return Rows(columns, units | {time: unit}, channels=names, time=time)
+    rate = max(channel.rate or 0 for channel in channels.values())
+    count = round(max(times[-1] for times in stamps.values()) * rate) + 1
+    require_size(path, 8 * count * len(names), 0, "would take, at one rate,")
+    columns = _interpolated(columns, stamps, np.arange(count) / rate)
+    return Rows(columns, units, channels=names, rate=rate)
+
+
+def _interpolated(
+    columns: Mapping[str, np.ndarray], stamps: Mapping[str, np.ndarray], axis: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Return each column at the times `axis`. Beyond its own `stamps` it keeps its end values."""
+    found = dict(columns)
+    for name, times in stamps.items():
         if not np.array_equal(times, axis):
             order = np.argsort(times, kind="stable")
-            columns[name] = np.interp(axis, times[order], columns[name][order])
-    return Rows(columns, units, channels=names, time=None if rate else time, rate=rate)
+            found[name] = np.interp(axis, times[order], columns[name][order])
+    return found
 
 
 def _clocks(path: Path, arrays: Mapping[str, Variable], reading: Reading) -> dict[str, Variable]:
@@ -204,28 +213,29 @@ def _clocks(path: Path, arrays: Mapping[str, Variable], reading: Reading) -> dic
             times, unit = read_times(array.value, array.unit, reading.options.format_of(name))
             if times is None and name == reading.time:
                 raise DataError(f"{path}: '{name}' does not hold numbers, dates or durations.")
-            if times is not None and (is_named or (times[1:] >= times[:-1]).all()):
+            if times is not None and (is_named or (times[1:] > times[:-1]).all()):
                 clocks[name] = replace(array, value=times, unit=unit)
     return clocks
 
 
-def _clock_of(channel: Variable, clocks: Mapping[str, Variable]) -> str | None:
+def _clock_of(channel: Variable, clocks: Mapping[str, Variable], named: str | None) -> str:
     """Return the name of the times that go with a channel: as many, and best of its group."""
     fitting = [name for name, clock in clocks.items() if len(clock.value) == len(channel.value)]
     return max(
         fitting if channel.times is None else [],
-        key=lambda name: (clocks[name].group == channel.group, channel.name in name),
-        default=None,
+        key=lambda name: (name == named, clocks[name].group == channel.group, channel.name in name),
+        default="",
     )
 
 
-def _times_of(channel: Variable, clock: Variable | None) -> np.ndarray | None:
+def _times_of(channel: Variable, clock: Variable | None) -> np.ndarray:
+    """Return the time of each of a channel's samples, or no time at all if that is unknown."""
     if clock:
         is_date = clock.value.dtype.kind == "M"
         return (clock.value - np.datetime64(0, "us")) / SECOND if is_date else clock.value
-    if channel.times is None and channel.rate:
-        return np.arange(len(channel.value)) / channel.rate
-    return channel.times
+    if channel.times is not None:
+        return channel.times
+    return np.arange(len(channel.value)) / channel.rate if channel.rate else np.zeros(0)
 
 
 def _common_times(stamps: Sequence[np.ndarray]) -> np.ndarray:

@@ -23,7 +23,7 @@ def records_in(given: Any, raw: Fields, args: Mapping[str, Any]) -> Any:
     if hasattr(given, "groupby") and given.ndim == 2:
         if SIGNAL in given or SIGNAL not in raw or not _has_channels(given, raw[SIGNAL], args):
             return given.to_dict("records")
-        ids = [name for name in given if _is_id(name, args)]
+        ids = [name for name in given if folded(str(name)) == folded(args.get("id_column") or "id")]
         return (
             [part for _, part in given.groupby(ids, sort=False, dropna=False)] if ids else [given]
         )
@@ -63,10 +63,6 @@ def with_signal(given: Any, raw: Fields, args: Mapping[str, Any]) -> Mapping[str
     return record | {SIGNAL: curve}
 
 
-def _is_id(name: Any, args: Mapping[str, Any]) -> bool:
-    return folded(str(name)) == folded(args.get("id_column") or "id")
-
-
 def _is_flat(values: Any) -> bool:
     if isinstance(values, list | tuple):
         return all(value is None or np.isscalar(value) for value in values)
@@ -74,7 +70,7 @@ def _is_flat(values: Any) -> bool:
 
 
 def _has_channels(given: Any, field: Field, args: Mapping[str, Any]) -> bool:
-    names = [part for name in given.keys() for part in (str(name), split_unit(str(name))[0])]  # noqa: SIM118
+    names = [part for name in map(str, given) for part in (name, split_unit(name)[0])]
     return bool(_reading(field, args).spellings(_PLACE, list(dict.fromkeys(names))))
 
 
@@ -89,6 +85,7 @@ def _reading(field: Field, args: Mapping[str, Any]) -> Reading:
     time, channels = args.get("time"), args.get("channels")
     time = time if time in field.channels else None
     return Reading(
+        id_names=[args.get("id_column") or "id"],
         channels=[name for name in field.channels if name != time],
         patterns=channels if isinstance(channels, Mapping) else {},
         time=time,
@@ -106,9 +103,6 @@ def _as_samples(curve: Any, field: Field, args: Mapping[str, Any]) -> Any:
             f"a curve needs at least 2 samples. Give a list for each channel, or all of a record's "
             f"row objects as one list under '{SIGNAL}'."
         )
-    for variable in variables:
-        if _is_id(variable.name, args) and np.ndim(variable.value) == 1:
-            _only_value(variable.name, variable.value)
     reading = _reading(field, args)
     rows = rows_of(_PLACE, variables, reading)
     if not reading.time and isinstance(rate := args.get("sample_rate"), int | float):

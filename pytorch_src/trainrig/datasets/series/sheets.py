@@ -52,12 +52,13 @@ def read_sheet(path: Path, reading: Reading, with_columns: bool, is_alone: bool)
 
 
 def _by_name(table: Table, reading: Reading) -> Headers:
-    """`torque (N m)` is `torque`, unless the config names it in full or another has that stem."""
+    """Return the columns other than the id and any row numbers."""
     headers = [n for n in table.names if n != table.id_column and not _ROW_NUMBERS.fullmatch(n)]
     return _named(table.path, {header: table.units.get(header, "") for header in headers}, reading)
 
 
-def _named(path: Path, units: Mapping[str, str], reading: Reading) -> dict[str, tuple[str, str]]:
+def _named(path: Path, units: Mapping[str, str], reading: Reading) -> Headers:
+    """Name each header. `torque (N m)` is `torque`, unless the config or a twin needs it whole."""
     in_full = set(map(folded, [*reading.curve, *reading.named, *reading.patterns.values()]))
     stems = [folded(split_unit(header)[0]) for header in units]
     named = {}
@@ -66,9 +67,7 @@ def _named(path: Path, units: Mapping[str, str], reading: Reading) -> dict[str, 
         if unit and (stems.count(stem) > 1 or folded(header) in in_full):
             name, unit = header, ""
         named[name] = header, unit or stated
-    spelled = reading.spellings(path, list(named))
-    others = named.keys() & set(spelled.values()) - spelled.keys()
-    return {spelled.get(name, name): pair for name, pair in named.items() if name not in others}
+    return reading.respelled(path, named)
 
 
 def _layout_of(
