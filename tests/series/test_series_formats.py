@@ -188,8 +188,10 @@ def test_folders_give_the_split_and_the_label_and_tell_files_of_one_name_apart()
     write_json("data/runs/first/run.json", {"losses": [3, 2, 1]})
     loader = loader_of("data")
     assert columns_of(loader, "label") == {
-        "Test/bad/a": ["bad"], "b": ["bad"],
-        "train/good/a": ["good"], "c": ["good"],
+        "Test/bad/a": ["bad"],
+        "b": ["bad"],
+        "train/good/a": ["good"],
+        "c": ["good"],
     }
     assert loader.split_test().ids == ["Test/bad/a", "c"]
     assert columns_of(loader_of("data/train"), "label") == {"a": ["good"], "b": ["bad"]}

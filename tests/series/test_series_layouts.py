@@ -143,18 +143,24 @@ def test_sample_rate_puts_the_axis_in_seconds():
 @pytest.mark.parametrize("cause", ["length", "time"])
 def test_a_short_event_survives_resampling(cause):
     force, times = np.linspace(0, 1, 200), np.arange(200.0)
-    force[[53, 131]] = 9, -7
+    force[[58, 131]] = 9, -7
     if cause == "time":
-        times[50:] -= np.arange(150).clip(max=100) * 0.99  # Half of the samples lie in one second.
-        force[131], force[171] = force[130], -7
+        times[50:] -= np.arange(150).clip(max=100) * 0.95  # Half of the samples lie in 5 s.
     write("part.csv", [{"time": t, "force": f} for t, f in zip(times, force, strict=True)])
     args = {"time": "time"} | ({"length": 16} if cause == "length" else {})
     kept = batch_of("part.csv", **args)["signal"].ravel().numpy()
     assert (kept.max(), kept.min()) == (9, -7)
     plain = np.interp(np.linspace(0, times[-1], len(kept)), times, force)
-    assert plain.max() < 5 and (~np.isclose(kept, plain)).sum() == 2
+    assert np.ptp(plain) < 2 and (~np.isclose(kept, plain)).sum() == 2
     lost = batch_of("part.csv", keep_extremes=False, **args)["signal"].ravel()
     np.testing.assert_allclose(lost, plain, atol=1e-6)
+
+
+def test_a_peak_that_is_hit_by_a_new_row_does_not_give_way_to_noise_beside_it():
+    force = np.random.RandomState(0).randn(41)
+    force[[0, 20]] = 30, -30
+    write("part.csv", [{"force": value} for value in force])
+    assert batch_of("part.csv", length=5)["signal"][0, [0, 2], 0].tolist() == [30, -30]
 
 
 def test_one_giant_curve_does_not_set_the_length_of_all():

@@ -30,7 +30,13 @@ def train_on(home, channels, *arguments):
         table.rename(columns=units).to_csv(folder / f"{id}.csv", index=False)
     args = {"data_dir": home / "data", "target": "label", "channels": f"[{','.join(channels)}]"}
     options = [f"data_loader.args.{key}={value}" for key, value in args.items()]
-    options += ["model=rocket", "model.args.kernels=24", "trainer.epochs=1", "report=false"]
+    options += [
+        "task=classification",
+        "model=rocket",
+        "model.args.kernels=24",
+        "trainer.epochs=1",
+        "report=false",
+    ]
     return train("data_loader=series", *options, *arguments, to=home / "run")
 
 

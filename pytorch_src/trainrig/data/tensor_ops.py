@@ -127,18 +127,18 @@ def with_extremes(resampled: Tensor, values: Tensor, nearest: Tensor, counted: T
     """Put back the peaks and dips of `values` that fell between the rows of `resampled`.
 
     `nearest` is (batch, rows of `values`): the new row that each old one is closest to. A new row
-    takes the extreme of its `counted` old ones if that lies beyond both it and its neighbours, so
-    a stretch that only rises or only falls stays as it was interpolated.
+    takes the extreme of its `counted` old ones if that lies beyond both of its neighbours, so a
+    stretch that only rises or only falls stays as it was interpolated.
     """
     rows, places = row_numbers(resampled), spread(nearest, values).expand_as(values)
     last = nearest.amax(dim=1, keepdim=True)
-    before = resampled[:, (rows - 1).clamp(min=0)]
-    after = take_rows(resampled, (rows + 1).minimum(last))
+    # A row at either end has its one neighbour on both sides.
+    before = take_rows(resampled, (rows - 1).abs().minimum(last))
+    after = take_rows(resampled, (last - (last - rows - 1).abs()).clamp(min=0))
     counted = spread(counted, values) & values.isfinite()
     high = resampled.scatter_reduce(1, places, values.where(counted, -torch.inf), "amax")
     low = resampled.scatter_reduce(1, places, values.where(counted, torch.inf), "amin")
-    above = high - resampled.maximum(before).maximum(after)
-    below = resampled.minimum(before).minimum(after) - low
+    above, below = high - before.maximum(after), before.minimum(after) - low
     return high.where((above > 0) & (above >= below), low.where(below > 0, resampled))
 
 

@@ -227,10 +227,8 @@ class _AllRows:
             stretch = np.cumsum(np.append(False, goes_back))[by_time]
             turns = np.bincount(self.record[1:], (np.diff(stretch) != 0) & is_inside, records)
             backs = np.bincount(self.record[1:], goes_back, records)
-            is_unclear = (turns > 4 * backs) | ((backs > 0) & (name == "t"))
-            if (
-                is_unclear := is_unclear | np.bincount(self.record, is_missing(times)) * backs > 0
-            ).any():
+            is_doubtful = (np.bincount(self.record, is_missing(times)) > 0) | (name == "t")
+            if (is_unclear := (turns > 4 * backs) | (is_doubtful & (backs > 0))).any():
                 record = int(is_unclear.argmax())
                 raise DataError(
                     f"'{name}' goes back within the record {self.ids[record]} of "

@@ -155,6 +155,8 @@ def _end_of_metadata(lines: Sequence[Line]) -> int:
     block, rest = lines[:count], lines[count:]
     if not block or not rest:
         return 0
+    if len(rest[0].cells) == 2 and not rest[0].cells[0] and _starts_with_units(rest):
+        rest = rest[1:]
     if rest[0].filled > 2 or not rest[0].cells[0]:
         is_wider = all(len(line.cells) > len(block[-1].cells) for line in rest[:2])
         is_header = not _is_record(rest[0]) if is_wider else not rest[0].has_values
