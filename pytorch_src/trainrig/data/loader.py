@@ -191,6 +191,10 @@ class Loader(LoaderHooks):
         fields = {name: f for name, f in records.fields.items() if name not in records.carried}
         return replace(records.recipe, raw=records.raw, fields=fields)
 
+    def with_splits(self, indices: dict[str, np.ndarray]) -> Self:
+        """Return a loader that divides some of this one's records in another way."""
+        return self._over(replace(self._prepared[0], indices=indices), self.records)
+
     def plan(self) -> list[np.ndarray]:
         """The source's indices for each batch of this epoch. Repeat n adds n * len(source)."""
         options = self.options

@@ -12,7 +12,7 @@ from trainrig.config.layers import lay_over
 from trainrig.config.schema import InferConfig
 from trainrig.data import Loader, Record, Source
 from trainrig.data.field import dates_as_seconds
-from trainrig.data.loader import for_inference
+from trainrig.data.loader import for_inference, for_training
 from trainrig.data.location import DATA_DIR_KEY
 from trainrig.data.record_table import matching_rows
 from trainrig.data.selection import Selection, select
@@ -80,7 +80,10 @@ def choose_records(
     is_drawn_anew = bool(config.data_loader.args.keys() & set(DRAW_A_SPLIT))
     if is_drawn_anew:
         held_out = hooks.held_out(predictor.task, source)
-        drawn = split_records(source, selection.usable, opened.options, held_out)
+        if is_new:
+            drawn = split_records(source, selection.usable, opened.options, held_out)
+        else:  # As a training with these options would, which keeps copies together.
+            drawn = for_training(opened, recipe, held_out=held_out).assigned
         run = RecordInventory.of_splits(source, drawn)
     split = config.split or "all"
     if config.split is None and run and (is_drawn_anew or not is_new):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainrig.data import Source
-from trainrig.formatting import counted, measured
+from trainrig.formatting import counted, measured, one_line, quoted
 from trainrig.predictor.evaluation import Evaluation
 from trainrig.runs.comparison import Table
 from trainrig.tasks import Task
@@ -38,7 +38,39 @@ def findings(task: Task, record: Mapping[str, Any], split: str, found: Evaluatio
         *gain(task, record, split, found.scores()),
         *(task.findings(found.outputs) if isinstance(task, Explains) else ()),
         *contest(task, found.scores(), record.get("rival")),
+        *leaks(task, record.get("leaks", {}), split),
     ]
+
+
+def leaks(task: Task, found: Mapping[str, Any], split: str) -> list[str]:
+    """Return one line on what may flatter the score, if `training.leaks` has `found` anything."""
+
+    def score(scores: Scores) -> str:
+        name = task.score if task.score in scores["metrics"] else next(iter(scores["metrics"]), "")
+        value = name and measured(scores["metrics"][name], unit_of(task, name))
+        return f"{name} is {value}" if name else "there is no score"
+
+    parts = []
+    if copies := found.get("copies"):
+        parts.append(f"Copies of other records: {copies['repeats']:,} of {copies['of']:,}.")
+        if trained := copies["in_training"]:
+            parts.append(f"Training has a copy of {counted(trained, f'{split} record')}.")
+            if others := copies.get("without"):
+                parts.append(f"On the other {others['records']:,}, {score(others)}.")
+        elif split != "train":
+            parts.append(f"No {split} record has one in training.")
+    for target, names in found.get("giveaways", {}).items():
+        alone = "alone gives" if len(names) == 1 else "each give"
+        parts.append(f"{quoted(names)} {alone} '{target}' away.")
+    if latest := found.get("latest"):
+        records = f"the latest records by '{latest['column']}'"
+        parts.append(
+            f"There is no score on {records}: {latest['failure']}."
+            if "failure" in latest
+            else f"On {latest['records']:,} of {records}, {score(latest)}, for a model fitted "
+            f"anew to {latest['fitted_on']:,} earlier ones."
+        )
+    return [one_line(f"Leak checks: {' '.join(parts)}")] if parts else []
 
 
 def gain(task: Task, record: Mapping[str, Any], split: str, scores: Scores) -> list[str]:

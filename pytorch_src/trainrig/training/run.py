@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -30,6 +29,7 @@ from trainrig.terminal import collected_warnings, log, short
 from trainrig.training.checkpoints import load_checkpoint, save_checkpoint, snapshot
 from trainrig.training.fine_tuning import FineTuned
 from trainrig.training.fit import calibrate, splits_of
+from trainrig.training.leaks import find_leaks
 from trainrig.training.logs import Tracking, logging_to
 from trainrig.training.loop import DivergedError, Loop, choose_monitor
 from trainrig.training.plan import planned
@@ -89,7 +89,7 @@ def _train(
 
         # Report.
         if ranks.is_first:
-            _report(run, predictor, loader, loop, job.warnings, as_page=config.report)
+            _report(job, config, predictor, loader, loop)
         return run
 
 
@@ -129,7 +129,7 @@ class _Job(ExitStack):
         loop: Loop | None,
     ) -> Folder:
         """Write all that a resume needs. From here on, a stop signal waits for a checkpoint."""
-        self._stop.defer_to(partial(setattr, loop, "signal") if loop else lambda _: None)
+        self.pass_signals_to(loop)
         if config.callbacks and not loop:
             log.warning(f"The model takes no steps, so {listed(config.callbacks)} is never called.")
         if not self._ranks.is_first:
@@ -160,6 +160,10 @@ class _Job(ExitStack):
             log.info(f"Run: {short(run.path)}")
         self._logger = tracking.start()
         return self._ranks.from_first(run)
+
+    def pass_signals_to(self, loop: Loop | None) -> None:
+        """Let a stop signal end `loop` after its step, and interrupt nothing else."""
+        self._stop.defer_to(partial(setattr, loop, "signal") if loop else lambda _: None)
 
     def take_steps(self, loop: Loop) -> TrainrigError | None:
         """Run the loop. Return what cut it short, which all ranks then know of."""
@@ -236,22 +240,18 @@ def _note_resume(run: Folder, loop: Loop | None, entry: dict[str, Any]) -> None:
 
 
 def _report(
-    run: Folder,
-    predictor: Predictor,
-    loader: Loader,
-    loop: Loop | None,
-    warnings: Sequence[str],
-    *,
-    as_page: bool,
+    job: _Job, config: TrainConfig, predictor: Predictor, loader: Loader, loop: Loop | None
 ) -> None:
-    """Score the finished model, and say how it did: on the terminal, and perhaps `as_page`."""
+    """Score the finished model, and say how it did: on the terminal, and perhaps as a page."""
+    run = job.run
     for caution in predictor.cautions():
         log.warning(caution)
     subsets = splits_of(loader, "test", "val") or splits_of(loader, "train")
     evaluations = {name: evaluate(predictor, subset) for name, subset in subsets.items()}
     run.note(scores={name: evaluation.scores() for name, evaluation in evaluations.items()})
     name, shown = next(iter(evaluations.items()))
-    if as_page:
+    run.note(leaks=find_leaks(config, predictor, loader, name, job.pass_signals_to))
+    if config.report:
         from trainrig.report.baselines import rival_scores
         from trainrig.report.importance import permutation_importance
         from trainrig.report.run import report_on
@@ -260,7 +260,7 @@ def _report(
         rival = None if name == "train" else rival_scores(predictor, training, subsets[name])
         seen = (loop.progress.epoch if loop else 1) * len(loader.indices)
         run.note(rival=rival, importance=permutation_importance(predictor, subsets[name], seen))
-        report_on(run, predictor.task, loader.source, evaluations, warnings)
+        report_on(run, predictor.task, loader.source, evaluations, job.warnings)
     else:
         run.note(rival=None, importance=None)
         (run.path / REPORT).unlink(missing_ok=True)  # It would be of the run before its resume.
@@ -269,5 +269,5 @@ def _report(
     for finding in findings(predictor.task, run.record, name, shown):
         log.info(finding)
     log.info(f"Score: {verdict(predictor.task, name, shown.scores(), loader.source)}")
-    if as_page:
+    if config.report:
         log.info(f"Report: {short(run.path / REPORT)}")

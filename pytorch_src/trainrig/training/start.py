@@ -20,9 +20,9 @@ HARMLESS = (
     *("trainer.keep_checkpoints", "trainer.resident_gb", "trainer.log_every_steps"),
     *("trainer.checkpoint_every_steps", "trainer.checkpoint_every_seconds"),
     *(f"data_loader.args.{key}" for key in ("data_dir", "paths", "num_workers")),
-    *(f"data_loader.args.{key}" for key in ("start_method", "cache", "cache_gb")),
+    *(f"data_loader.args.{key}" for key in ("start_method", "cache", "cache_gb", "allow_leaks")),
 )
-"""Options that do not change a result. Data that has moved is checked by its content."""
+"""Options that do not change a result. The data and its split are checked by their content."""
 CHANGEABLE = (
     *("trainer.epochs", "trainer.early_stopping"),
     *("trainer.devices", "trainer.threads", "trainer.accelerator", "trainer.compile"),
