@@ -133,7 +133,7 @@ def test_the_many_scores_of_mixed_targets_have_a_row_each_in_the_report(mixed):
 def test_a_rival_that_wins_is_announced_and_a_series_has_an_importance_per_channel(series):
     untrained = ["optimizer.args.lr=0", "trainer.epochs=1", "report=true", "run_dir=run"]
     printed = run("train", *series_config(series), *untrained).ok().out
-    assert "Rival: scikit-learn's nearest neighbours beats this model" in printed
+    assert "Rival: scikit-learn's nearest neighbours on raw curves beats this model" in printed
     assert read_json("run/run.json")["importance"]["costs"].keys() == {"signal: a", "signal: b"}
 
 
