@@ -1,6 +1,7 @@
 """What a training says beside its score: of copies, of giveaways, and of the latest records."""
 
 import html
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -94,8 +95,7 @@ def test_an_input_that_gives_the_target_away_is_named_in_the_terminal_and_the_re
     table["bin"] = table["y"].map({"a": "scrap", "b": "ship"})
     line, _ = trained_on(table, "task=classification", "trainer.epochs=1", report=True)
     assert line == "Leak checks: 'bin' alone gives 'y' away."
-    with open("run/report.html", encoding="utf-8") as page:
-        assert line in html.unescape(page.read())
+    assert line in html.unescape(Path("run/report.html").read_text(encoding="utf-8"))
 
 
 def test_giveaways_are_found_in_any_form_and_merely_useful_inputs_are_not():

@@ -49,7 +49,7 @@ def giveaways(
     if len(rows) < FEWEST_RECORDS or len(rows) - counts.max() < FEWEST_RECORDS // 8:
         return []
     if has_classes:
-        answers, guessing = codes, 1 - np.square(counts / len(rows)).sum()
+        answers, guessing = codes.astype(float), 1 - np.square(counts / len(rows)).sum()
     else:
         answers = (np.cumsum(counts) - counts / 2)[codes]  # Ranks, which no outlier dominates.
         guessing = answers.var() / 2
