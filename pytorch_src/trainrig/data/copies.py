@@ -99,8 +99,14 @@ def _hashed(columns: Sequence[np.ndarray], count: int) -> np.ndarray:
 
 
 def _first_equal(keys: np.ndarray) -> np.ndarray:
-    _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    return firsts[inverse]
+    """Return the groups of equal `keys`."""
+    ranked, groups = np.sort(keys), np.arange(len(keys))
+    # Few keys repeat as a rule, and sorting values is far quicker than sorting their places.
+    if len(repeated := ranked[1:][ranked[1:] == ranked[:-1]]):
+        at = np.flatnonzero(repeated.take(repeated.searchsorted(keys), mode="clip") == keys)
+        _, firsts, inverse = np.unique(keys[at], return_index=True, return_inverse=True)
+        groups[at] = at[firsts][inverse]
+    return groups
 
 
 def _sample(values: np.ndarray) -> np.ndarray:
@@ -141,6 +147,8 @@ def _unless_coincidence(groups: np.ndarray, columns: Sequence[np.ndarray]) -> np
         # Zeros and gaps go together, as in a category that is spread over columns of 0 and 1.
         is_blank = is_missing(values) | (values.dtype.kind not in "UO" and values == 0)
         chances *= np.where(is_blank, 1, counts[inverse] / len(distinct))
+        if chances.sum() < FALSE_SHARE / 1000:  # No further column could change the verdict.
+            return groups
     ranked, is_repeated = np.sort(chances), sizes[distinct] > 1
     expected = np.cumsum(ranked)[ranked.searchsorted(chances[is_repeated], "right") - 1]
     copied = distinct[is_repeated][_beyond_chance(chances[is_repeated], expected)]
@@ -183,9 +191,10 @@ def _points(columns: Sequence[np.ndarray]) -> np.ndarray:
     for place, column in enumerate(columns):
         levels = np.unique(_sample(column))
         low, middle, high = np.quantile(levels[np.isfinite(levels)], [0.16, 0.5, 0.84])
+        scaled = ((column - middle) * (signs[place] / (high - low))).clip(-1e9, 1e9).astype("f4")
+        scaled[np.isnan(scaled)] = 0
         # Far values are drawn in, or they alone would make all the others look close.
-        scaled = np.arcsinh(((column - middle) / (high - low)).astype(np.float32))
-        points[place % SKETCH_SIZE] += signs[place] * np.where(np.isfinite(scaled), scaled, 0)
+        points[place % SKETCH_SIZE] += scaled / np.sqrt(np.sqrt(1 + scaled * scaled))
     return points.T
 
 
@@ -223,21 +232,21 @@ def _near_copies(points: np.ndarray, rows: np.ndarray, steps: np.ndarray) -> np.
     reach = MOST_DISTANCE * float(np.median(apart))
     if len(rows) < FEWEST_LEVELS or not reach:
         return np.zeros((2, 0), int)
-    leaves = _leaves(points, rows, seed=0)
-    pairs = _near_pairs(points, leaves[:: 1 + len(leaves) // TRIAL_LEAVES], steps, reach)
-    if pairs.size and len(leaves) > 1:
-        leaves += [leaf for seed in range(1, TREES) for leaf in _leaves(points, rows, seed)]
+    pairs = _near_pairs(points, _leaves(points, rows, 0, TRIAL_LEAVES), steps, reach)
+    if pairs.size and len(rows) > LEAF_SIZE:
+        leaves = [leaf for seed in range(TREES) for leaf in _leaves(points, rows, seed, len(rows))]
         pairs = _near_pairs(points, leaves, steps, reach)
     return pairs
 
 
-def _leaves(points: np.ndarray, rows: np.ndarray, seed: int) -> list[np.ndarray]:
-    """Halve `rows` across random directions, until each part has at most `LEAF_SIZE`."""
+def _leaves(points: np.ndarray, rows: np.ndarray, seed: int, most: int) -> list[np.ndarray]:
+    """Halve `rows` across random directions, down to `LEAF_SIZE`, and keep at `most` parts."""
     random, leaves = np.random.RandomState(seed), [rows]
     while len(leaves[-1]) > LEAF_SIZE:
         heights = points @ random.randn(points.shape[1]).astype(points.dtype)
         ordered = (leaf[heights[leaf].argpartition(len(leaf) // 2)] for leaf in leaves)
         leaves = [half for leaf in ordered for half in np.split(leaf, [len(leaf) // 2])]
+        leaves = leaves[1::2] if len(leaves) > most else leaves
     return [np.sort(leaf) for leaf in leaves]
 
 

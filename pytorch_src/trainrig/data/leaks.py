@@ -15,10 +15,10 @@ def counts_rows(column: np.ndarray) -> bool:
     """Return whether the table is sorted by this column of numbers, or it numbers the rows."""
     if column.dtype.kind not in "fiu" or len(column) < FEWEST_RECORDS:
         return False
-    steps = np.diff(column.astype(float, copy=False))
-    if (steps >= 0).all() or (steps <= 0).all():
-        return bool(2 * np.count_nonzero(steps) >= len(steps))
-    is_range = column.dtype.kind != "f" and int(column.max()) - int(column.min()) == len(steps)
+    before, after = column[:-1], column[1:]
+    if (before <= after).all() or (before >= after).all():
+        return bool(2 * np.count_nonzero(before != after) >= len(after))
+    is_range = column.dtype.kind != "f" and int(column.max()) - int(column.min()) == len(after)
     return is_range and len(np.unique(column)) == len(column)
 
 
