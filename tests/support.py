@@ -19,6 +19,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # A command's process is forked from a server that has imported these, which saves seconds each.
 PRELOADED = ["torch._dynamo", "mlcroissant", "trainrig.cli.sweep", "trainrig.training.run"]
@@ -120,6 +121,12 @@ def capped(gigabytes=1, seconds=30, files=256):
 def hide_package(name):
     """As a command's `before`: importing it fails, as if it were not installed."""
     sys.modules[name] = None
+
+
+def blocks(page, language):
+    """The code blocks of a page of the manual. `language` is a regular expression."""
+    text = page.read_text(encoding="utf-8")
+    return re.findall(rf"^```(?:{language})\n(.*?)^```", text, re.S | re.M)
 
 
 def read_json(path):

@@ -1,23 +1,21 @@
-"""The manual's commands, and an installation as a stranger would make it."""
+"""What the manual shows exists, and an installation as a stranger would make it works."""
 
+import ast
+import inspect
+import pkgutil
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from support import ROOT, read_json, run
+from support import PAGES, ROOT, blocks, read_json
+from trainrig.config import presets
+from trainrig.config.factory import parameters
+from trainrig.config.formats import FORMATS
 from trainrig.config.schema import InferConfig, TrainConfig, TrainerConfig
 from trainrig.data.options import LoaderOptions
-
-PLACEHOLDER = re.compile(r"\b[A-Z]{3,}|\bmy[._]|/path/to|\.json")
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -46,28 +44,67 @@ def test_the_reference_names_every_key(schema, page):
     assert {key for key in keys if not re.search(rf"[`.]{key}[`.]", text)} == set()
 
 
-def commands_of(page):
-    """Those in `sh` blocks that need none of the reader's own files."""
-    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
-    return [
-        [words[1].removesuffix(".py"), *words[2:]]
-        for words in (shlex.split(line, comments=True) for line in lines)
-        if words[:1] in (["trainrig"], ["python"]) and not PLACEHOLDER.search(" ".join(words))
-    ]
+def names_shown(page):
+    """Our dotted names in a page: in its text, in `{module, type}`, and imported in its code."""
+    text = page.read_text(encoding="utf-8")
+    names = re.findall(r"(?<![\w/.])trainrig(?:\.\w+)+", text)
+    for module, name in re.findall(r"module: ?((?:trainrig|datasets)[\w.]+),\s*type: ?(\w+)", text):
+        names.append(f"trainrig.{module.removeprefix('trainrig.')}.{name}")
+    code, imported = "\n".join(blocks(page, "python")), {}
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            imported |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
+    for alias, name in imported.items():
+        if name.startswith("trainrig."):
+            names += [
+                name,
+                *(f"{name}.{a}" for a in re.findall(rf"(?<![\w.]){alias}\.(\w+)", code)),
+            ]
+    return sorted(set(names))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", [*filter(commands_of, PAGES)], ids=lambda page: page.name)
-def test_the_manuals_commands_run(page):
-    if page.name == "shards.md":
-        exec(blocks(page, "python")[0], {"__name__": __name__})
-    for words in commands_of(page):
-        is_brief = words[0] != "train" or any("epochs=" in word for word in words)
-        run(*words, *([] if is_brief else ["trainer.epochs=1"])).ok()
-    if page.name == "inference.md":
-        names = {}
-        exec(blocks(page, "python")[0], names)
-        assert names["force"].shape == (1, 121, 5)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_python_name_and_source_file_that_a_page_shows_exists(page):
+    for name in names_shown(page):
+        pkgutil.resolve_name(name)
+    files = re.findall(r"`(trainrig/[\w/]+(?:\.py|/))`", page.read_text(encoding="utf-8"))
+    assert [file for file in files if not (ROOT / "pytorch_src" / file).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_preset_that_a_page_shows_exists(page):
+    groups = presets.groups()
+    pattern = rf"(?<![\w.(])({'|'.join(groups)})=([a-z]\w*)(?![\w.(])"
+    shown = re.findall(pattern, page.read_text(encoding="utf-8"))
+    assert [(g, name) for g, name in shown if name not in [*groups[g], "null"]] == []
+
+
+def arguments_of(*packages):
+    """The names of the arguments that any public class of `packages` takes."""
+    modules = [pkgutil.resolve_name(f"trainrig.{package}") for package in packages]
+    public = [getattr(module, name) for module in modules for name in module.__all__]
+    return {name for found in filter(inspect.isclass, public) for name in parameters(found)}
+
+
+def keys_shown(page, prefix):
+    """The keys below `prefix` in a page's text, and in a table that has `prefix` as its heading."""
+    text = re.sub(r"\| Upstream's key.*?\n\n", "", page.read_text(encoding="utf-8"), flags=re.S)
+    keys = re.findall(rf"(?<![\w.]){re.escape(prefix)}([a-z]\w*)", text)
+    for table in re.findall(rf"^\| `{re.escape(prefix)}` \|.*?\n(.*?)\n\n", text, re.S | re.M):
+        keys += re.findall(r"`([a-z]\w*)`", " ".join(re.findall(r"^\|([^|]*)", table, re.M)))
+    return keys
+
+
+@pytest.mark.parametrize("prefix", ["data_loader.args.", "model.args.", "task.args.", "trainer."])
+def test_every_config_key_that_the_manual_shows_exists(prefix):
+    formats = [f"datasets.{name}" for name in FORMATS]
+    homes = {"data_loader": formats, "model": ["models", *formats], "task": ["tasks", *formats]}
+    part = prefix.partition(".")[0]
+    known = arguments_of(*homes[part]) if part in homes else TrainerConfig.model_fields
+    shown = {(page.name, key) for page in PAGES for key in keys_shown(page, prefix)}
+    assert shown
+    assert {(page, key) for page, key in shown if key not in known} == set()
 
 
 @pytest.mark.slow

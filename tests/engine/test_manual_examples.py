@@ -1,0 +1,191 @@
+"""The manual's commands and Python examples run as they are written, page by page.
+
+An example speaks of the reader's own files, such as `my.xyz` or `PATH`. The function in `READERS`
+for its page makes those, and returns any Python names that the examples take for granted. `RUN`
+is the run that was trained last.
+"""
+
+import functools
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import ase.io
+import nibabel
+import numpy as np
+import pandas as pd
+import pytest
+from ase.build import bulk
+from ase.calculators.lj import LennardJones
+from torch.utils.data import DataLoader
+
+import trainrig
+from support import PAGES, ROOT, blocks, run, shared_data, train, write_series
+
+QUICK = ("cache.md", "plugins.md", "shards.md", "training.md")
+NOT_RUN = re.compile(r"^trainrig serve|hydra/launcher|\[-")
+"""A server, a cluster's launcher, and a synopsis with optional parts. Other tests cover them."""
+SCREW = ["data_loader=series", "task=anomaly", "task.args.normal={result:OK}"]
+SCREW += ["data_loader.args.id_column=run", "data_loader.args.channels=[angle,torque]"]
+
+
+def demo(format, folder, records):
+    run("demo", format, folder, "--records", records).ok()
+
+
+def write_table(path):
+    x = np.arange(60)
+    columns = {"x": x, "price": 2.0 * x, "length": x % 7, "state": np.where(x % 2, "on", "off")}
+    pd.DataFrame(columns | {"outcome": np.where(x > 30, "well", "ill")}).to_csv(path, index=False)
+
+
+def write_screws(folder, *single_curves):
+    """Synthetic tightening runs, in the layout of the real ones."""
+    Path(folder).mkdir(parents=True)
+    runs, times = np.divmod(np.arange(60 * 20), 20)
+    noise = np.random.default_rng(0).normal(0, 0.05, len(runs))
+    torque = np.where(runs % 10 == 9, 0.5, 1) * times + noise
+    curves = pd.DataFrame({"run": runs, "time": times, "angle": 9.5 * times, "torque": torque})
+    curves.to_parquet(Path(folder, "curves.parquet"))
+    results = {"run": range(60), "result": np.where(np.arange(60) % 10 == 9, "NOK", "OK")}
+    pd.DataFrame(results).to_csv(Path(folder, "runs.csv"), index=False)
+    for path in single_curves:
+        curves[:20].to_csv(path, index=False)
+    return {"times": times[:20], "angles": 9.5 * times[:20], "torques": torque[:20]}
+
+
+def atomic():
+    structures = [bulk("Si", a=5.2 + n / 50, cubic=True) for n in range(20)]
+    for seed, atoms in enumerate(structures):
+        atoms.rattle(0.05, seed=seed)
+        atoms.calc = LennardJones(sigma=2.1, rc=5.0)
+        atoms.info |= {"REF_energy": atoms.get_potential_energy(), "REF_stress": atoms.get_stress()}
+        atoms.arrays["REF_forces"] = atoms.get_forces()
+    for name in ("my.xyz", "new.xyz", "train.xyz"):
+        ase.io.write(name, structures)
+    return {"structures": structures}
+
+
+def bids():
+    demo("bids", "my_study", 4)
+    subjects = pd.read_csv("my_study/participants.tsv", sep="\t")
+    subjects.assign(age=40).to_csv("my_study/participants.tsv", sep="\t", index=False)
+    shutil.copytree("my_study", "other_study")
+    shutil.copy(next(Path("my_study").glob("sub-*/anat/*T1w.nii.gz")), "my_scan.nii.gz")
+    return {"run": "RUN", "path": "my_scan.nii.gz", "nibabel": nibabel}
+
+
+def croissant():
+    shutil.copytree(shared_data("croissant") / "titanic", "titanic")
+    write_series(Path("my_data"))
+    (example,) = (b for b in blocks(ROOT / "docs/croissant.md", "yaml") if "my_data.yaml" in b)
+    Path("my_data.yaml").write_text(example)
+
+
+def inference():
+    curve = write_screws("screw")
+    train(*SCREW, "data_loader.args.data_dir=screw", to="runs/screw")
+    run("export", "runs/screw").ok()
+    return {"angle": curve["angles"], "torque": curve["torques"]}
+
+
+def models():
+    write_table("houses.csv")
+    Path("GunPoint").mkdir()
+    labels = np.arange(20)[:, None] % 2
+    for split in ("TRAIN", "TEST"):
+        curves = labels + np.random.default_rng(len(split)).normal(0, 0.1, (20, 30))
+        np.savetxt(f"GunPoint/GunPoint_{split}.tsv", np.hstack([labels, curves]), "%g", "\t")
+
+
+def nps():
+    demo("nps", "EVENTS", 20)
+    for name in ("OTHER_EVENTS", "events"):
+        Path(name).symlink_to("EVENTS")
+    Path("runs").mkdir()
+    Path("runs/...").symlink_to("../RUN")
+    return {name: np.load(f"EVENTS/0/{name}.npy") for name in ("hits", "geometry")}
+
+
+def plugins():
+    Path("my.py").write_text(
+        "import torch\n"
+        "class Data(torch.utils.data.TensorDataset):\n"
+        "    def __init__(self, n):\n"
+        "        super().__init__(torch.arange(30.0 * n).view(30, n), torch.arange(30.0))\n"
+    )
+
+
+def rddac():
+    demo("rddac", "data", 108)
+    Path("rddac").symlink_to("data")
+    return {"DataLoader": DataLoader, "functools": functools}
+
+
+def uncertainty():
+    write_table("PATH")
+    Path("CONFIG").write_text(
+        "defaults: [{data_loader: table}, {task: classification}]\n"
+        "data_loader: {args: {data_dir: PATH, inputs: [x], target: outcome}}\n"
+    )
+    run_briefly(["train", "-c", "CONFIG"])
+
+
+READERS = {
+    "README.md": lambda: write_screws("PATH", "new_part.csv"),
+    "atomic.md": atomic,
+    "bids.md": bids,
+    "croissant.md": croissant,
+    "inference.md": inference,
+    "models.md": models,
+    "nps.md": nps,
+    "plugins.md": plugins,
+    "rddac.md": rddac,
+    "series.md": lambda: write_screws("screw", "part.csv"),
+    "serving.md": lambda: write_screws("PATH/screw"),
+    "tables.md": lambda: write_table("patients.csv"),
+    "training.md": lambda: write_table("PATH"),
+    "uncertainty.md": uncertainty,
+}
+
+
+def commands_in(block):
+    lines = block.replace("\\\n", " ").replace("/path/to/", "").splitlines()
+    for line in (line.removeprefix("$ ") for line in lines):
+        if re.match(r"trainrig |python (train|infer)\.py", line) and not NOT_RUN.search(line):
+            _, command, *words = shlex.split(line, comments=True)
+            yield [command.removesuffix(".py"), *words]
+
+
+def run_briefly(command):
+    """Run a command. A training takes one epoch unless it says otherwise, and becomes `RUN`."""
+    is_training = command[0] == "train" and "--help" not in command
+    has_epochs = any("epochs=" in word for word in command)
+    before = set(Path().rglob("config.yaml"))
+    run(*command, *["trainer.epochs=1"] * (is_training and not has_epochs)).ok()
+    if new := set(Path().rglob("config.yaml")) - before:
+        Path("RUN").unlink(missing_ok=True)
+        Path("RUN").symlink_to(min(new).parent)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[] if page.name in QUICK else pytest.mark.slow)
+        for page in PAGES
+        if blocks(page, "sh|console|python")
+    ],
+)
+def test_a_pages_examples_run(page, cache):
+    names = {"__name__": "__main__", "trainrig": trainrig}
+    names |= READERS.get(page.name, dict)() or {}
+    python = blocks(page, "python")
+    for block in blocks(page, "sh|console|python"):
+        if block in python:
+            exec(block, names)
+        else:
+            for command in commands_in(block):
+                run_briefly(command)
+    if page.name == "inference.md":
+        assert names["force"].shape == (1, 121, 5)
