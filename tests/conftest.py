@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,14 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def session_cache(tmp_path_factory):
     os.environ["TRAINRIG_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_stores(session_cache):
+    """Each new entry looks at all the others, so a module starts with only the demo data."""
+    for shelf in ("records", "unpacked"):
+        for entry in Path(os.environ["TRAINRIG_CACHE"], shelf).glob("*"):
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
 
 @pytest.fixture(autouse=True)

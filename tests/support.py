@@ -1,7 +1,7 @@
 """What the tests share: running commands as real processes, and writing small data sets."""
 
 import csv
-import gc
+import io
 import json
 import multiprocessing
 import os
@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import h5py
@@ -21,15 +22,9 @@ ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-# A command's process is forked from a server that has imported these, which saves seconds each.
-PRELOADED = ["torch._dynamo", "mlcroissant", "trainrig.cli.sweep", "trainrig.training.run"]
-PRELOADED += ["trainrig.inference.run", "trainrig.report.run", "torch_geometric.nn", "zarr"]
-PRELOADED += ["sklearn.cluster", "sklearn.ensemble", "monai", "ase.io", "pyarrow.parquet"]
-PRELOADED += ["trainrig.datasets.table", "trainrig.datasets.croissant.loader", "trainrig.cli.infer"]
-PRELOADED += ["trainrig.transforms", "trainrig.training.plan", "trainrig.models.auto"]
-PRELOADED += ["pyarrow.pandas_compat", "pydantic.type_adapter", "matplotlib.backends.backend_svg"]
+# A command's process is forked from a server that has imported this, which saves seconds each.
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload([*PRELOADED, "support"])
+_SERVER.set_forkserver_preload(["preloaded"])
 
 
 def shared_data(name):
@@ -89,7 +84,6 @@ class Command:
 
 
 def _main(arguments, cwd, env, streams, before):
-    gc.freeze()  # A walk over what the server imported would copy all of its memory.
     multiprocessing.set_start_method(None, force=True)
     os.setpgid(0, 0)
     os.chdir(cwd)
@@ -151,13 +145,13 @@ def write_signal(path, values, channels=("a", "b"), units=("kN", "mm")):
         file["signal"].attrs.update(columns=list(channels), units=list(units))
 
 
-def write_series(folder, count=40, rows=16, seed=0):
-    """Loose files of a two-channel `signal`, whose level gives `height` and `label` away."""
-    folder.mkdir(parents=True, exist_ok=True)
-    random, table = np.random.RandomState(seed), []
+@cache
+def _series(count, rows, seed):
+    random, files, table = np.random.RandomState(seed), [], []
     for id in range(count):
         height = round(10 + 5 * (id % 2) + random.rand(), 3)
-        write_signal(folder / f"{id}.h5", (height + 0.1 * random.randn(rows, 2)).astype("f4"))
+        files.append(io.BytesIO())
+        write_signal(files[-1], (height + 0.1 * random.randn(rows, 2)).astype("f4"))
         table.append(
             {
                 "index": id,
@@ -168,6 +162,15 @@ def write_series(folder, count=40, rows=16, seed=0):
                 "split": {8: "val", 9: "test"}.get(id // 2 % 10, "train"),
             }
         )
+    return [file.getvalue() for file in files], table
+
+
+def write_series(folder, count=40, rows=16, seed=0):
+    """Loose files of a two-channel `signal`, whose level gives `height` and `label` away."""
+    folder.mkdir(parents=True, exist_ok=True)
+    files, table = _series(count, rows, seed)
+    for id, content in enumerate(files):
+        (folder / f"{id}.h5").write_bytes(content)
     write_rows(folder / "table.csv", table)
     return folder
 

@@ -34,6 +34,11 @@ def demo(format, folder, records):
     run("demo", format, folder, "--records", records).ok()
 
 
+def press_data():
+    """The default preset reads `./data`, which spares it the much larger demo data."""
+    demo("rddac", "data", 36)
+
+
 def write_table(path):
     x = np.arange(60)
     columns = {"x": x, "price": 2.0 * x, "length": x % 7, "state": np.where(x % 2, "on", "off")}
@@ -64,6 +69,8 @@ def atomic():
         atoms.arrays["REF_forces"] = atoms.get_forces()
     for name in ("my.xyz", "new.xyz", "train.xyz"):
         ase.io.write(name, structures)
+    Path("data").mkdir()
+    ase.io.write("data/cells.xyz", structures)
     return {"structures": structures}
 
 
@@ -71,7 +78,8 @@ def bids():
     demo("bids", "my_study", 4)
     subjects = pd.read_csv("my_study/participants.tsv", sep="\t")
     subjects.assign(age=40).to_csv("my_study/participants.tsv", sep="\t", index=False)
-    shutil.copytree("my_study", "other_study")
+    for name in ("other_study", "data"):
+        shutil.copytree("my_study", name)
     shutil.copy(next(Path("my_study").glob("sub-*/anat/*T1w.nii.gz")), "my_scan.nii.gz")
     return {"run": "RUN", "path": "my_scan.nii.gz", "nibabel": nibabel}
 
@@ -84,6 +92,7 @@ def croissant():
 
 
 def inference():
+    press_data()
     curve = write_screws("screw")
     train(*SCREW, "data_loader.args.data_dir=screw", to="runs/screw")
     run("export", "runs/screw").ok()
@@ -101,7 +110,7 @@ def models():
 
 def nps():
     demo("nps", "EVENTS", 20)
-    for name in ("OTHER_EVENTS", "events"):
+    for name in ("OTHER_EVENTS", "events", "data"):
         Path(name).symlink_to("EVENTS")
     Path("runs").mkdir()
     Path("runs/...").symlink_to("../RUN")
@@ -136,12 +145,15 @@ READERS = {
     "README.md": lambda: write_screws("PATH", "new_part.csv"),
     "atomic.md": atomic,
     "bids.md": bids,
+    "config.md": press_data,
     "croissant.md": croissant,
+    "distributed.md": press_data,
     "inference.md": inference,
     "models.md": models,
     "nps.md": nps,
     "plugins.md": plugins,
     "rddac.md": rddac,
+    "reproducibility.md": press_data,
     "series.md": lambda: write_screws("screw", "part.csv"),
     "serving.md": lambda: write_screws("PATH/screw"),
     "tables.md": lambda: write_table("patients.csv"),
@@ -189,3 +201,4 @@ def test_a_pages_examples_run(page, cache):
                 run_briefly(command)
     if page.name == "inference.md":
         assert names["force"].shape == (1, 121, 5)
+    names.clear()  # That ends the workers of an example's DataLoader.
