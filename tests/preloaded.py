@@ -38,9 +38,10 @@ for module in pkgutil.walk_packages(trainrig.__path__, "trainrig."):
 
 for schema in subclasses_of(Settings):
     schema.model_rebuild()
+parse_overrides(["a.b=[1,x,'y']", "c={d:1.5e-3,e:null}", "f=${c.d}", "g=true"])
 for loader in ("croissant", "table", "series"):
-    typed = [f"data_loader={loader}", "a.b=[1,x,'y']", "c={d:1.5e-3,e:null}", "f=${c.d}", "g=true"]
-    compose_training(None, parse_overrides(typed)).settings()
+    for more in ([], ["model=mlp"], ["task=classification"], ["task=anomaly"]):
+        compose_training(None, parse_overrides([f"data_loader={loader}", *more])).settings()
 figure = Figure(layout="constrained")
 figure.subplots().plot([0, 1])
 figure.savefig(io.BytesIO(), format="png")

@@ -52,7 +52,8 @@ class Result:
         message = self.err.partition("error: ")[2]
         for word in map(str, words):
             # A path in the message holds the test's own name, and so words that it looks for.
-            assert word in (message if "/test_" in word else re.sub(r"/test_\w+", "", message))
+            said = message if "/test_" in word else re.sub(r"/test_\w+", "", message)
+            assert word in said, message
         return self
 
 
@@ -84,6 +85,8 @@ class Command:
 
 
 def _main(arguments, cwd, env, streams, before):
+    import preloaded  # noqa: F401 (the server hides an ImportError, and this shows it)
+
     multiprocessing.set_start_method(None, force=True)
     os.setpgid(0, 0)
     os.chdir(cwd)

@@ -83,7 +83,7 @@ def test_every_preset_that_a_page_shows_exists(page):
 def arguments_of(*packages):
     """The names of the arguments that any public class of `packages` takes."""
     modules = [pkgutil.resolve_name(f"trainrig.{package}") for package in packages]
-    public = [getattr(module, name) for module in modules for name in module.__all__]
+    public = [getattr(m, name) for m in modules for name in getattr(m, "__all__", vars(m))]
     return {name for found in filter(inspect.isclass, public) for name in parameters(found)}
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from ase.data import atomic_numbers, chemical_symbols
 from torch import Tensor
 
 from trainrig.data import Batch, Field
@@ -32,14 +31,14 @@ class Elements(Scaler):
         self.seen[batch[self.field.name]] = True
 
     def finish(self) -> None:
-        self.fitted["elements"] = [chemical_symbols[z] for z in np.flatnonzero(self.seen.numpy())]
+        self.fitted["elements"] = _symbols(np.flatnonzero(self.seen.numpy()))
 
     def forward(self, batch: Batch) -> Tensor:
         numbers = batch[self.field.name]
         if not (known := self.seen[numbers]).all():
             structure = int(batch["batch_idx"][~known][0])
             unseen = numbers[~known & (batch["batch_idx"] == structure)].unique().tolist()
-            names = listed(chemical_symbols[z] for z in unseen)
+            names = listed(_symbols(unseen))
             raise DataError(
                 f"Structure {batch.ids[structure]} has {names}, which no training structure had. "
                 f"The model knows: {listed(self.fitted['elements'], ELEMENTS)}."
@@ -79,7 +78,7 @@ class ReferenceEnergies(Scaler):
     def finish(self) -> None:
         seen = np.flatnonzero(self._factor[:, :-1].any(axis=0))
         shares, energies = self._factor[:, seen], self._factor[:, -1]
-        symbols, isolated = [chemical_symbols[z] for z in seen], dict(self.field.constants)
+        symbols, isolated = _symbols(seen), dict(self.field.constants)
         fit = _least_squares(shares, energies)
         self.scale.fill_(
             _usable(np.linalg.norm(shares @ fit - energies) / max(self._count, 1) ** 0.5)
@@ -144,9 +143,17 @@ def _least_squares(shares: np.ndarray, energies: np.ndarray) -> np.ndarray:
 
 
 def _by_number(by_symbol: Mapping[str, float]) -> Tensor:
+    from ase.data import atomic_numbers
+
     table = np.zeros(ELEMENTS + 1)
     table[[atomic_numbers[symbol] for symbol in by_symbol]] = list(by_symbol.values())
     return torch.from_numpy(table)
+
+
+def _symbols(numbers: np.ndarray) -> list[str]:
+    from ase.data import chemical_symbols  # A plain install has no ASE.
+
+    return [chemical_symbols[number] for number in numbers]
 
 
 def _usable(scale: float) -> float:
