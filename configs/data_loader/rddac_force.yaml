@@ -1,5 +1,5 @@
 # @package _global_
-# RDDAC: process settings -> force over punch depth, with an anomaly score
+# RDDAC: process parameters -> force over punch depth, with an anomaly score
 defaults:
   - override /task@_global_.task: force_curves
   - override /scaling@_global_.scaling: per_row

@@ -40,7 +40,10 @@ def require_size(what: str, size: int) -> None:
 
 
 class StoredArray:
-    """The first `rows` rows of an array. The rows last decoded stay in memory."""
+    """One array of a store, of which the first `rows` rows are valid.
+
+    The rows that were last decoded stay in memory, so reading in order decodes each chunk once.
+    """
 
     def __init__(self, root: Path, key: str, rows: int) -> None:
         self.key, self.rows = key, rows
@@ -64,7 +67,7 @@ class StoredArray:
 
     @property
     def wasted_bytes(self) -> int:
-        """About how much was decoded and let go again without having been asked for."""
+        """Estimate the bytes that were decoded and dropped again without being asked for."""
         return max(0, self.decoded_bytes - self._served_bytes - self._held[1].nbytes)
 
     @property
@@ -72,11 +75,11 @@ class StoredArray:
         return len(self._held[1]) == self.rows
 
     def hold(self, values: np.ndarray, start: int = 0) -> None:
-        """Serve the rows from `start` on from `values`."""
+        """Keep `values` in memory as the decoded rows from `start` on."""
         self._held = start, values
 
     def missing_chunks(self, files: Iterable[str]) -> int:
-        """How many chunks, or shards, are not among the `files` of the array's folder."""
+        """Count the chunks, or shards, that are not among the `files` of the array's folder."""
         sizes = self._array.shards or self._array.chunks
         grid = [-(-n // size) for n, size in zip((self.rows, *self.width), sizes, strict=True)]
         keys = filter(None, map(_CHUNK_KEY.fullmatch, files))
@@ -91,7 +94,7 @@ class StoredArray:
         return values
 
     def gather(self, rows: Rows) -> np.ndarray:
-        """A copy of `rows`. Beside that, it needs memory for a window or two chunks."""
+        """Return a copy of `rows`. Besides that copy, it holds at most 32 MiB or two chunks."""
         self._served_bytes += rows.total * self.row_bytes
         if self.is_held:
             return rows.of(self._held[1])
@@ -114,7 +117,7 @@ class StoredArray:
         return gathered
 
     def _chunks(self, first: int, end: int) -> tuple[int, np.ndarray]:
-        """Rows that cover these chunks, and the number of the first of them."""
+        """Return a row number, and the decoded rows from there on that cover these chunks."""
         start, stop = first * self.chunk_rows, min(end * self.chunk_rows, self.rows)
         base, held = self._held
         held_to = base + len(held)
@@ -126,13 +129,16 @@ class StoredArray:
 
 
 def bounded(array: Any) -> Any:
-    """The same array, for reading."""
+    """Return the array with compressors that unpack no more than one chunk's size.
+
+    Zarr's own unpack whatever a file holds, and a file of kilobytes can hold gigabytes.
+    """
     metadata = replace(array.metadata, codecs=_with_bounds(array.metadata.codecs))
     return zarr.Array(zarr.AsyncArray(metadata, array.store_path))
 
 
 def _with_bounds(codecs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Only for a compressor of the bare values is the right size known."""
+    """Replace each compressor of raw values, since only its output has a known size."""
     found = list(codecs)
     for place, codec in enumerate(codecs):
         if isinstance(codec, ShardingCodec):
@@ -144,7 +150,7 @@ def _with_bounds(codecs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 class _Bounded:
     def unpack(self, packed: np.ndarray, size: int) -> Any:
-        """At most `size` bytes, or one more to show that there are more."""
+        """Decompress at most `size` bytes, or one more to show that the chunk is too long."""
         raise NotImplementedError
 
     async def decode(self, chunks_and_specs: Iterable[tuple[Any, Any]]) -> list[Any]:

@@ -46,7 +46,7 @@ def write_demo(folder: Path, records: int = 1000, seed: int = 0) -> None:
 
 
 def rattled_cell(number: int, seed: int = 0) -> Any:
-    """An `ase.Atoms` of 4 to 32 atoms. Even numbers are pure metals, and odd ones alloys."""
+    """Return an `ase.Atoms` of 4 to 32 atoms: a pure metal for an even `number`, else an alloy."""
     from ase.build import bulk
 
     random, metals = np.random.RandomState([seed, number]), list(LATTICES)
@@ -63,7 +63,7 @@ def rattled_cell(number: int, seed: int = 0) -> Any:
 
 
 def with_neighbors(atoms: Any) -> Any:
-    """The `AtomicData` of an `ase.Atoms`, with its neighbour list."""
+    """Return an `ase.Atoms` as `AtomicData`, with its neighbour list."""
     from trainrig.datasets.atomic.compat.data import AtomicData
 
     pairs, steps = find_neighbors(atoms.positions, atoms.cell.array, atoms.pbc, CUTOFF)

@@ -1,4 +1,4 @@
-"""The loader that configs name."""
+"""The loader of atomic structures."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,7 @@ _WEIGHT = re.compile(r"config_(\w+_)?weight")
 
 
 class AtomicDataLoader(Loader):
-    """Structures from `data_dir`: a store, a file that ASE reads, or a folder of either.
+    """Batches of the structures in `data_dir`: a store, a file that ASE reads, or a folder.
 
     Beside the data's own fields it offers `edges`, `edge_vectors` and `cutoff`: the pairs within
     `cutoff` Å, which it builds or takes from the `stored` lists. Stored lists are checked even if
@@ -48,7 +48,8 @@ class AtomicDataLoader(Loader):
 
     The `_key` arguments are the labels' names in the data. With `partial_labels`, a structure needs
     only one of the targets; it never needs a stress. With `isolated_atoms`, frames that are marked
-    as such give the reference energies and do not train.
+    as such give the reference energies and do not train. `Labelling` explains the last two
+    arguments.
     """
 
     settled_by_training = ("cutoff", "neighbors")
@@ -100,19 +101,19 @@ class AtomicDataLoader(Loader):
 
     @cached_property
     def selection(self) -> Selection:
-        """Training needs each target somewhere, though an inference scores what it finds."""
+        """The usable structures. Training needs each target in at least one of them."""
         optional = self.source.labelling.optional
         if absent := [name for name in optional if not self.source.labelled(name).any()]:
             raise DataError(str(self.source.explain_missing(absent[0])))
         return super().selection
 
     def args_for_other_data(self) -> dict[str, Any]:
-        """An inference predicts for isolated atoms as for any structure."""
+        """Have an inference predict for isolated atoms as for any other structure."""
         return {"isolated_atoms": False} if self.source.labelling.isolated_atoms else {}
 
     @staticmethod
     def collate(ids: Sequence[int | str], gathered: Gathered) -> Batch:
-        """Edges count atoms from the batch's first, and `batch_idx` is each atom's structure."""
+        """Join structures into one graph. `batch_idx` gives the structure of each atom."""
         gathered = dict(gathered)
         per_atom = (v for n, v in gathered.items() if n in KNOWN and KNOWN[n].level == "atom")
         atoms = next(per_atom, None)
@@ -134,7 +135,7 @@ class AtomicDataLoader(Loader):
         return with_masks(record, record.keys() & LABELS.keys()) if has_atoms else record
 
     def graph_sizes(self, most: int = 64) -> np.ndarray:
-        """For some training structures, (n, 2): their atoms, and the most edges at one atom."""
+        """Return (n, 2) for some training structures: their atoms, and most edges at an atom."""
         training = self.assigned["train"]
         read = Reader(self.source, draft_pipeline(self, ["atomic_numbers", "edges"]))
         sample = training[:: -(-len(training) // most) or 1].tolist()
@@ -151,7 +152,7 @@ class AtomicDataLoader(Loader):
             self._require_whole_lists(self._stored_cutoff)
 
     def warn_of_traps(self) -> None:
-        """An element that only the held-out structures have is refused now, not after training."""
+        """Count missing labels, and refuse an element that only held-out structures have."""
         self._count_labels(self.splits["train"], "training structures")
         if weights := sorted(filter(_WEIGHT.fullmatch, self.source.names)):
             log.warning(f"Weights other than 0 are not used: {listed(weights)}.")
@@ -191,7 +192,7 @@ class AtomicDataLoader(Loader):
                 )
 
     def _elements(self, split: str) -> dict[int, Any]:
-        """For each atomic number in a split, the id of a structure that has it."""
+        """Map each atomic number in a split to the id of a structure that has it."""
         found: dict[int, Any] = {}
         for indices in in_batches(self.splits[split], 256):
             for index, record in zip(indices, self.records.read(indices), strict=True):

@@ -1,4 +1,4 @@
-"""From a structure to the graph that a potential sees."""
+"""The transforms that turn a structure into the graph that a potential sees."""
 
 from collections.abc import Sequence
 
@@ -80,7 +80,7 @@ class Volume(Transform):
 def find_neighbors(
     positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray, cutoff: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted (E, 2) pairs within `cutoff`, both ways, and their (E, 3) lattice steps."""
+    """Return the sorted (E, 2) pairs within `cutoff`, both ways, and their (E, 3) cell shifts."""
     pbc = np.asarray(pbc, bool)
     box = np.where(pbc[:, None], cell, 0.0)
     if pbc.any():

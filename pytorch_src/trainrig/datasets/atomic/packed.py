@@ -1,4 +1,4 @@
-"""Samples joined on axis 0, as a store and a batch both hold them, in NumPy or in torch."""
+"""Several samples in one set of arrays, as a store and a batch hold them, in NumPy or torch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from trainrig.errors import DataError
 
 
 def as_positions(indices: Any, count: int) -> np.ndarray:
-    """Indices from 0, for a sequence of indices that may count from the end."""
+    """Turn indices that may count from the end into indices from 0, and check their range."""
     given = np.asarray(indices.tolist() if hasattr(indices, "device") else indices)
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
         raise TypeError(f"Expected a sequence of whole numbers, not {indices!r:.80}.")
@@ -25,7 +25,11 @@ def as_positions(indices: Any, count: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Packed:
-    """`neighbor_list` counts atoms from the first of the whole pack."""
+    """Samples whose arrays are concatenated on axis 0.
+
+    Each array has a row per atom, per edge or per sample, which `levels` says. Atom numbers in
+    `neighbor_list` count from the first atom of the first sample.
+    """
 
     arrays: Mapping[str, Any]
     levels: Mapping[str, str]
@@ -38,18 +42,18 @@ class Packed:
 
     @cached_property
     def ptr(self) -> dict[str, np.ndarray]:
-        """By level, the (samples + 1,) offsets of each sample's rows."""
+        """The row at which each sample starts, then the total: (samples + 1,) for each level."""
         systems = np.arange(len(self) + 1)
         return {"atom": pointers(self.atoms), "edge": pointers(self.edges), "system": systems}
 
     def take(self, positions: np.ndarray) -> "Packed":
-        """A copy of the samples at `positions`, in that order."""
+        """Return a copy of the samples at `positions`, in that order."""
         rows = rows_of(self.ptr, positions)
         arrays = {name: rows[self.levels[name]].of(v) for name, v in self.arrays.items()}
         return renumbered(arrays, self.levels, rows)
 
     def split(self, sizes: Sequence[int]) -> list["Packed"]:
-        """Consecutive parts, as views."""
+        """Cut the samples into consecutive parts of these sizes, which share this memory."""
         if len(sizes) == 1:
             return [self]
         parts, ends = [], np.cumsum(sizes, dtype=int).tolist()
@@ -64,7 +68,7 @@ class Packed:
         return parts
 
     def samples(self) -> list[dict[str, Any]]:
-        """Each sample's fields, as views, with its neighbours counted from its own first atom."""
+        """Return each sample's fields as views, with atoms numbered from 0 within the sample."""
         arrays = dict(self.arrays)
         if NEIGHBORS in arrays and len(self) > 1:
             steps = _steps(-self.ptr["atom"][:-1], self.edges, arrays[NEIGHBORS])
@@ -80,7 +84,7 @@ class Packed:
         return replace(self, arrays=arrays)
 
     def stray_neighbors(self) -> tuple[int, str] | None:
-        """The first sample with an edge to an atom that is not its own, and what is wrong."""
+        """Find the first sample with an edge to another sample's atom, and describe the fault."""
         filled = np.flatnonzero(self.edges)
         if NEIGHBORS not in self.arrays or not len(filled):
             return None
@@ -98,13 +102,14 @@ class Packed:
 
 
 def rows_of(ptr: Mapping[str, np.ndarray], positions: np.ndarray) -> dict[str, Rows]:
+    """Return, for each level, the rows that belong to the samples at `positions`."""
     return {
         level: Rows(at[positions], at[positions + 1] - at[positions]) for level, at in ptr.items()
     }
 
 
 def renumbered(arrays: dict[str, Any], levels: Mapping[str, str], rows: dict[str, Rows]) -> Packed:
-    """Pack freshly gathered `arrays`, whose neighbours still count as they did at their origin."""
+    """Pack `arrays`, just gathered from `rows`, and shift their atom numbers to the new places."""
     atoms, edges = rows["atom"], rows["edge"]
     if NEIGHBORS in arrays:
         arrays[NEIGHBORS] += _steps(
@@ -114,7 +119,7 @@ def renumbered(arrays: dict[str, Any], levels: Mapping[str, str], rows: dict[str
 
 
 def join(packs: Sequence[Packed]) -> Packed:
-    """One pack of tensors from several. A field that only some have is an error.
+    """Concatenate several packs of tensors. A field that only some have is an error.
 
     There are two exceptions, where absence has one meaning: a sample without edges needs no edge
     fields, and one without a cell is not periodic.
@@ -144,7 +149,7 @@ def join(packs: Sequence[Packed]) -> Packed:
 
 
 def implied_rows(pack: Packed, name: str, level: str) -> int:
-    """The rows of zeros that stand for a field that `pack` lacks. Raises if they are a guess."""
+    """Return how many rows of zeros stand for a field that `pack` lacks, or raise if none can."""
     if level == "edge" and not pack.edges.any():
         return 0
     if name in ("cell", "pbc") and not {"cell", "pbc"} & pack.arrays.keys():

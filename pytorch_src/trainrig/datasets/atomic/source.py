@@ -1,4 +1,4 @@
-"""Structures for the engine: a store, a file that ASE reads, or a folder of either."""
+"""The source of atomic structures: a store, a file that ASE reads, or a folder of either."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -41,7 +41,7 @@ SAME_ENERGY = 1e-3
 
 
 class StoredStructures:
-    """A store's samples, by physical index, which a later `delete` leaves as it is."""
+    """The structures of one store, numbered by physical index so that a `delete` changes no id."""
 
     def __init__(self, path: Path, labelling: Labelling, check_neighbors: bool) -> None:
         self.path, self._store = path, AtomicStore(path)
@@ -106,7 +106,10 @@ class StoredStructures:
 
 
 class AtomicSource(Source):
-    """An id is a structure's number in its store or file; in a folder, `<name>:<number>`."""
+    """The structures at `location` as records.
+
+    An id is a structure's number in its store or file. In a folder it is `<name>:<number>`.
+    """
 
     noun = "structure"
 
@@ -181,7 +184,7 @@ class AtomicSource(Source):
         return labels.keys, labels.virials_key, labels.zero_weights, self._check_neighbors
 
     def labelled(self, name: str) -> np.ndarray:
-        """Which structures have the label `name`."""
+        """Return, for each structure, whether it has the label `name`."""
         absent = (np.zeros(len(part.numbers), bool) for part in self._parts)
         return np.concatenate(
             [p.labelled.get(name, a) for p, a in zip(self._parts, absent, strict=True)]
@@ -223,7 +226,7 @@ class AtomicSource(Source):
         return self._starts.searchsorted(indices, side="right") - 1
 
     def _masked_labels(self) -> dict[str, Field]:
-        """The optional labels that some structure lacks, each with its mask."""
+        """Return a field and a mask for each optional label that some structure lacks."""
         fields: dict[str, Field] = {}
         is_used = self._is_valid & ~(self._is_isolated & self.labelling.isolated_atoms)
         has_any = any(name in self.fields for name in self.labelling.keys)
@@ -233,7 +236,7 @@ class AtomicSource(Source):
         return fields
 
     def _isolated_energies(self) -> tuple[tuple[str, float], ...]:
-        """Each isolated atom's chemical symbol and energy."""
+        """Return the chemical symbol and the energy in eV of each isolated atom."""
         found: dict[str, tuple[float, int]] = {}
         for index in np.flatnonzero(self._is_isolated).tolist():
             part = self._parts[int(self._owners(np.array(index)))]
@@ -254,7 +257,7 @@ class AtomicSource(Source):
         return tuple((symbol, energy) for symbol, (energy, _) in found.items())
 
     def _chosen(self, record: Record, names: Collection[str]) -> Record:
-        """In the declared types, so that a structure has one digest whatever file it is in."""
+        """Check and return the fields `names`, cast so that a digest is the same in any format."""
         labels = [name for name in self.labelling.keys if name in names]
         require_labels(record, labels, self.labelling)
         if maskable := [name for name, mask in MASKS.items() if mask.name in names]:

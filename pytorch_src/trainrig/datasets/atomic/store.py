@@ -34,7 +34,7 @@ _NAME = re.compile(r"(?!zarr\.json$|__)[^./\\\0][^/\\\0]*")
 
 
 def local_path(store: Any) -> Path:
-    """The folder that a path or a `zarr.storage.LocalStore` stands for."""
+    """Return the folder of a store that is given as a path or a `zarr.storage.LocalStore`."""
     path = store if isinstance(store, str | os.PathLike) else getattr(store, "root", None)
     if path is None or "://" in str(path):
         raise ConfigError(f"A store must be a folder on this machine, not {store!r}.")
@@ -42,7 +42,7 @@ def local_path(store: Any) -> Path:
 
 
 def beside(path: Path, role: str) -> Path:
-    """A writer's own file or folder next to a store."""
+    """Return the hidden path next to a store where a writer keeps its lock or unfinished work."""
     return path.with_name(f".{path.name}.{role}")
 
 
@@ -52,7 +52,7 @@ def check_name(name: object) -> None:
 
 
 class AtomicStore:
-    """The samples that a store held when it was opened, by physical index.
+    """A store as it was when opened. Samples go by physical index, which counts deleted ones.
 
     `num_samples` in the root attributes is what commits a write, so rows beyond it are ignored.
     Once reads prove scattered or repeated, the decoded arrays move to the cache, if they fit in
@@ -86,16 +86,16 @@ class AtomicStore:
 
     @property
     def stamp(self) -> str:
-        """Changes with any file of the store."""
+        """A digest that changes when any file of the store does."""
         return hashlib.sha256(repr([self.path, self.count, self.files]).encode()).hexdigest()[:32]
 
     @property
     def is_resident(self) -> bool:
-        """Whether reads no longer decode anything."""
+        """Whether all arrays are in memory or in the cache, so that reads decode nothing."""
         return all(array.is_held for array in self.arrays.values())
 
     def read(self, positions: np.ndarray, names: Collection[str] | None = None) -> Packed:
-        """The fields `names` of some samples. Their neighbour lists are not checked yet."""
+        """Read the fields `names` of some samples, without checking their neighbour lists."""
         rows = rows_of(self.ptr, positions)
         with self._lock:
             if self._may_cache and self._is_worth_caching():
@@ -113,7 +113,7 @@ class AtomicStore:
         return renumbered(arrays, self.levels, rows)
 
     def read_checked(self, positions: np.ndarray) -> Packed:
-        """All fields of some samples. Damage is an error that names the store and the sample."""
+        """Read all fields of some samples. Damage is an error that names the store and sample."""
         try:
             packed = self.read(positions)
         except DamagedRecordError as error:
@@ -191,7 +191,7 @@ class AtomicStore:
         return status.st_ino, status.st_mtime_ns
 
     def _require_unchanged(self) -> None:
-        """An append leaves the rows of an open store as they are. Other writes do not."""
+        """Raise if another process has rewritten the store. An append is harmless."""
         try:
             stamp = self._root_stamp()
         except OSError as error:
@@ -208,7 +208,7 @@ class AtomicStore:
         return is_reread or sum(array.wasted_bytes for array in arrays) > self.nbytes / 8
 
     def _move_to_cache(self) -> None:
-        """The cache's records are blocks of chunks here, so that filling it is a plain copy."""
+        """Decode the whole store into the cache, in blocks of chunks that are plain copies."""
         self._may_cache = False
         blocks = -(-self.nbytes // CHUNK_BYTES)
         fields = {
@@ -245,7 +245,7 @@ def _pointers(array: StoredArray) -> np.ndarray:
 
 
 def _list_files(root: Path) -> dict[str, dict[str, object]]:
-    """By array, the stamp of each of its files."""
+    """Return the stamp of each file, grouped by the array that it belongs to."""
     found: dict[str, dict[str, object]] = {}
     for path in sorted(root.glob("*/*/**/*")):
         if path.is_file():

@@ -46,13 +46,13 @@ GEOMETRY = {
 
 
 def plain_name(path: Path) -> Path:
-    """The file's name in lower case, without the suffix of its compression."""
+    """Return the file's name in lower case, without a suffix such as `.gz`."""
     name = Path(path.name.lower())
     return name.with_suffix("") if name.suffix in COMPRESSED else name
 
 
 class StructureFile:
-    """A file's frames, by their number from 0."""
+    """The structures (frames) of one file that ASE reads, numbered from 0."""
 
     synthetic = False
 
@@ -92,7 +92,7 @@ class StructureFile:
 def _parsed(
     path: Path, stamp: object, labelling: Labelling, cache_gb: float
 ) -> dict[str, np.ndarray]:
-    """The arrays of `_parse_file`, from the cache if they are there."""
+    """Return the arrays of `_parse_file`, from the cache if they are there."""
     arrays: dict[str, Any] = {}
 
     def write(file: IO[bytes]) -> None:
@@ -113,7 +113,7 @@ def _parsed(
 
 
 def _parse_file(path: Path, labelling: Labelling) -> dict[str, np.ndarray]:
-    """A file's frames, joined into one array for each field and column. Damaged ones are empty."""
+    """Parse all frames into one array for each field and column. A damaged frame has no atoms."""
     is_xyz = plain_name(path).suffix in XYZ_SUFFIXES
     if is_xyz or path.suffix.lower() in COMPRESSED:
         _require_readable(path)
@@ -164,13 +164,13 @@ def _as_frame(atoms: Any, labelling: Labelling) -> Record:
 
 
 def _is_isolated_atom(scalars: Mapping[str, Any]) -> bool:
-    """MACE writes `IsolatedAtom`, and GAP `isolated_atom`."""
+    """Return whether a frame is marked `IsolatedAtom` (MACE) or `isolated_atom` (GAP)."""
     kind = str(scalars.get("config_type")).replace("_", "").casefold()
     return kind == "isolatedatom" and scalars["num_atoms"] == 1
 
 
 def _joined(field: Field, frames: list[Record], counts: np.ndarray) -> np.ndarray:
-    """A row for each atom or for each frame, with zeros for the frames that lack the field."""
+    """Join one field of all frames, with zeros for the frames that lack it."""
     per_atom = field.level == "node"
     has = np.array([field.name in frame for frame in frames])
     rows = has.repeat(counts) if per_atom else has
@@ -183,7 +183,7 @@ def _joined(field: Field, frames: list[Record], counts: np.ndarray) -> np.ndarra
 def _shared_columns(
     scalars: list[dict[str, Any]], is_isolated: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """The scalars that all frames have, apart from damaged frames and isolated atoms.
+    """Return the scalars that all frames have, apart from damaged frames and isolated atoms.
 
     Those borrow what they lack from another frame, so that a filter does not hide them.
     """
@@ -206,7 +206,7 @@ def _frames(path: Path) -> Iterator[tuple[None, Any]]:
 
 
 def _xyz_frames(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each frame's first line, and its atoms or its damage.
+    """Yield each frame's line number, with its `ase.Atoms` or the error that describes its damage.
 
     Frames are cut apart here, since ASE takes the first blank line for the end of the file.
     """
@@ -237,7 +237,7 @@ def _parse(lines: list[str], atoms: int) -> Any:
 
 
 def _comment_keys(line: str) -> dict[str, Any]:
-    """ASE knows three keys in one spelling, and would take `lattice=` for a note on a molecule."""
+    """Parse a frame's comment line. ASE alone would ignore `lattice=` for its lower case."""
     found: dict[str, Any] = key_val_str_to_dict(line)
     for key, value in list(found.items()):
         if key.lower() == "lattice" and np.size(value) == 9:
@@ -261,7 +261,7 @@ def _text(path: Path) -> str:
 
 
 def _require_readable(path: Path) -> None:
-    """Measure a file that is read as a whole, without holding any of it."""
+    """Refuse a file that is damaged or unpacks to over 2 GiB, without holding it in memory."""
     try:
         with open_with_compression(str(path), "rb") as file:
             file.seek(MOST_TEXT_BYTES)

@@ -31,6 +31,8 @@ STEPS = "neighbor_list_shifts"
 
 @dataclass(frozen=True)
 class Known:
+    """The level, shape, type and unit that a field with a standard name must have."""
+
     level: str
     width: tuple[int | None, ...] = ()
     """The shape after axis 0, with None where any size will do."""
@@ -99,7 +101,7 @@ def check_level(name: str, level: object) -> None:
 
 @dataclass(frozen=True)
 class Labelling:
-    """How a data set is labelled."""
+    """Which labels are read from a data set, under what names, and which may be absent."""
 
     keys: Mapping[str, str]
     """The name in the data of each label that is read."""
@@ -115,7 +117,7 @@ class Labelling:
     """Whether a store's positions and labels may lack chunk files, which then read as zeros."""
 
     def keys_among(self, names: Collection[str]) -> dict[str, str]:
-        """The labels that data with these `names` has, and their keys. `virial` means stress."""
+        """Map each label that data with these `names` has to its key. `virial` replaces stress."""
         found = {name: key for name, key in self.keys.items() if key in names}
         if "stress" in self.keys:
             stand_ins = () if "stress" in found else VIRIALS
@@ -133,12 +135,12 @@ def with_stress(record: Record) -> Record:
 
 
 def volume_of(record: Record) -> float:
-    """The cell's volume in Å³, or 0 for a structure that is not periodic."""
+    """Return the cell's volume in Å³, or 0 for a structure that is not periodic."""
     return abs(float(np.linalg.det(record["cell"]))) if np.any(record["pbc"]) else 0.0
 
 
 def masked(name: str) -> dict[str, Field]:
-    """The fields of a label that only some structures have."""
+    """Return the fields for a label that only some structures have: its values and its mask."""
     return {name: replace(LABELS[name], mask=MASKS[name].name), MASKS[name].name: MASKS[name]}
 
 
@@ -162,7 +164,7 @@ def require_labels(record: Record, names: Collection[str], labelling: Labelling)
 
 
 def fields_of(atoms: Any, keys: Mapping[str, str]) -> dict[str, np.ndarray]:
-    """An `ase.Atoms` in the shapes of `AtomicData`. `keys` says under which name each label is.
+    """Return an `ase.Atoms` as arrays in the shapes of `AtomicData`. `keys` names its labels.
 
     Labels are taken as they were stored: no calculator is run, and no constraint is applied.
     """
@@ -181,15 +183,15 @@ def fields_of(atoms: Any, keys: Mapping[str, str]) -> dict[str, np.ndarray]:
 
 
 def names_in(atoms: Any) -> set[str]:
-    """Every name under which an `ase.Atoms` might hold a label."""
+    """Return every name under which an `ase.Atoms` might hold a label."""
     return {*atoms.info, *atoms.arrays, *getattr(atoms.calc, "results", ())}
 
 
 def as_record(given: Any) -> Record:
-    """A raw record from an `ase.Atoms`, an `AtomicData` or a mapping of their fields.
+    """Make a raw record from an `ase.Atoms`, an `AtomicData` or a mapping of their fields.
 
-    System fields lose their leading axis. A structure without a cell is not periodic, and one
-    with a cell but no `pbc` is periodic along each vector that is not zero.
+    System fields lose their leading axis. A structure without a cell is not periodic, and one with
+    a cell but no `pbc` is periodic along each vector that is not zero.
     """
     if hasattr(given, "get_atomic_numbers"):
         given = fields_of(given, {})

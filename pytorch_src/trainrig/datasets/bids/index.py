@@ -48,14 +48,14 @@ class ReturnType(StrEnum):
 
 
 class Codes(NamedTuple):
-    """Values as they are stored. Stacked, `scale` and `offset` have shape (batch,)."""
+    """An image's stored values with their scale and offset. In a batch those two are (batch,)."""
 
     codes: Any
     scale: Any
     offset: Any
 
     def dequantize(self) -> Any:
-        """The true values, `codes * scale + offset`."""
+        """Return the true values, `codes * scale + offset`."""
         if isinstance(self.scale, float):
             return self.codes * np.float64(self.scale) + self.offset
         shape = (-1, *[1] * (self.codes.ndim - 1))
@@ -143,7 +143,7 @@ class NoMatchError(DataError):
 
 
 class BIDSIndex:
-    """The files of a BIDS folder, as they were named when it was opened."""
+    """The files and tables of a BIDS folder and its derivatives, listed when it is opened."""
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.root = absolute(root)
@@ -162,7 +162,7 @@ class BIDSIndex:
             )
 
     def files(self, scope: str = "raw", **entities: Any) -> list[BIDSFile]:
-        """The files of any kind that have `entities`, which are given as to a `BIDSReference`."""
+        """Return the files of any kind that have `entities`, given as to a `BIDSReference`."""
         return _matching(self._in_scope(scope), as_query(entities))
 
     def values(self, entity: str, scope: str = "raw") -> list[Any]:
@@ -172,7 +172,7 @@ class BIDSIndex:
         return _values(files, name)
 
     def images(self, reference: BIDSReference) -> list[BIDSFile]:
-        """The images that `reference` selects. It is an error if there is none."""
+        """Return the images that `reference` selects. It is an error if there is none."""
         files = self._in_scope(reference.scope)
         files = [file for file in files if file.entities["extension"] in IMAGE_EXTENSIONS]
         if found := _matching(files, reference.query):
@@ -214,6 +214,8 @@ def _values(files: Collection[BIDSFile], name: str) -> list[Any]:
 
 @dataclass(frozen=True)
 class Joined:
+    """The result of a join: the records that have a file for every reference, and the others."""
+
     records: list[tuple[Key, dict[str, BIDSFile]]]
     """Sorted by key, None first."""
     incomplete: list[str]
@@ -221,7 +223,7 @@ class Joined:
 
 
 def derive_key(selected: Files) -> tuple[str, ...]:
-    """The subject, and each entity that varies within a reference. Absence is a value too."""
+    """Return the entities that tell records apart: the subject, and any that vary."""
     return in_schema_order(
         {
             name
@@ -233,7 +235,10 @@ def derive_key(selected: Files) -> tuple[str, ...]:
 
 
 def join(selected: Files, key: Sequence[str]) -> Joined:
-    """Join the files into records. A reference is shared across the entities that it lacks."""
+    """Match the files of several references into records that agree on the entities of `key`.
+
+    A reference that lacks an entity is shared: one T1w scan joins every task of its session.
+    """
     rows: list[tuple[dict[str, Value | None], dict[str, BIDSFile]]] = [({}, {})]
     bound: set[str] = set()
     indexed = {name: _by_key(name, files, key) for name, files in selected.items()}

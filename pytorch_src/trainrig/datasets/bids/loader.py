@@ -36,12 +36,12 @@ AIR_HOUNSFIELD = (-3100, -900)
 
 
 class BIDSDataLoader(Loader):
-    """Windows of a BIDS folder's scans for training, and whole volumes for all else.
+    """Batches of random windows of a BIDS folder's scans for training, and else of whole scans.
 
     `inputs` and `target` name columns of its tables, or images. An image's name is its suffix,
     looked for in the raw data (inputs) or the derivatives (target), unless `references` gives it
-    other `BIDSReference` arguments. Without `data_dir` it reads `./data` if that exists, and
-    else synthetic demo data. See docs/bids.md.
+    other `BIDSReference` arguments. Without `data_dir` it reads `./data` if that exists, and else
+    synthetic demo data. See docs/bids.md.
     """
 
     source: BIDSSource
@@ -108,7 +108,7 @@ class BIDSDataLoader(Loader):
         return grid | ({"augment": [], "repeats": 1} if self._names_monai else {})
 
     def measure_scans(self, orientation: str | None = None) -> ScanFacts:
-        """Facts about the training scans in `orientation`, for `model=auto`."""
+        """Measure the training scans, turned to `orientation`, for `model=auto`."""
         source = copy.copy(self.source)
         source.orientation = orientation or source.orientation
         return _measure_scans(source, self.assigned["train"])
@@ -183,7 +183,7 @@ class BIDSDataLoader(Loader):
 
 
 def _plugged_in(spec: Spec, position: int) -> Spec:
-    """An entry of `augment` as an `Augmentation`, also where it names a transform of MONAI's."""
+    """Wrap an entry of `augment` in `MONAITransform` if it names one of MONAI's transforms."""
     if spec.module.partition(".")[0] != "monai":
         return spec
     args = {"transform": spec.model_dump(), "key": f"{ARGS}.augment.{position}"}
@@ -208,7 +208,7 @@ def _study(
 def _references(
     options: LoaderOptions, given: dict[str, dict[str, Any]], in_tables: Collection[str]
 ) -> tuple[list[BIDSReference], list[BIDSReference]]:
-    """The images and the masks that the inputs and the target are made from."""
+    """Return references to the images and masks that the inputs and the target are made from."""
     recipe = Recipe(options.input_names, options.target_names, options.transforms)
     columns = set(in_tables) - given.keys()
     inputs = list(recipe.inputs or [n for n in given if n not in recipe.targets] or ["T1w"])
@@ -280,7 +280,7 @@ def _mask_of(record: Record, source: BIDSSource) -> np.ndarray:
 
 
 def _measure_labels(mask: np.ndarray, axis: int) -> dict[int, tuple[list[float], bool]]:
-    """Each label's mean position and variance along `axis`, and whether it is one piece.
+    """Return each label's mean position and variance along `axis`, and whether it is one piece.
 
     Positions are shares of the volume's width, counted from its middle.
     """
@@ -305,6 +305,7 @@ def _keeps_to_a_side(positions: np.ndarray) -> bool:
 def _ct_range(
     lowest: Sequence[float], labelled: Sequence[np.ndarray]
 ) -> tuple[float, float] | None:
+    """Return the middle 99% of the labelled values if the scans look like CT, and else None."""
     values = np.concatenate(labelled)
     values = values[np.isfinite(values)]
     if not (AIR_HOUNSFIELD[0] <= np.median(lowest) <= AIR_HOUNSFIELD[1] and len(values)):

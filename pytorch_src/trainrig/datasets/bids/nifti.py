@@ -72,17 +72,17 @@ class Volume:
         return np.linalg.norm(self.affine[:3, :3], axis=0)
 
     def stored(self, index: Index) -> np.ndarray:
-        """The unscaled values at one slice or position per axis. It may be a read-only view."""
+        """Return unscaled values at a slice or position on each axis, maybe as a read-only view."""
         if not self._is_opened:
             self._mapped, self._is_opened = self._map(), True
         return self._stream(index) if self._mapped is None else self._mapped[index]
 
     def whole(self) -> np.ndarray:
-        """All unscaled values, read once and neither mapped nor cached."""
+        """Read all unscaled values, without mapping or caching the file."""
         return self._stream((slice(None),) * len(self.shape))
 
     def grid_difference(self, other: "Volume") -> str | None:
-        """Why voxel (i, j, k) is not the same place in both, if it is not."""
+        """Explain how two volumes differ in shape or place, or return None if they do not."""
         if self._grid == other._grid:
             return None
         # A mask that was saved with only its scan's affine has the scan's unit, but names none.
@@ -225,7 +225,7 @@ class Volume:
 
 
 def open_volume(path: Path, cache_gb: float) -> Volume:
-    """This process's volume for `path`, opened anew if the file has changed."""
+    """Return the `Volume` that this process keeps for `path`, opened anew if the file changed."""
     name = str(path)
     return _open_volume(name, cache_gb, stamp_of(name))
 
@@ -244,7 +244,7 @@ def _warn_of_no_room(root: Path, cache_gb: float) -> None:
 
 
 def orientation_of(affine: np.ndarray) -> str:
-    """Where i, j and k point most nearly. An affine that does not tell is taken for `RAS`."""
+    """Return the directions of i, j and k, such as `LPI`, or `RAS` if the affine does not tell."""
     import nibabel
 
     codes = nibabel.aff2axcodes(affine) if np.isfinite(affine).all() else "RAS"
@@ -257,12 +257,12 @@ def require_orientation(letters: str, key: str) -> None:
 
 
 def axes_for(given: str, wanted: str) -> list[int]:
-    """For each axis of `wanted`, the axis of `given` that runs along it."""
+    """Return, for each axis of the orientation `wanted`, the axis of `given` that runs along it."""
     directions = [_DIRECTION[letter] for letter in given]
     return [directions.index(_DIRECTION[letter]) for letter in wanted]
 
 
 def turned(values: np.ndarray, given: str, wanted: str) -> np.ndarray:
-    """A view of `values`, whose first three axes are in the orientation `given`."""
+    """Swap and flip the first three axes from the orientation `given` to `wanted`, as a view."""
     swapped = np.moveaxis(values, axes_for(given, wanted), range(3))
     return np.flip(swapped, tuple(n for n, letter in enumerate(wanted) if letter not in given))

@@ -25,13 +25,15 @@ AS_IN_BIDS = ReadOptions(first_rules=True)
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a table, which can be read as numbers or as the text that was written."""
+
     typed: Table
     written: Table
     """The same table, with every cell as text."""
     number: int
 
     def value(self, column: str, as_text: bool) -> Any:
-        """None if there is no such column or the cell is `n/a`."""
+        """Return the cell's value, or None if there is no such column or the cell is `n/a`."""
         if column not in self.written.columns:
             return None
         text = str(self.written.columns[column][self.number])
@@ -50,7 +52,7 @@ class Row:
 
 
 class Relation:
-    """All tables of one name, which are read when first asked for."""
+    """All tables of one kind, such as every `sessions.tsv`. They are read on first use."""
 
     def __init__(self, name: str, tree: Tree) -> None:
         self.name = name
@@ -63,7 +65,7 @@ class Relation:
 
     @cached_property
     def rows(self) -> dict[Any, list[Row]]:
-        """By the subject, the (subject, session) or the path that they describe."""
+        """The rows, by the subject, the (subject, session) or the file that they describe."""
         rows: dict[Any, list[Row]] = defaultdict(list)
         for file in self.tables:
             for id, row in _read(file.path, self.name):
@@ -97,7 +99,7 @@ class Relation:
 
 @dataclass(frozen=True)
 class RelationField:
-    """One column. With `reference`, only the rows of that reference's file count."""
+    """One column of a `Relation`. With `reference`, only rows about that reference's file count."""
 
     relation: Relation
     column: str
@@ -105,7 +107,7 @@ class RelationField:
     as_text: bool = False
 
     def value_for(self, files: Mapping[str, BIDSFile]) -> Any:
-        """The record's one value, or None."""
+        """Return the value for the record that has these `files`, or None. Two are an error."""
         described = [files[self.reference]] if self.reference else list(files.values())
         rows = self.relation.rows_for(described)
         found = {row.value(self.column, self.as_text): row for row in rows}
@@ -124,7 +126,7 @@ class RelationField:
 def find_field(
     written: str, relations: Mapping[str, Relation], references: Sequence[str], as_text: bool
 ) -> RelationField:
-    """`age`, `participants.age`, or `T1w:scans.acq_time`."""
+    """Find the column that is written as `age`, `participants.age` or `T1w:scans.acq_time`."""
     reference, colon, name = written.partition(":")
     if not colon or reference not in references:
         reference, name = "", written
@@ -158,7 +160,7 @@ def _read(path: Path, relation: str) -> Iterator[tuple[str, Row]]:
 
 
 def table_fields(relations: Iterable[Relation]) -> dict[str, RelationField]:
-    """Each column by its bare name, or as `sessions.age` if an earlier table has that name."""
+    """Return each column by its name, or as `sessions.age` if an earlier table has that name."""
     fields: dict[str, RelationField] = {}
     for relation in relations:
         for column in relation.columns:
@@ -171,7 +173,10 @@ def table_fields(relations: Iterable[Relation]) -> dict[str, RelationField]:
 def columns_for(
     files: Sequence[BIDSFile], fields: Mapping[str, RelationField]
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The columns, and why each that is text although it looks like numbers is so."""
+    """Return the table columns and entities of `files`, for `where` and `split_by`.
+
+    The second result explains, for each column of numbers with stray text, why it is read as text.
+    """
     columns, doubts = {}, {}
     for name, field in fields.items():
         try:
@@ -187,7 +192,7 @@ def columns_for(
 
 
 def label_names(mask: BIDSFile) -> str:
-    """The name of each label as JSON, from the table that BIDS puts beside or above a mask."""
+    """Return each label's name as JSON, from the table that BIDS puts beside or above a mask."""
     names = {}
     if path := mask.nearest(".tsv"):
         table = read_table(fetched(path), ["index"], {"index": "integer", "name": "text"})

@@ -38,6 +38,8 @@ MOST_RESAMPLED_VOXELS = 10**9
 
 @dataclass(frozen=True)
 class Scan:
+    """One record to segment: its images and masks."""
+
     id: str
     files: Mapping[str, Path]
     """Its images, and those of its masks that exist, by name."""
@@ -47,6 +49,8 @@ class Scan:
 
 @dataclass(frozen=True)
 class Study:
+    """The scans that were found in a folder or file, with the names of their images and masks."""
+
     location: Path
     """The BIDS folder, or the loose file."""
     scans: Sequence[Scan]
@@ -58,7 +62,7 @@ class Study:
 
 
 def loose_file(path: Path, images: Sequence[BIDSReference]) -> Study:
-    """One NIfTI file of any name, as the only one of `images`."""
+    """Return a study of one NIfTI file outside a BIDS folder, for a model of one input."""
     if not path.name.lower().endswith(IMAGE_EXTENSIONS):
         raise DataError(f"{path} is neither a BIDS folder nor a .nii or .nii.gz file.")
     if len(images) > 1:
@@ -84,7 +88,7 @@ def in_folder(
     masks: Sequence[BIDSReference],
     needs_masks: bool,
 ) -> Study:
-    """One scan for each file of the first of `images` that has all the others."""
+    """Return a study with a scan for each file of the first of `images` that has all the others."""
     selected = {image.name: index.images(image) for image in images}
     joined = join(selected, derive_key(selected))
     if joined.incomplete:
@@ -118,7 +122,7 @@ def in_folder(
 def _masks_by_scan(
     index: BIDSIndex, images: Mapping[str, list[BIDSFile]], mask: BIDSReference, is_needed: bool
 ) -> dict[BIDSFile, BIDSFile]:
-    """The mask of each file of the first of `images` that has one."""
+    """Map each scan that has a mask, by its first image, to that mask."""
     key = f"data_loader.args.references.{mask.name}"
     try:
         selected = {**images, mask.name: index.images(mask)}
@@ -141,11 +145,11 @@ def _masks_by_scan(
 
 
 class BIDSSource(Source):
-    """One record for each scan of a study. Volumes are (i, j, k[, channels]).
+    """The scans of a study as records. Volumes are (i, j, k) or (i, j, k, channels).
 
-    All are turned to one `orientation`, by default that of the first scan. With
-    `resample_to`, a voxel size in mm, each image has the field `zoom` beside it. Volumes stay on
-    their own grids: the training window and the task apply the zoom.
+    All are turned to one `orientation`, by default that of the first scan. With `resample_to`, a
+    voxel size in mm, each record also has `zoom`: its own voxel size divided by that one. Volumes
+    stay on their own grids, and the training window and the task apply the zoom.
     """
 
     noun = "scan"
@@ -267,7 +271,7 @@ class BIDSSource(Source):
         return Field(name, "float32", axes, "voxel", extent=ZOOM if self.resample_to else None)
 
     def _volumes(self, name: str) -> Iterator[Volume]:
-        """The readable headers of one image. Damage is reported when a record is read."""
+        """Yield the readable headers of one image. Damage is reported when a record is read."""
         for scan in self.scans:
             with suppress(DamagedRecordError):
                 yield Volume(scan.files[name])

@@ -121,7 +121,7 @@ class RandomWindow(Augmentation):
     def _place(
         self, volumes: Record, shape: np.ndarray, extent: np.ndarray, random: np.random.Generator
     ) -> np.ndarray:
-        """The first voxel of a box of `extent` voxels."""
+        """Draw the corner voxel at which a box of `extent` voxels starts."""
         room = np.maximum(shape - extent, 0)
         start = random.integers(room + 1)
         if self.mask in volumes and random.random() < self.foreground:
@@ -133,7 +133,7 @@ class RandomWindow(Augmentation):
         return start
 
     def _warp(self, random: np.random.Generator) -> np.ndarray:
-        """A (3, 3) map of voxels, which is a rotation and a scaling when seen in millimetres."""
+        """Draw a rotation and a scaling in millimetres, as a (3, 3) matrix that acts on voxels."""
         matrix = np.eye(3) / random.uniform(1 - self.scaling, 1 + self.scaling)
         for axis, angle in enumerate(self.rotation * random.uniform(-1, 1, 3)):
             turn, a, b = np.eye(3), (axis + 1) % 3, (axis + 2) % 3
@@ -148,7 +148,7 @@ class RandomIntensity(Augmentation):
 
     `gamma` bends them within their range, by an exponent up to that far from 1. `contrast`
     stretches them about their mean. The largest `shift` and Gaussian `noise` are in standard
-    deviations of the window, so that the settings suit values of any unit.
+    deviations of the window, so that the same options suit values of any unit.
     """
 
     def __init__(
@@ -263,7 +263,7 @@ def _sliced(volumes: Record, start: np.ndarray, size: np.ndarray, lacking: np.nd
 def _interpolated(
     volumes: Record, centre: np.ndarray, steps: np.ndarray, size: np.ndarray
 ) -> Record:
-    """Windows around `centre`. Column n of `steps` is one voxel along the window's axis n."""
+    """Sample windows around `centre`. Column n of `steps` is one step along the window's axis n."""
     shape = next(iter(volumes.values())).shape[:3]
     i, j, k = (np.arange(n, dtype=np.float32) - np.float32((n - 1) / 2) for n in size)
     rows = steps.astype(np.float32)[:, :, None, None]
@@ -292,7 +292,7 @@ def _flat_index(places: np.ndarray, strides: list[int]) -> np.ndarray:
 def _linear(
     flat: np.ndarray, places: np.ndarray, shape: tuple[int, ...], strides: list[int]
 ) -> np.ndarray:
-    """Trilinear values at (3, points) `places`, which lie within the volume."""
+    """Interpolate trilinearly at `places`, which are (3, points) and lie within the volume."""
     last = np.maximum(np.array(shape, np.float32) - 2, 0)[:, None]
     corner = np.minimum(np.floor(places), last)
     index = _flat_index(corner, strides)

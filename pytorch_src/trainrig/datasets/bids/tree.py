@@ -28,6 +28,8 @@ IMAGE_EXTENSIONS = (".nii", ".nii.gz")
 
 @dataclass(frozen=True)
 class Schema:
+    """What the BIDS schema says about entities, the `key-value` parts of a file name."""
+
     short: dict[str, str]
     """Each entity's form in file names, by its long name, in the order of file names."""
     long: dict[str, str]
@@ -52,7 +54,7 @@ def schema() -> Schema:
 
 
 def parse_name(name: str) -> dict[str, Value] | None:
-    """A file name's entities by long name, with `suffix` and `extension`. None if it is not BIDS.
+    """Return a file name's entities by long name, with `suffix` and `extension`, or None.
 
     An entity that the schema does not know keeps the name that it has in the file.
     """
@@ -73,7 +75,7 @@ def parse_name(name: str) -> dict[str, Value] | None:
 
 
 def long_name(name: str) -> str:
-    """An entity's long name, such as `description` for `desc`."""
+    """Return an entity's long name, such as `description` for `desc`."""
     return schema().long.get(name, name)
 
 
@@ -89,7 +91,7 @@ def in_schema_order(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def spelled(entities: Mapping[str, Value | None]) -> str:
-    """The entities as a file name spells them, such as `sub-01_ses-a_run-1`."""
+    """Write the entities as a file name does, such as `sub-01_ses-a_run-1`."""
     given = [name for name, value in entities.items() if value is not None]
     names = in_schema_order(name for name in given if name not in NOT_ENTITIES)
     return "_".join(f"{schema().short.get(name, name)}-{entities[name]}" for name in names)
@@ -118,7 +120,7 @@ class BIDSFile:
 
 
 class Tree:
-    """An index by file name alone: nothing is opened, so a link without content is listed too."""
+    """An index of one raw or derived data set, made from file names without opening any file."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -135,7 +137,7 @@ class Tree:
             )
 
     def inherited(self, file: BIDSFile, suffix: Value, extension: str) -> list[Path]:
-        """The files of one kind that apply to `file`, from the root down."""
+        """Return the files of one kind that apply to `file` by BIDS inheritance, root first."""
         found = []
         for folder in reversed(file.path.relative_to(self.root).parents):
             applying = [
@@ -177,7 +179,7 @@ class Tree:
 
 
 def entries_of(folder: Path) -> list[os.DirEntry[str]]:
-    """The folder's entries by name, without those that start with a dot."""
+    """List a folder's entries by name, without those that start with a dot."""
     try:
         with os.scandir(folder) as entries:
             return sorted((e for e in entries if e.name[0] != "."), key=lambda entry: entry.name)
@@ -186,6 +188,7 @@ def entries_of(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def fetched(path: Path, error: type[DataError] = DataError) -> Path:
+    """Return `path`, unless it is a git-annex link whose content has not been downloaded."""
     if path.is_symlink() and not path.exists():
         raise error(
             f"{path} is a link whose content is not fetched. Fetch it with `datalad get` or "
@@ -195,7 +198,7 @@ def fetched(path: Path, error: type[DataError] = DataError) -> Path:
 
 
 def _deeper(place: dict[str, str], name: str) -> dict[str, str] | None:
-    """What a subfolder adds to `place`. None if it is not walked, as `sourcedata` is not."""
+    """Return `place` with what the subfolder `name` adds, or None for one such as `sourcedata`."""
     prefix, _, label = name.partition("-")
     if not place:
         entity = {"sub": "subject", "tpl": "template"}.get(prefix)
@@ -207,4 +210,5 @@ def _deeper(place: dict[str, str], name: str) -> dict[str, str] | None:
 
 
 def entities_of(files: Sequence[BIDSFile]) -> set[str]:
+    """Return the names of all entities that any of `files` has."""
     return {name for file in files for name in file.entities} - set(NOT_ENTITIES)

@@ -54,10 +54,10 @@ def write_event(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
 def simulate_event(
     random: np.random.Generator, *, crowded: bool = False, noise: bool = False
 ) -> dict[str, np.ndarray]:
-    """An event's six arrays by file stem, as the detector's writer lays them out.
+    """Simulate an event's six arrays, by file stem, as the detector's writer lays them out.
 
-    `crowded` puts most showers beside another at the same time. `noise` keeps the hits that are
-    in no cluster, which the writer drops.
+    `crowded` puts most showers beside another at the same time. `noise` keeps the hits that are in
+    no cluster, which the writer drops.
     """
     showers = _showers(random, crowded)
     hits = _as_read_out(np.concatenate([*showers, _scattered(random)]))
@@ -65,7 +65,7 @@ def simulate_event(
 
 
 def shower_shape(centre: np.ndarray) -> np.ndarray:
-    """The share of energy in each block around `centre`'s own, as (columns, rows)."""
+    """Return the share of a shower's energy in each block around `centre`, as (columns, rows)."""
     side = 2 * REACH + 1
     blocks = np.rint(_spots() + (centre - np.rint(centre))).clip(-REACH, REACH).astype(int) + REACH
     return np.bincount(blocks @ [side, 1], minlength=side**2).reshape(side, side) / SPOTS
@@ -96,7 +96,7 @@ def label(hits: np.ndarray, *, noise: bool) -> dict[str, np.ndarray]:
 
 @cache
 def _spots() -> np.ndarray:
-    """Points of equal energy around a shower's axis, in blocks: a narrow core and a wide tail."""
+    """Return points of equal energy around a shower's axis, in blocks: a core and a wide tail."""
     random = np.random.RandomState(0)
     radii = np.sort(random.gamma(2, np.where(np.arange(SPOTS) < 0.85 * SPOTS, 0.175, 0.63)))
     angles = np.arange(SPOTS) * np.pi * (3 - np.sqrt(5))
@@ -132,7 +132,7 @@ def _scattered(random: np.random.Generator) -> np.ndarray:
 
 
 def _as_read_out(hits: np.ndarray) -> np.ndarray:
-    """Times become whole samples, and a pulse that closely follows another is added to it."""
+    """Round times to whole samples, and add a pulse that closely follows another to that one."""
     kept: list[list[float]] = []
     for energy, time, *block in hits[np.lexsort(hits.T[1:])].tolist():
         if kept and kept[-1][2:] == block and round(time) - kept[-1][1] < DEAD_SAMPLES:

@@ -27,7 +27,7 @@ MOST_HITS = 32_768
 
 
 def fields_like(arrays: Mapping[str, np.ndarray]) -> Fields:
-    """The fields of graphs that have the widths and the float types of this one."""
+    """Describe the fields of graphs that have the same widths and float types as `arrays`."""
     fields = []
     for field in (Field("x", level="node"), POSITIONS, Field("edge_attr", level="edge")):
         if (values := arrays.get(field.name)) is not None:
@@ -68,9 +68,11 @@ def as_graph(arrays: Mapping[str, np.ndarray], fields: Fields, files: Mapping[st
 
 
 def untangled(edges: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The writer interleaves sources and targets; a hand-made file may not. Edges are (E, 2).
+    """Return an event's (E, 2) edges, with the interleaving of the detector's writer undone.
 
-    They were interleaved if, read that way, they lead from each cluster's seed to all its others.
+    That writer stores source, target, source, ... in a (2, E) array, and a hand-made file may not.
+    Edges count as interleaved if, read that way, they lead from each cluster's seed to its other
+    hits.
     """
     pairs, cluster_of = edges.T.reshape(-1, 2), labels.tolist()
     sources, targets = pairs.T.tolist()
@@ -127,7 +129,7 @@ class DownsampleNoise(Augmentation):
 
 @dataclass(eq=False)
 class TorchGraphBatch:
-    """The N hits and E edges of some events, in plain tensors. What the data lacks is None."""
+    """A batch of events with N hits and E edges, in plain tensors. What the data lacks is None."""
 
     x: "Tensor"
     """(N, features)"""
@@ -194,7 +196,7 @@ def pyg_batch(ids: Sequence[int | str], gathered: Gathered) -> Any:
 
 @cache
 def _empty_pyg_batch() -> Any:
-    """PyG defines a class for each batch that it constructs, which outlasts our whole gather."""
+    """Return a batch to copy. PyG's constructor defines a class, which is slower than our read."""
     from torch_geometric.data import Batch
 
     return Batch()

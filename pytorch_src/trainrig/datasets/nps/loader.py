@@ -24,11 +24,11 @@ _FOR_VALIDATION = ("batch_size", "shuffle", "num_workers", "use_torch_loader")
 
 
 class NPSDataset:
-    """The valid events of `paths` or `data_dir`, each as a PyG `Data`, with unscaled values.
+    """A map-style dataset of the valid events in `paths` or `data_dir`, each an unscaled `Data`.
 
     `source` is `npy` or `torch`. For `npy`, `feature_mode` chooses whether `x` holds a `waveform`
-    (N, 110) or a `hit` (N, 2), and `labelled=False` reads events that have no truth files. Each
-    key of `metadata` becomes an attribute, with `_` appended. Without PyG, an event is a
+    (N, 110) or a `hit` (N, 2), and `labelled=False` reads events that have no truth files. Each key
+    of `metadata` becomes an attribute, with `_` appended. Without PyG, an event is a
     `TorchGraphBatch` of one.
     """
 
@@ -108,7 +108,7 @@ class NPSDataset:
 
 
 class GivenGraphs(Source):
-    """Any sequence of graphs, such as a `Subset` of a dataset. They are read anew each epoch."""
+    """A source over any sequence of graphs, such as a `Subset`. They are read anew each epoch."""
 
     noun = "event"
 
@@ -139,7 +139,7 @@ def _key(name: str) -> str:
 
 
 class SplitError(ConfigError, AssertionError):
-    """Upstream's callers catch an `AssertionError` here."""
+    """The validation split is out of range. It is an `AssertionError` too, as in nps-sro-ml."""
 
 
 class NPSDataLoader(Loader):
@@ -208,7 +208,7 @@ class NPSDataLoader(Loader):
         return {"paths": list(self.dataset.events.paths)} if self._has_paths else {}
 
     def gains_from_workers(self) -> bool:
-        """Sending a batch between processes costs more than gathering it from the cache."""
+        """Use workers only where they save more than it costs to send a batch between processes."""
         return bool(self.options.augment) or not self.records.is_packed
 
     def __iter__(self) -> Iterator[Batch]:
@@ -226,7 +226,7 @@ class NPSDataLoader(Loader):
         return self.options.batch_size
 
     def split_validation(self, **changes: Any) -> Self | None:
-        """The validation events in order, or None. `changes` are arguments such as `batch_size`."""
+        """Return a loader over the validation events, or None. `changes` replace its arguments."""
         if others := sorted(changes.keys() - set(_FOR_VALIDATION)):
             raise ConfigError(
                 f"split_validation takes {listed(_FOR_VALIDATION)}; not {listed(others)}."

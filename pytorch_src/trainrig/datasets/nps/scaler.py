@@ -12,7 +12,7 @@ LabelScaler = Unscaled
 
 
 class HitScaler(Scaler):
-    """(N, 2) of energy E and time t, to (N, 3) of `E/energy`, `log1p(E)` and `2t/samples - 1`."""
+    """Turns each hit's energy E and time t into `E/energy`, `log1p(E)` and `2t/samples - 1`."""
 
     def __init__(self, energy: float = TRIGGER_MEV, samples: float = NTIME) -> None:
         super().__init__()

@@ -40,7 +40,7 @@ PT_TENSORS = ("x", "edge_index", "edge_attr", "y", "pos")
 
 
 class NoEventsError(DataError, RuntimeError):
-    """Upstream's callers catch a `RuntimeError` here."""
+    """No valid event was found. It is a `RuntimeError` too, as in nps-sro-ml."""
 
 
 class Events(Source):
@@ -118,11 +118,11 @@ class Events(Source):
 
 
 class _NoFolderError(ConfigError, RuntimeError):
-    """To upstream's callers, this too is a case of no valid event."""
+    """The folder of events cannot be opened. It is a `RuntimeError` too, as in nps-sro-ml."""
 
 
 class NpyEvents(Events):
-    """Without `labelled`, an event needs only its features and `geometry.npy`."""
+    """Events as folders of `.npy` files. Unless `labelled`, features and geometry are enough."""
 
     def __init__(self, *where: Any, feature_mode: str, labelled: bool) -> None:
         features, x = FEATURES[feature_mode]
@@ -182,6 +182,8 @@ class NpyEvents(Events):
 
 
 class TorchEvents(Events):
+    """Events as `.pt` files, as the C++ converter writes them."""
+
     def is_event(self, entry: os.DirEntry[str]) -> bool:
         return entry.name.endswith(".pt")
 
@@ -225,7 +227,7 @@ class TorchEvents(Events):
 
 
 def _as_ids(names: list[str]) -> np.ndarray:
-    """Numbers, if that loses nothing."""
+    """Return the events' names as numbers if that loses nothing, and else as text."""
     are_numbers = all(n.isdecimal() and len(n) < 19 and str(int(n)) == n for n in names)
     return np.array([int(name) for name in names] if are_numbers else names)
 
@@ -251,7 +253,7 @@ def read_npy(folder: str, name: str) -> np.ndarray:
 
 
 def read_pt(path: str) -> dict[str, np.ndarray]:
-    """The five tensors that the C++ converter writes, by name."""
+    """Read the five tensors of a `.pt` event by name, without running anything in the file."""
     import torch
 
     content = io.BytesIO(_read_bytes(path, "the file"))
@@ -299,7 +301,7 @@ def _read_bytes(path: str, name: str) -> bytes:
 
 @lru_cache(maxsize=4096)
 def _parse_header(header: bytes) -> tuple[tuple[int, ...], str, np.dtype]:
-    """Events differ in little but their number of hits, so few headers are distinct."""
+    """Parse a `.npy` header. Events differ in little but their hit count, so most are cached."""
     file, npy = io.BytesIO(header), np.lib.format
     parse = npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
     shape, is_fortran, dtype = parse(file)
@@ -307,7 +309,7 @@ def _parse_header(header: bytes) -> tuple[tuple[int, ...], str, np.dtype]:
 
 
 def _check_archive(content: io.BytesIO) -> None:
-    """Torch checks neither the members' sizes nor their checksums."""
+    """Check the sizes and checksums of a `.pt` file's members, which torch does not."""
     with ZipFile(content) as archive:
         members = archive.infolist()
         if {member.compress_type for member in members} - {ZIP_STORED, ZIP_DEFLATED}:

@@ -1,4 +1,4 @@
-"""The manifest as an `mlcroissant.Dataset`, and views of one's own."""
+"""The Croissant manifest as an `mlcroissant.Dataset`, and the views that users add to it."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -37,7 +37,7 @@ class LocalDataset(mlcroissant.Dataset):
     data_dir: PathLike
 
     def records(self, record_set: str, filters: Any = None) -> Iterable[dict[str, Any]]:
-        """Dicts by field @id, with text as bytes, as in mlcroissant."""
+        """Return the records as mlcroissant does: dicts by field @id, with text as bytes."""
         fields = {entry.uuid: entry.fields for entry in self.metadata.record_sets}.get(record_set)
         if not fields or not any(field.source for field in fields):
             return super().records(record_set, filters)  # Unknown, or written into the manifest.
@@ -69,7 +69,7 @@ class LocalDataset(mlcroissant.Dataset):
 
 
 def load(source: PathLike | None = None, data_dir: PathLike | None = DEFAULT_DATA_DIR) -> Any:
-    """The manifest `source`, or else the one in `data_dir`, as an `mlcroissant.Dataset`."""
+    """Load the manifest `source`, or else the one in `data_dir`, as an `mlcroissant.Dataset`."""
     dataset = load_dataset(find_manifest(source, data_dir), LocalDataset)
     dataset.data_dir = absolute(DEFAULT_DATA_DIR if data_dir is None else data_dir)
     return dataset
@@ -134,7 +134,7 @@ def _entry(
 
 
 def _declare_join(entries: list[dict[str, Any]], manifest: Manifest) -> None:
-    """Rows meet files by id, but Croissant accepts two sources only if one refers to the other."""
+    """Link a view's table columns to its HDF5 fields, which Croissant requires of two sources."""
     by_kind = {
         bool(manifest.declared[entry["source"]["field"]["@id"]].column): entry for entry in entries
     }

@@ -51,7 +51,7 @@ FAULTY_SHARE_OF_TEST = 1 / 12
 
 @dataclass(frozen=True)
 class Part:
-    """One experiment. Everything about it follows from its id and the seed."""
+    """One synthetic experiment. Everything about it follows from its id and the seed."""
 
     id: int
     seed: int = 0
@@ -86,8 +86,8 @@ class Part:
 
     def force(self) -> np.ndarray:
         """Simulate a force table of (rows, 8), in the published order of channels."""
-        random, settings = self.random(1), self.settings()
-        speed, rows = (47, 1140) if settings["blankholder_force"] == 100 else (79, 690)
+        random, parameters = self.random(1), self.settings()
+        speed, rows = (47, 1140) if parameters["blankholder_force"] == 100 else (79, 690)
         time = np.arange(rows + (random.randint(32) if self.id % BLOCK else 0)) / RATE_HZ
         contact = (1.3 if speed == 47 else 0.8) + random.uniform(-0.03, 0.03)
         turn = contact + STROKE_MM / speed
@@ -106,7 +106,7 @@ class Part:
         cells *= np.exp(-np.clip(time - turn - 1 / RATE_HZ, 0, None) / 0.02)[:, None]
         cells += random.uniform(-1, 70) * _CELL_SHARES + 0.08 * random.randn(len(time), 4)
 
-        temperature = float(settings["mean_punch_temp"]) + 0.05 * random.randn(len(time))
+        temperature = float(parameters["mean_punch_temp"]) + 0.05 * random.randn(len(time))
         position = BOTTOM_MM - STROKE_MM + depth + 0.02 * random.randn()
         return np.column_stack([time, cells, temperature, position, cells.sum(axis=1)])
 
@@ -120,10 +120,10 @@ class Part:
 
     def oil(self) -> np.ndarray:
         """Simulate (rows, 2) of oil, with NaNs and outliers. At 100 kN each position repeats."""
-        random, settings = self.random(3), self.settings()
-        position = np.repeat(np.arange(211.0), 2 if settings["blankholder_force"] == 100 else 1)
+        random, parameters = self.random(3), self.settings()
+        position = np.repeat(np.arange(211.0), 2 if parameters["blankholder_force"] == 100 else 1)
         position = position[: 421 if len(position) > 211 else None]
-        period = {"coarse": 50, "medium": 25, "fine": 12}[str(settings["oil_type"])]
+        period = {"coarse": 50, "medium": 25, "fine": 12}[str(parameters["oil_type"])]
         film = (
             1.2 + 0.4 * np.sin(2 * np.pi * position / period) + 0.04 * random.randn(len(position))
         )
@@ -132,13 +132,13 @@ class Part:
         return np.column_stack([position, film])
 
     def scan(self, cut: bool, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-        """Flat height and luminescence in sensor units, with 0 where there is no return."""
-        random, settings = self.random(4 + cut), self.settings()
+        """Simulate flat height and luminescence in sensor units, 0 where there is no return."""
+        random, parameters = self.random(4 + cut), self.settings()
         y = np.linspace(-1.6, 1.6, height, dtype="f4")[:, None]
         x = np.linspace(-1.25, 1.25, width, dtype="f4")[None]
-        power = 6 if settings["geometry"] == "concave" else 3
+        power = 6 if parameters["geometry"] == "concave" else 3
         radius = (np.abs(x) ** power + np.abs(y) ** power) ** (1 / power)
-        holding = float(settings["blankholder_force"]) / 500 + 0.04 * random.randn()
+        holding = float(parameters["blankholder_force"]) / 500 + 0.04 * random.randn()
         wrinkles = 150 * (1.1 - holding) * np.sin(14 * np.arctan2(y, x)) * (radius > 0.7)
         z = 2000 + 3900 * np.clip((0.7 - radius) / 0.15, 0, 1) + wrinkles
         returns = radius < (0.75 if cut else 0.95 + 0.1 * holding)
@@ -184,7 +184,7 @@ def write_demo(folder: Path, records: int = DEFAULT_RECORDS, seed: int = 0) -> N
 
 
 def planted_faults(folder: Path) -> dict[int | str, str]:
-    """The faults that `write_demo` noted in `folder`, by id. Other data has none."""
+    """Return the faults that `write_demo` noted in `folder`, by id. Other data has none."""
     mark = folder / SYNTHETIC_MARK
     text = read_text(mark, DataError) if mark.is_file() else ""
     found = re.search(r"^In these parts (.+): ([\d, ]*)$", text, re.MULTILINE)
@@ -200,13 +200,13 @@ def write_table(path: Path, parts: Sequence[Part], splits: Sequence[str]) -> Non
 
 
 def hdf5_bytes(part: Part, scan_shape: tuple[int, int] = SMALL_SCAN) -> bytes:
-    settings = part.settings()
+    parameters = part.settings()
     tables = {"force/data": part.force(), "sheet_thickness/data": part.sheet()}
-    if settings["has_oil"]:
+    if parameters["has_oil"]:
         tables["oil_thickness/data"] = part.oil()
     content = io.BytesIO()
     with h5py.File(content, "w") as file:
-        file.attrs.update({"id": settings.pop("index"), "synthetic": True, **settings})
+        file.attrs.update({"id": parameters.pop("index"), "synthetic": True, **parameters})
         file.attrs.update({f"{name}_unit": unit for name, unit in layout.COLUMN_UNITS.items()})
         for path, values in tables.items():
             channels = layout.TABLES[path]
@@ -216,7 +216,7 @@ def hdf5_bytes(part: Part, scan_shape: tuple[int, int] = SMALL_SCAN) -> bytes:
             file.attrs[f"n_{path.split('/')[0].removesuffix('_thickness')}_measurements"] = len(
                 values
             )
-        for op in ("op10", "op20") if settings["has_pointcloud"] else ():
+        for op in ("op10", "op20") if parameters["has_pointcloud"] else ():
             z, luminescence = part.scan(op == "op20", *scan_shape)
             _store(file, f"pointcloud/{op}/luminescence", luminescence)
             group = _store(file, f"pointcloud/{op}/z", z).parent

@@ -40,7 +40,7 @@ class MissingFileError(DataError, FileNotFoundError):
 
 @dataclass(frozen=True)
 class Experiments:
-    """Indices into `source`, in the table's order."""
+    """The experiments that a call selects, as indices into `source` in the table's order."""
 
     source: RDDACSource
     selected: np.ndarray
@@ -140,7 +140,7 @@ def open_h5(
     data_dir: PathLike | None = DEFAULT_DATA_DIR,
     dataset: Any = None,
 ) -> h5py.File:
-    """One experiment's whole file, read-only and in memory."""
+    """Open one experiment's whole HDF5 file, read-only and in memory."""
     root, id = find_folder(data_dir), canonical_id(str(experiment_id))
     found, unreadable = _listing(root, folder_stamp(root))
     if id not in found and (manifest := choose_manifest(root, source, dataset)):
@@ -190,7 +190,7 @@ def scan_to_pointcloud(
 
 @lru_cache(maxsize=4)
 def _listing(root: Path, stamp: object) -> tuple[dict[int | str, Member], list[str]]:
-    """Listing 9,000 members takes longer than reading one, so a loop should do it once."""
+    """List the folder's HDF5 files once, since that takes longer than reading one of them."""
     return find_members(root)
 
 

@@ -112,13 +112,13 @@ class RDDACDataset(IterableDataset[Record]):
 
 
 class DDACSDataset(RDDACDataset):
-    """The same for DDACS, whose manifest is in its `data_dir`."""
+    """`RDDACDataset` under the name that `ddacs` uses. Its manifest is in its `data_dir`."""
 
 
 def resample_collate(
     records: Records, length: int = 1000, fields: Collection[str] | None = None
 ) -> dict[str, Any]:
-    """Tensors by key, with each table interpolated to (batch, length, ...).
+    """Collate records into tensors by key, with each table interpolated to (batch, length, ...).
 
     The tables are `fields`, or else all values with two or more axes.
     """
@@ -133,7 +133,7 @@ def resample_collate(
 def pad_collate(
     records: Records, length: int | None = None, fields: Collection[str] | None = None
 ) -> dict[str, Any]:
-    """Tensors by key, with each table cut or padded with zeros to (batch, length, ...).
+    """Collate records into tensors by key, each table cut or zero-padded to (batch, length, ...).
 
     `<key>_mask`, of shape (batch, length), is False on the padding. `length` defaults to the
     batch's longest record. The tables are `fields`, or else all values with two or more axes.

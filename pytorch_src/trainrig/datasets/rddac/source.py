@@ -1,4 +1,4 @@
-"""What RDDAC adds to the Croissant layout."""
+"""The source of RDDAC's and DDACS's experiments, which builds on the Croissant source."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -24,7 +24,7 @@ PUBLISHED_FIELDS = {name: ViewField(path) for name, path in layout.PATHS.items()
 
 
 def published_view(name: str) -> View:
-    """One of RDDAC's own views, for a folder without a manifest."""
+    """Return one of RDDAC's published views, for a folder without a manifest."""
     if name not in layout.VIEWS:
         raise ConfigError(
             f"view '{name}' not found, and the data has no {MANIFEST_NAME} to look it up in. "
@@ -35,21 +35,22 @@ def published_view(name: str) -> View:
 
 
 class RDDACSource(CroissantSource):
-    """RDDAC's units and channels, its parts without oil or scans, and its faulty release."""
+    """A Croissant source that knows RDDAC's units, its incomplete parts and its faulty release."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.ids = self.table.keys if self.table else self.ids  # Experiments go by number.
         # DDACS, which shares the layout, has other columns and gives its force in N.
         self.is_simulated = "curvature_radius" in self.columns
         self.column_units = {} if self.is_simulated else layout.COLUMN_UNITS
         self.planted_faults = demo.planted_faults(self.location) if self.location else {}
-        self.columns = {
+        columns = {
             name: np.char.lower(values)
             if name in layout.LOWER_CASE_COLUMNS and values.dtype.kind == "U"
             else values
             for name, values in self.columns.items()
         }
+        ids = self.table.keys if self.table else self.ids  # Experiments go by number.
+        self.record_table = replace(self.record_table, ids=ids, columns=columns)
 
     def describe(self, name: str, dataset: h5py.Dataset) -> Field:
         """Describe a dataset. One that names no channels is taken to have the published ones."""
@@ -62,7 +63,7 @@ class RDDACSource(CroissantSource):
     def leave_out_unmeasured(
         self, indices: np.ndarray, names: Collection[str]
     ) -> tuple[np.ndarray, list[str]]:
-        """Return those of `indices` that the table says have `names`, and notes on the rest."""
+        """Drop the parts that by the table lack one of `names`. Return the rest, and messages."""
         groups = {(part.path or "").split("/")[0] for n, part in self.view.items() if n in names}
         omissions = []
         for group, flag in layout.FLAG_OF_GROUP.items():

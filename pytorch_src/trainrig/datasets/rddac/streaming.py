@@ -108,7 +108,7 @@ def _records(experiments: Experiments) -> Iterator[Record]:
 def _for_export(
     experiments: Experiments, each: FieldTransforms, whole: RecordTransform | None, shown: bool
 ) -> Iterator[tuple[int, Record]]:
-    """Checks at once, so that nothing is written for a wrong call; reads when iterated."""
+    """Check the arguments now, before any file is written, and return the records to export."""
     view = experiments.source.view
     if unknown := sorted(each.keys() - {*view, ID_KEY}):
         advice = suggestion(unknown[0], view)
@@ -128,7 +128,7 @@ def _for_export(
 
 
 class Export:
-    """The memory-mapped arrays of an export. It is a map-style dataset of dicts."""
+    """A map-style dataset of dicts over the memory-mapped arrays of an export."""
 
     def __init__(self, directory: Path, fields: Sequence[str]) -> None:
         self.directory, self.fields = directory, tuple(fields)

@@ -47,7 +47,7 @@ def as_location(source: str | os.PathLike[str]) -> Path:
 
 
 def find_shards(location: Path) -> list[Path]:
-    """The shards that `location` names. Those that braces spell out need not exist."""
+    """Return the shards that `location` names. Those that braces spell out need not exist."""
     # What exists is no pattern, whatever characters its name has.
     home = next(path for path in (location, *location.parents) if _exists(path))
     found: list[Path] = []
@@ -181,7 +181,7 @@ def _scan_for_store(
 
 @dataclass(frozen=True, eq=False)
 class Index:
-    """Where each sample lies. A position counts samples through the shards in order."""
+    """The file, offset and size of every sample. A position counts samples across all shards."""
 
     paths: Sequence[Path]
     stamps: Sequence[Stamp]
@@ -217,7 +217,7 @@ class Index:
 
     @classmethod
     def of(cls, paths: Sequence[Path]) -> Self:
-        """Raises `DamagedRecordError` unless every shard is whole."""
+        """Index the shards at `paths`. Raises `DamagedRecordError` unless each is whole."""
         parts = []
         in_this_process = LoaderOptions(num_workers=1)
         for path, listing in zip(paths, scan_once(list_shard, paths, in_this_process), strict=True):
@@ -236,7 +236,7 @@ class Index:
         return f"{self.paths[self.shards[position]]}, sample {self.key(position)}"
 
     def find(self, key: str) -> int | None:
-        """The first position that has `key`."""
+        """Return the first position that has `key`, or None."""
         order, keys = self._by_key
         wanted = key.encode()
         # Longer text than any key would have NumPy widen them all.
@@ -244,7 +244,7 @@ class Index:
         return int(order[place]) if place < len(keys) and keys[place] == wanted else None
 
     def repeated(self) -> tuple[int, int] | None:
-        """Two positions that share a key, if any do."""
+        """Return two positions that share a key, or None."""
         order = np.argsort(self.keys, kind="stable")
         for place in np.flatnonzero(self.keys[order[1:]] == self.keys[order[:-1]])[:1]:
             return int(order[place]), int(order[place + 1])

@@ -34,7 +34,7 @@ class ShardDataLoader(Loader):
     def __init__(
         self, data_dir: str | Path | None = None, *, vectors: Sequence[str] = (), **options: Any
     ) -> None:
-        settings = self.Options.parse(options, ARGS)
+        parsed = self.Options.parse(options, ARGS)
         try:
             given = None if data_dir is None else as_location(data_dir)
             location = given_or_demo(given, demo.CACHED_NAME, demo.write_demo)
@@ -48,7 +48,7 @@ class ShardDataLoader(Loader):
                 f"Left out as absent from disk: {len(absent):,} of "
                 f"{counted(len(named), 'shard')} ({names})."
             )
-        super().__init__(ShardSource(location, paths, vectors, settings), **options)
+        super().__init__(ShardSource(location, paths, vectors, parsed), **options)
         self.source.absent_files = list(map(str, absent))
         self._check_names(vectors)
 

@@ -95,7 +95,7 @@ class DictSample(Mapping[str, Any]):
 
 
 def new_keys() -> Iterator[str]:
-    """Time-based UUIDs, a tick apart. Their node is random, and does not give the machine away."""
+    """Yield time-based UUIDs, a tick apart, with a random node in place of the machine's."""
     first = uuid.uuid1(secrets.randbits(48) | _MULTICAST)
     node = str(first)[19:]
     for tick in itertools.count(first.time):
@@ -103,7 +103,7 @@ def new_keys() -> Iterator[str]:
 
 
 def values_of(sample: Any) -> Mapping[str, Any]:
-    """The fields of a typed sample or of a mapping, by name."""
+    """Return the fields of a typed sample or of a mapping, by name."""
     sample_type: type = type(sample)
     if hasattr(sample_type, "__dataclass_fields__"):
         return {name: getattr(sample, name) for name in annotations_of(sample_type)}
@@ -115,7 +115,7 @@ def values_of(sample: Any) -> Mapping[str, Any]:
 
 
 def storable(sample: Any) -> dict[str, Any]:
-    """The sample's fields as msgpack stores them: arrays as bytes, NumPy scalars as Python's."""
+    """Return a sample's fields as msgpack stores them: arrays as bytes, and no NumPy scalars."""
     stored = dict(values_of(sample))
     sample_type: type = type(sample)
     is_typed = dataclasses.is_dataclass(sample_type)
@@ -166,7 +166,7 @@ def decode_array(name: str, stored: bytes) -> np.ndarray:
 
 @cache
 def builder(sample_type: Any) -> Callable[[dict[str, Any]], Any]:
-    """A function from unpacked values, which it may change, to a sample of `sample_type`."""
+    """Return a function that makes a `sample_type` from unpacked values, which it may change."""
     if sample_type is DictSample:
         return DictSample
     if not (isinstance(sample_type, type) and dataclasses.is_dataclass(sample_type)):
@@ -255,7 +255,7 @@ def _plain(value: Any, depth: int) -> Any:
 
 @cache
 def annotations_of(sample_type: type) -> dict[str, Any]:
-    """Each field's annotation, in order. One that names something unknown stays text."""
+    """Return each field's annotation, in order. One that names something unknown stays text."""
     found: dict[str, Any] = {}
     for field in dataclasses.fields(sample_type):
         owners = (c for c in sample_type.__mro__ if field.name in getattr(c, "__annotations__", ()))
@@ -270,13 +270,13 @@ def annotations_of(sample_type: type) -> dict[str, Any]:
 
 @cache
 def array_fields(sample_type: type) -> tuple[str, ...]:
-    """The fields that may hold an array."""
+    """Return the names of the fields whose annotation allows an array."""
     annotations = annotations_of(sample_type)
     return tuple(name for name, given in annotations.items() if np.ndarray in kinds_of(given))
 
 
 def kinds_of(annotation: Any) -> set[Any]:
-    """The classes that an annotation allows, without None: `list[str] | None` gives `list`."""
+    """Return the classes that an annotation allows, less None: `list[str] | None` gives `list`."""
     if isinstance(annotation, typing.ForwardRef):
         annotation = annotation.__forward_arg__
     if isinstance(annotation, str):

@@ -28,7 +28,11 @@ _WIDER_FOR_TORCH = {"uint16": "int32", "uint32": "int64", "uint64": "float64"}
 
 
 class ShardSource(Source):
-    """A sample's key is its id. Scalar fields are columns; arrays are series unless `vectors`."""
+    """The samples of some shards as records, read without their class.
+
+    A sample's key is its id. Scalar fields are columns. Arrays are series or images, unless they
+    are among `vectors`.
+    """
 
     noun = "sample"
 
@@ -128,7 +132,7 @@ class ShardSource(Source):
 
 
 def scan_shard_schema(path: Path) -> Listing:
-    """The shard's listing, with its scalars, its arrays' layouts and its damaged samples.
+    """Read a shard once, and return its listing with its scalars, array layouts and damage.
 
     `kinds` gives, for each field, the key of a sample with each kind of value.
     """
@@ -171,7 +175,7 @@ def _require_shared_names(names: int, widest: int, samples: int, whose: str) -> 
 
 
 def _inspect(value: Any) -> tuple[str, Any]:
-    """The kind of a value, with the scalar itself or an array's (dtype, shape)."""
+    """Return the kind of a value, with the scalar itself or an array's (dtype, shape)."""
     if value is None:
         return "", None
     if isinstance(value, int | float):
@@ -200,7 +204,7 @@ def _inspect(value: Any) -> tuple[str, Any]:
 
 
 def numbers_in(nested: list[Any]) -> np.ndarray | None:
-    """A list of numbers, or of equal lists of them, as an array."""
+    """Return nested lists of numbers as an array, or None if they are not one."""
     first: Any = nested
     while isinstance(first, list) and first:
         first = first[0]
@@ -213,7 +217,7 @@ def numbers_in(nested: list[Any]) -> np.ndarray | None:
 
 @dataclass
 class SchemaScan:
-    """The schemas of several shards, added up."""
+    """What the fields of several shards hold, gathered from the scan of each."""
 
     count: int = 0
     widest: int = 0
@@ -241,7 +245,7 @@ class SchemaScan:
         self.count += size
 
     def columns(self) -> dict[str, np.ndarray]:
-        """The scalar fields. None becomes NaN or empty text."""
+        """Return the scalar fields as arrays. None becomes NaN or empty text."""
         columns = {}
         for name, seen in self.kinds.items():
             if seen.keys() not in ({NUMBERS}, {SHORT_TEXT}):
@@ -256,7 +260,7 @@ class SchemaScan:
         return columns
 
     def fields(self) -> dict[str, Field]:
-        """The arrays and the long texts. A sample that holds anything else there is damaged."""
+        """Describe the fields that hold arrays or long text. Any other value there is damage."""
         fields = {}
         for name, seen in self.kinds.items():
             if ARRAYS in seen:
@@ -272,7 +276,7 @@ class SchemaScan:
 
 
 def _array_field(name: str, layouts: Counter[Any]) -> Field:
-    """With the commonest number of axes, and a dtype that holds the values of all."""
+    """Describe an array field, with the commonest number of axes and a dtype that holds all."""
     by_axes: Counter[int] = Counter()
     for (_, shape), count in layouts.items():
         by_axes[len(shape)] += count

@@ -40,7 +40,7 @@ class Member(NamedTuple):
 
 
 def list_samples(path: Path) -> tuple[list[bytes], list[int], list[int]]:
-    """The key, offset and size of each sample. Raises `DamagedRecordError`."""
+    """Return the keys, offsets and sizes of a shard's samples. Raises `DamagedRecordError`."""
     keys, offsets, sizes, others = [], [], [], {}
     suffix = SUFFIX.encode()
     try:
@@ -74,7 +74,7 @@ def list_samples(path: Path) -> tuple[list[bytes], list[int], list[int]]:
 
 
 def header_for(key: str, size: int, mtime: int) -> bytes:
-    """A ustar header. Whole seconds need no PAX header, which would add 1,024 bytes."""
+    """Return a sample's ustar header. With whole seconds it needs no PAX header of 1,024 bytes."""
     name = f"{key}.{SUFFIX}".encode().ljust(100, b"\0")
     start = b"%b0000444\x000000000\x000000000\0%011o\0%011o\0" % (name, size, mtime)
     checksum = zlib.adler32(start + b" " * 8 + _AFTER_CHECKSUM, 0) & 0xFFFF
@@ -82,7 +82,7 @@ def header_for(key: str, size: int, mtime: int) -> bytes:
 
 
 def _split_name(name: bytes) -> tuple[bytes, bytes] | None:
-    """The key and the extension, or None for a file that an operating system left there."""
+    """Split a member's name into key and extension. Returns None for the likes of `.DS_Store`."""
     folder, slash, base = name.removeprefix(b"./").rpartition(b"/")
     if slash and (not folder.split(b"/")[0] or b".." in folder.split(b"/")):
         raise DamagedRecordError(f"holds {_shown(name)}, a path that leads out of it")
@@ -93,7 +93,7 @@ def _split_name(name: bytes) -> tuple[bytes, bytes] | None:
 
 
 def _members(file: BinaryIO) -> Iterator[Member]:
-    """The plain files of a ustar, PAX or GNU tar."""
+    """Yield the plain files of a ustar, PAX or GNU tar."""
     length, at = os.fstat(file.fileno()).st_size, 0
     extended: dict[bytes, bytes] = {}
     while True:
@@ -133,7 +133,7 @@ def _members(file: BinaryIO) -> Iterator[Member]:
 
 
 def _checked_size(header: bytes) -> int | None:
-    """The size that a header gives. None if it is no header, by its checksum."""
+    """Return the size that a header gives, or None if its checksum shows that it is no header."""
     try:
         written = header[148:156]
         # The low half of Adler-32 is the sum of the bytes, and far quicker than `sum`.

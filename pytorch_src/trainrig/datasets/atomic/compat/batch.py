@@ -61,7 +61,7 @@ class Batch(Graphs):
         return len(self.packed)
 
     def __getitem__(self, key: Any) -> Any:
-        """A field for a name, an `AtomicData` for a number, and a `Batch` for anything else."""
+        """Return a field for a name, an `AtomicData` for a number, and otherwise a `Batch`."""
         if isinstance(key, str):
             return self.packed.arrays[key]
         return self.get_data(key) if _is_number(key) else self.index_select(key)
@@ -115,17 +115,17 @@ class Batch(Graphs):
 
     @property
     def batch_ptr(self) -> Tensor:
-        """(B + 1,): where each structure's atoms start."""
+        """The index of each structure's first atom, and then V: (B + 1,)."""
         return torch.tensor(self.packed.ptr["atom"], device=self.device)
 
     @property
     def batch_idx(self) -> Tensor:
-        """(V,): each atom's structure."""
+        """The structure that each atom belongs to: (V,)."""
         return self._counts(np.repeat(np.arange(len(self)), self.packed.atoms))
 
     @property
     def edge_ptr(self) -> Tensor:
-        """(V + 1,): where each atom's edges start, if the edges are sorted by their first atom."""
+        """The index of each atom's first edge, if edges are sorted by first atom: (V + 1,)."""
         counts = torch.zeros(self.num_nodes + 1, dtype=torch.int32, device=self.device)
         if NEIGHBORS in self:
             after = self[NEIGHBORS][:, 0] + 1

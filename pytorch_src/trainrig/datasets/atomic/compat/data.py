@@ -25,7 +25,7 @@ Device = str | torch.device
 
 
 class Graphs:
-    """Tensors by name, as attributes and as items."""
+    """The base of `AtomicData` and `Batch`: named tensors that can be moved and compared."""
 
     packed: Packed
 
@@ -84,7 +84,7 @@ class Graphs:
     def to(
         self, device: Device, dtype: torch.dtype | None = None, non_blocking: bool = False
     ) -> Self:
-        """On `device`, with the floats as `dtype` if that is given."""
+        """Return a copy on `device`, with the floats as `dtype` if that is given."""
         return self._map(
             lambda v: v.to(device, dtype if v.is_floating_point() else None, non_blocking)
         )
@@ -120,7 +120,7 @@ class AtomicData(Graphs):
     def from_dict(
         cls, dictionary: Mapping[str, Any], field_levels: Mapping[str, str] | None = None
     ) -> Self:
-        """`field_levels` gives `atom`, `edge` or `system` for extra fields."""
+        """Convert a dict. `field_levels` gives `atom`, `edge` or `system` for extra fields."""
         fields, data = dict(dictionary), object.__new__(cls)
         data.info.update(fields.pop("info", None) or {})
         data._settle(fields, field_levels or {})
@@ -139,7 +139,7 @@ class AtomicData(Graphs):
         device: Device = "cpu",
         dtype: torch.dtype = torch.float32,
     ) -> Self:
-        """From an `ase.Atoms`. Labels come from its `info`, `arrays` or last calculation."""
+        """Convert an `ase.Atoms`. Labels come from its `info`, `arrays` or last calculation."""
         keys = {"energy": energy_key, "forces": forces_key, "stress": stress_key}
         keys |= {"virial": virials_key, "dipole": dipole_key, "charges": charges_key}
         fields = fields_of(atoms, keys | {"charge": "charge", "spin": "spin"})
@@ -175,7 +175,7 @@ class AtomicData(Graphs):
         return vars(self).get("_declared", self.packed.levels)
 
     def replace(self, **changes: Any) -> Self:
-        """A validated copy with other values for some fields. None removes a field."""
+        """Return a validated copy with other values for some fields. None removes a field."""
         copy = self._map(lambda values: values)
         copy["info"] = changes.pop("info", self.info)
         copy._settle({**self.packed.arrays, **changes}, self.declared_levels)
@@ -203,7 +203,7 @@ class AtomicData(Graphs):
 
 
 def as_tensor(name: str, value: Any) -> Tensor:
-    """A scalar becomes one row, for the system."""
+    """Convert a field's value to a tensor. A scalar of an extra field becomes one row."""
     if not isinstance(value, Tensor):
         try:
             is_array = isinstance(value, np.ndarray)
@@ -216,7 +216,7 @@ def as_tensor(name: str, value: Any) -> Tensor:
 
 
 def pack_sample(values: Mapping[str, Any], levels: Mapping[str, str] | None = None) -> Packed:
-    """One sample, with its rows counted. An extra field without a level gets the one that fits."""
+    """Pack one sample and check its row counts. An extra field gets the level that fits it."""
     arrays = {name: as_tensor(name, value) for name, value in values.items() if value is not None}
     for name in REQUIRED:
         if name not in arrays:
@@ -247,7 +247,7 @@ def pack_sample(values: Mapping[str, Any], levels: Mapping[str, str] | None = No
 
 
 def validated(packed: Packed, *, check_neighbors: bool = True) -> Packed:
-    """`packed` with its floats in the type of `positions`, and with the default fields."""
+    """Check `packed`, cast its floats to the type of `positions`, and add the default fields."""
     arrays, positions = dict(packed.arrays), packed.arrays["positions"]
     cast = []
     for name, tensor in packed.arrays.items():
@@ -279,7 +279,7 @@ def validated(packed: Packed, *, check_neighbors: bool = True) -> Packed:
 
 
 def kind_of(tensor: Tensor) -> str:
-    """NumPy's letter for a tensor's type."""
+    """Return NumPy's letter for a tensor's type, such as `f` for floats."""
     dtype = tensor.dtype
     if dtype.is_floating_point:
         return "f"
@@ -288,7 +288,7 @@ def kind_of(tensor: Tensor) -> str:
 
 @cache
 def _masses() -> Tensor:
-    """By atomic number, in u. Number 0 is a placeholder without mass."""
+    """Return the masses in u by atomic number. Number 0 is a placeholder without mass."""
     import periodictable
 
     masses = [periodictable.elements[number].mass for number in range(1, ELEMENTS + 1)]

@@ -63,7 +63,11 @@ class BatchDatasetProtocol(Protocol):
 
 
 class PrefetchingDataset(ABC):
-    """A subclass says how to read samples and batches. This runs either now, or on a thread."""
+    """The base of the three datasets, which runs their reads either at once or on a thread.
+
+    A subclass defines `__len__`, `read_many` and `_read_batches`. A "fused" read fetches several
+    batches in one request.
+    """
 
     def __init__(self, num_workers: int) -> None:
         require_whole(num_workers, "num_workers", 1)
@@ -81,7 +85,7 @@ class PrefetchingDataset(ABC):
     def _read_batches(self, lists: IndexLists) -> list[Batch]: ...
 
     def _resident_bytes(self) -> int | None:
-        """The size of all samples, if a batch is no more than a copy from memory."""
+        """Return the size of all samples if they are in memory, and else None."""
         return None
 
     def __getitem__(self, index: int) -> Sample:
@@ -97,7 +101,7 @@ class PrefetchingDataset(ABC):
         return self.load_batches([indices])[0]
 
     def load_batches(self, batch_index_lists: IndexLists, stream: Stream = None) -> list[Batch]:
-        """A batch for each list of indices, from one read."""
+        """Return a batch for each list of indices, from one read."""
         if not len(batch_index_lists):
             return []
         if not all(map(len, batch_index_lists)):
@@ -159,7 +163,7 @@ class PrefetchingDataset(ABC):
 def _on_stream(
     read: Callable[[Any], list[Any]], what: Any, stream: Stream
 ) -> tuple[list[Any], Any]:
-    """What `read` gives, and the CUDA event after which it may be used."""
+    """Call `read` on a CUDA stream. Return its result, and the event after which that is ready."""
     if stream is None:
         return read(what), None
     with torch.cuda.stream(stream):
@@ -281,8 +285,9 @@ class DataLoader:
             yield batch
 
     def _batches_per_read(self) -> int:
-        """Small samples in memory are read more at once, since a read costs more than their bytes.
+        """Return how many batches to read at once.
 
+        Small samples in memory are read more at a time, since the call costs more than their bytes.
         A sampler is never asked further ahead than `prefetch_factor` says.
         """
         has_own_order = self.sampler is None and self.batch_sampler is None
@@ -295,7 +300,7 @@ class DataLoader:
         return max(self.prefetch_factor, min(fitting, MOST_BATCHES_PER_READ))
 
     def _batches(self, plan: Iterator[Sequence[int]]) -> Iterator[Batch]:
-        """The next window is read while this one is used."""
+        """Yield the batches of `plan`, reading the next group while this one is used."""
         dataset, streams, size = self.dataset, cycle(self._streams), self._batches_per_read()
         windows = iter(lambda: list(islice(plan, size)), [])
         # A dataset has one queue. If another pass is using it, this one reads as it goes.

@@ -269,7 +269,7 @@ class MultiDataset(PrefetchingDataset):
             dataset.close()
 
     def _read_batches(self, lists: IndexLists) -> list[Batch]:
-        """One read from each dataset, whose parts are then put back in the order asked for."""
+        """Read once from each dataset, and put the samples back in the order asked for."""
         located = [self._locate(indices) for indices in lists]
         parts: list[list[Packed]] = [[] for _ in lists]
         for number, dataset in enumerate(self.datasets):
@@ -293,7 +293,7 @@ class MultiDataset(PrefetchingDataset):
 
 
 def _choose_device(device: Device | None) -> torch.device:
-    """None and `auto` are CUDA if there is a GPU, and else the CPU."""
+    """Return the device. None and `auto` mean CUDA if there is a GPU, and else the CPU."""
     if device is None or device == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:

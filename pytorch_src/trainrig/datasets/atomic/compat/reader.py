@@ -1,4 +1,4 @@
-"""Readers: where a `Dataset` gets its raw tensors."""
+"""The readers from which a `Dataset` gets its raw tensors."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -20,7 +20,7 @@ RawSample = tuple[dict[str, Tensor], Metadata]
 
 @runtime_checkable
 class ReaderProtocol(Protocol):
-    """All that a `Dataset` needs. It also uses `field_levels` and `get_metadata`, if they exist."""
+    """The methods that a `Dataset` needs. It also uses `field_levels` and `get_metadata`."""
 
     def read_many(self, indices: Sequence[int]) -> list[RawSample]: ...
 
@@ -58,7 +58,7 @@ class Reader(ABC):
 
     @property
     def field_levels(self) -> dict[str, str]:
-        """`atom`, `edge` or `system` for each extra field whose rows might not tell."""
+        """The level (`atom`, `edge` or `system`) of each extra field whose rows might not tell."""
         return {}
 
     def read(self, index: int) -> RawSample:
@@ -145,7 +145,7 @@ class AtomicDataZarrReader(Reader):
         return atoms, edges
 
     def read_packed(self, indices: Sequence[int]) -> Packed:
-        """The samples joined, which is many times faster than `read_many`."""
+        """Read the samples as one `Packed`, which is many times faster than `read_many`."""
         packed = self._store.read_checked(self._physical(indices))
         return packed.with_arrays({n: torch.from_numpy(v) for n, v in packed.arrays.items()})
 

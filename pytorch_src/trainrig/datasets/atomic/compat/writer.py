@@ -38,10 +38,11 @@ CHUNK_BYTES = 2**19
 Data = AtomicData | Batch | Sequence[AtomicData]
 
 BLOCK_BYTES = 4 * WINDOW_BYTES
+SAMPLES_PER_DELETION = 1024
 
 
 class ZarrArrayConfig(Settings):
-    """`chunk_size` and `shard_size` count rows. The codecs are Zarr's own objects."""
+    """How one array is stored. `chunk_size` and `shard_size` count rows; codecs are Zarr's own."""
 
     compressors: Any = None
     filters: Any = None
@@ -52,7 +53,7 @@ class ZarrArrayConfig(Settings):
 
 
 class ZarrWriteConfig(Settings):
-    """The settings of each group of arrays, and of single fields."""
+    """How each group of arrays is stored, with overrides for single fields."""
 
     meta: ZarrArrayConfig = pydantic.Field(default_factory=ZarrArrayConfig)
     core: ZarrArrayConfig = pydantic.Field(default_factory=ZarrArrayConfig)
@@ -60,13 +61,13 @@ class ZarrWriteConfig(Settings):
     field_overrides: dict[str, ZarrArrayConfig] = {}  # noqa: RUF012 (pydantic copies defaults)
 
     def of(self, key: str) -> ZarrArrayConfig:
-        """The settings of the array `<group>/<name>`."""
+        """Return the options of the array `<group>/<name>`."""
         group, name = key.split("/")
         return self.field_overrides.get(name) or getattr(self, group)
 
 
 def create_array(root: Path, key: str, like: np.ndarray, config: ZarrArrayConfig) -> None:
-    """An array with no rows yet. Whatever its codecs, each chunk ends in a checksum."""
+    """Create an array without rows. Whatever its codecs, each chunk ends in a checksum."""
     width = [max(1, size) for size in like.shape[1:]]
     rows = config.chunk_size or max(1, CHUNK_BYTES // (math.prod(width) * like.itemsize))
     if config.shard_size and not config.chunk_size:
@@ -98,9 +99,9 @@ def create_array(root: Path, key: str, like: np.ndarray, config: ZarrArrayConfig
 
 
 def writable(array: Any, config: ZarrArrayConfig) -> Any:
-    """`write_empty_chunks` is not stored with an array, so each opening must set it."""
-    settings = {"write_empty_chunks": config.write_empty_chunks}
-    return zarr.Array(zarr.AsyncArray(array.metadata, array.store_path, settings))
+    """Apply `write_empty_chunks` to an opened array, since Zarr does not store that option."""
+    options = {"write_empty_chunks": config.write_empty_chunks}
+    return zarr.Array(zarr.AsyncArray(array.metadata, array.store_path, options))
 
 
 Config = ZarrWriteConfig | Mapping[str, Any] | None
@@ -109,7 +110,7 @@ Config = ZarrWriteConfig | Mapping[str, Any] | None
 class AtomicDataZarrWriter:
     """Writes, extends and prunes the store at a path. Writers of one store take turns.
 
-    `config` maps `meta`, `core`, `custom` and `field_overrides[name]` to the settings of
+    `config` maps `meta`, `core`, `custom` and `field_overrides[name]` to the options of
     `ZarrArrayConfig`. It applies to the arrays that this writer creates.
     """
 
@@ -160,11 +161,13 @@ class AtomicDataZarrWriter:
             # The samples' mask goes first: after it, nothing reads the rows that are zeroed.
             keys = {f"meta/{n}s_mask": n for n in ("sample", "atom", "edge")}
             keys |= {array.key: store.levels[name] for name, array in store.arrays.items()}
-            runs = np.split(doomed, np.flatnonzero(np.diff(doomed) > 1) + 1)
+            blocks = np.array_split(doomed, len(doomed) // SAMPLES_PER_DELETION + 1)
             for key, level in keys.items():
                 ptr = store.ptr["system" if level == "sample" else level]
                 array = writable(open_array(self.path, key, "r+"), self.config.of(key))
-                _zero(array, np.array([(ptr[run[0]], ptr[run[-1] + 1]) for run in runs]))
+                for block in blocks:
+                    rows = [np.arange(ptr[sample], ptr[sample + 1]) for sample in block]
+                    array.oindex[np.concatenate(rows)] = 0
 
     def defragment(self, config: Config = None) -> None:
         """Rewrite the store without its deleted samples, a block at a time, under `config`."""
@@ -250,7 +253,7 @@ class AtomicDataZarrWriter:
 
 
 def _packed(data: Data) -> Packed:
-    """Validated samples in NumPy."""
+    """Validate the samples, and return them as NumPy arrays."""
     batch = data if isinstance(data, Batch | AtomicData) else Batch.from_data_list(list(data))
     packed = validated(batch.cpu().packed)
     for name in packed.arrays:
@@ -259,7 +262,7 @@ def _packed(data: Data) -> Packed:
 
 
 def _matched(packed: Packed, store: AtomicStore) -> dict[str, np.ndarray]:
-    """The arrays of `packed`, checked against the store's before anything is written."""
+    """Return the arrays of `packed` in the store's types, or raise if they do not fit the store."""
     arrays = dict(packed.arrays)
     for name in arrays.keys() - store.arrays.keys():
         if packed.levels[name] != "edge" or store.ptr["edge"][-1]:
@@ -287,22 +290,8 @@ def _matched(packed: Packed, store: AtomicStore) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _zero(array: Any, runs: np.ndarray) -> None:
-    """Zero the (start, stop) `runs` of rows, rewriting each chunk that they touch once."""
-    size = (array.shards or array.chunks)[0]
-    runs = runs[runs[:, 0] < runs[:, 1]]
-    for chunk in sorted(
-        {n for a, b in runs.tolist() for n in range(a // size, (b - 1) // size + 1)}
-    ):
-        rows = slice(chunk * size, (chunk + 1) * size)
-        values = array[rows]
-        for start, stop in runs[(runs[:, 0] < rows.stop) & (runs[:, 1] > rows.start)] - rows.start:
-            values[max(start, 0) : stop] = 0
-        array[rows] = values
-
-
 def _revised(mark: Mapping[str, Any]) -> dict[str, Any]:
-    """A new `revision` tells open readers that rows have moved or gone."""
+    """Return the store's mark with a new `revision`, which tells open readers that rows changed."""
     return {**mark, "format_version": FORMAT_VERSION, "revision": uuid.uuid4().hex}
 
 

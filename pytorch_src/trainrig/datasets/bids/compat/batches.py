@@ -29,7 +29,7 @@ FLAG_BYTES = 64
 
 @dataclass(eq=False)
 class RecordLoader(IterableDataset[Any]):
-    """Made by `RecordSet.loader`. Workers take batches in turn, so their number changes nothing."""
+    """The batches of `RecordSet.loader`. Workers take turns, so their number changes no batch."""
 
     records: "RecordSet"
     batch_size: int
@@ -113,7 +113,7 @@ class Slots:
         return Slots, (self.count, self.shared)
 
     def allocate(self, position: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """An array for the batch's image number `position`, in a slot if one is free."""
+        """Return an array for the batch's image number `position`, in a free buffer if any."""
         size = math.prod(shape) * dtype.itemsize
         with self._lock:
             buffers = self._buffers.setdefault(position, [])
@@ -142,7 +142,7 @@ class Slots:
 
 
 class _Lent(torch.Tensor):
-    """A tensor in a slot. It arrives as a plain one, and what is computed from it is plain too."""
+    """A tensor in a shared buffer, which reaches the main process as a plain tensor, uncopied."""
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
     slot: torch.Tensor
@@ -162,7 +162,7 @@ def _receive(buffer: torch.Tensor, size: int, dtype: torch.dtype, view: Any) -> 
 
 
 def _held(buffer: torch.Tensor, flag: int) -> np.ndarray:
-    """The buffer's room, whose `flag` stays up for as long as any view of that array lives."""
+    """Return the buffer's data as an array, and keep `flag` up while any view of it is alive."""
     whole = buffer.numpy()
     whole[flag] = True
     weakref.finalize(whole, _release, buffer, flag, os.getpid()).atexit = False

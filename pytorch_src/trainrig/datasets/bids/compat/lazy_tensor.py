@@ -26,6 +26,8 @@ class PlanError(ConfigError, IndexError):
 
 
 class Region(NamedTuple):
+    """A part of an image: the voxels that are wanted from the file, and the axes of the result."""
+
     along: tuple[range | int, ...]
     """The positions on each of the file's axes. A single position drops its axis."""
     layout: tuple[int | range, ...]
@@ -83,7 +85,7 @@ class Region(NamedTuple):
         return Region(along, tuple(kept))
 
     def moved(self, affine: np.ndarray) -> np.ndarray:
-        """The affine of the result's spatial axes, in order. Those that are dropped come last."""
+        """Return the affine of the result, given the file's. Dropped spatial axes come last."""
         step = np.eye(4)
         for axis, at in enumerate(self.along[:3]):
             step[axis, [axis, 3]] = (1, at) if isinstance(at, int) else (at.step, at.start)
@@ -107,7 +109,7 @@ def _taken(positions: Any, part: Any) -> Any:
 
 @dataclass(slots=True)
 class Origin:
-    """One reference's file in one record, which all tensors cut from it share."""
+    """The file and the random seed that all tensors cut from one image of one record share."""
 
     file: BIDSFile
     reference: BIDSReference
@@ -124,7 +126,7 @@ class Origin:
         return self.opened
 
     def draw(self) -> int:
-        """256 random bits. A hash is the same in every release, and quicker than a generator."""
+        """Return 256 random bits. A hash is stable across releases, and faster than a generator."""
         text = f"{self.seed} {self.reference.name} {next(self.windows)}"
         return int.from_bytes(hashlib.sha256(text.encode()).digest())
 
@@ -144,7 +146,7 @@ class LazyTensor:
     def random_window(
         self, i: int | None = None, j: int | None = None, k: int | None = None, t: int | None = None
     ) -> "LazyTensor":
-        """A window of these sizes, anywhere with equal chance. Other axes stay as they are."""
+        """Cut a window of these sizes at a uniformly random place. Other axes stay whole."""
         bits = self._origin.draw()
 
         def cut(region: Region) -> Region:
@@ -169,7 +171,7 @@ class LazyTensor:
         return self._then(cut)
 
     def window_like(self, other: "LazyTensor") -> "LazyTensor":
-        """The voxels that `other` covers on i, j and k: the same window of an image's mask."""
+        """Cut the voxels that `other` covers on i, j and k, as for the mask of a window."""
         self._require_grid_of(other)
 
         def copy(region: Region) -> Region:
@@ -180,7 +182,7 @@ class LazyTensor:
         return self._then(copy, waits=callable(other._plan))
 
     def bound_to_mask(self, mask: "LazyTensor", margin: int = 0) -> "LazyTensor":
-        """What lies in the box around the non-zero voxels of `mask`, widened by `margin` voxels."""
+        """Crop to the box around the non-zero voxels of `mask`, widened by `margin` voxels."""
         self._require_grid_of(mask)
         if margin < 0:
             raise PlanError(f"got {margin}, but a margin cannot be negative.", "margin")
@@ -197,7 +199,7 @@ class LazyTensor:
         return self._then(bound, waits=True)
 
     def read(self) -> Any:
-        """A new NumPy array, or the `Codes` or `MetaTensor` that the reference asks for."""
+        """Read the voxels as a new array, or as the `Codes` or `MetaTensor` of the reference."""
         return self.dressed(self.__array__())
 
     @property
@@ -247,7 +249,7 @@ class LazyTensor:
         return f"<LazyTensor of {self.file.path.name}>"
 
     def dressed(self, values: np.ndarray) -> Any:
-        """This tensor's `values`, in the form that its reference asks for."""
+        """Wrap this tensor's `values` as `Codes` or a `MetaTensor`, if its reference says so."""
         volume = self._origin.volume
         if self.reference.dequantize == "attach":
             return Codes(values, volume.slope, volume.inter)
@@ -273,7 +275,7 @@ class LazyTensor:
             raise DataError(difference)
 
     def _box(self) -> list[tuple[int, int]]:
-        """The file's lowest and highest i, j and k that are neither zero nor NaN in this region."""
+        """Return the lowest and highest i, j and k of the region's non-zero voxels, in the file."""
         volume, along = self._origin.volume, self._region.along
         key = (along, self.reference.is_scaled, self.reference.dtype)
         if (box := volume.boxes.get(key)) is None:
@@ -310,10 +312,10 @@ def read_stacked(
 
 
 def _gathered(view: np.ndarray) -> np.ndarray:
-    """A window's voxels, brought together in one piece of memory. Anything else as it is.
+    """Copy a small window into contiguous memory, and return anything else as it is.
 
-    A window's time goes into waiting for its rows. Moving each as one item lets the processor
-    fetch many at once, which about halves that.
+    A window's time goes into waiting for its rows. Moving each as one item lets the processor fetch
+    many at once, which about halves that.
     """
     if view.ndim < 2 or view.nbytes > MOST_GATHERED_BYTES:
         return view
@@ -346,7 +348,7 @@ def _as_metatensor(values: np.ndarray, region: Region, volume: Volume) -> Any:
 
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """`value` with `change` applied inside its dicts, lists and tuples."""
+    """Apply `change` to every value inside nested dicts, lists and tuples."""
     if isinstance(value, Mapping):
         return {name: mapped(part, change) for name, part in value.items()}
     if isinstance(value, list | tuple):
@@ -355,5 +357,6 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def rebuilt(model: Sequence[Any], parts: list[Any]) -> Any:
+    """Return `parts` in the type of `model`: a list, a tuple or a named tuple."""
     kind: Any = type(model)
     return kind(*parts) if hasattr(model, "_fields") else kind(parts)

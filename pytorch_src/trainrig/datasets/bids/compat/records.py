@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 
 from trainrig.data.batch import require_one_shape
-from trainrig.data.options import CACHE_GB
+from trainrig.data.options import CACHE_GB, as_list
 from trainrig.data.plan import SEEDS, EpochCounter
 from trainrig.datasets.bids.compat.lazy_tensor import (
     Allocate,
@@ -56,7 +56,7 @@ _ADVICE = "Cut windows of one size, or pass stack=False."
 
 @dataclass(frozen=True)
 class Entry:
-    """What is known of a record without opening an image."""
+    """The key, files and table values of one record, which are known without opening an image."""
 
     key: Key
     label: str
@@ -65,7 +65,7 @@ class Entry:
 
 
 class BIDSRecord(Mapping[str, Any]):
-    """What a record function gets: each reference and each field, by name."""
+    """One record as the function given to `select` sees it: its images and fields by name."""
 
     def __init__(self, records: "RecordSet", entry: Entry, seed: str) -> None:
         self._records, self._entry, self._seed = records, entry, seed
@@ -143,13 +143,13 @@ class RecordSet:
         )
 
     def select(self, fn: Callable[[Any], Any], seed: int | None = 0) -> Self:
-        """A record set whose values are `fn(record)`. With `seed=None`, windows are never alike."""
+        """Return a record set whose values are `fn(record)`. With `seed=None`, no draw repeats."""
         if seed is not None:
             require_whole(seed, "seed", below=SEEDS)
         return self._changed(functions=(*self.functions, fn), seed=seed)
 
     def subset(self, indices: Iterable[int]) -> Self:
-        """Some of the records, each with the windows that it has here."""
+        """Return a record set of some of the records. Their random windows stay the same."""
         return self._changed(entries=[self._entry(index) for index in indices])
 
     def set_epoch(self, epoch: int) -> None:
@@ -157,7 +157,7 @@ class RecordSet:
         self.clock.set(epoch)
 
     def read(self, indices: Iterable[int] | None = None, stack: bool = False) -> Any:
-        """A list of the records' values as NumPy arrays or, with `stack`, one stacked value."""
+        """Read a list of the records' values as NumPy arrays or, with `stack`, one batch."""
         chosen = range(len(self)) if indices is None else indices
         return self.read_in_epoch(chosen, self.epoch, np.empty if stack else None)
 
@@ -173,7 +173,7 @@ class RecordSet:
         rank: int | None = None,
         world_size: int | None = None,
     ) -> "RecordLoader":
-        """Whole batches of tensors, for `DataLoader(loader, batch_size=None)`.
+        """Return an iterable of whole batches, for `DataLoader(loader, batch_size=None)`.
 
         Each process reads up to `in_flight` batches at once, and reuses up to `slots` buffers for
         each image. Ranks, by default those of `torch.distributed`, share each batch.
@@ -255,7 +255,7 @@ class BIDSDataset(BIDSIndex):
         if missing not in ("drop", "error"):
             raise ConfigError(f"got {missing!r}, but expected 'drop' or 'error'.", "missing")
         images = [entry for entry in references if not isinstance(entry, str)]
-        columns = [*(entry for entry in references if isinstance(entry, str)), *_as_list(fields)]
+        columns = [*(entry for entry in references if isinstance(entry, str)), *as_list(fields)]
         if not images:
             raise ConfigError("records needs a reference, such as BIDSReference(suffix='T1w').")
         names = [reference.name for reference in images]
@@ -267,11 +267,11 @@ class BIDSDataset(BIDSIndex):
         if key is None:
             entities = derive_key(selected)
         else:
-            entities = tuple(dict.fromkeys(map(long_name, _as_list(key))))
+            entities = tuple(dict.fromkeys(map(long_name, as_list(key))))
             require_known(entities, entities_of([f for fs in selected.values() for f in fs]), "key")
         joined = join(selected, entities)
 
-        tables, texts = self._relations(relations), _as_list(as_text)
+        tables, texts = self._relations(relations), as_list(as_text)
         found = {
             name: find_field(name, tables, names, any(_ends_in(name, text) for text in texts))
             for name in columns
@@ -295,7 +295,7 @@ class BIDSDataset(BIDSIndex):
         return f"<BIDSDataset {self.root}>"
 
     def _relations(self, names: str | Iterable[str] | None) -> dict[str, Relation]:
-        chosen = list(self.relations) if names is None else _as_list(names)
+        chosen = list(self.relations) if names is None else as_list(names)
         if unknown := sorted(set(chosen) - self.relations.keys()):
             advice = suggestion(unknown[0], ID_COLUMNS)
             raise ConfigError(f"there is no '{unknown[0]}'. {advice}", "relations")
@@ -306,18 +306,15 @@ def _ends_in(field: str, column: str) -> bool:
     return field == column or field.endswith((f".{column}", f":{column}"))
 
 
-def _as_list(names: str | Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
 def resolved(value: Any) -> Any:
+    """Read every `LazyTensor` inside `value`."""
     return mapped(value, lambda part: part.read() if isinstance(part, LazyTensor) else part)
 
 
 def stacked(
     values: Sequence[Any], labels: Sequence[str], allocate: Allocate, name: str = "result"
 ) -> Any:
-    """The records' common structure, with arrays and numbers stacked, and the rest in lists."""
+    """Join the records' values into a batch: arrays and numbers are stacked, the rest listed."""
     first, kinds = values[0], list(map(_structure, values))
     if set(kinds) == {"a number", "an object"}:  # Such as a run that is None for some.
         return list(values)

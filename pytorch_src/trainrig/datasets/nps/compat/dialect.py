@@ -1,6 +1,6 @@
-"""Upstream's JSON configs, as settings of ours.
+"""The translation of nps-sro-ml's ("upstream's") JSON configs into trainrig's options.
 
-They lie over no preset, since an omitted key must take upstream's default and not a preset's.
+No preset applies to them, since an omitted key must take upstream's default.
 """
 
 from collections.abc import Collection
@@ -39,7 +39,7 @@ REPORT = {"seed": 42, "num_det_plots": 10, "figures": True}
 
 
 class _Switches(Settings):
-    """What is acted on here. All else is checked where it arrives."""
+    """The keys that this module acts on itself. The others are validated where they are used."""
 
     n_gpu: NonNegativeInt = 1
     apply_downsample: bool = False
@@ -184,7 +184,7 @@ def _block(holder: Block, key: str, kind: tuple[str, str] | None = None) -> Bloc
 
 
 def _inline(block: Block, key: str) -> Block:
-    """Revisions differ in whether a block's keys stand under `args`."""
+    """Merge a block's `args` into the block, since upstream's revisions use both forms."""
     if not isinstance(args := block.pop("args", None) or {}, dict):
         raise ConfigError(f"got {args!r}, but expected a block of keys and values.", f"{key}.args")
     return block | args

@@ -48,7 +48,7 @@ class SampleIndexError(TrainrigError, IndexError):
 
 @dataclass(frozen=True)
 class SampleLocation:
-    """`shard` is the tar's name without `.tar`, and `offset` the sample's first byte in it."""
+    """Where a sample is: its tar's name without `.tar`, its key, and its first byte in the tar."""
 
     shard: str
     key: str
@@ -169,7 +169,7 @@ class Dataset(Generic[T]):
     def ordered(
         self, batch_size: int | None = None, *, rank: int = 0, world_size: int = 1
     ) -> Stream:
-        """Samples, or batches of them, as they were written. The last batch may be short."""
+        """Return the samples, or batches of them, in written order. The last batch may be short."""
         return self._stream(batch_size=batch_size, rank=rank, world_size=world_size)
 
     def shuffled(
@@ -184,7 +184,7 @@ class Dataset(Generic[T]):
         rank: int = 0,
         world_size: int = 1,
     ) -> Stream:
-        """Every sample once, in an order that `seed` and `epoch` decide, or else a new one.
+        """Return every sample once, in an order that `seed` and `epoch` decide, or else a new one.
 
         The shuffle covers the whole data set, so the two buffer sizes have no effect. With
         `shuffle_block`, runs of that many neighbours stay together, which suits slow disks.
@@ -227,7 +227,7 @@ class Dataset(Generic[T]):
         return self._with_step(fn, is_filter=False)
 
     def as_type(self, other: type[Other]) -> "Dataset[Other]":
-        """The same samples as another type, which takes the fields that it declares."""
+        """View the samples as another type, which takes the fields that it declares."""
         builder(typing.cast(type, other))  # Refuses what is no sample type.
         view = self._with_step(partial(convert, other), is_filter=False)
         view._viewed_as = other
@@ -246,7 +246,7 @@ class Dataset(Generic[T]):
         return pd.DataFrame({n: pd.Series(v) for n, v in self.to_dict(limit).items()})
 
     def query(self, where: Callable[["pd.DataFrame"], Any]) -> list[SampleLocation]:
-        """The samples for which `where`, given a table like a manifest's, is true.
+        """Locate the samples for which `where`, given a DataFrame of their scalars, is true.
 
         The table is made from the shards, so manifests may be absent or wrong.
         """

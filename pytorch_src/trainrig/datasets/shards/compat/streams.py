@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class SampleBatch(Generic[T]):
-    """One attribute per field: arrays stacked on a new first axis, anything else as a list.
+    """A batch of samples with an attribute per field: arrays stacked, anything else as a list.
 
     `batch["name"]` gives the same, and also serves a field that is itself called `samples`.
     """
@@ -79,7 +79,7 @@ def _joined(name: str, values: list[Any]) -> Any:
 
 @dataclass(eq=False)
 class Stream:
-    """Samples or batches, which can be iterated over any number of times.
+    """An iterable of a data set's samples or batches, which allows any number of passes.
 
     DataLoader workers take batches in turn from one order, so each sample comes once. With
     `world_size` ranks, each takes its share, and `batch_size` is that of one rank.
