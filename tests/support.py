@@ -188,6 +188,7 @@ def series_config(folder, path="series.json", **args):
     """Write a config that trains on `write_series` in a moment, and return `-c FILE`."""
     config = {
         "report": False,
+        "model": "mlp",
         "data_loader": {"type": "CroissantDataLoader", "args": series_args(folder, **args)},
         "trainer": {"epochs": 3},
     }

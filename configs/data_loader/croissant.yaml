@@ -1,6 +1,8 @@
 # @package _global_
 # A Croissant record set, or HDF5 files with a table; set data_dir, inputs and target
-# model=auto gives better scores than this preset's small perceptron.
+defaults:
+  - override /model@_global_.model: auto
+
 name: croissant
 data_loader:
   module: datasets.croissant

@@ -1,9 +1,9 @@
 # @package _global_
 # A CSV, Parquet or Excel table, a row per record; set data_dir and target
 defaults:
+  - override /model@_global_.model: auto
   - override /trainer@_global_.trainer: patient
 
-# model=auto gives better scores than this preset's small perceptron.
 name: table
 data_loader:
   module: datasets.table

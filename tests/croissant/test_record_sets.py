@@ -64,6 +64,7 @@ def test_titanic_trains_as_it_lies_and_names_its_spelling_of_empty():
     args["inputs"] = "[pclass,gender,age,fare]"
     typed = [f"data_loader.args.{key}={value}" for key, value in args.items()]
     typed += ["data_loader=croissant", "task=classification", "trainer.epochs=5", "report=false"]
+    typed += ["model=mlp"]
     run("train", *typed).refused("'?'", "missing_values")
     gaps = ["data_loader.args.missing_values=['?']", "data_loader.args.fill_missing=true"]
     out = infer(train(*typed, *gaps), f"data={folder}")

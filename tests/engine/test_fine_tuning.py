@@ -105,6 +105,7 @@ def test_the_score_before_is_that_of_the_trained_model(first):
 def test_a_tables_old_target_does_not_join_the_inputs(series):
     table = [
         "data_loader=table",
+        "model=mlp",
         f"data_loader.args.data_dir={series / 'table.csv'}",
         "report=false",
     ]

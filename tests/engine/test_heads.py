@@ -26,7 +26,7 @@ from trainrig.tasks.probabilities import fit_temperature, softmax
 from trainrig.tasks.threshold import Threshold, tail_of
 
 QUICK = ["data_loader=table", "trainer.epochs=4", "data_loader.args.batch_size=100"]
-QUICK += ["optimizer.args.lr=1e-2", "model.args.hidden=[16]"]
+QUICK += ["model=mlp", "optimizer.args.lr=1e-2", "model.args.hidden=[16]"]
 
 
 def column(rows, name, kind=float):
@@ -221,7 +221,7 @@ def test_calibration_lowers_the_log_loss_and_changes_no_class(two):
 def test_intervals_at_90_percent_cover_88_to_92_percent_of_the_housing_test_rows():
     data = f"data_loader.args.data_dir={shared_data('housing') / 'housing.csv'}"
     trained = train(
-        *("data_loader=table", data, "data_loader.args.target=median_house_value"),
+        *("data_loader=table", "model=mlp", data, "data_loader.args.target=median_house_value"),
         *("data_loader.args.fill_missing=true", "task.args.coverage=0.9", "trainer.epochs=5"),
     )
     assert 0.88 <= read_json(trained / "run.json")["scores"]["test"]["metrics"]["coverage"] <= 0.92

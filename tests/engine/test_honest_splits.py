@@ -103,7 +103,7 @@ def test_each_class_is_drawn_in_its_share(sizes, share, seed):
 def test_the_table_preset_validates_on_a_rare_class_or_says_that_it_cannot():
     path = shared_data("cases") / "rare_class.csv"
     args = ["data_loader=table", f"data_loader.args.data_dir={path}", "task=classification"]
-    args += ["data_loader.args.target=state", "trainer.epochs=1", "report=false"]
+    args += ["data_loader.args.target=state", "model=mlp", "trainer.epochs=1", "report=false"]
     validated = read_rows(infer(train(*args), "split=val") / "predictions.csv")
     assert "fault" in {row["target"] for row in validated}
     warned = run("train", *args, "data_loader.args.validation_split=1").ok().err

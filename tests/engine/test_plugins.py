@@ -134,7 +134,8 @@ def test_a_torch_dataset_of_pairs_gets_splits_scaling_and_resume(mine):
 
 def test_a_torch_dataset_of_dicts_takes_the_users_transform(mine):
     trained = train(
-        *("data_loader=torch_dataset", "data_loader.args.target=y", "trainer.epochs=1"),
+        *("data_loader=torch_dataset", "model=mlp", "data_loader.args.target=y"),
+        "trainer.epochs=1",
         "data_loader.args.dataset={module:mine,type:Dicts,args:{n:30}}",
         "data_loader.args.transforms=[{module:mine,type:Doubled,args:{field:x}}]",
         "data_loader.args.validation_split=0",

@@ -112,7 +112,7 @@ def test_a_task_without_a_graph_is_refused():
 @pytest.mark.slow
 def test_an_empty_cell_and_an_unseen_category_have_their_codes(series):
     args = "data_loader.args={target:height,inputs:[subject,colour],fill_missing:true}"
-    table = "data_loader=table", f"data_loader.args.data_dir={series}", args
+    table = "data_loader=table", "model=mlp", f"data_loader.args.data_dir={series}", args
     trained = train(*table, "scaling.colour=open_category", "trainer.epochs=2", "report=false")
     feed = {"subject": [0.0], "subject_mask": [False], "colour": [-1]}
     (found,) = exported(trained)[0].run(None, {name: np.array(v) for name, v in feed.items()})

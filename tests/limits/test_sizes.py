@@ -18,7 +18,7 @@ ONE_EPOCH = ("trainer.epochs=1", "report=false")
 def table(rows, *arguments):
     write_rows("a.csv", rows)
     data = ("data_loader=table", "data_loader.args.data_dir=a.csv", "data_loader.args.target=y")
-    return (*data, *ONE_EPOCH, *arguments)
+    return (*data, "model=mlp", *ONE_EPOCH, *arguments)
 
 
 def test_one_long_note_in_a_long_table_costs_its_own_size_and_can_be_filtered_on():

@@ -95,7 +95,7 @@ def test_the_scan_preset_learns_with_pixels_without_a_return_masked(data):
 
 def test_a_config_defines_a_view_and_its_padding_counts_in_no_metric(data, tmp_path):
     (tmp_path / "own.yaml").write_text("""
-defaults: [{data_loader: croissant}]
+defaults: [{data_loader: croissant}, {model: mlp}]
 report: false
 trainer: {epochs: 1}
 data_loader:

@@ -87,6 +87,13 @@ def test_a_sheet_has_metadata_and_units_too():
     assert (table.metadata, table.units) == ({"Machine": "M4"}, {"x": "s", "y": "°C"})
     assert values(table) == {"x": [1, 4], "y": [2, 5], "z": [3, 6]}
 
+    book.active.delete_rows(1, 3)
+    book.save("t.xlsx")
+    named = read_table(Path("t.xlsx"), options=ReadOptions(column_names=list("xyz")))
+    assert values(named) == values(table)
+    with pytest.raises(DataError, match="has 3 columns, but column_names names 2"):
+        read_table(Path("t.xlsx"), options=ReadOptions(column_names=list("yz")))
+
 
 @pytest.mark.parametrize("separator", [",", ";", "\t", " ", "   "])
 @pytest.mark.parametrize("top", ["", "\ufeff", "Trial 7\n\n", "Time,pressure,flow\n"])

@@ -10,9 +10,11 @@ from sklearn import datasets
 
 import trainrig
 from support import infer, read_json, read_rows, run, train, weights, write_rows
+from trainrig.config.compose import compose_training
+from trainrig.config.overrides import parse_overrides
 from trainrig.datasets.table import TableDataLoader
 
-TABLE = ["data_loader=table", "report=false"]
+TABLE = ["data_loader=table", "model=mlp", "report=false"]
 
 
 def save_as_excel_would(frame, path):
@@ -40,6 +42,15 @@ def test_breast_cancer_is_classified_better_than_by_the_commonest_class():
         > 0.93
         > scores["baselines"]["most_frequent_class"]["accuracy"]
     )
+
+
+@pytest.mark.parametrize("loader", ["table", "croissant", "torch_dataset"])
+def test_a_preset_with_no_model_named_leaves_the_choice_to_auto(loader):
+    def model(*arguments):
+        overrides = parse_overrides([f"data_loader={loader}", *arguments])
+        return compose_training(None, overrides).settings()["model"]["type"]
+
+    assert (model(), model("model=mlp")) == ("Auto", "MLP")
 
 
 def test_csv_and_parquet_give_the_same_model_and_each_serves_the_other(series):
@@ -157,10 +168,13 @@ def test_any_argument_finds_its_column_in_another_letter_case():
     assert (list(loader.fields), loader.ids) == (["X", "y"], [0, 1])
 
 
-def test_a_row_of_totals_is_pointed_out(caplog):
+def test_a_last_id_in_words_is_refused_if_it_says_total_and_else_pointed_out(caplog):
     Path("t.csv").write_text("id,x,y\n1,1,2\n2,2,3\nTotal,7,9\n")
+    with pytest.raises(trainrig.DataError, match="line 4: the last row totals the others"):
+        TableDataLoader("t.csv", target="y")
+    Path("t.csv").write_text("id,x,y\n1,1,2\n2,2,3\nBoth,7,9\n")
     TableDataLoader("t.csv", target="y").warn_of_traps()
-    assert "The last row's id is 'Total'" in caplog.text
+    assert "The last row's id is 'Both'" in caplog.text
 
 
 def test_a_terminal_without_utf_8_still_gets_the_output():

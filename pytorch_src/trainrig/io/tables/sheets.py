@@ -259,13 +259,17 @@ class WorkbookFile(TableFile):
         self.header_place = f"{path}, row {found.line}"
         self._numbers = [number for number in rows if number >= found.line][found.rows :]
         self._body = [rows[number] for number in self._numbers]
+        used = {place for row in self._body for place, cell in enumerate(row) if cell}
+        if not found.rows and max(used) + 1 != len(self.header):
+            raise DataError(
+                f"{path} has {max(used) + 1} columns, but column_names names {len(self.header)}."
+            )
         for left, top_row, right, bottom in merged:
             value = next(iter(rows.get(top_row, [])[left - 1 :]), "")
             if top_row == found.line and found.rows:
                 # A column with values of its own must not be passed over for want of a name.
-                for place in range(left, min(right, width)):
-                    if any("".join(row[place : place + 1]) for row in self._body):
-                        self.header[place] = value
+                for place in used.intersection(range(left, min(right, width))):
+                    self.header[place] = value
             elif top_row > found.line:
                 first, end = bisect_left(self._numbers, top_row), bisect(self._numbers, bottom)
                 for row in self._body[first:end]:

@@ -168,10 +168,14 @@ class Table:
 
     def refuse_totals(self) -> None:
         """Refuse a last row that totals the others, in the columns that have been read."""
-        if names := totalled_columns(self.loaded):
+        keys, names = self.keys, totalled_columns(self.loaded)
+        is_labelled = keys.dtype.kind == "U" and len(keys) > 1 and _LABEL.fullmatch(keys[-1])
+        # Below numbered rows the label is enough, since rows that it sums may have been deleted.
+        if names or (is_labelled and np.char.isdigit(keys[:-1]).all()):
+            evidence = f"in {listed(names, 5)}" if names else f"as its id '{keys[-1]}' says"
             raise DataError(
-                f"{self.locate(len(self) - 1)}: the last row totals the others, in "
-                f"{listed(names, 5)}. Remove it. If it is a record after all, move it up."
+                f"{self.locate(len(self) - 1)}: the last row totals the others, {evidence}. "
+                "Remove it. If it is a record after all, move it up."
             )
 
     def _take(self, name: str, raw: pa.ChunkedArray) -> None:
