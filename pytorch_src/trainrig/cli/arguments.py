@@ -18,6 +18,8 @@ from trainrig.io.files import absolute
 
 
 class Parser(argparse.ArgumentParser):
+    """A command's parser, whose mistakes are `ConfigError`s like any other."""
+
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(
             f"trainrig {command}",
@@ -27,6 +29,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def take_settings(self) -> None:
+        """Accept `key=value` arguments and `-c FILE`."""
         self.add_argument("overrides", nargs="*", metavar="key=value", help="settings, as in Hydra")
         self.add_argument(
             "-c", "--config", type=absolute, metavar="FILE", help="a YAML or JSON file of settings"
@@ -37,7 +40,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class PresetParser(Parser):
-    """Its help ends with the presets."""
+    """A parser whose help ends with a list of the presets."""
 
     def format_help(self) -> str:
         lines = ["presets, chosen as group=name:"]
@@ -55,23 +58,26 @@ def take(overrides: list[Override], key: str) -> Any:
 
 
 def peek(overrides: Sequence[Override], key: str) -> Any:
+    """Return the last value that `overrides` give `key`, or None."""
     values = [override.value() for override in overrides if override.key_or_group == key]
     return values[-1] if values else None
 
 
 def refuse_bare_data_key(overrides: Sequence[Override]) -> None:
+    """Name the key of training to a user who has typed that of inference."""
     for key in {"data", "data_dir"} & {override.key_or_group for override in overrides}:
         raise ConfigError("in training, the key is data_loader.args.data_dir.", key)
 
 
 def as_switch(value: object, key: str) -> bool:
+    """Return an option that must be true or false. One that is not given is false."""
     if not isinstance(value, bool | None):
         raise ConfigError(f"got {value!r}, but expected true or false.", key)
     return bool(value)
 
 
 def names_for(paths: Sequence[Path]) -> list[str]:
-    """The shortest endings of `paths` that tell them apart."""
+    """Return the shortest endings of `paths` that tell them apart."""
     for length in range(1, max(len(path.parts) for path in paths) + 1):
         names = [str(Path(*path.parts[-length:])) for path in paths]
         if len(set(names)) == len(set(paths)):
@@ -80,7 +86,7 @@ def names_for(paths: Sequence[Path]) -> list[str]:
 
 
 def model_settings(run: str, overrides: Sequence[Override], *keys: str) -> InferConfig:
-    """The settings of a command that opens a model as `infer.py` does, but takes only `keys`."""
+    """Return the options for opening the model `run` as `infer.py` does. Only `keys` may be set."""
     for override in overrides:
         if not f"{override.key_or_group}.".startswith(tuple(f"{key}." for key in keys)):
             advice = suggestion(override.key_or_group, keys)

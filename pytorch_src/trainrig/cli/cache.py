@@ -40,7 +40,7 @@ def _total(entries: Sequence[Entry]) -> str:
 
 
 def _rows(entries: Sequence[Entry]) -> list[tuple[str, ...]]:
-    """Inflated files come in thousands, and share a row."""
+    """Return a row for each entry. Inflated files come in thousands, so they share one."""
     unpacked = [entry for entry in entries if entry.name.startswith("unpacked/")]
     groups = [
         (entry.name, [entry], _contents(entry))

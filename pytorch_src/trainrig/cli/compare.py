@@ -53,5 +53,6 @@ def show(
 
 
 def _runs_in(folder: Path) -> list[Path]:
+    """Return the runs in a sweep's folder, or else the folder itself."""
     inside = sorted(path.parent for path in folder.glob(f"*/{RECORD}"))
     return [folder] if (folder / RECORD).exists() or not inside else inside

@@ -39,6 +39,8 @@ KEY = "hydra.sweeper"
 
 
 class SweeperSettings(Settings):
+    """The options under `hydra.sweeper`."""
+
     n_trials: PositiveInt
     n_jobs: PositiveInt
     direction: Literal["minimize", "maximize"] | None
@@ -222,7 +224,7 @@ def _search_space(overrides: Sequence[Override]) -> dict[str, BaseDistribution]:
 
 
 def _distribution(override: Override) -> BaseDistribution:
-    """`interval` includes both ends. `range` leaves out its end, as in a grid sweep."""
+    """Return what Optuna draws from. `interval` includes its end, and `range` does not."""
     value: Any = override.value()
     if override.is_interval_sweep():
         log_scale = "log" in value.tags
@@ -240,7 +242,7 @@ def _distribution(override: Override) -> BaseDistribution:
 
 
 def _as_overrides(params: Mapping[str, Any]) -> tuple[str, ...]:
-    """Hydra composes each job too, and wants `++` before a key that no preset has."""
+    """Return a trial's arguments for Hydra, which wants `++` before a key that no preset has."""
     lines = [f"{key}={value}" for key, value in params.items()]
     return tuple(
         line if chooses_preset(override) else f"++{line}"
@@ -249,7 +251,7 @@ def _as_overrides(params: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _sampler(settings: Mapping[str, Any], trials_done: int) -> optuna.samplers.BaseSampler:
-    """The seed moves on with the study, or the same values would be drawn again."""
+    """Build the sampler. Its seed moves on with the study, or it would draw the same again."""
     args = dict(settings)
     if isinstance(args.get("seed"), int):
         args["seed"] += trials_done

@@ -115,6 +115,7 @@ def _job(
 
 
 def _new_home(settings: dict[str, object]) -> Path:
+    """Create the sweep's folder."""
     if settings.get("run_dir"):
         return Folder.create(str(settings["run_dir"]), Path()).path
     return new_folder(
@@ -123,13 +124,14 @@ def _new_home(settings: dict[str, object]) -> Path:
 
 
 def _for_hydra(override: Override) -> str:
-    """Hydra composes each job too, if only to check it, and wants `++` before a new key."""
+    """Return the argument for Hydra, which checks each job and wants `++` before a new key."""
     line = str(override.input_line)
     is_plain = chooses_preset(override) or override.is_hydra_override()
     return line if is_plain else f"++{line.lstrip('+')}"
 
 
 def _housekeeping(folder: Path) -> list[str]:
+    """Return the arguments that point Hydra at `folder`, and turn off its own logs and files."""
     (where,) = parse_overrides([f"run_dir={folder}"])
     return [
         f"hydra.sweep.dir={where.get_value_element_as_str()}",

@@ -34,6 +34,7 @@ class DeviceBatches:
             self._row[loader.indices] = np.arange(len(loader.indices))
 
     def batches(self, plan: Sequence[np.ndarray]) -> Iterator[Batch]:
+        """Yield a batch for each array of record indices in `plan`."""
         if self._resident is not None:
             records = self.loader.records
             return (_Rows(self._resident, records, at, self._row[at], self.device) for at in plan)

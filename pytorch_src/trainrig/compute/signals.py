@@ -25,11 +25,12 @@ class StopRequest:
         self._interrupted_at = -math.inf
 
     def receive(self, number: int) -> None:
+        """Note that the signal `number` has come, and react to it."""
         self.signal = number
         self._react(number)
 
     def defer_to(self, react: Callable[[int], None]) -> None:
-        """From now on, only tell `react` the signal's number."""
+        """From now on a signal does not interrupt, but is passed to `react` as its number."""
         self._react = react
         if self.signal:
             react(self.signal)

@@ -192,6 +192,7 @@ def _with_inherited_task_args(layers: list[dict[str, Any]]) -> list[dict[str, An
 
 
 def _read(file: Path, command: str) -> dict[str, Any]:
+    """Read a user's config file, and translate it if it is in a format's own dialect."""
     if not (settings := read_settings(file)):
         raise ConfigError(f"{file} holds no settings.")
     for format in FORMATS.values():
@@ -204,6 +205,7 @@ def _read(file: Path, command: str) -> dict[str, Any]:
 
 
 def _split_choices(overrides: Sequence[Override]) -> tuple[Choices, list[Override]]:
+    """Separate the overrides that choose presets from those that set values."""
     choices: Choices = {}
     values = []
     for override in overrides:
@@ -254,6 +256,7 @@ def _frozen_layers(
 
 
 def _overlaps(written: str, blamed: str | None) -> bool:
+    """Return whether one dotted key is the other, or lies inside it."""
     return blamed is not None and (
         f"{written}.".startswith(f"{blamed}.") or blamed.startswith(f"{written}.")
     )
@@ -307,7 +310,7 @@ class UserSettings:
 
 
 def _is_written_by_user(preset: Path) -> bool:
-    """`train.yaml` lists defaults, whoever wrote it."""
+    """Return whether a preset counts as the user's word. `train.yaml` only lists defaults."""
     folders = presets.folders()
     is_ours = preset.is_relative_to(folders[-1])
     return preset.parent not in folders and (not is_ours or preset.parent.name == "experiment")
@@ -320,7 +323,7 @@ def _groups_chosen_in(preset: Path) -> set[str]:
 
 
 def _without_auto(layer: dict[str, Any]) -> dict[str, Any]:
-    """The `args` of `model=auto` go to the model that is chosen."""
+    """Drop the class `Auto` from a layer, so that its `args` go to the model that is chosen."""
     model = layer.get("model")
     if not isinstance(model, dict):
         return layer

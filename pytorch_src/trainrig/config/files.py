@@ -67,13 +67,14 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def depth_of(value: object) -> int:
+    """Return how deeply lists and mappings are nested in `value`."""
     if not isinstance(value, dict | list):
         return 0
     return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def to_yaml(settings: object) -> str:
-    """Text that `read_settings`, and any other YAML reader, reads back as `settings`."""
+    """Return text that `read_settings`, and any other YAML reader, reads back as `settings`."""
 
     class Dumper(yaml.SafeDumper):
         def ignore_aliases(self, data: object) -> bool:

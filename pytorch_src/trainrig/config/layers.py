@@ -37,7 +37,7 @@ def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def differences(before: Any, after: Any) -> dict[str, tuple[Any, Any]]:
-    """The dotted keys whose values differ, with both values."""
+    """Return the dotted keys whose values differ, each with both values."""
     old, new = flatten(before), flatten(after)
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 

@@ -31,10 +31,61 @@ from trainrig.io.files import read_text
 PRIMARY = "train"
 
 
-def chosen_files(folders: Sequence[Path], overrides: list[str]) -> list[tuple[str, str]]:
-    """Return the name and the package of each config that `overrides` apply, lowest first."""
+def folders() -> list[Path]:
+    """Return the folders of presets: the user's `configs/`, if there is one, and then ours."""
+    package = Path(__file__).parents[1]
+    ours = package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
+    return [folder for folder in dict.fromkeys([Path.cwd() / "configs", ours]) if folder.is_dir()]
+
+
+def groups() -> dict[str, dict[str, Path]]:
+    """Return the file of each preset, by group and name."""
+    found: dict[str, dict[str, Path]] = {}
+    for folder in folders():
+        for path in sorted(folder.glob("*/*.yaml")):
+            found.setdefault(path.parent.name, {}).setdefault(path.stem, path)
+    return found
+
+
+def summary(preset: Path) -> str:
+    """Return a preset's first comment, which says what it is for."""
+    lines = read_text(preset, ConfigError).splitlines()
+    return next((line[2:] for line in lines if line[:2] == "# " and "@package" not in line), "")
+
+
+def preset_layers(choices: Mapping[str, str | None]) -> Sequence[tuple[Path, dict[str, Any]]]:
+    """Return the file and the content of `train.yaml` and of each chosen preset, lowest first.
+
+    Hydra works out which files apply, and in which order. They are merged by `lay_over`, since
+    Hydra's own merge would hand one class's args to another.
+    """
+    available = groups()
+    for group, name in choices.items():
+        if name and name not in available[group]:
+            elsewhere = [f"Did you mean {g}={name}?" for g in available if name in available[g]]
+            advice = elsewhere[0] if elsewhere else suggestion(name, available[group])
+            raise ConfigError(f"there is no preset '{name}'. {advice}", group)
+        if name:
+            read_settings(available[group][name])  # Our messages and limits come before Hydra's.
+    layers = []
+    for written, package in _chosen_files(choices):
+        name = written.removesuffix(".yaml")
+        if package.split(".")[0] == "hydra" or name.startswith("hydra/"):
+            continue
+        path = next(p for folder in folders() if (p := folder / f"{name}.yaml").is_file())
+        settings = read_settings(path)
+        layer: Any = {k: v for k, v in settings.items() if k not in ("defaults", "hydra")}
+        for part in reversed(package.split(".") if package else []):
+            layer = {part: layer}
+        layers.append((path, layer))
+    return layers
+
+
+def _chosen_files(choices: Mapping[str, str | None]) -> list[tuple[str, str]]:
+    """Return the name and the package of each config that `choices` apply, lowest first."""
+    overrides = [f"{group}={name}" if name else f"~{group}" for group, name in choices.items()]
     with _explained():
-        chosen = _loader(folders).compute_defaults_list(PRIMARY, overrides, RunMode.RUN)
+        chosen = _loader(folders()).compute_defaults_list(PRIMARY, overrides, RunMode.RUN)
     return [(str(entry.config_path), entry.package or "") for entry in chosen.defaults]
 
 
@@ -47,6 +98,7 @@ class Multirun:
 
     @property
     def sweeper_settings(self) -> Any:
+        """The options under `hydra.sweeper`, as plain values."""
         return OmegaConf.to_container(self._config.hydra.sweeper, resolve=True)
 
     def run_sweeper(self) -> None:
@@ -54,6 +106,7 @@ class Multirun:
         self._hydra.multirun(PRIMARY, self._job, self._overrides, False)
 
     def launcher(self) -> Launcher:
+        """Return Hydra's launcher, for a sweeper of our own to start its jobs with."""
         context = HydraContext(self._hydra.config_loader, Callbacks(self._config))
         return Plugins.instance().instantiate_launcher(
             hydra_context=context, task_function=self._job, config=self._config
@@ -64,6 +117,7 @@ class Multirun:
 def multirun(
     folders: Sequence[Path], overrides: list[str], job: Callable[[Any], float]
 ) -> Iterator[Multirun]:
+    """Set Hydra up for a sweep over the presets in `folders`, for the length of the block."""
     version.setbase("1.3")
     hydra = Hydra(PRIMARY, _loader(folders))
     GlobalHydra.instance().initialize(hydra)
@@ -83,61 +137,8 @@ def _loader(folders: Sequence[Path]) -> ConfigLoaderImpl:
 
 @contextmanager
 def _explained() -> Iterator[None]:
+    """Turn Hydra's errors into `ConfigError`s of one line."""
     try:
         yield
     except (HydraException, OmegaConfBaseException) as error:
         raise ConfigError(str(error).split("\n\n")[0].replace("\n", " ")) from error
-
-
-def folders() -> list[Path]:
-    """The user's `configs/`, if there is one, then ours: in the wheel, or in the checkout."""
-    package = Path(__file__).parents[1]
-    ours = package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
-    return [folder for folder in dict.fromkeys([Path.cwd() / "configs", ours]) if folder.is_dir()]
-
-
-def groups() -> dict[str, dict[str, Path]]:
-    """The file of each preset, by group and name."""
-    found: dict[str, dict[str, Path]] = {}
-    for folder in folders():
-        for path in sorted(folder.glob("*/*.yaml")):
-            found.setdefault(path.parent.name, {}).setdefault(path.stem, path)
-    return found
-
-
-def summary(preset: Path) -> str:
-    """A preset's first comment."""
-    lines = read_text(preset, ConfigError).splitlines()
-    return next((line[2:] for line in lines if line[:2] == "# " and "@package" not in line), "")
-
-
-def as_overrides(choices: Mapping[str, str | None]) -> list[str]:
-    return [f"{group}={name}" if name else f"~{group}" for group, name in choices.items()]
-
-
-def preset_layers(choices: Mapping[str, str | None]) -> Sequence[tuple[Path, dict[str, Any]]]:
-    """The settings of `train.yaml` and the chosen presets, lowest first.
-
-    Hydra works out which files apply, and in which order. They are merged by `lay_over`, since
-    Hydra's own merge would hand one class's args to another.
-    """
-    available = groups()
-    for group, name in choices.items():
-        if name and name not in available[group]:
-            elsewhere = [f"Did you mean {g}={name}?" for g in available if name in available[g]]
-            advice = elsewhere[0] if elsewhere else suggestion(name, available[group])
-            raise ConfigError(f"there is no preset '{name}'. {advice}", group)
-        if name:
-            read_settings(available[group][name])  # Our messages and limits come before Hydra's.
-    layers = []
-    for written, package in chosen_files(folders(), as_overrides(choices)):
-        name = written.removesuffix(".yaml")
-        if package.split(".")[0] == "hydra" or name.startswith("hydra/"):
-            continue
-        path = next(p for folder in folders() if (p := folder / f"{name}.yaml").is_file())
-        settings = read_settings(path)
-        layer: Any = {k: v for k, v in settings.items() if k not in ("defaults", "hydra")}
-        for part in reversed(package.split(".") if package else []):
-            layer = {part: layer}
-        layers.append((path, layer))
-    return layers

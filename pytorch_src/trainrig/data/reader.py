@@ -30,7 +30,7 @@ DIGEST_BYTES = 8
 class Prepared:
     """One record's prepared values and the digest of its raw ones, or what is wrong with it.
 
-    A record with no value in any file has no digest, since nothing tells it from another.
+    The digest is empty for a record that has no value in any file, such as a table's row.
     """
 
     values: Record

@@ -38,7 +38,7 @@ SECONDS_FOR_A_KILLED_RUN_TO_END = 2
 
 @dataclass(frozen=True)
 class Folder:
-    """`run.json` gives the format version of all that is here, apart from `model/`."""
+    """The folder of a training or an inference, with its record in `run.json` and its lock."""
 
     path: Path
 
@@ -82,6 +82,7 @@ class Folder:
 
     @property
     def has_checkpoint(self) -> bool:
+        """Whether there is a checkpoint to resume from."""
         return any((self.path / CHECKPOINTS).glob("step-*.pt"))
 
     def has_no_result(self, kind: str) -> bool:
@@ -97,7 +98,7 @@ class Folder:
         return False
 
     def note(self, **entries: Any) -> None:
-        """Set entries of `run.json`."""
+        """Set entries of `run.json`. Credentials in URLs are hidden, here and on reading."""
         exists = (self.path / RECORD).exists()
         before = self._read_record() if exists else {"format_version": RUN_VERSION}
         write_json(self.path / RECORD, before | redacted(entries))
@@ -129,6 +130,7 @@ class Folder:
 
     @property
     def history(self) -> list[dict[str, Any]]:
+        """The metrics of each epoch, from `metrics.jsonl`."""
         return self.read_lines(METRICS)
 
     def read_lines(self, name: str) -> list[dict[str, Any]]:
@@ -220,7 +222,7 @@ class Folder:
 
 
 def _work_of(record: Mapping[str, Any]) -> str:
-    """Return what decides an inference's files. Equal work overwrites all that it left before."""
+    """Return what decides an inference's files. A repeat with the same may overwrite them."""
     settings = {key: value for key, value in record.get("config", {}).items() if key != "trainer"}
     return json.dumps([settings, record.get("model"), record.get("data", {}).get("fingerprint")])
 
@@ -238,15 +240,17 @@ def new_folder(parent: Path, prefix: str = "") -> Path:
 
 
 def now() -> str:
+    """Return the local time in ISO 8601, with its zone."""
     return datetime.now().astimezone().isoformat(timespec="seconds")
 
 
 def software() -> dict[str, Any]:
+    """Return what `run.json` notes of the code that ran."""
     return {"packages": packages(), "git": git_state()}
 
 
 def packages() -> dict[str, str]:
-    """The version of Python and of each package that this process has imported."""
+    """Return the version of Python and of each package that this process has imported."""
     versions = {
         name: getattr(module, "__dict__", {}).get("__version__")
         for name, module in sorted(sys.modules.items())
@@ -257,7 +261,7 @@ def packages() -> dict[str, str]:
 
 
 def git_state() -> dict[str, Any] | None:
-    """The commit of the working directory's repository, and whether tracked files differ."""
+    """Return the working directory's commit and whether tracked files differ, if it has one."""
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
     try:
         lines = subprocess.run(command, capture_output=True, check=True, timeout=10).stdout

@@ -71,6 +71,7 @@ def cached_folder(entry: Path, write: Callable[[Path], None]) -> None:
 
 
 def _is_intact(entry: Path, check: Callable[[Path], None]) -> bool:
+    """Return whether `entry` is there and passes `check`. A damaged one is removed."""
     if not entry.exists():
         return False
     try:
@@ -83,6 +84,7 @@ def _is_intact(entry: Path, check: Callable[[Path], None]) -> bool:
 
 
 def _create(entry: Path, fill: Callable[[Path], None]) -> None:
+    """Write `entry` under another name, and rename it once it is whole."""
     partial = partial_of(entry)
     remove(partial)
     try:
@@ -93,6 +95,7 @@ def _create(entry: Path, fill: Callable[[Path], None]) -> None:
 
 
 def _keep(entry: Path) -> None:
+    """Keep `entry` from removal until this process ends."""
     with folder_lock():
         hold(entry)
 

@@ -136,6 +136,7 @@ def _make_private(root: Path) -> None:
 
 def _evict(entry: Path) -> None:
     # Renamed first, so that a kill leaves no half of an entry to be taken for a damaged one.
+    """Remove an entry, with its lock file and any half-written form."""
     remove(partial_of(entry))
     with suppress(OSError):
         entry.rename(partial_of(entry))
@@ -145,6 +146,7 @@ def _evict(entry: Path) -> None:
 
 
 def _entries() -> list[Entry]:
+    """Return all entries, least recently used first. Needs the `folder_lock`."""
     reserved: dict[str, int] = {}
     for path, size in held().items():
         name = "/".join(path.split("/")[:2])
@@ -187,7 +189,7 @@ def _size(item: os.DirEntry[str]) -> int:
 
 @lru_cache(64)
 def _fixed_size(folder: str, used: float) -> int:
-    """Demo data does not change, and has too many files to count at each reservation."""
+    """Return a demo's size. It is remembered, since its many files do not change."""
     return sum(map(_size, _scan(folder)))
 
 

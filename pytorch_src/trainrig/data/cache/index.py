@@ -22,7 +22,7 @@ HEADER_BYTES = 1024
 
 @dataclass
 class Index:
-    """Values are only ever appended, so a map that another process holds stays right."""
+    """What a store holds, and where. Values are only appended, so others' maps stay right."""
 
     rows: np.ndarray
     """For each record: `id`, `version`, `digest`, `block`, and `shape_<n>` for each field."""
@@ -44,7 +44,7 @@ class Index:
 
     @classmethod
     def load(cls, entry: Path) -> Self:
-        """Raises `DamagedEntryError` or `OSError`."""
+        """Read an entry's index. Raises `DamagedEntryError` or `OSError`."""
         keys.check_seal(entry / INDEX)
         content = (entry / INDEX).read_bytes()[: -keys.SEAL_BYTES]
         # Its header lists every field, and has just passed the checksum.
@@ -104,5 +104,5 @@ class Index:
 
 
 def stored_dtype(field: Field) -> np.dtype:
-    """Text is kept as UTF-8 bytes."""
+    """Return the type of a field's values in its file. Text is kept as UTF-8 bytes."""
     return np.dtype(np.uint8 if field.dtype == TEXT else field.dtype)

@@ -260,6 +260,7 @@ def _read_in_worker(indices: Sequence[int]) -> list[Prepared]:
 
 
 def _hold_while_mapped(store: Store) -> None:
+    """Keep the store's values from removal for as long as this process has them mapped."""
     for column in store.columns.values():
         if column.path is not None and column.length:
             with folder_lock():
