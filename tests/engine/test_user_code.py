@@ -61,7 +61,7 @@ def predicted(home, to, **settings):
 
 
 def test_a_module_that_is_merely_imported_is_not_stored(home):
-    assert [path.name for path in (home / "run").rglob("*.py")] == ["net.py"]
+    assert {path.name for path in (home / "run").rglob("*.py")} == {"__init__.py", "net.py"}
     assert holding_the_password(home / "run") == []
 
 
@@ -80,6 +80,13 @@ def test_an_edit_of_a_module_without_a_copy_is_refused_until_the_user_vouches(ho
     lines = listing.read_text().splitlines(keepends=True)
     listing.write_text("".join(line for line in lines if not line.startswith("plant/login.py")))
     run(*command, cwd=project).ok()
+
+
+def test_without_the_project_the_missing_module_and_the_option_are_named(home, project):
+    shutil.rmtree(project)
+    refusal = run("infer", f"run={home / 'run'}", "trust=true").refused("plant.net")
+    assert "no copy of your plant/login.py" in refusal.err
+    assert "keep_modules" in refusal.err
 
 
 def test_a_process_that_has_imported_an_edited_module_cannot_load_the_model(

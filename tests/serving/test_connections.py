@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from serving.client import serving
-from support import run, series_config, write_series
+from support import run, series_config, train, write_series
 from trainrig import load_model
+from trainrig.serving.messages import Answerer
 
 SIGNAL = np.full((16, 2), 12.0)
 HEAD = b"POST /predict HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n"
@@ -63,6 +64,14 @@ def test_a_prediction_that_is_no_number_is_refused_by_its_record(server):
     status, text = server.ask("/predict", json.dumps({"records": records}))
     assert status == 422
     assert "Record 1: its prediction is NaN" in json.loads(text)["detail"]
+
+
+def test_a_score_that_overflows_is_never_answered_as_normal(series):
+    table = "data_loader=table", f"data_loader.args.data_dir={series / 'table.csv'}"
+    trained = train(*table, "data_loader.args.inputs=[height]", "task=anomaly", "report=false")
+    body = json.dumps({"records": [{"height": height} for height in (10.5, 3e38, 1e300)]})
+    answer = json.loads(Answerer(load_model(trained), 10)(body.encode()))
+    assert [found["is_anomaly"] for found in answer["predictions"]] == [False, True, True]
 
 
 def test_256_connections_that_stall_time_out_and_others_are_served(server):

@@ -72,7 +72,7 @@ def save_code(config: Mapping[str, Any], model: Path) -> None:
         depth = name.count(".") + 1 + (file.stem == "__init__")
         relative, source = Path(*file.parts[-depth:]), source_of(name, file)
         is_asked = any(fnmatchcase(f"{name}.", f"{pattern}.*") for pattern in patterns)
-        if file.suffix == ".py" and (name in named or is_asked):
+        if file.suffix == ".py" and (name in named or is_asked or not source.strip()):
             (model / CODE / relative).parent.mkdir(parents=True, exist_ok=True)
             write_bytes(model / CODE / relative, source)
         elif name in of_results:
@@ -94,7 +94,13 @@ def use_saved_code(model: Path, *, over_edits: bool = True) -> None:
     modules = _modules_of(model)
     edited = [module for module in modules if module.is_edited] if over_edits else []
     if not edited:
-        if not all(file_of(module.name) for module in modules):
+        missing = [module for module in modules if not file_of(module.name)]
+        if gone := [module.relative.as_posix() for module in missing if not module.file.is_file()]:
+            log.warning(
+                f"The run has no copy of your {listed(gone)}. Work in a folder that has your "
+                "modules, or train with keep_modules=[NAME,...]."
+            )
+        if missing:
             sys.path.append(str(_folder_with(modules, model)))
         return
     changed = (
