@@ -6,12 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from support import read_rows, series_args, shared_data, write_rows, write_signal
+from support import ROOT, read_rows, series_args, shared_data, write_rows, write_signal
 from trainrig import ConfigError
 from trainrig.data.copies import copies_of_rows
 from trainrig.datasets.croissant import CroissantDataLoader
 from trainrig.datasets.series import SeriesDataLoader
 from trainrig.datasets.table import TableDataLoader
+from trainrig.runs.folder import Folder
 
 ORIGINAL = np.random.RandomState(0).permutation(600) % 150
 """Which of 150 records each of 600 is a copy of."""
@@ -57,6 +58,12 @@ def test_allow_leaks_draws_record_by_record_and_still_knows_the_copies():
     assert sorted(groups_of(loader)) == sorted(
         np.flatnonzero(n == ORIGINAL).tolist() for n in range(150)
     )
+
+
+@pytest.mark.parametrize("stored", ["table-v1", "formats-v2/tabm_multi"])
+def test_a_run_of_an_earlier_release_goes_on_drawing_record_by_record(stored):
+    run = Folder.open(str(ROOT / "tests" / "stored" / stored / "run"), "training")
+    assert run.record["config"]["data_loader"]["args"]["allow_leaks"] is True
 
 
 def test_the_order_of_the_rows_does_not_change_a_split_with_copies():

@@ -60,7 +60,11 @@ def drifting(count=400):
 
 
 @pytest.mark.parametrize(
-    "when", [np.arange(400) * 3 + 7000, pd.date_range("2024-01-01", periods=400, freq="h")]
+    "when",
+    [
+        np.arange(400) * 3 + 7000,
+        pytest.param(pd.date_range("2024-01-01", periods=400, freq="h"), marks=pytest.mark.slow),
+    ],
 )
 def test_with_a_serial_number_or_a_date_as_input_the_latest_rows_are_scored_too(when):
     line, record = trained_on(drifting().assign(when=when))
