@@ -1,4 +1,4 @@
-"""Each transform's `in_graph` against its NumPy form, in PyTorch and in onnxruntime."""
+"""Each transform on a batch, in PyTorch and in onnxruntime, against its result for one record."""
 
 import numpy as np
 import onnxruntime
@@ -50,6 +50,8 @@ CASES = {
     "timed": (logged, [EvenSteps("x", "t")], False),
     "mean": (logged, [EvenSteps("x", "t", "mean", "interpolate")], False),
     "last": (logged, [EvenSteps("x", "t", "last", "keep"), MaskMissing("x")], True),
+    "extremes": (logged, [EvenSteps("x", "t", "mean", "interpolate", keep_extremes=True)], False),
+    "rate": (logged, [EvenSteps("x", missing="keep", sample_rate=8), FillMissing("x")], False),
     "tare": (stroke, [Tare("x")], False),
     "depth": (stroke, [CleanForce("x"), Tare("x"), AlignOnDepth("x", output="x")], False),
     "force": (stroke, [CleanForce("x")], False),
@@ -104,13 +106,15 @@ class Steps(torch.nn.Module):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_tensor_form_gives_the_numpy_result_and_nan_for_a_damaged_record(case):
+def test_a_batch_gives_each_records_own_result_and_nan_for_a_damaged_one(case):
     steps = Steps(case)
     steps.assert_agrees(lambda batch: [part.numpy() for part in steps(torch.from_numpy(batch))])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["mask", "peak", "mean", "last", "depth", "sheet", "oil"])
+@pytest.mark.parametrize(
+    "case", ["mask", "peak", "mean", "last", "extremes", "depth", "sheet", "oil"]
+)
 def test_onnxruntime_does_too_for_any_number_of_rows(case):
     steps = Steps(case).eval()
     example = torch.from_numpy(steps.batch(np.random.RandomState(1), 61, 3))

@@ -216,6 +216,26 @@ def test_recordings_are_joined_with_a_table_and_their_sidecars_are_no_records(ca
     assert loader.ids == [2] and "2 files (1.json, 2.json)" in caplog.text
 
 
+@pytest.mark.parametrize("held", [2**30, 0])
+def test_a_scalar_may_be_the_id_but_not_of_two_files(held, monkeypatch):
+    monkeypatch.setattr("trainrig.datasets.series.samples.MOST_HELD_BYTES", held)
+    for name, serial in (("a", 9), ("b", 8)):
+        write_json(f"data/{name}.json", {"serial": serial, "ok": name == "a", "x": [1, 2, serial]})
+    found = curves_of("data", id_column="serial", where={"ok": True})
+    np.testing.assert_equal(found, {9: [[1], [2], [9]]})
+    write_json("data/c.json", {"serial": 9, "x": [1, 2, 3]})
+    with pytest.raises(DataError, match=r"a\.json and .*c\.json are both the record 9"):
+        curves_of("data", id_column="serial")
+
+
+def test_a_matlab_file_of_version_7_3_is_read_as_the_hdf5_that_it_is():
+    with h5py.File("part.mat", "w", userblock_size=512) as file:
+        file["force"], file["Fs"] = TORQUE[None], [[50.0]]
+        file["tool"] = np.array([[ord(letter)] for letter in "AB"], "u2")
+        file["tool"].attrs["MATLAB_class"] = np.bytes_("char")
+    np.testing.assert_equal(curves_of("part.mat", where={"tool": "AB"}), {"part": TORQUE[:, None]})
+
+
 def test_a_pattern_names_the_parts_of_a_path_down_to_one_file(caplog):
     Path("data/2024").mkdir(parents=True)
     for name in ("2024/east_0041.log", "2024/west_7.log", "2024/summary.csv"):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from series.test_series_files import CURVES, curves_of, loader_of, samples, write
@@ -71,8 +72,30 @@ def test_a_layout_that_cannot_be_told_is_offered_and_can_be_named(text, layout):
     np.testing.assert_equal(found, {0: [[1], [2], [3]], 1: [[4], [5], [6]]})
 
 
+def test_new_data_is_read_in_the_wide_layout_that_training_found():
+    args = loader_of(case("column_per_part")).args_for_other_data()
+    Path("new.csv").write_text("time,P101,P102\n0,1,3\n1,2,4\n")
+    np.testing.assert_equal(curves_of("new.csv", **args), {"P101": [[1], [2]], "P102": [[3], [4]]})
+    with pytest.raises(DataError, match="has a column of ids, so no column per record"):
+        curves_of(case("good_new"), **args)
+
+
+def test_a_row_of_totals_is_no_record():
+    values = np.random.RandomState(0).randint(100, size=(5, 9))
+    table = pd.DataFrame([*values, values.sum(axis=0)], index=[*"abcde", "Total"]).add_prefix("p")
+    table.to_csv("wide.csv", index_label="id")
+    with pytest.raises(DataError, match="line 7: the last row totals the others"):
+        curves_of("wide.csv")
+
+
+def test_an_empty_cell_in_a_time_that_is_found_names_its_record():
+    Path("long.csv").write_text("id,time,force\n1,0,1\n1,1,2\n2,,1\n2,1,2\n2,2,3\n")
+    with pytest.raises(DataError, match=r"Record 2 .*'time' is empty or NaN in 1 sample"):
+        curves_of("long.csv")
+
+
 def test_tags_that_are_logged_at_their_own_times_meet_on_one_axis():
-    lines = [f"7,{t},force,{t * t},kN" for t in range(5)] + ["7,4,heat,28,C", "7,0,heat,20,C"]
+    lines = [f"7,{t},force,{t * t},kN" for t in range(5)] + ["7,4,heat,28,C", "7,0,HEAT,20,C"]
     Path("log.csv").write_text("\n".join(["id,Timestamp,TagName,Value,Unit", *lines]))
     loader = loader_of("log.csv")
     assert loader.fields["signal"].units == ("kN", "C")
@@ -83,6 +106,8 @@ def test_tags_that_are_logged_at_their_own_times_meet_on_one_axis():
         curves_of("log.csv")
     with pytest.raises(DataError, match=r"Record 8 .*'heat' is empty or NaN throughout"):
         curves_of("log.csv", repeated_times="mean")
+    with pytest.raises(DataError, match=r"Record 8 .*'heat' is empty or NaN throughout"):
+        curves_of("log.csv", repeated_times="mean", channels=["heat"])
     found = curves_of("log.csv", repeated_times="mean", on_error="skip")
     assert found[7][:, 1].tolist() == [20, 23, 26, 29, 32]
 
@@ -138,6 +163,23 @@ def test_a_temperature_is_not_taken_for_the_time():
 def test_sample_rate_puts_the_axis_in_seconds():
     Path("part.csv").write_text("force\n1\n2\n3\n")
     assert batch_of("part.csv", sample_rate=4)["signal_extent"].tolist() == [[3, 0, 0.5]]
+
+
+@pytest.mark.parametrize("rule", ["mean", "last"])
+def test_untidy_samples_give_the_curves_that_pandas_and_numpy_make_of_them(rule):
+    random = np.random.RandomState(0)
+    table = pd.DataFrame({"id": random.randint(30, size=900), "t": random.randint(40, size=900)})
+    table["force"] = np.where(random.rand(900) < 0.1, np.nan, random.randn(900))
+    table.to_parquet("long.parquet")
+    args = {"time": "t", "repeated_times": rule, "fill_missing": True, "keep_extremes": False}
+    batch = batch_of("long.parquet", length=17, **args)
+    for id, curve in zip(batch.ids, batch["signal"], strict=True):
+        merged = table[table["id"] == id].groupby("t")["force"].agg(rule)
+        times, given = merged.index.to_numpy(), merged.dropna()
+        even = np.linspace(times[0], times[-1], len(times))
+        values = np.interp(even, times, np.interp(times, given.index, given))
+        expected = np.interp(np.linspace(times[0], times[-1], 17), even, values)
+        np.testing.assert_allclose(curve[:, 0], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("cause", ["length", "time"])

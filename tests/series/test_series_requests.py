@@ -136,7 +136,7 @@ def test_the_graph_keeps_extremes_and_gives_no_answer_for_a_far_longer_curve(tim
     spiked[:, 0] = 5 * np.linspace(0, 1, 50) ** 2
     spiked[4, 1] = 3
     assert model.prepare(spiked)["signal"][:, 0].max() == 3
-    found = session.run(["probability_b"], {"signal": spiked[None]})[0]
+    found = session.run(["probabilities"], {"signal": spiked[None]})[0][:, 1]
     assert found.tolist() == pytest.approx(probabilities(model, spiked), abs=1e-5)
     long = pd.DataFrame(curve(101, count=100)).to_numpy()
-    assert np.isnan(session.run(["probability_b"], {"signal": long[None]})[0]).all()
+    assert np.isnan(session.run(["probabilities"], {"signal": long[None]})[0]).all()

@@ -91,7 +91,7 @@ class Field:
         return self.units[channel] if len(self.units) > 1 else self.unit
 
     def find_channels(self, names: Iterable[str]) -> list[int]:
-        """The position of each named channel on the last axis."""
+        """Return the position of each named channel on the last axis."""
         names = list(names)
         if missing := [name for name in names if name not in self.channels]:
             raise DataError(
@@ -119,7 +119,7 @@ def has_volumes(fields: Fields) -> bool:
 
 
 def as_text(values: Sequence[str]) -> np.ndarray:
-    """NumPy pads all texts to the longest. Where that would waste much, they stay objects."""
+    """Return texts as an array: of objects, if padding all to the longest would waste much."""
     lengths = list(map(len, values))
     padded = len(lengths) * max(lengths, default=0)
     return np.array(values, object if padded > max(2**26, 20 * sum(lengths)) else str)

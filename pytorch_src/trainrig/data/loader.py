@@ -196,14 +196,14 @@ class Loader(LoaderHooks):
         return self._over(replace(self._prepared[0], indices=indices), self.records)
 
     def plan(self) -> list[np.ndarray]:
-        """The source's indices for each batch of this epoch. Repeat n adds n * len(source)."""
+        """Return the source's indices for each batch of this epoch. Repeat n adds n * records."""
         options = self.options
         entries = np.add.outer(self.indices, np.arange(self._repeats) * len(self.source)).ravel()
         plan = EpochPlan(len(entries), self._batch_size, options.shuffle, options.shuffle_block)
         return in_batches(entries[plan.positions(options.seed, self.epoch)], plan.batch_size)
 
     def batches(self, plan: Sequence[np.ndarray]) -> Iterator[Batch]:
-        """The batch for each entry of `plan`."""
+        """Yield the batch for each entry of `plan`."""
         if not (self.options.num_workers and self.gains_from_workers()):
             fetch = self._fetcher()
             return (fetch(indices, self.epoch) for indices in plan)
@@ -280,7 +280,7 @@ class _Fetcher:
 
 
 def build_loader(spec: Mapping[str, Any] | Spec) -> Loader:
-    """The loader that `{"module": ..., "type": ..., "args": {...}}` names."""
+    """Return the loader that `{"module": ..., "type": ..., "args": {...}}` names."""
     loader = build(Spec.parse(spec, "data_loader"), Loader, "data_loader")
     loader.assigned  # noqa: B018 (a wrong filter or split is refused here, not at the first batch)
     return loader

@@ -93,7 +93,8 @@ class FitLength(TensorTransform):
         grid = ops.even_grid(count, self.length)
         is_float = values.is_floating_point() and self.field.dtype.startswith("float")
         fitted = grid.interpolate(values) if is_float else grid.nearest(values)
-        if self.field.keeps_extremes and ops.may_hold(is_reduced := count > self.length):
+        if self.field.keeps_extremes and ops.may_exceed(values, self.length):
+            is_reduced = count > self.length
             rows = ops.row_numbers(values).minimum(count - 1)
             nearest = (rows * (self.length - 1) + count // 2) // (count - 1).clamp(min=1)
             counted = is_reduced if mask is None else ops.spread(is_reduced, mask) & mask
@@ -219,15 +220,24 @@ class Pipeline:
             [recipe.transforms, recipe.lengths, recipe.padded, recipe.spans, self._finite]
         )
 
-    def transformed(self, record: Record) -> Record:
+    def head_start(self, records: Sequence[Record]) -> Sequence[Record | None]:
+        """Return what the first step writes for each record, if it can do them all at once."""
+        return (
+            self.steps[0][0].on_many(records, self.steps[0][1])
+            if self.steps
+            else [None] * len(records)
+        )
+
+    def transformed(self, record: Record, head_start: Record | None = None) -> Record:
         """Return the record with all that the transforms write, and with dates as numbers."""
         record = record | {name: dates_as_seconds(record[name]) for name in self._dates}
-        for transform, fields in self.steps:
+        record |= head_start or {}
+        for transform, fields in self.steps[bool(head_start) :]:
             record = record | transform(record, fields)
         return record
 
-    def __call__(self, record: Record) -> Record:
-        record = self.transformed(record)
+    def __call__(self, record: Record, head_start: Record | None = None) -> Record:
+        record = self.transformed(record, head_start)
         prepared = {name: _as_declared(record[name], field) for name, field in self.fields.items()}
         for name, values in prepared.items():
             if self.fields[name].level == "row" and not values.size:

@@ -30,9 +30,9 @@ class Selection:
     """Boolean masks over a source's records."""
 
     wanted: np.ndarray
-    """Passes `where`, and is not known to lack a measurement that is needed."""
+    """Whether each passes `where`, and is not known to lack a measurement that is needed."""
     usable: np.ndarray
-    """Is wanted and on disk."""
+    """Whether each is wanted and on disk."""
 
     @property
     def absent(self) -> np.ndarray:
@@ -72,7 +72,7 @@ def select(
 
 
 def count_by_split(source: Source, mask: np.ndarray) -> dict[str, Any]:
-    """How many of `mask` the data's own column puts into each split, and their `total`."""
+    """Count the records in `mask` by the data's own split, and in `total`."""
     marks = source.own_split()
     counts = {} if marks is None else {s: int((marks[mask] == s).sum()) for s in SPLITS}
     return counts | {"total": int(mask.sum())}

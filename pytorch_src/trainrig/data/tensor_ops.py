@@ -4,6 +4,7 @@ Curves are (batch, rows, ...). No size may depend on the values, so a step that 
 the others to the front, repeats the last, and gives each record's number under the key `ROWS`.
 """
 
+import math
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
@@ -29,6 +30,16 @@ def as_batch(values: np.ndarray) -> Tensor:
 def may_hold(flags: Tensor) -> bool:
     """Return whether any flag is true, to skip needless work. A graph must do all the work."""
     return torch.compiler.is_exporting() or bool(flags.any())
+
+
+def may_exceed(values: Tensor, rows: int) -> bool:
+    """Return whether the curves may have more than so many rows."""
+    return torch.compiler.is_exporting() or values.shape[1] > rows
+
+
+def may_have_gaps(values: Tensor) -> bool:
+    """Return whether any value may be NaN or infinite, which their sum tells most quickly."""
+    return torch.compiler.is_exporting() or not math.isfinite(values.sum())
 
 
 def row_numbers(values: Tensor) -> Tensor:
@@ -164,7 +175,7 @@ class Grid(NamedTuple):
             return take_rows(values, self.below) & take_rows(values, self.above)
         wide, share = values.double(), spread(self.share, values)
         low, high = take_rows(wide, self.below), take_rows(wide, self.above)
-        return (low * (1 - share) + high * share).to(values.dtype)
+        return low.mul_(1 - share).add_(high.mul_(share)).to(values.dtype)
 
     def nearest(self, values: Tensor) -> Tensor:
         """Return the row that is closest to each place."""

@@ -36,6 +36,13 @@ class Transform(ABC):
     def __call__(self, record: Record, fields: Fields) -> Record:
         """Return the values that it writes. Raises `DamagedRecordError` if the record is unfit."""
 
+    def on_many(self, records: Sequence[Record], fields: Fields) -> Sequence[Record | None]:
+        """Optional: what `__call__` gives for each record, or None to leave a record to it.
+
+        It is asked of a recipe's first step, which may be quicker on many records at once.
+        """
+        return [None] * len(records)
+
     def in_graph(self, batch: Record, fields: Fields) -> Record:
         """Optional: `__call__` on tensors with a batch axis, which puts it into an ONNX export."""
         raise NotImplementedError

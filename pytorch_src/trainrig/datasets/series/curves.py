@@ -19,7 +19,7 @@ SIGNAL, TIME, VALUE = "signal", "time", "value"
 TableLayout = Literal["auto", "long", "row_per_record", "column_per_record", "tags"]
 T = TypeVar("T")
 NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
-_WITH_UNIT = re.compile(r"(.*\S)\s*(?:\((.+)\)|\[(.+)\])")
+_WITH_UNIT = re.compile(r"(.*\S)\s*(?:[(\uff08](.+)[)\uff09]|\[(.+)\])")
 
 
 def split_unit(header: str) -> tuple[str, str]:
@@ -119,8 +119,8 @@ class Rows:
     """In Hz."""
     unreadable: Mapping[str, str] = field(default_factory=dict)
     """Why each other column of the file is not among `columns`."""
-    notation: Mapping[str, Any] = field(default_factory=dict)
-    """How the file writes numbers and dates, as `Table.notation_of` gives it."""
+    other_data: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments that read other files as this one was: its layout, and how it writes numbers."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -151,7 +151,8 @@ class Curves:
     """In Hz, if it is known and there is no `time`."""
     ordered_by: str | None = None
     """A column that has put the samples in order, without being their axis."""
-    notation: Mapping[str, Any] = field(default_factory=dict)
+    other_data: Mapping[str, Any] = field(default_factory=dict)
+    """That of the first file's `Rows`."""
 
     @property
     def channels(self) -> list[str]:

@@ -145,7 +145,8 @@ def _top_tables(readable: Sequence[Path], root: Path, reading: Reading) -> list[
     own = [path for path in tables if path.parent == root]
     inner = [path for path in tables if path.parent.parent == root]
     is_beside = not own or (len(own) == 1 and bool(inner) and _lists_records(own[0], reading))
-    return inner if is_beside and len({path.parent for path in inner}) == 1 else own
+    found = inner if is_beside and len({path.parent for path in inner}) == 1 else own
+    return found or [path for path in readable if path.parent == root]
 
 
 def _matching(pattern: str, files: Sequence[Path], root: Path) -> dict[Path, dict[str, str]]:

@@ -145,7 +145,7 @@ class SeriesDataLoader(Loader):
         channels = source.reading.patterns or curves.channels
         args: dict[str, Any] = {"channels": channels, "columns": {**source.reading.kinds, **kinds}}
         of_table = source.table.notation_of(self.records.raw) if source.table else {}
-        for notation in (curves.notation, of_table):
+        for notation in (curves.other_data, of_table):
             for key, marks in notation.items():
                 if marks:
                     args[key] = args.get(key, {}) | marks if isinstance(marks, dict) else marks
@@ -160,10 +160,8 @@ class SeriesDataLoader(Loader):
                 f"{ARGS}.layout to row_per_record or column_per_record."
             )
         if not source.reading.channels:
-            log.info(
-                f"Channels: {listed(curves.channels)}"
-                + f", over '{curves.time}'" * bool(curves.time)
-            )
+            axis = f", over '{curves.time}'" if curves.time else ""
+            log.info(f"Channels: {listed(curves.channels)}{axis}")
         if name := curves.ordered_by:
             log.info(f"'{name}' orders the samples. {ARGS}.time={name} also makes it their axis.")
         self.warn_at_inference()

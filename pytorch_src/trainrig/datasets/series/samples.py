@@ -35,43 +35,60 @@ def read_curves(layout: Layout, reading: Reading) -> Curves:
     """
     files, with_columns = layout.samples, layout.table is None
     parts: dict[Path, Rows] = {}
-    failures, later, each = [], None, reading
+    failures = []
+    sample: Curves | None = None  # The first file's curve, if the others are left for later.
+    each = reading
     for path in files:
         try:
             part = _read_rows(path, each, with_columns, is_alone=len(files) == 1)
         except DataError as error:
             failures.append(error)
             continue
-        if not parts:
-            if reading.sample_rate == "auto":
-                each = reading = replace(reading, sample_rate=part.rate)
-            if part.ids is None and len(files) > 1:
-                each = replace(reading, channels=reading.channels or part.channels)
-                first = _joined({path: part}, layout.ids, reading)
-                # A flat channel looks like a record's value, and only the other files can tell.
-                clocks = {first.time, first.ordered_by}
-                is_bare = not first.columns.keys() - (set() if with_columns else clocks)
-                if is_bare and not (with_columns and part.metadata):
-                    parts, later, failures = dict.fromkeys(files, Rows({}, {})), first, []
-                    break
-                if is_bare and sum(file.stat().st_size for file in files) > MOST_HELD_BYTES:
-                    later = first
-        parts[path] = Rows({}, {}, metadata=part.metadata) if later else part
+        if not parts and reading.sample_rate == "auto":
+            each = reading = replace(reading, sample_rate=part.rate)
+        if not parts and part.ids is None and len(files) > 1:
+            each = replace(reading, channels=reading.channels or part.channels)
+            first = _joined({path: part}, layout.ids, reading)
+            # A flat channel looks like a record's value, and only the other files can tell.
+            clocks = set() if with_columns else {first.time, first.ordered_by}
+            is_bare = first.columns.keys() <= clocks
+            if is_bare and not ((with_columns and part.metadata) or _stated_id(part, reading)):
+                parts, sample, failures = dict.fromkeys(files, Rows({}, {})), first, []
+                break
+            if is_bare and sum(file.stat().st_size for file in files) > MOST_HELD_BYTES:
+                sample = first
+        parts[path] = Rows({}, {}, metadata=part.metadata) if sample else part
     if not parts:
         raise failures[0]
-    ids, keys = _named_after([path for path in parts if parts[path].ids is None], layout.ids)
-    if later:
-        curves = replace(later, ids=ids, keys=keys, files=[*parts], values=None, columns={})
+    names = {path: _stated_id(part, reading) or layout.ids[path] for path, part in parts.items()}
+    ids, keys = _named_after([path for path in parts if parts[path].ids is None], names)
+    if sample:
+        curves = replace(sample, ids=ids, keys=keys, files=[*parts], values=None, columns={})
     else:
-        curves = _joined(parts, layout.ids, reading, layout.columns)
-    of_paths = _columns_of(curves.files, layout.columns, reading)
-    # The only folder may just be called `curves`, which is no label.
-    telling = {name: values for name, values in of_paths.items() if (values != values[0]).any()}
-    metadata = {path: part.metadata for path, part in parts.items()}
-    columns = (
-        of_paths | _columns_of(curves.files, metadata, reading) | dict(curves.columns) | telling
-    )
+        curves = _joined(parts, names, reading, layout.columns)
+    columns = _all_columns(curves, parts, layout, reading)
     return replace(curves, columns=columns, unreadable=[str(error) for error in failures])
+
+
+def _stated_id(rows: Rows, reading: Reading) -> str:
+    """Return the file's scalar that `id_column` names, if there is one."""
+    wanted = [folded(name) for name in reading.id_names]  # The default has two, and so fits none.
+    return next((text_of(v) for name, v in rows.metadata.items() if [folded(name)] == wanted), "")
+
+
+def _all_columns(
+    curves: Curves, parts: Mapping[Path, Rows], layout: Layout, reading: Reading
+) -> dict[str, np.ndarray]:
+    """Return the records' columns: from their rows, their files' scalars and their paths."""
+    metadata = {path: part.metadata for path, part in parts.items()}
+    own = _columns_of(curves.files, metadata, reading) | dict(curves.columns)
+    of_paths = _columns_of(curves.files, layout.columns, reading)
+    # A path outranks the file, unless all say the same: the only folder may be called `curves`.
+    return (
+        of_paths
+        | own
+        | {n: values for n, values in of_paths.items() if (values != values[0]).any()}
+    )
 
 
 def read_curve(path: Path, reading: Reading, curves: Curves) -> np.ndarray:
@@ -101,13 +118,7 @@ def _read_rows(path: Path, reading: Reading, with_columns: bool, is_alone: bool)
         rows = replace(rows, rate=stated_rate(rows.metadata))
     is_timed = reading.time or rows.time
     if rows.ids is None and not is_timed and isinstance(reading.sample_rate, int | float):
-        rows = at_rate(rows, reading.sample_rate)
-    own = [
-        v for name, v in rows.metadata.items() if [folded(name)] == [*map(folded, reading.id_names)]
-    ]
-    if rows.ids is None and own:  # `id_column` names one of the file's scalars.
-        ids, keys = _named_after([path], {path: text_of(own[0])})
-        rows = replace(rows, ids=ids.repeat(len(rows)), keys=keys.repeat(len(rows)))
+        return at_rate(rows, reading.sample_rate)
     return rows
 
 
@@ -263,21 +274,19 @@ def _joined(
     """Group the rows by record, in the order of the ids and then of the time."""
     rows = _AllRows(parts, names)
     first, path, record, starts = rows.first, rows.paths[0], rows.record, rows.offsets[:-1]
-    for owner, file in zip(*np.divmod(rows.spans, len(parts)), strict=True) if of_paths else ():
-        if of_paths and of_paths[rows.paths[file]] != of_paths[rows.files[owner]]:
-            raise rows.in_two_files(owner, "whose paths say different things of it")
+    if of_paths:
+        for owner, file in zip(*np.divmod(rows.spans, len(parts)), strict=True):
+            if of_paths[rows.paths[file]] != of_paths[rows.files[owner]]:
+                raise rows.in_two_files(owner, "whose paths say different things of it")
     time = reading.time or first.time
     clock = time or _found_time(rows, reading)
     columns: dict[str, np.ndarray] = {}
     if clock:
         times = rows.sort_by(clock, is_guess=not time)
         columns |= {clock: times[starts]} if times.dtype.kind == "M" else {}
-        # A time that no channel is named beside becomes the axis, if it is fit to be one.
-        if (
-            not (time or reading.channels)
-            and ((times[1:] > times[:-1]) | (np.diff(record) > 0)).all()
-        ):
-            time = clock
+        # If the user has chosen no channels, a time that never repeats becomes their axis.
+        is_repeated = (times[1:] == times[:-1]) & (record[1:] == record[:-1])
+        time = time or (None if reading.channels or is_repeated.any() else clock)
     no_columns, channels = dict(first.unreadable), reading.channels or first.channels
     settled = [*channels, *([clock] if clock in columns or clock not in reading.named else [])]
     for name in [name for name in first.columns if name not in settled]:
@@ -300,14 +309,20 @@ def _joined(
         elif values.dtype.kind in "UO":
             raise DataError(f"'{name}' holds numbers in {path}, but not in every file.")
         samples[:, place] = values
-    rate = (
-        reading.sample_rate if isinstance(reading.sample_rate, int | float) and not time else None
-    )
+    rate = None if time or reading.sample_rate == "auto" else reading.sample_rate
     return Curves(
-        *(rows.ids, rows.keys, rows.files, units, time, samples, rows.offsets, columns, no_columns),
+        ids=rows.ids,
+        keys=rows.keys,
+        files=rows.files,
+        units=units,
+        time=time,
+        values=samples,
+        offsets=rows.offsets,
+        columns=columns,
+        no_columns=no_columns,
         rate=rate,
         ordered_by=None if time else clock,
-        notation=first.notation,
+        other_data=first.other_data,
     )
 
 

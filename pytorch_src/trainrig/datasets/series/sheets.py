@@ -18,6 +18,7 @@ _ROW_NUMBERS = re.compile(r"Unnamed: \d+|__index_level_\d+__")
 _NUMBERED = re.compile(r"(.*?)[\s_-]*(\d+(?:[.,]\d+)?)")
 _TAG = re.compile(r"(tag|signal|sensor|channel|variable|parameter|metric|point)(_?(name|id))?|name")
 _VALUE = re.compile(r"(tag_?)?val(ue)?|reading|(mess)?wert")
+_OFFER = f"{ARGS}.layout=auto finds a table's layout."
 MANY_COLUMNS = 8
 """So many columns that are numbered in turn, as `p1` to `p8`, are samples or records."""
 
@@ -37,18 +38,23 @@ def read_sheet(path: Path, reading: Reading, with_columns: bool, is_alone: bool)
     layout = _layout_of(table, headers, time, reading, is_alone)
     if layout == "long":
         rows = _read_long(table, headers, reading, with_columns)
-        return replace(rows, metadata=table.metadata, notation=table.notation_of(table.names))
+        return replace(rows, metadata=table.metadata, other_data=table.notation_of(table.names))
     # The other layouts are folded from all of the columns.
     as_long = replace(reading, channels=(), patterns={}, time=reading.time and time)
     rows = _read_long(table, headers, as_long, True, keeps_ids=layout == "row_per_record")
     if layout == "tags":
         rows = _from_tags(path, rows, time, reading)
     elif layout == "row_per_record":
+        if time and not _numbered(headers):
+            raise DataError(f"{path} has the column '{time}', so no row per record. {_OFFER}")
+        table.refuse_totals()
         rows = _from_row_per_record(path, rows, reading, "" if is_alone else f"{path.stem}/")
     else:
         rows = _from_column_per_record(path, rows, time, reading)
-    reading.require_curve(path, rows.columns, "tag" if layout == "tags" else "column")
-    return replace(rows, metadata=table.metadata, notation=table.notation_of(table.names))
+    reading.require_curve(path, rows.columns)
+    # A wide table of a few new records could not be told by its form.
+    found = table.notation_of(table.names) | ({} if layout == "tags" else {"layout": layout})
+    return replace(rows, metadata=table.metadata, other_data=found)
 
 
 def _by_name(table: Table, reading: Reading) -> Headers:
@@ -201,13 +207,15 @@ def _from_row_per_record(path: Path, rows: Rows, reading: Reading, prefix: str) 
         (numbers, numbers) if rows.ids is None or rows.keys is None else (rows.ids, rows.keys)
     )
     if len(np.unique(keys)) < len(keys):
-        raise DataError(f"Ids repeat in {path}, so it has not a row per record. Set {ARGS}.layout.")
+        raise DataError(f"Ids repeat in {path}, so it has no row per record. {_OFFER}")
     units = {name: units.get(name, rows.units.get(name, "")) for name in columns}
     return Rows(columns, units, ids[record], keys[record], channels=list(grids))
 
 
 def _from_column_per_record(path: Path, rows: Rows, time: str | None, reading: Reading) -> Rows:
     """Each column of numbers but the time is a record, and its header is the id."""
+    if rows.ids is not None:
+        raise DataError(f"{path} has a column of ids, so no column per record. {_OFFER}")
     names = _numeric(path, rows, [time])
     if len(units := {rows.units[name] for name in names} - {""}) > 1:
         raise DataError(f"The columns of {path} differ in unit: {listed(sorted(units))}.")
@@ -240,22 +248,14 @@ def _from_tags(path: Path, rows: Rows, time: str | None, reading: Reading) -> Ro
     value = _first(_VALUE, _numeric(path, rows, [time, tag, *reading.named]))
     keys = np.zeros(len(rows), int) if rows.keys is None else rows.keys
     record, times = np.unique(keys, return_inverse=True)[1], rows.columns[time].copy()
-    tags, first_of_tag, column = np.unique(
-        rows.columns[tag], return_index=True, return_inverse=True
-    )
+    column, places, units = _tags_in(path, rows, tag, value, reading)
     if times.dtype.kind == "M":
-        order = np.lexsort((column, record))
-        times[order] = without_clock_jumps(times[order], (record * len(tags) + column)[order])
-    stated = rows.columns.get(_first(re.compile("units?"), [value, *texts]), rows.columns[value])
-    units = stated[first_of_tag] if stated.dtype.kind in "UO" else [rows.units[value]] * len(tags)
-    written = {str(tags[n]): (n, str(units[n])) for n in np.argsort(first_of_tag)}
-    named = _named(path, {name: unit for name, (_, unit) in written.items()}, reading)
-    named = {
-        n: pair for n, pair in named.items() if n in reading.channels or not reading.channels
-    } or named
-    places = {name: written[header][0] for name, (header, _) in named.items()}
-
-    kept = np.flatnonzero(np.isin(column, list(places.values())))
+        series = record * (column.max() + 1) + column
+        order = np.argsort(series, kind="stable")
+        times[order] = without_clock_jumps(times[order], series[order])
+    is_wanted = np.isin(column, list(places.values()))
+    # A record without any of the tags stays, so that it is named as damaged.
+    kept = np.flatnonzero(is_wanted | (np.bincount(record, is_wanted) == 0)[record])
     kept = kept[np.lexsort((times[kept], record[kept]))]
     is_first = np.append(True, (np.diff(record[kept]) != 0) | (times[kept][1:] != times[kept][:-1]))
     sample, firsts = np.cumsum(is_first) - 1, kept[is_first]
@@ -276,10 +276,30 @@ def _from_tags(path: Path, rows: Rows, time: str | None, reading: Reading) -> Ro
             merged[samples] = values
         columns[name] = _between(merged, counts > 0, seconds, record[firsts])
     ids = [None if part is None else part[firsts] for part in (rows.ids, rows.keys)]
-    all_units = {**rows.units, **{name: unit for name, (_, unit) in named.items()}}
-    return Rows(
-        columns, {n: all_units[n] for n in columns}, ids[0], ids[1], channels=list(named), time=time
-    )
+    units = {name: units.get(name, rows.units.get(name, "")) for name in columns}
+    return Rows(columns, units, ids[0], ids[1], channels=list(places), time=time)
+
+
+def _tags_in(
+    path: Path, rows: Rows, tag: str, value: str, reading: Reading
+) -> tuple[np.ndarray, dict[str, int], dict[str, str]]:
+    """Return a number for each row's tag, and the number and the unit of each channel's tag."""
+    written, spelling = np.unique(rows.columns[tag], return_inverse=True)
+    alike = np.array([folded(str(name)) for name in written])
+    _, firsts, column = np.unique(alike[spelling], return_index=True, return_inverse=True)
+    unit_columns = [name for name in rows.columns if folded(name) in ("unit", "units")]
+    stated = rows.columns[unit_columns[0]] if unit_columns else rows.columns[value]
+    if stated.dtype.kind not in "UO":
+        stated = np.full(len(rows), rows.units[value])
+    if (differs := (stated != stated[firsts][column]) & (stated != "")).any():
+        name = rows.columns[tag][differs.argmax()]
+        raise DataError(f"{path} has the tag '{name}' in more than one unit.")
+    first_of = {str(rows.columns[tag][row]): row for row in np.sort(firsts)}
+    named = _named(path, {name: str(stated[row]) for name, row in first_of.items()}, reading)
+    replace(reading, time=None).require_curve(path, named, "tag")
+    names = reading.channels or list(named)
+    places = {name: int(column[first_of[named[name][0]]]) for name in names}
+    return column, places, {name: named[name][1] for name in names}
 
 
 def _between(

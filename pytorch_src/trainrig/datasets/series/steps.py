@@ -17,6 +17,7 @@ from trainrig.formatting import counted
 
 RepeatedTimes = Literal["error", "mean", "last"]
 Precision = Literal["float32", "float64"]
+MOST_BATCHED_ROWS = 2**13
 EVEN_ENOUGH = 1e-3
 """Steps that differ by less than this share of their mean are left as they are."""
 
@@ -71,31 +72,55 @@ class EvenSteps(TensorTransform):
             raise DamagedRecordError(self._explain_damage(samples, fields[self.field]))
         return made
 
+    def on_many(self, records: Sequence[Record], fields: Fields) -> Sequence[Record | None]:
+        """PyTorch takes longer to start an operation than to do it on one short curve."""
+        made: list[Record | None] = [None] * len(records)
+        counts = np.array([len(record[self.field]) for record in records])
+        sizes = np.frexp(counts)[1]  # Curves within a factor of 2 in length make a batch.
+        for size in np.unique(sizes[(counts > 1) & (counts < MOST_BATCHED_ROWS)]):
+            chosen = np.flatnonzero(sizes == size)
+            samples = np.empty(
+                (len(chosen), counts[chosen].max(), fields[self.field].channel_count)
+            )
+            for padded, place in zip(samples, chosen, strict=True):
+                curve = records[place][self.field]
+                padded[: len(curve)], padded[len(curve) :] = curve, curve[-1]
+            batch = {self.field: samples, ops.ROWS: counts[chosen, None]}
+            with torch.inference_mode():
+                found = self.in_graph(
+                    {n: torch.from_numpy(part) for n, part in batch.items()}, fields
+                )
+            curves, extents = found[self.field].numpy(), found[self.extent].numpy()
+            for place, curve, extent in zip(chosen, curves, extents, strict=True):
+                if not np.isnan(extent[0]):
+                    made[place] = {self.field: curve[: int(extent[0])], self.extent: extent}
+        return made
+
     def in_graph(self, batch: Record, fields: Fields) -> Record:
         field, values = fields[self.field], batch[self.field].double()
-        count = ops.rows_in_use({}, values)
+        count = ops.rows_in_use(batch, values)
         if self.time:
-            times, values = (
-                values[..., field.channels.index(self.time)],
-                values[..., self._kept(field)],
-            )
-            times, values, count, is_valid = self._in_order(times, values, count)
+            place = field.channels.index(self.time)
+            times, values = values[..., place], values[..., self._kept(field)]
+            times, values, count, is_damaged = self._in_order(times, values, count)
+            extent = torch.cat([count.double(), times[:, :1], times[:, -1:]], dim=1)
         else:
-            times = torch.arange(values.shape[1], dtype=torch.float64).expand(values.shape[0], -1)
-            is_valid = count[:, 0] > 1
-        # A sum is finite only if every value is, and is the quickest way to tell.
-        if self.missing != "keep" and ops.may_hold((values.sum() * 0).isnan()):
+            samples, is_damaged = count.double(), count < 2
+            last = (samples - 1) / self.sample_rate if self.sample_rate else samples - 1
+            extent = torch.cat([samples, torch.zeros_like(last), last], dim=1)
+        if self.missing != "keep" and ops.may_have_gaps(values):
             if self.missing == "interpolate":
-                channels = [_filled(times, channel, count) for channel in values.unbind(dim=2)]
-                values = torch.stack(channels, dim=2)
-            is_valid = is_valid & ops.for_all(values.isfinite())
+                at = (
+                    times
+                    if self.time
+                    else ops.row_numbers(values).double().expand(values.shape[0], -1)
+                )
+                values = torch.stack([_filled(at, part, count) for part in values.unbind(2)], dim=2)
+            is_damaged = is_damaged | ~ops.for_all(values.isfinite())[:, None]
         if self.time:
             values = self._at_even_times(times, values, count)
-        elif self.sample_rate:
-            times = times / self.sample_rate
-        extent = torch.cat([count.double(), times[:, :1], times[:, -1:]], dim=1)
-        if ops.may_hold(~is_valid):  # The extent shows the damage even if a later step fills NaN.
-            values, extent = ops.nan_unless(is_valid, values), ops.nan_unless(is_valid, extent)
+        if ops.may_hold(is_damaged):  # The extent shows the damage even if a later step fills NaN.
+            values, extent = (ops.nan_unless(~is_damaged, part) for part in (values, extent))
         curves = values.to(getattr(torch, self.precision))
         return {self.field: curves, self.extent: extent, ops.ROWS: count}
 
@@ -107,28 +132,29 @@ class EvenSteps(TensorTransform):
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Sort the samples by time, and merge those of one time.
 
-        Returns the times, the values, their number, and whether each record's times are usable.
+        Returns the times, the values, their number, and as (batch, 1) which records are damaged.
         """
         is_given = times.isfinite()
-        is_valid, times = ops.for_all(is_given), times.where(is_given, 0)
-        if not ops.may_hold(times[:, 1:] <= times[:, :-1]):
-            return times, values, count, is_valid & (count[:, 0] > 1)
+        is_damaged, times = ~is_given.all(dim=1, keepdim=True), times.where(is_given, 0)
+        rows = ops.row_numbers(times)
+        if not ops.may_hold((times[:, 1:] <= times[:, :-1]) & (rows[1:] < count)):
+            return times, values, count, is_damaged | (count < 2)
         times, order = times.sort(dim=1)
         is_first, groups = ops.groups_of(times)
         times, distinct = ops.kept_rows(times, is_first)
         values = ops.take_rows(values, order)
         # Channels that are logged on rows of their own leave each other's cells empty.
-        is_counted = values.isfinite()
+        is_counted = values.isfinite() & (order < count)[..., None]
         if self.repeated_times == "last":
             logged = order[..., None].where(is_counted, -1)
             places = groups[..., None].expand_as(values)
             latest = logged.new_full(logged.shape, -1).scatter_reduce(1, places, logged, "amax")
             is_counted = is_counted & (logged == latest.gather(1, places))
         elif self.repeated_times == "error":
-            is_valid = is_valid & (distinct == count)[:, 0]
+            is_damaged = is_damaged | (distinct < count)
         merged = ops.group_means(values, groups, is_counted)
-        merged = ops.take_rows(merged, ops.row_numbers(values).minimum(distinct - 1))
-        return times, merged, distinct, is_valid & (distinct[:, 0] > 1)
+        merged = ops.take_rows(merged, rows.minimum(distinct - 1))
+        return times, merged, distinct, is_damaged | (distinct < 2)
 
     def _at_even_times(self, times: Tensor, values: Tensor, count: Tensor) -> Tensor:
         rows, last = ops.row_numbers(times), (count - 1).clamp(min=1)

@@ -18,11 +18,11 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|", re.IGNORECASE)
 _STAMPED = re.compile(r"\(([^()]*),([^(),]*)\)")
 
 Record = tuple[np.ndarray, str | None]
-"""(samples, channels), and the label as written."""
+"""A curve as (samples, channels), and its label as written."""
 
 
 def is_ucr(path: Path) -> bool:
-    """A `.tsv` is the archive's if it starts with numbers, where a table has its header."""
+    """Return whether a file is the archive's: a `.ts`, or a `.tsv` with numbers for a header."""
     if path.suffix.lower() != ".tsv":
         return path.suffix.lower() == ".ts"
     with open_text(path) as file:
@@ -34,7 +34,7 @@ def is_ucr(path: Path) -> bool:
 
 
 def read_ucr(files: Sequence[Path], channels: Sequence[str], text_labels: bool) -> Curves:
-    """Records count from 0 through the files. Of several files, the names give the `split`."""
+    """Read the files' records, numbered from 0. With two files, their names give the `split`."""
     read = [(_read_ts if path.suffix.lower() == ".ts" else _read_tsv)(path) for path in files]
     is_timed = read[0][1]
     found = [(path, *r) for path, (records, _) in zip(files, read, strict=True) for r in records]
@@ -74,7 +74,7 @@ def _as_column(labels: Sequence[str], as_text: bool) -> np.ndarray:
 
 
 def _lines(path: Path) -> list[tuple[str, str]]:
-    """Each line that is not empty or a comment, after its place."""
+    """Return the place and the text of each line that is not empty or a comment."""
     lines = enumerate(read_text(path, DataError).split("\n"), start=1)
     return [
         (f"{path}, line {number}", line)
@@ -107,7 +107,7 @@ def _read_tsv(path: Path) -> tuple[list[Record], bool]:
 
 
 def _read_ts(path: Path) -> tuple[list[Record], bool]:
-    """The records, and whether their first channel is the time."""
+    """Return the records, and whether their first channel is the time."""
     lines, tags = iter(_lines(path)), {}
     for place, line in lines:
         tag, *words = line.split()
@@ -146,7 +146,7 @@ def _read_ts(path: Path) -> tuple[list[Record], bool]:
 
 
 def _stamped(text: str, place: str) -> np.ndarray:
-    """(samples, 2): the time and the value. Dates become seconds from the earliest."""
+    """Return times and values as (samples, 2). Dates become seconds from the earliest."""
     pairs = np.char.strip(np.array(_STAMPED.findall(text), str).reshape(-1, 2))
     if not len(pairs) or _STAMPED.sub("", text).strip(", "):
         raise DataError(f"{place}: with @timeStamps true, each value is a pair (time,value).")
