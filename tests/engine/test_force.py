@@ -127,7 +127,7 @@ def test_the_sample_under_the_real_manifest_uses_14_2_2_and_counts_the_rest():
     absent = "8,982 records (7,186 train, 898 val, 898 test)"
     result = run("train", "trainer.epochs=2", "report=false", "run_dir=run").ok()
     assert absent in result.err
-    assert "rests on 16 records, too few" in result.err
+    assert "rests on 16 training and validation records, too few" in result.err
     assert [len(ids) for ids in read_json("run/splits.json").values()] == [14, 2, 2]
     assert read_json("run/run.json")["data"]["absent"]["total"] == 8982
 

@@ -1,6 +1,7 @@
 """Models that are fitted in one call: a user's own, and how a run of one differs."""
 
 import numpy as np
+import onnxruntime
 import pytest
 import yaml
 
@@ -93,6 +94,19 @@ def test_a_prediction_that_is_no_number_is_refused(home, solved, tmp_path):
     refusal = run("infer", f"run={solved}", "trust=true", "data=new.csv", "out=out")
     refusal.refused("Record 7", "NaN or infinite")
     assert not (tmp_path / "out/predictions.csv").exists()
+
+
+@pytest.mark.slow
+def test_a_graph_gives_no_label_from_probabilities_that_are_no_numbers(home, tmp_path):
+    rows = read_rows(home / "t.csv")
+    write_rows("t.csv", [row | {"y": "high" if float(row["y"]) > 5 else "low"} for row in rows])
+    model = ["task=classification", "model=mlp", "model.args.hidden=[]", "trainer.epochs=1"]
+    trained = train(*TABLE, "data_loader.args.target=y", *model)
+    run("export", trained).ok()
+    feed = {"a": np.array([1, 1e300]), "b": np.array([1, -1e300])}
+    (labels,) = onnxruntime.InferenceSession(trained / "model.onnx").run(["prediction"], feed)
+    assert labels[0] in ("high", "low")
+    assert labels[1] == ""
 
 
 def test_any_model_that_gives_a_score_is_a_detector(home, tmp_path):

@@ -34,6 +34,8 @@ from trainrig.terminal import log
 FILLED_IN = ("in_features", "in_channels", "dims", "out_features", "series", "columns")
 """The arguments that a model gets without the config naming them."""
 MODEL_INPUT = "model input:"
+PREDICTIONS = ("prediction", "probabilit")
+"""How the names of the outputs start that must be finite numbers."""
 
 
 class Predictor(nn.Module):
@@ -305,7 +307,7 @@ def _seeded(device: torch.device) -> Iterator[None]:
 def require_numbers(ids: Sequence[int | str], outputs: Outputs) -> None:
     """Refuse a record whose prediction or probability is NaN or infinite."""
     for name, values in outputs.items():
-        if name.startswith(("prediction", "probability")) and values.dtype.kind == "f":
+        if name.startswith(PREDICTIONS) and values.dtype.kind == "f":
             # A structure that is not periodic has no stress.
             is_bad = np.isinf(values) if name == "prediction_stress" else ~np.isfinite(values)
             if len(bad := np.flatnonzero(is_bad.reshape(len(values), -1).any(axis=1))):

@@ -21,6 +21,7 @@ from trainrig.inference.export.inputs import GRAPH_OF_NODE, Input, Interface, Ro
 from trainrig.predictor import Predictor
 from trainrig.predictor.cells import missing_numbers
 from trainrig.predictor.ensemble import MemberBatches
+from trainrig.predictor.predictor import PREDICTIONS
 from trainrig.predictor.scaling import SCALED
 from trainrig.tasks.hooks import Exportable
 
@@ -34,8 +35,8 @@ ROWS_OF_A_STAND_IN = 2
 class Graph(nn.Module):
     """Takes a tensor for each input of `interface`, and gives the task's `graph_outputs`.
 
-    A graph cannot refuse a record. For one that `infer.py` would call damaged, numbers come out as
-    NaN, text as empty, and the verdict as an anomaly. The outputs in `predicted` need no target.
+    A graph cannot refuse a record. For one that `infer.py` would refuse, numbers come out as NaN,
+    text as empty, and the verdict as an anomaly. The outputs in `predicted` need no target.
     """
 
     def __init__(
@@ -71,6 +72,8 @@ class Graph(nn.Module):
             batches.append(FieldBatch((), values))
         batch = MemberBatches(batches) if self.interface.of_members else batches[0]
         outputs = self.predictor.graph_outputs(self.predictor(batch), batch)
+        predictions = [v for name, v in outputs.items() if name.startswith(PREDICTIONS)]
+        of_inputs += [for_all(v.isfinite()) for v in predictions if v.is_floating_point()]
         return {
             name: self._guarded(name, output, of_inputs + of_targets * (name not in self.predicted))
             for name, output in outputs.items()
