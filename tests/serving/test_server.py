@@ -10,7 +10,9 @@ import pytest
 
 from serving.client import serving
 from support import hide_package, infer, read_rows, run, train, write_rows
+from trainrig import load_model
 from trainrig.errors import ConfigError
+from trainrig.serving.messages import Answerer, example_exchange
 from trainrig.serving.server import ServerOptions, token_for
 
 TOKEN = "correct-horse"
@@ -95,10 +97,10 @@ def test_it_warns_of_another_unit_and_of_a_key_that_it_does_not_use(server):
         (changed(signal={"angle": [1, 2]}), 422, ["signal", "torque"]),
         (changed(signal={"angle": [1, 2], "torque": [1, np.nan]}), 422, ["signal", "torque"]),
         (changed(signal={"angle": [1, 2], "torque": [1, None]}), 422, ["signal", "torque"]),
-        (changed(signal={"angle": [1, 2], "torque": [1, 1e300]}), 422, ["signal"]),
+        (changed(signal={"angle": [1] * 12, "torque": [1, 1e300] * 6}), 422, ["signal"]),
         (changed(signal={"angle": [1, 2], "torque": [1, 10**400]}), 422, ["signal"]),
         (changed(signal={"angle": [1, 2], "torque": [1, "x"]}), 422, ["signal"]),
-        (changed(signal={"angle": [1, 2], "torque": [1]}), 422, ["signal", "length"]),
+        (changed(signal={"angle": [1, 2, 3], "torque": [1, 2]}), 422, ["signal", "length"]),
         (changed(signal={"angle": [], "torque": []}), 422, ["signal"]),
         (changed(signal=[[1, 2], [3]]), 422, ["signal"]),
         (changed(colour="pink"), 422, ["colour", "pink"]),
@@ -155,6 +157,15 @@ def test_it_describes_this_models_fields_units_and_categories(server):
     assert schema["properties"]["colour"]["enum"] == sorted(COLOURS)
     assert schema["properties"]["signal"]["properties"]["torque"]["description"] == "In N m."
     assert server.predict(content["example"]["records"])["warnings"] == []
+
+
+@pytest.mark.parametrize("axis", ["time=angle", "sample_rate=50"])
+def test_the_example_request_is_as_long_as_the_model_needs(trained, axis):
+    data = f"data_loader.args.data_dir={trained.parent / 'data'}", f"data_loader.args.{axis}"
+    options = "data_loader.args.target=fit", "task=classification", "model=mlp", "trainer.epochs=1"
+    timed = load_model(train("data_loader=series", *data, *options, "report=false"))
+    request, answer = example_exchange(Answerer(timed, 1))
+    assert timed.predict(request["records"])["prediction"] == answer["predictions"][0]["prediction"]
 
 
 def test_its_page_loads_nothing_from_elsewhere_and_shows_labels_as_text(server):

@@ -17,7 +17,7 @@ from trainrig.scalers import OpenCategoryScaler
 
 ID = "id"
 SYNTHETIC = "The model was trained on synthetic data, and knows nothing of real data."
-EXAMPLE_ROWS = 4
+EXAMPLE_ROWS, LONGEST_EXAMPLE = 4, 50_000
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 
 
@@ -131,7 +131,8 @@ def example_exchange(answerer: Answerer) -> tuple[dict[str, Any], dict[str, Any]
         return None
     record = {field.name: _example(predictor, field) for field in fields}
     try:
-        return {"records": [record]}, answerer.answer([record])
+        is_short = len(json.dumps(record)) <= LONGEST_EXAMPLE
+        return {"records": [record]} if is_short else {}, answerer.answer([record])
     except DataError:
         return None
 
@@ -202,7 +203,16 @@ def _example(predictor: Predictor, field: Field) -> Any:
     if prepared and trained:
         pairs = np.nan_to_num([trained["low"], trained["high"]]).T
         ends = dict(zip(prepared.channel_names, pairs, strict=False))
-    shape = [size or EXAMPLE_ROWS for size in field.shape[: -1 if field.channels else None]]
+    rows = EXAMPLE_ROWS
+    if prepared and prepared.extent and (spans := predictor.recipe.spans.get(field.name)):
+        # The model refuses a curve that is far shorter than those in training.
+        axis = predictor.recipe.fields[prepared.extent].channels[1].removeprefix("first ")
+        if axis in field.channels:
+            ends[axis] = np.array([0, spans[0] * (rows + 1) / (rows - 1)])
+        else:
+            rate = predictor.specs["data_loader"].args.get("sample_rate") or 1
+            rows = math.ceil(spans[0] * rate) + 1
+    shape = [size or rows for size in field.shape[: -1 if field.channels else None]]
 
     def values(channel: str) -> Any:
         low, high = ends.get(channel, (0, 1))
