@@ -83,6 +83,9 @@ def kept_rows(values: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def running_max(values: Tensor) -> Tensor:
+    """Return the largest value up to each row, for values of shape (batch, rows)."""
+    if not torch.compiler.is_exporting():
+        return values.cummax(dim=1).values
     steps = torch.arange(REACH, device=values.device)
     for power in range(REACHES):
         earlier = row_numbers(values)[:, None] - steps * REACH**power
@@ -116,7 +119,7 @@ def group_means(values: Tensor, groups: Tensor, counted: Tensor) -> Tensor:
 def interpolate(at: Tensor, keys: Tensor, values: Tensor, count: Tensor) -> Tensor:
     """`np.interp` for each record, over the first `count` of its ascending, finite `keys`."""
     keys = keys.where(row_numbers(keys) < count, torch.inf)
-    after = _count_below(keys, at)
+    after = count_below(keys, at)
     above, below = after.minimum(count - 1).clamp(min=0), (after - 1).clamp(min=0)
     start, gap = keys.gather(1, below), keys.gather(1, above) - keys.gather(1, below)
     share = spread(((at - start) / gap).where(gap > 0, 0), values)
@@ -124,7 +127,7 @@ def interpolate(at: Tensor, keys: Tensor, values: Tensor, count: Tensor) -> Tens
     return low.where(share == 0, high.where(share == 1, low + share * (high - low)))
 
 
-def _count_below(keys: Tensor, at: Tensor) -> Tensor:
+def count_below(keys: Tensor, at: Tensor) -> Tensor:
     """Return how many of the ascending `keys` lie before each point of `at`."""
     if not torch.compiler.is_exporting():
         return torch.searchsorted(keys.contiguous(), at.contiguous())

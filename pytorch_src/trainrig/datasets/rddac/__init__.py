@@ -7,8 +7,6 @@ package, under the same names. Torch and mlcroissant are imported only by those 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trainrig.datasets.rddac.cleaning import CleanForce, CleanOil, CleanSheet
-from trainrig.datasets.rddac.force import AlignOnDepth, Tare
 from trainrig.datasets.rddac.loader import RDDACDataLoader
 from trainrig.lazy import lazy_names
 
@@ -28,6 +26,13 @@ if TYPE_CHECKING:
         export_to_numpy_per_sim,
         iter_view,
         load_export,
+    )
+    from trainrig.datasets.rddac.transforms import (
+        AlignOnDepth,
+        CleanForce,
+        CleanOil,
+        CleanSheet,
+        Tare,
     )
 
 __all__ = [
@@ -58,9 +63,14 @@ __all__ = [
 
 _find = lazy_names(
     __name__,
+    AlignOnDepth=".transforms",
+    CleanForce=".transforms",
+    CleanOil=".transforms",
+    CleanSheet=".transforms",
     DDACSDataset=".pytorch",
     MissingDataWarning=".streaming",
     RDDACDataset=".pytorch",
+    Tare=".transforms",
     add_view=".croissant",
     export_to_numpy=".streaming",
     export_to_numpy_per_sim=".streaming",
