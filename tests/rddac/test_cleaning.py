@@ -6,6 +6,7 @@ import pytest
 from trainrig import DamagedRecordError
 from trainrig.data import Field
 from trainrig.datasets.rddac import AlignOnDepth, CleanForce, CleanOil, CleanSheet, Tare
+from trainrig.datasets.rddac.demo import Part
 
 CELLS = [f"load_cell_{number}" for number in range(1, 5)]
 FORCE = Field("force", channels=("time", *CELLS, "punch_temp", "punch_pos", "total_force"))
@@ -63,3 +64,21 @@ def test_cleaned_oil_bridges_nans_and_outliers_and_averages_repeats():
 def test_a_table_with_nothing_to_go_by_is_damaged(transform, table, field):
     with pytest.raises(DamagedRecordError, match=field.name):
         transform.apply(table, field)
+
+
+@pytest.mark.parametrize(
+    ("transform", "simulate", "field"),
+    [
+        (Tare("x"), Part.force, FORCE),
+        (AlignOnDepth("x"), Part.force, FORCE),
+        (CleanForce("x"), Part.force, FORCE),
+        (CleanSheet("x"), Part.sheet, SHEET),
+        (CleanOil("x"), Part.oil, OIL),
+    ],
+)
+def test_a_table_gives_the_same_alone_and_among_longer_ones(transform, simulate, field):
+    tables = [simulate(Part(id)).astype("f4") for id in (0, 1, 2, 1501, 1502, 8000)]
+    tables.append(tables[0][: len(tables[0]) * 11 // 20])
+    together = transform.on_many([{"x": table} for table in tables], {"x": field})
+    for table, made in zip(tables, together, strict=True):
+        np.testing.assert_array_equal(made[transform.output], transform.apply(table, field))

@@ -71,7 +71,12 @@ class Reader:
             if len(indices) > 1:
                 return [prepared for index in indices for prepared in self([index])]
             return [Prepared({}, damage=f"{self.source.locate(indices[0])}: {damage}")]
-        return [self._prepare(*pair, names) for pair in zip(indices, raw, strict=True)]
+        columns = {n: self.source.columns[n] for n in self.pipeline.raw if n not in names}
+        pairs = list(zip(indices, raw, strict=True))
+        made = self.pipeline.on_many(
+            [read | {name: values[at] for name, values in columns.items()} for at, read in pairs]
+        )
+        return [self._prepared(*p, values, names) for p, values in zip(pairs, made, strict=True)]
 
     def cache_key(self, indices: Sequence[int]) -> CacheKey | None:
         """Return what names these records in the cache, or None if a change would not show."""
@@ -93,13 +98,11 @@ class Reader:
         about = f"{', '.join(pipeline.fields)} of {source.location or type(source).__name__}"
         return CacheKey.of(settings, about, source.ids[indices].tolist(), stamps)
 
-    def _prepare(self, index: int, raw: Record, names: list[str]) -> Prepared:
-        columns = self.source.columns
-        row = {name: columns[name][index] for name in self.pipeline.raw if name in columns}
-        try:
-            values = self.pipeline(raw | row)
-        except DamagedRecordError as damage:
-            return Prepared({}, damage=f"{self.source.locate(index)}: {damage}")
+    def _prepared(
+        self, index: int, raw: Record, values: Record | DamagedRecordError, names: list[str]
+    ) -> Prepared:
+        if isinstance(values, DamagedRecordError):
+            return Prepared({}, damage=f"{self.source.locate(index)}: {values}")
         read = [raw[name] for name in sorted(names)]
         return Prepared(values, digest_of(read) if any(map(np.size, read)) else "")
 

@@ -220,24 +220,39 @@ class Pipeline:
             [recipe.transforms, recipe.lengths, recipe.padded, recipe.spans, self._finite]
         )
 
-    def head_start(self, records: Sequence[Record]) -> Sequence[Record | None]:
-        """Return what the first step writes for each record, if it can do them all at once."""
-        return (
-            self.steps[0][0].on_many(records, self.steps[0][1])
-            if self.steps
-            else [None] * len(records)
-        )
-
-    def transformed(self, record: Record, head_start: Record | None = None) -> Record:
+    def transformed(self, record: Record) -> Record:
         """Return the record with all that the transforms write, and with dates as numbers."""
-        record = record | {name: dates_as_seconds(record[name]) for name in self._dates}
-        record |= head_start or {}
-        for transform, fields in self.steps[bool(head_start) :]:
+        record = self._with_dates(record)
+        for transform, fields in self.steps:
             record = record | transform(record, fields)
         return record
 
-    def __call__(self, record: Record, head_start: Record | None = None) -> Record:
-        record = self.transformed(record, head_start)
+    def __call__(self, record: Record) -> Record:
+        return self._checked(self.transformed(record))
+
+    def on_many(self, raw: Sequence[Record]) -> list[Record | DamagedRecordError]:
+        """Return each record prepared, or its damage. A step may take them all as one batch."""
+        records = dict(enumerate(map(self._with_dates, raw)))
+        results: dict[int, Record | DamagedRecordError] = {}
+        for transform, fields in self.steps:
+            batched = transform.on_many(list(records.values()), fields) if records else ()
+            for place, made in zip(list(records), batched, strict=True):
+                record = records.pop(place)
+                try:
+                    records[place] = record | (transform(record, fields) if made is None else made)
+                except DamagedRecordError as damage:
+                    results[place] = damage
+        for place, record in records.items():
+            try:
+                results[place] = self._checked(record)
+            except DamagedRecordError as damage:
+                results[place] = damage
+        return [results[place] for place in range(len(raw))]
+
+    def _with_dates(self, record: Record) -> Record:
+        return record | {name: dates_as_seconds(record[name]) for name in self._dates}
+
+    def _checked(self, record: Record) -> Record:
         prepared = {name: _as_declared(record[name], field) for name, field in self.fields.items()}
         for name, values in prepared.items():
             if self.fields[name].level == "row" and not values.size:

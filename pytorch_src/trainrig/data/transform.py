@@ -39,7 +39,7 @@ class Transform(ABC):
     def on_many(self, records: Sequence[Record], fields: Fields) -> Sequence[Record | None]:
         """Optional: what `__call__` gives for each record, or None to leave a record to it.
 
-        It is asked of a recipe's first step, which may be quicker on many records at once.
+        Override it where a batch of records is quicker than one at a time.
         """
         return [None] * len(records)
 

@@ -3,9 +3,10 @@
 Each is written once, on batches of shape (batch, rows, channels), for reading and for ONNX alike.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 import pydantic
@@ -14,7 +15,6 @@ from torch import Tensor
 
 from trainrig.data import Axis, Field, Fields, FieldTransform, Record
 from trainrig.data import tensor_ops as ops
-from trainrig.data.transform import TensorTransform
 from trainrig.datasets.rddac.layout import FORCES, STROKE_MM
 from trainrig.errors import DamagedRecordError
 
@@ -23,13 +23,19 @@ TRAVERSE_ROWS = 200
 OUTLIER_REACH_MM = 5
 OUTLIER_SCALES = 3.0
 LEAST_OIL_SCALE = 0.01
+TABLES_PER_BATCH = 16
+"""Larger batches were measured to be no quicker, and for `CleanOil` slower."""
 
 
-class _TableTransform(FieldTransform, TensorTransform):
-    """A transform of one table, whose `apply` runs `in_graph` and names the cause of damage."""
+class _TableTransform(FieldTransform):
+    """A transform of one table that runs its `in_graph`, and names the cause of any damage."""
 
     needs: Sequence[str]
     """The channels that it looks at."""
+    padding: Literal["last row", "nan"] | None = None
+    """What a table can be lengthened with, to share a batch, without a change in its result."""
+    fixed_rows = False
+    """Whether the number of rows that it gives is the same for every table."""
 
     def describe_output(self, field: Field) -> Field:
         field.find_channels(self.needs)
@@ -38,12 +44,45 @@ class _TableTransform(FieldTransform, TensorTransform):
     def apply(self, values: np.ndarray, field: Field) -> np.ndarray:
         if not len(values):
             raise DamagedRecordError(f"'{field.name}' has no rows.")
-        fields = {self.field: replace(field, mask=None) if field.mask else field}
-        made = TensorTransform.__call__(self, {self.field: values}, fields)[self.output]
-        if np.isnan(made).all():
+        (made,) = self._run([values], field)
+        if made is None:
             columns = values[:, field.find_channels(self.needs)].T
             raise DamagedRecordError(f"'{field.name}' {self._explain_damage(*columns)}.")
         return made
+
+    def on_many(self, records: Sequence[Record], fields: Fields) -> Sequence[Record | None]:
+        """Run tables in batches, since a call of PyTorch takes longer than its work on one."""
+        made: list[Record | None] = [None] * len(records)
+        if type(self).__module__ != __name__:  # A subclass may work otherwise.
+            return made
+        tables, batches = [np.asarray(record[self.field]) for record in records], defaultdict(list)
+        for place, table in enumerate(tables):
+            shape = table.shape[1:] if self.padding else table.shape
+            if len(table):
+                batches[place // TABLES_PER_BATCH, table.dtype, shape].append(place)
+        for places in batches.values():
+            results = self._run([tables[place] for place in places], fields[self.field])
+            for place, result in zip(places, results, strict=True):
+                made[place] = None if result is None else {self.output: result}
+        return made
+
+    def _run(self, tables: Sequence[np.ndarray], field: Field) -> list[np.ndarray | None]:
+        """Return each table's result, or None if it is damaged."""
+        lengths = [len(table) for table in tables]
+        dtype = np.promote_types(tables[0].dtype, np.float32)
+        batch = np.empty((len(tables), max(lengths), *tables[0].shape[1:]), dtype)
+        for padded, table in zip(batch, tables, strict=True):
+            padded[: len(table)] = table
+            padded[len(table) :] = np.nan if self.padding == "nan" else table[-1]
+        with torch.inference_mode():
+            made = self.in_graph({self.field: torch.from_numpy(batch)}, {self.field: field})
+        results = made[self.output].numpy()
+        if ops.ROWS in made:
+            lengths = made[ops.ROWS][:, 0].tolist()
+        elif self.fixed_rows:
+            lengths = [results.shape[1]] * len(tables)
+        cut = (result[:length] for result, length in zip(results, lengths, strict=True))
+        return [None if np.isnan(result).all() else result for result in cut]
 
     def _explain_damage(self, *columns: np.ndarray) -> str:
         """Say why `in_graph` gives only NaN for a table with these columns of `needs`."""
@@ -52,6 +91,8 @@ class _TableTransform(FieldTransform, TensorTransform):
 
 class _StrokeTransform(_TableTransform):
     """A transform of some force `channels` that goes by the depth of the punch."""
+
+    padding = "last row"
 
     def __init__(self, field: str, channels: Sequence[str], output: str | None) -> None:
         super().__init__(field, output)
@@ -97,6 +138,8 @@ class AlignOnDepth(_StrokeTransform):
     the blank-holder force away. The default step is 0.25 mm, about one sample of the faster stroke.
     """
 
+    fixed_rows = True
+
     def __init__(
         self,
         field: str = "force_data",
@@ -138,6 +181,7 @@ class CleanForce(_TableTransform):
     """Keeps 0.25 < t <= 2.25 s, starts time and each force's minimum at 0, and rounds."""
 
     needs = ("time", "punch_temp", "punch_pos", *FORCES)
+    padding = "nan"
 
     def __init__(self, field: str = "force_data", output: str | None = None) -> None:
         super().__init__(field, output)
@@ -175,18 +219,20 @@ class CleanSheet(_TableTransform):
     def in_graph(self, batch: Record, fields: Fields) -> Record:
         values = batch[self.field]
         position, thickness = fields[self.field].find_channels(self.needs)
-        rows = values[:, -TRAVERSE_ROWS:]
+        is_late = ops.row_numbers(values) >= ops.rows_in_use({}, values) - TRAVERSE_ROWS
+        rows, count = ops.kept_rows(values, is_late)
         columns = list(rows.double().unbind(dim=2))
         columns[position] = columns[position] - columns[position][:, :1]
         columns[thickness] = columns[thickness].where(columns[thickness] >= 0, torch.nan)
         cleaned = _rounded(torch.stack(columns, dim=2), 100).to(values.dtype)
-        return {self.output: cleaned, ops.ROWS: ops.rows_in_use({}, rows)}
+        return {self.output: cleaned, ops.ROWS: count}
 
 
 class CleanOil(_TableTransform):
     """Drops NaNs and outliers, averages repeats, and interpolates onto 0 to 199 mm."""
 
     needs = ("sensor_position", "oil_value")
+    padding, fixed_rows = "nan", True
 
     def __init__(self, field: str = "oil_thickness_data", output: str | None = None) -> None:
         super().__init__(field, output)
@@ -209,7 +255,8 @@ class CleanOil(_TableTransform):
         counts = torch.zeros_like(grid).scatter_add(1, bins, is_kept.double())
         means = torch.zeros_like(grid).scatter_add(1, bins, film.where(is_kept, 0)) / counts
         measured, count = ops.kept_rows(torch.stack([grid, means], dim=2), counts > 0)
-        columns = {position: grid, oil: ops.interpolate(grid, *measured.unbind(dim=2), count)}
+        bridged = ops.interpolate(grid, measured[..., 0], measured[..., 1], count)
+        columns = {position: grid, oil: bridged}
         cleaned = _nan_unless(count[:, 0] > 0, torch.stack([columns[0], columns[1]], dim=2))
         return {self.output: cleaned.to(values.dtype)}
 
