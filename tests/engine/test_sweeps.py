@@ -128,6 +128,7 @@ def test_a_stored_study_goes_on_unless_its_choices_have_changed(series):
     run(*OPTUNA, *study, "seed=1,2").refused("seed", "new study")
 
 
+@pytest.mark.slow
 def test_a_stored_study_does_not_go_on_with_another_metric_or_direction(series):
     config = *series_config(series, target="label"), "task=classification", "trainer.epochs=1"
     study = *config, "hydra.sweeper.storage=sqlite:///study.db", "hydra.sweeper.n_trials=1"
