@@ -80,6 +80,18 @@ def test_new_data_is_read_in_the_wide_layout_that_training_found():
         curves_of(case("good_new"), **args)
 
 
+def test_rows_that_each_have_a_time_are_not_taken_for_samples_nor_columns_for_rows():
+    table = pd.read_csv(case("row_per_part")).drop(columns="id")
+    table.insert(0, "timestamp", pd.date_range("2024-03-01", periods=60, freq="min"))
+    table.to_csv("wide.csv", index=False)
+    with pytest.raises(DataError, match=r"is one record.*row_per_record"):
+        loader_of("wide.csv").warn_of_traps()
+    found = batch_of("wide.csv", layout="row_per_record")
+    assert found["signal"].equal(batch_of(case("row_per_part"))["signal"])
+    with pytest.raises(DataError, match="has the column 'time', so no row per record"):
+        loader_of(case("column_per_part"), layout="row_per_record")
+
+
 def test_a_row_of_totals_is_no_record():
     values = np.random.RandomState(0).randint(100, size=(5, 9))
     table = pd.DataFrame([*values, values.sum(axis=0)], index=[*"abcde", "Total"]).add_prefix("p")

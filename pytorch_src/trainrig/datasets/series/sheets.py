@@ -45,7 +45,9 @@ def read_sheet(path: Path, reading: Reading, with_columns: bool, is_alone: bool)
     if layout == "tags":
         rows = _from_tags(path, rows, time, reading)
     elif layout == "row_per_record":
-        if time and not _numbered(headers):
+        if time and (
+            not _numbered(headers) or (rows.ids is None and _has_like_columns(table, headers))
+        ):
             raise DataError(f"{path} has the column '{time}', so no row per record. {_OFFER}")
         table.refuse_totals()
         rows = _from_row_per_record(path, rows, reading, "" if is_alone else f"{path.stem}/")
@@ -95,7 +97,7 @@ def _layout_of(
         return "long"
     if table.id_column is None:
         is_wide = is_alone and time and len(reading.channels) < 2
-        return "column_per_record" if is_wide else "long"
+        return "column_per_record" if is_wide and _has_like_columns(table, headers) else "long"
     is_unique = len(np.unique(table.keys)) == len(table)
     is_counter = not is_alone and len(reading.id_names) > 1 and table.keys.dtype.kind == "i"
     return "row_per_record" if is_unique and not is_counter and (is_alone or not time) else "long"
@@ -108,6 +110,15 @@ def _numbered(names: Sequence[str] | Headers) -> dict[str, dict[str, float]]:
         if match := _NUMBERED.fullmatch(name):
             runs.setdefault(match[1], {})[name] = float(match[2].replace(",", "."))
     return {stem: run for stem, run in runs.items() if len(run) >= MANY_COLUMNS}
+
+
+def _has_like_columns(table: Table, headers: Headers) -> bool:
+    """Return whether the numbered columns are more alike than the rows, as records would be."""
+    names = [headers[name][0] for run in _numbered(headers).values() for name in run]
+    table.load(names)
+    columns = [table.loaded[name] for name in names if table.loaded[name].dtype.kind in "iuf"]
+    grid = np.ma.masked_invalid(np.array(columns, float, ndmin=2))
+    return bool(grid.size and grid.mean(axis=0).var() >= grid.mean(axis=1).var())
 
 
 def _first(pattern: re.Pattern[str], names: Sequence[str] | Headers) -> str:
