@@ -4,14 +4,20 @@ UNPACKED := .venv/.unpacked
 INSTALLED := .venv/.installed
 EXTRAS := atomic,bids,export,hdf5,mdf,nps,serve,shards,table,tdms,tensorboard,tune,dev
 
-.PHONY: setup train test test-slow lint bench bench-quality
+# uv takes half of pip's time, but reads none of its settings, such as a mirror. So pip is the
+# default, and chooses the build of PyTorch in any case.
+INSTALLER ?= pip
+install_with_pip = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+install_with_uv = $(install_with_pip) --no-deps torch uv && \
+	$(BIN)/uv pip install --quiet --no-cache --python $(BIN)/python --constraint constraints.txt
+
+.PHONY: setup train test test-imports test-slow lint bench bench-quality
 
 setup: $(INSTALLED)
 
 $(UNPACKED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt \
-		--editable '.[$(EXTRAS)]'
+	$(install_with_$(INSTALLER)) --editable '.[$(EXTRAS)]'
 	touch $@
 
 # pip would compile on one core. A few vendored files are for other versions of Python.
@@ -28,10 +34,15 @@ lint: $(UNPACKED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# mypy uses one core, so the packages are compiled beside it.
+# Compiling every package takes longer than the tests lose by compiling what they import. mypy
+# uses one core, so most of that is done beside it.
+unexport PYTHONDONTWRITEBYTECODE
 test:
-	$(MAKE) --no-print-directory --jobs 2 lint setup
-	$(BIN)/pytest --numprocesses 2 --dist loadscope -m 'not slow'
+	$(MAKE) --no-print-directory --jobs 2 lint test-imports
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+
+test-imports: $(UNPACKED)
+	$(BIN)/python tests/preloaded.py
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[mlflow]'

@@ -1,6 +1,6 @@
 # The tests on other versions, each in an environment of its own under ENVIRONMENTS.
 ENVIRONMENTS ?= .venv-versions
-TESTS ?= --numprocesses 2 --dist loadscope
+TESTS ?= --numprocesses 2 --dist worksteal
 
 .PHONY: test-lowest
 .PRECIOUS: $(ENVIRONMENTS)/%/.installed
