@@ -7,7 +7,6 @@ train.py resume=RUN [trainer.epochs=N]
 train.py init_from=RUN data_loader.args.data_dir=PATH
 """
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -36,10 +35,7 @@ def main(arguments: Sequence[str]) -> int:
     )
     parser.add_argument("--lr", "--learning_rate", help="short for optimizer.args.lr=LR")
     parser.add_argument("--bs", "--batch_size", help="short for data_loader.args.batch_size=BS")
-    parser.add_argument("--debug", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_intermixed_args(arguments)
-    if given.debug:
-        log.warning("--debug has no effect. `trainrig check` tries a config without training.")
     flags = {"optimizer.args.lr": given.lr, "data_loader.args.batch_size": given.bs}
     typed = [*given.overrides, *(f"{key}={value}" for key, value in flags.items() if value)]
     overrides = parse_overrides(typed, sweep=given.multirun)

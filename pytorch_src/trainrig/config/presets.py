@@ -7,6 +7,8 @@ Hydra's version, and a slow test runs presets and sweeps with the oldest one all
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +69,15 @@ def preset_layers(choices: Mapping[str, str | None]) -> Sequence[tuple[Path, dic
             raise ConfigError(f"there is no preset '{name}'. {advice}", group)
         if name:
             read_settings(available[group][name])  # Our messages and limits come before Hydra's.
+    overrides = sorted(
+        f"{group}={name}" if name else f"~{group}" for group, name in choices.items()
+    )
+    return _layers(*overrides) if len(folders()) > 1 else deepcopy(_our_layers(*overrides))
+
+
+def _layers(*overrides: str) -> list[tuple[Path, dict[str, Any]]]:
     layers = []
-    for written, package in _chosen_files(choices):
+    for written, package in _chosen_files(list(overrides)):
         name = written.removesuffix(".yaml")
         if package.split(".")[0] == "hydra" or name.startswith("hydra/"):
             continue
@@ -81,9 +90,12 @@ def preset_layers(choices: Mapping[str, str | None]) -> Sequence[tuple[Path, dic
     return layers
 
 
-def _chosen_files(choices: Mapping[str, str | None]) -> list[tuple[str, str]]:
-    """Return the name and the package of each config that `choices` apply, lowest first."""
-    overrides = [f"{group}={name}" if name else f"~{group}" for group, name in choices.items()]
+_our_layers = cache(_layers)
+"""Hydra is slow, and without a folder of the user's the presets cannot change while we run."""
+
+
+def _chosen_files(overrides: list[str]) -> list[tuple[str, str]]:
+    """Return the name and the package of each config that `overrides` apply, lowest first."""
     with _explained():
         chosen = _loader(folders()).compute_defaults_list(PRIMARY, overrides, RunMode.RUN)
     return [(str(entry.config_path), entry.package or "") for entry in chosen.defaults]

@@ -252,9 +252,9 @@ def software() -> dict[str, Any]:
 def packages() -> dict[str, str]:
     """Return the version of Python and of each package that this process has imported."""
     versions = {
-        name: getattr(module, "__dict__", {}).get("__version__")
-        for name, module in sorted(sys.modules.items())
-        if "." not in name and name[0] != "_" and name not in sys.stdlib_module_names
+        name: getattr(sys.modules[name], "__dict__", {}).get("__version__")
+        for name in sorted(name for name in list(sys.modules) if "." not in name)
+        if name[0] != "_" and name not in sys.stdlib_module_names
     }
     known = {name: str(version) for name, version in versions.items() if isinstance(version, str)}
     return {"python": platform.python_version()} | known
