@@ -21,6 +21,8 @@ settings.load_profile("seeded")
 # Tests run two at a time, and the server that commands are forked from must find `support`.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+# Arrow's allocator reserves 1 GiB at a time, which is all that `capped` leaves a command.
+os.environ["MIMALLOC_ARENA_RESERVE"] = "32MiB"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # For the tests that import onnxruntime themselves.
 
 
