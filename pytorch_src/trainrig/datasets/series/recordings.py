@@ -272,7 +272,7 @@ def _default_channels(
 
 
 def _is_mostly_numbers(values: np.ndarray) -> bool:
-    first = values[:20] if values.dtype.kind == "U" else []
+    first: list[str] = values[:20].tolist() if values.dtype.kind == "U" else []
     return 2 * sum(bool(NUMBER.fullmatch(text)) for text in first) > len(first)
 
 

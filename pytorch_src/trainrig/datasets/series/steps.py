@@ -73,12 +73,12 @@ class EvenSteps(TensorTransform):
         return made
 
     def on_many(self, records: Sequence[Record], fields: Fields) -> Sequence[Record | None]:
-        """PyTorch takes longer to start an operation than to do it on one short curve."""
+        """Do short curves in batches, since starting an operation takes longer than doing it."""
         made: list[Record | None] = [None] * len(records)
         counts = np.array([len(record[self.field]) for record in records])
         sizes = np.frexp(counts)[1]  # Curves within a factor of 2 in length make a batch.
         for size in np.unique(sizes[(counts > 1) & (counts < MOST_BATCHED_ROWS)]):
-            chosen = np.flatnonzero(sizes == size)
+            chosen = np.flatnonzero(sizes == size).tolist()
             samples = np.empty(
                 (len(chosen), counts[chosen].max(), fields[self.field].channel_count)
             )
