@@ -43,8 +43,9 @@ def groups_of(loader):
     "args",
     [{"test_split": 0.2}, {"folds": 3, "fold": 1}, {"stratify": True}, {"split_in_order": "day"}],
 )
-def test_copies_of_a_row_stay_on_one_side_though_each_has_its_own_date_and_serial(noise, args):
-    write_copies(noise, day=pd.date_range("2020-01-01", periods=600), serial=np.arange(600))
+def test_copies_of_a_row_stay_on_one_side_though_each_has_its_own_date_and_name(noise, args):
+    own = {"serial": np.arange(600), "name": [f"part {n}" for n in range(600)]}
+    write_copies(noise, day=pd.date_range("2020-01-01", periods=600), **own)
     loader = TableDataLoader("copies.csv", target="label", **args)
     sides = originals(loader)
     assert sum(map(len, sides.values())) == 150

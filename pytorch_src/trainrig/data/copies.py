@@ -40,11 +40,10 @@ def find_copies(records: Records, indices: np.ndarray) -> np.ndarray:
     recipe, fields = records.recipe, records.fields
     if len(indices) < 2 or not recipe.inputs:
         return np.arange(len(indices))
-    # Each copy may have been given a date or a serial number of its own.
     values = {
         name: column[indices]
         for name, column in records.columns.items()
-        if name in recipe.targets or not (fields[name].is_date or counts_rows(column))
+        if name in recipe.targets or not _tells_copies_apart(fields[name], column)
     }
     stored = [field for name, field in fields.items() if name not in records.columns]
     if stored and all(
@@ -113,12 +112,20 @@ def _sample(values: np.ndarray) -> np.ndarray:
     return values[:: 1 + len(values) // SAMPLE]
 
 
+def _tells_copies_apart(field: Field, column: np.ndarray) -> bool:
+    """Return whether this is a date, a serial number or a name, of which each copy has its own."""
+    if field.dtype == TEXT:
+        return len(np.unique(sample := _sample(column))) == len(sample)
+    return field.is_date or counts_rows(column)
+
+
 def _is_curve(field: Field) -> bool:
     has_one_width = len(field.shape) <= 2 and None not in field.shape[1:]
     return field.level == "row" and has_one_width and field.dtype != TEXT
 
 
 def _is_measured(column: np.ndarray) -> bool:
+    """Return whether the column holds measurements, and not codes or a few steps."""
     return column.dtype.kind in "fiu" and len(np.unique(_sample(column))) >= FEWEST_LEVELS
 
 
