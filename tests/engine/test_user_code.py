@@ -125,6 +125,6 @@ def test_mlflow_gets_code_and_training_records_only_when_asked(series):
     with_code = uploaded(*own, "logger.args.include_code=true", to="code")
     assert with_code == plain | {"__init__.py", "login.py", "net.py"}
 
-    detector = *series_config(series, target=None), "task=anomaly"
+    detector = *series_config(series, target=None), "task=anomaly", "model=auto"
     assert uploaded(*detector, to="detector") == {"config.yaml", "run.json"}
     assert uploaded(*detector, "logger.args.include_records=true", to="records") == plain
