@@ -13,7 +13,7 @@ from trainrig.data import Field
 from trainrig.data.cache.keys import CacheKey
 from trainrig.data.cache.lookup import Filling, open_store
 from trainrig.data.options import LoaderOptions
-from trainrig.data.reader import Prepared
+from trainrig.data.recipe import Prepared
 
 FIELDS = {
     "table": Field("table", "float32", (None, 2), "row"),

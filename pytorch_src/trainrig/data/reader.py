@@ -18,28 +18,10 @@ from trainrig.config.imports import (
 )
 from trainrig.data.cache.keys import CacheKey
 from trainrig.data.field import Record
-from trainrig.data.recipe import Pipeline
+from trainrig.data.recipe import DIGEST_BYTES, Pipeline, Prepared
 from trainrig.data.source import Source
 from trainrig.errors import DamagedRecordError
 from trainrig.io.files import Stamp, stamp_of
-
-DIGEST_BYTES = 8
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """One record's prepared values and the digest of its raw ones, or what is wrong with it.
-
-    The digest is empty for a record that has no value in any file, such as a table's row.
-    """
-
-    values: Record
-    digest: str = ""
-    damage: str | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return sum(value.nbytes for value in self.values.values())
 
 
 def digest_of(values: Iterable[object]) -> str:

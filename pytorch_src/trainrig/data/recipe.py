@@ -26,6 +26,9 @@ MOST_BYTES = 2 * 2**30
 FAR = 3
 """A curve this many times longer or shorter than any in training is unlike them."""
 
+DIGEST_BYTES = 8
+"""The size of the digest that a prepared record carries."""
+
 
 def resample(values: np.ndarray, length: int) -> np.ndarray:
     """Resample to `length` evenly spaced rows: linearly for floats, else by the nearest row."""
@@ -349,3 +352,19 @@ def _as_declared(values: Any, field: Field) -> np.ndarray:
     if declared.dtype.kind != "f" and declared is not array and (declared != array).any():
         raise DamagedRecordError(f"'{field.name}' holds values that are not {field.dtype}.")
     return declared
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """One record's prepared values and the digest of its raw ones, or what is wrong with it.
+
+    The digest is empty for a record that has no value in any file, such as a table's row.
+    """
+
+    values: Record
+    digest: str = ""
+    damage: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in self.values.values())

@@ -10,8 +10,8 @@ from trainrig.data.cache.lookup import Filling, Read, open_store, refuse_damage
 from trainrig.data.cache.store import Store
 from trainrig.data.field import TEXT, Field, Fields, Record, dates_as_seconds, is_missing
 from trainrig.data.options import LoaderOptions
-from trainrig.data.reader import Prepared, Reader, digest_of
-from trainrig.data.recipe import FAR, FitLength, Pipeline, Recipe
+from trainrig.data.reader import Reader, digest_of
+from trainrig.data.recipe import FAR, FitLength, Pipeline, Prepared, Recipe
 from trainrig.data.source import Source
 from trainrig.data.splits import Split, all_indices
 from trainrig.errors import ConfigError, DamagedRecordError, DataError

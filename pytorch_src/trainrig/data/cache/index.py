@@ -12,7 +12,7 @@ import numpy as np
 from trainrig.data.cache import keys
 from trainrig.data.cache.keys import CacheKey
 from trainrig.data.field import TEXT, Field, Fields
-from trainrig.data.reader import DIGEST_BYTES
+from trainrig.data.recipe import DIGEST_BYTES
 
 INDEX = "index.npz"
 UNKEPT, DAMAGED = -1, -2

@@ -33,7 +33,7 @@ from trainrig.data.cache.store import (
 )
 from trainrig.data.field import Fields
 from trainrig.data.options import LoaderOptions
-from trainrig.data.reader import Prepared
+from trainrig.data.recipe import Prepared
 from trainrig.data.workers import Prefetcher, become_worker, process_context
 from trainrig.errors import DamagedRecordError
 from trainrig.io.allocation import usable_cores

@@ -22,7 +22,7 @@ from trainrig.data.cache.folder import folder_lock, held, remove, reserve
 from trainrig.data.cache.index import DAMAGED, INDEX, UNKEPT, Index, stored_dtype
 from trainrig.data.cache.keys import DamagedEntryError, span_checksum
 from trainrig.data.field import TEXT, Field, Fields
-from trainrig.data.reader import Prepared
+from trainrig.data.recipe import Prepared
 from trainrig.errors import RunError
 from trainrig.io.files import cache_root
 from trainrig.terminal import log

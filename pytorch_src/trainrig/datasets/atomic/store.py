@@ -14,7 +14,7 @@ import numpy as np
 from trainrig.data import Field
 from trainrig.data.cache.lookup import CHUNK_BYTES, Filling, open_store
 from trainrig.data.options import LoaderOptions
-from trainrig.data.reader import Prepared
+from trainrig.data.recipe import Prepared
 from trainrig.datasets.atomic.chunks import StoredArray, require_size
 from trainrig.datasets.atomic.packed import Packed, renumbered, rows_of
 from trainrig.datasets.atomic.structures import NEIGHBORS, REQUIRED, check_layout, check_level

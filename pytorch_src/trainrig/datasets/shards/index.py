@@ -17,7 +17,7 @@ from trainrig.data import Field
 from trainrig.data.cache.keys import CacheKey
 from trainrig.data.cache.lookup import Filling, open_store
 from trainrig.data.options import CACHE_GB, LoaderOptions
-from trainrig.data.reader import Prepared
+from trainrig.data.recipe import Prepared
 from trainrig.datasets.shards.tars import list_samples
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.formatting import listed
