@@ -92,6 +92,12 @@ def test_rows_that_each_have_a_time_are_not_taken_for_samples_nor_columns_for_ro
         loader_of(case("column_per_part"), layout="row_per_record")
 
 
+def test_a_part_whose_column_is_empty_is_named():
+    pd.read_csv(case("column_per_part")).assign(P007=np.nan).to_csv("wide.csv", index=False)
+    with pytest.raises(DataError, match="Record P007"):
+        curves_of("wide.csv")
+
+
 def test_a_row_of_totals_is_no_record():
     values = np.random.RandomState(0).randint(100, size=(5, 9))
     table = pd.DataFrame([*values, values.sum(axis=0)], index=[*"abcde", "Total"]).add_prefix("p")

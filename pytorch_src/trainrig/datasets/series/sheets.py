@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from trainrig.data.field import is_missing
 from trainrig.data.options import ARGS
 from trainrig.datasets.series.curves import NUMBER, SIGNAL, VALUE, Reading, Rows, split_unit
 from trainrig.datasets.series.times import SECOND, read_times, time_names, without_clock_jumps
@@ -42,6 +43,12 @@ def read_sheet(path: Path, reading: Reading, with_columns: bool, is_alone: bool)
     # The other layouts are folded from all of the columns.
     as_long = replace(reading, channels=(), patterns={}, time=reading.time and time)
     rows = _read_long(table, headers, as_long, True, keeps_ids=layout == "row_per_record")
+    # A numbered column without any value looks like text, but is a record or a sample that lacks.
+    numbered = [name for run in _numbered(list(rows.columns)).values() for name in run]
+    empty = [name for name in numbered if is_missing(rows.columns[name]).all()]
+    rows = replace(
+        rows, columns={**rows.columns, **dict.fromkeys(empty, np.full(len(rows), np.nan))}
+    )
     if layout == "tags":
         rows = _from_tags(path, rows, time, reading)
     elif layout == "row_per_record":
