@@ -95,7 +95,7 @@ def inference():
     press_data()
     curve = write_screws("screw")
     train(*SCREW, "data_loader.args.data_dir=screw", to="runs/screw")
-    run("export", "runs/screw").ok()
+    run("export", "runs/screw", "include_records=true").ok()
     return {"angle": curve["angles"], "torque": curve["torques"]}
 
 
