@@ -1,4 +1,4 @@
-"""Test Dice and processor time of `model=auto` and of the preset, on real hippocampus scans."""
+"""Test Dice and processor time of `model=auto` and of `model=unet`, on real hippocampus scans."""
 
 import argparse
 import sys
@@ -30,7 +30,7 @@ def main() -> int:
     print(f"{describe_machine('torch', 'monai')}\n")
     print_header("Model", "Processor time", "Validation Dice", "Test Dice", "By label")
     with tempfile.TemporaryDirectory() as scratch:
-        show(Path(scratch, "preset"), *shared, *given.settings)
+        show(Path(scratch, "unet"), *shared, "model=unet", *given.settings)
         dice, minutes = show(Path(scratch, "auto"), *shared, "model=auto", *given.settings)
     is_met = dice >= LEAST_DICE and minutes <= MOST_MINUTES
     return print_targets({f"A Dice of {LEAST_DICE} within {MOST_MINUTES} min": is_met})

@@ -48,7 +48,7 @@ class Result:
         """A mistake gets status 2 and one message, which holds each of `words`."""
         assert self.status == 2, self.out + self.err
         assert "Traceback" not in self.err
-        assert self.err.count("error: ") == 1, self.err
+        assert len(re.findall(r"\berror: ", self.err)) == 1, self.err
         message = self.err.partition("error: ")[2]
         for word in map(str, words):
             # A path in the message holds the test's own name, and so words that it looks for.

@@ -1,7 +1,7 @@
 # @package _global_
-# Atomic structures -> energy and forces; model=auto chooses a stronger potential
+# Atomic structures -> energy and forces
 defaults:
-  - override /model@_global_.model: potential
+  - override /model@_global_.model: auto
   - override /task@_global_.task: energy_and_forces
   - override /scaling@_global_.scaling: atomic
   - override /optimizer@_global_.optimizer: adam_potential

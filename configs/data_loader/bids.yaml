@@ -1,7 +1,7 @@
 # @package _global_
-# BIDS: windows of T1w scans -> the labels of their masks; model=auto plans a stronger model
+# BIDS: windows of T1w scans -> the labels of their masks
 defaults:
-  - override /model@_global_.model: unet
+  - override /model@_global_.model: auto
   - override /task@_global_.task: segmentation
   - override /lr_scheduler@_global_.lr_scheduler: onecycle
 

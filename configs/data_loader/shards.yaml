@@ -1,7 +1,7 @@
 # @package _global_
 # Typed tar shards: any field from any others; set data_dir, inputs and target
 defaults:
-  - override /model@_global_.model: fcn_small
+  - override /model@_global_.model: auto
   - override /task@_global_.task: rare_classes
   - override /trainer@_global_.trainer: short
 

@@ -52,7 +52,7 @@ def trained(tmp_path_factory):
     args = [f"data_dir={folder / 'train.xyz'}", "target=[energy,forces,stress]", "batch_size=8"]
     run(
         "train",
-        *("data_loader=atomic", "model=auto", "model.args.width=8", f"run_dir={folder / 'run'}"),
+        *("data_loader=atomic", "model.args.width=8", f"run_dir={folder / 'run'}"),
         *(f"data_loader.args.{arg}" for arg in args),
         *("trainer.epochs=3", "trainer.threads=1", "optimizer.args.refresh=2"),
         *("trainer.checkpoint_every_steps=1", "trainer.keep_checkpoints=9"),

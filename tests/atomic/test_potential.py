@@ -22,7 +22,8 @@ from trainrig.datasets.atomic import AtomicData, AtomicDataZarrWriter, Calculato
 from trainrig.datasets.atomic.demo import rattled_cell, with_neighbors, write_demo
 from trainrig.errors import DataError
 
-TINY = ["data_loader=atomic", "model.args.width=8", "trainer.epochs=2", "trainer.threads=1"]
+TINY = ["data_loader=atomic", "model=potential", "model.args.width=8"]
+TINY += ["trainer.epochs=2", "trainer.threads=1"]
 
 
 def labelled(atoms):
@@ -261,7 +262,7 @@ def test_demo_cells_are_half_alloys_of_4_to_32_atoms():
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_the_preset_learns_the_demo():
-    Command("train", "data_loader=atomic", "run_dir=run").finish(1100).ok()
+    Command("train", "data_loader=atomic", "model=potential", "run_dir=run").finish(1100).ok()
     scores = read_json("run/run.json")["scores"]["test"]
     assert scores["records"] == 100
     assert scores["metrics"]["force_mae"] <= scores["baselines"]["zero_forces"]["force_mae"] / 40

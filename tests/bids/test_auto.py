@@ -109,7 +109,7 @@ def home(tmp_path_factory):
     write_balls(home / "data", [(1.5,) * 3] * 4 + [(1, 1, 2), (2, 1, 1)], length=(18,) * 3)
     settings = [f"data_loader.args={{data_dir:{home}/data,validation_split:1,repeats:10}}"]
     settings += ["trainer.epochs=2", "optimizer.args.lr=0.03", "trainer.threads=1", "report=false"]
-    run("train", "data_loader=bids", "model=auto", *settings, f"run_dir={home}/run").ok()
+    run("train", "data_loader=bids", *settings, f"run_dir={home}/run").ok()
     return home
 
 

@@ -13,7 +13,7 @@ from bids.studies import mask_path, scan_path, whole
 from support import Command, read_json, read_rows, run
 from trainrig.datasets.bids import BIDSDataset, BIDSReference
 
-TINY = ["data_loader=bids", "model.args.channels=[8,8]", "data_loader.args.repeats=4"]
+TINY = ["data_loader=bids", "model=unet", "model.args.channels=[8,8]", "data_loader.args.repeats=4"]
 TINY += ["lr_scheduler=none", "optimizer.args.lr=0.03", "trainer.threads=1"]
 
 
@@ -137,7 +137,9 @@ def test_data_without_masks_is_segmented_and_the_inference_verifies(home):
 @pytest.mark.slow
 def test_a_window_that_the_model_cannot_halve_is_refused(home):
     settings = [f"data_loader.args.data_dir={home}/demo", "data_loader.args.window=30"]
-    run("train", "data_loader=bids", *settings).refused("data_loader.args.window", "multiples of 4")
+    run("train", "data_loader=bids", "model=unet", *settings).refused(
+        "data_loader.args.window", "multiples of 4"
+    )
 
 
 @pytest.mark.slow
@@ -150,7 +152,7 @@ def test_two_ranks_train_as_one_does(home):
 
 @pytest.mark.slow
 def test_the_preset_segments_unseen_phantoms_with_a_dice_of_0_9():
-    Command("train", "data_loader=bids", "run_dir=run").finish(1100).ok()
+    Command("train", "data_loader=bids", "model=unet", "run_dir=run").finish(1100).ok()
     scores = read_json("run/run.json")["scores"]["test"]
     assert scores["metrics"]["dice"] >= 0.9
     assert scores["baselines"]["intensity_threshold"]["dice"] < 0.75

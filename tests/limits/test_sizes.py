@@ -80,7 +80,8 @@ def test_2000_files_train_with_4_workers_and_256_open_files(tmp_path, name, cach
     write_2000(name, tmp_path / "many")
     args = f"data_loader.args={{num_workers:4,batch_size:100,validation_split:4,cache:{cache}}}"
     small = ["data_loader.args={window:8,repeats:1}", "task.args.window=8"] * (name == "bids")
-    data = f"data_loader={name}", "data_loader.args.data_dir=many"
+    model = {"shards": "fcn_small", "nps_hits": "gravnet", "atomic": "potential", "bids": "unet"}
+    data = f"data_loader={name}", f"model={model[name]}", "data_loader.args.data_dir=many"
     trained = train(*data, args, *small, *ONE_EPOCH, before=partial(capped, 2, 150))
     assert history(trained)[0]["step"] == 20
 

@@ -25,7 +25,12 @@ def arguments(home):
     """Three unequal shards, named by a brace pattern."""
     url = write_samples(readings(61), home / "data/x.tar", maxcount=25).url
     return [
-        *("data_loader=shards", f"data_loader.args.data_dir={url}", "trainer.epochs=12"),
+        *(
+            "data_loader=shards",
+            "model=fcn_small",
+            f"data_loader.args.data_dir={url}",
+            "trainer.epochs=12",
+        ),
         *("data_loader.args.batch_size=7", "data_loader.args.validation_split=17", "model=mlp"),
         *("trainer.threads=1", "trainer.checkpoint_every_steps=1", "report=false"),
     ]
