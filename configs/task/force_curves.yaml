@@ -4,5 +4,4 @@ defaults:
   - _self_
 
 args:
-  detector: distances
   group_by: [geometry, blankholder_force, oil_type]

@@ -155,6 +155,11 @@ def _make_the_detector_a_model(stored: Stored, tensors: Stored | None = None) ->
             )
 
 
+def _keep_residual_score(stored: Stored, *_: Any) -> None:
+    """`task=curves` scored the standardised residual unless it was told otherwise."""
+    _pin(stored, ["Curves"], detector="residual")
+
+
 def _move_normal_scores(description: Stored, tensors: Stored) -> None:
     """The scores that a detector's threshold rests on were tensors of the detector."""
     for split, name in {"train": "training_scores", "val": "validation_scores"}.items():
@@ -189,6 +194,7 @@ _PARTS_1_TO_2 = [
     _keep_curves_as_read,
     _keep_first_table_rules,
     _keep_drawn_split,
+    _keep_residual_score,
     _make_the_detector_a_model,
 ]
 

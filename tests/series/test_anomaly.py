@@ -1,18 +1,16 @@
 """task=anomaly on synthetic curves with planted faults, and on real tightening runs."""
 
+import json
 import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
-import torch
 from sklearn.metrics import roc_auc_score
 
 from support import infer, read_json, read_rows, run, shared_data, train, write_rows
 from trainrig import load_model
-from trainrig.models.detector import model as detector
-from trainrig.models.detector.features import Measured
-from trainrig.tasks.threshold import Threshold, tail_of
 
 SERIES = ("data_loader=series", "task=anomaly")
 FAULTS = {300: "bump", 301: "spike", 302: "early stop", 303: "none", 304: "noise"}
@@ -227,54 +225,11 @@ def test_each_channel_of_a_predicted_curve_has_its_own_error_figure(tmp_path):
     data = f"data_loader.args.data_dir={write_runs(tmp_path / 'data', range(195, 205))}"
     args = ["data_loader.args.time=time", "data_loader.args.target=signal", "report=false"]
     args += ["data_loader.args.inputs=[date]", "model=mlp", "trainer.epochs=1"]
-    out = infer(
-        train("data_loader=series", "task=curves", "task.args.detector=distances", data, *args)
-    )
+    out = infer(train("data_loader=series", "task=curves", data, *args))
     arrays, metrics = np.load(out / "predictions.npz"), read_json(out / "metrics.json")["metrics"]
     errors = np.abs(arrays["prediction"] - arrays["target"]).mean(axis=(0, 1))
     assert [metrics["mae_angle"], metrics["mae_torque"]] == pytest.approx(errors, rel=1e-4)
     assert metrics["mae"] == metrics["mae_angle"]
-
-
-def fitted(curves):
-    found = detector.DistanceDetector()
-    _, scores = found.learn(map(Measured, curves.split(500)))
-    tails = {"train": tail_of(scores.numpy(), whole=True)}
-    found.threshold = lambda rate: Threshold.of(tails, rate).value
-    return found
-
-
-def test_the_saved_detector_stops_growing_with_the_training_set(monkeypatch):
-    monkeypatch.setattr(detector, "MOST_RECORDS", 2100)
-    monkeypatch.setattr(detector, "FOLDS", 2)
-    curves = torch.randn(6000, 8, 1, generator=torch.Generator().manual_seed(0))
-    sizes = [sum(map(torch.numel, fitted(curves[:n]).buffers())) for n in (500, 2100, 6000)]
-    assert sizes[0] < sizes[1] == sizes[2]
-
-
-def test_new_normal_records_are_flagged_at_about_the_rate_asked_for():
-    curves = torch.randn(3000, 12, 2, generator=torch.Generator().manual_seed(0)).cumsum(dim=1)
-    found = fitted(curves[:600])
-    flags = found(Measured(curves[600:])).score > found.threshold(0.2)
-    # A threshold from 600 records and a share of 2,400 have a standard error of 0.018.
-    assert flags.float().mean() == pytest.approx(0.2, abs=0.045)
-
-
-@pytest.mark.parametrize(("factor", "offset"), [(1e-9, 0), (1e9, 0), (1, 1e3)])
-def test_scores_do_not_depend_on_a_channel_s_unit(factor, offset):
-    curves = torch.randn(60, 20, 2, generator=torch.Generator().manual_seed(0))
-    changed = curves * torch.tensor([factor, 1]) + torch.tensor([offset, 0])
-    before, after = (fitted(c[:50])(Measured(c[50:])).score for c in (curves, changed))
-    assert after == pytest.approx(before, abs=0.01)
-
-
-@pytest.mark.parametrize("records", [1, 2, 30])
-@pytest.mark.parametrize("rows", [2, 20])
-def test_identical_training_curves_pass_their_twin_and_flag_any_other(records, rows):
-    curves = torch.stack([torch.linspace(0, 1, rows), torch.full((rows,), 0.1)], dim=1)
-    found = fitted(curves.expand(records, -1, -1))
-    twin, other, huge = found(Measured(torch.stack([curves, curves + 0.2, curves * 1e30]))).score
-    assert twin <= found.threshold(0.01) < other <= huge < torch.inf
 
 
 @pytest.mark.slow
@@ -326,6 +281,142 @@ def test_real_tightening_faults_are_caught():
     fault = np.array([runs[row["id"]]["result"] == "NOK" for row in rows])
     complete = fault & [runs[row["id"]]["steps"] == "4" for row in rows]
     assert (fault.sum(), complete.sum(), (~fault).sum()) == (911, 62, 829)
-    assert flags[fault].mean() >= 0.9
+    assert flags[fault].mean() >= 0.95
     assert flags[complete].mean() >= 0.85
-    assert flags[~fault].mean() <= 0.02
+    assert flags[~fault].mean() <= 0.015
+
+
+@pytest.mark.slow
+def test_real_unscrewing_faults_are_caught_in_the_folder_as_it_lies():
+    args = [f"data_dir={shared_data('unscrewing')}", "channels=[angle_values,torque_values]"]
+    args = [f"data_loader.args.{arg}" for arg in args]
+    trained = train(*SERIES, "task.args.normal={label:loesbar}", "report=false", *args)
+    counts = read_json(infer(trained) / "metrics.json")["counts"]
+    assert (counts["faults"], counts["normal"]) == (229, 197)
+    assert counts["faults_caught"] >= 0.95 * 229
+    assert counts["false_alarms"] <= 0.02 * 197
+
+
+def write_hums(path, changed, records=160, offset=0.0):
+    """Noisy curves at 1,000 Hz with a constant channel. The last 40 are tested."""
+    time = np.arange(128) / 1000
+    values = np.random.RandomState(0).randn(records, 128, 2) * [0.02, 0] + [0, 5]
+    values[..., 0] += 0.1 * np.sin(2 * np.pi * 8 * time)
+    changed(values, time)
+    ids = np.arange(records).repeat(128)
+    columns = {"id": ids, "split": np.where(ids < records - 40, "train", "test")}
+    columns |= {"time (s)": np.tile(time, records), "force": values[..., 0].ravel() + offset}
+    pd.DataFrame(columns | {"supply": values[..., 1].ravel()}).to_csv(path, index=False)
+    args = [f"data_dir={path}", "time=time", "channels=[force,supply]"]
+    return [f"data_loader.args.{arg}" for arg in args]
+
+
+def dirt_and_faults(values, time):
+    values[3, 50, 0], values[4, 9, 0] = 9999, 9.9e37
+    values[[10, 11, 12, 13, 156], 60:80, 0] += 0.2
+    values[157, :, 0] += 0.03 * np.sin(2 * np.pi * 250 * time)
+    values[158, :, 1] = 5.001
+    values[159, 7, 0] = 3.4e38
+
+
+@pytest.fixture(scope="module")
+def dirty(tmp_path_factory):
+    home = tmp_path_factory.mktemp("dirty")
+    data = write_hums(home / "hums.csv", dirt_and_faults)
+    trained = train(*SERIES, *data, to=home / "run")
+    rows = read_rows(infer(trained, to=home / "out") / "predictions.csv")
+    return trained, data, {int(row["id"]): row for row in rows}
+
+
+def test_wild_values_and_faults_in_training_are_suspects_and_their_like_is_flagged(dirty):
+    trained, _, rows = dirty
+    groups = {int(row["id"]): row["group"] for row in read_rows(trained / "suspects.csv")}
+    assert groups == {3: "0", 4: "0", 10: "1", 11: "1", 12: "1", 13: "1"}
+    page = (trained / "report.html").read_text(encoding="utf-8")
+    section = page.partition("<h2>Suspects</h2>")[2].partition("</table>")[0]
+    assert set(map(int, re.findall(r"<tr><td>(\d+)", section))) == set(groups)
+    assert "task.args.trusted" in section
+    assert rows[156]["is_anomaly"] == "True"
+    assert sum(rows[id]["is_anomaly"] == "True" for id in range(120, 156)) <= 2
+
+
+def test_a_hum_is_blamed_on_its_band_in_hz(dirty):
+    trained, _, rows = dirty
+    row = rows[157]
+    assert (row["is_anomaly"], row["worst_channel"]) == ("True", "force")
+    assert row["worst_view"] == "spectrum"
+    assert 200 < float(row["worst_band_from"]) < 250 < float(row["worst_band_to"]) < 300
+    assert (rows[158]["worst_view"], rows[158]["worst_band_from"]) == ("level", "")
+    assert re.search(r"spectrum, 2\S+ to 2\S+ Hz", (trained / "report.html").read_text("utf-8"))
+
+
+def test_a_change_of_a_constant_channel_and_the_largest_float_are_flagged(dirty):
+    rows = dirty[2]
+    assert (rows[158]["is_anomaly"], rows[158]["worst_channel"]) == ("True", "supply")
+    assert (rows[159]["is_anomaly"], rows[159]["worst_channel"]) == ("True", "force")
+    assert 10 < float(rows[159]["anomaly_score"]) < np.inf
+
+
+@pytest.mark.slow
+def test_the_graph_gives_the_verdict_the_view_and_the_band(dirty):
+    import onnxruntime
+
+    trained, _, rows = dirty
+    run("export", trained, "include_records=true", "out=model.onnx").ok()
+    samples = pd.read_csv(trained.parent / "hums.csv").query("id >= 150")
+    signal = samples[["time (s)", "force", "supply"]].to_numpy().reshape(10, 128, 3)
+    session = onnxruntime.InferenceSession("model.onnx")
+    about = json.loads(session.get_modelmeta().custom_metadata_map["trainrig"])["inputs"]["signal"]
+    signal = signal[..., [["time", "force", "supply"].index(name) for name in about["channels"]]]
+    names = ["anomaly_score", "worst_band_from", "is_anomaly", "worst_view"]
+    found = session.run(names, {"signal": signal.astype(about["dtype"])})
+    expected = [[rows[id][name] for id in range(150, 160)] for name in names]
+    for values, cells in zip(found[:2], expected, strict=False):
+        numbers = [float(cell or "nan") for cell in cells]
+        assert values == pytest.approx(numbers, rel=1e-3, abs=1e-3, nan_ok=True)
+    assert [list(map(str, values)) for values in found[2:]] == expected[2:]
+
+
+def test_one_trusted_id_makes_its_group_normal(dirty):
+    trained = train(*SERIES, *dirty[1], "task.args.trusted=[11]", "report=false")
+    assert [row["id"] for row in read_rows(trained / "suspects.csv")] == ["3", "4"]
+
+
+@pytest.mark.slow
+def test_curves_around_ten_million_score_as_they_do_around_zero():
+    scores = []
+    for offset in (0, 1e7):
+        data = write_hums(f"{offset}.csv", lambda *_: None, 80, offset)
+        trained = train(*SERIES, *data, "report=false", to=f"run{offset}")
+        rows = read_rows(infer(trained, to=f"out{offset}") / "predictions.csv")
+        scores.append([float(row["anomaly_score"]) for row in rows])
+    assert np.std(scores[0]) > 0.3
+    assert scores[1] == pytest.approx(scores[0], abs=0.01)
+
+
+def test_a_table_s_overload_blinds_no_column_and_a_constant_column_may_not_change():
+    values = np.random.RandomState(0).randn(120, 2) * [1, 0.1] + [0, 1e7]
+    values[5, 0] = 9.9e37
+    write_rows("parts.csv", [{"id": n, "a": a, "b": b, "c": 3} for n, (a, b) in enumerate(values)])
+    args = ["data_loader.args.data_dir=parts.csv", "data_loader.args.inputs=[a,b,c]"]
+    trained = train("data_loader=table", "task=anomaly", "report=false", *args)
+    assert "5" in [row["id"] for row in read_rows(trained / "suspects.csv")]
+    usual = {"a": 0.1, "b": 1e7, "c": 3}
+    changes = [{}, {"a": 8}, {"b": 1e7 + 0.8}, {"c": 3.1}, {"a": 3.4e38}]
+    found = load_model(trained).predict([usual | change for change in changes])
+    assert found["is_anomaly"].tolist() == [False, True, True, True, True]
+    assert found["worst_channel"][1:].tolist() == ["a", "b", "c", "a"]
+
+
+@pytest.mark.slow
+def test_task_curves_by_default_catches_faults_of_curves_that_shift(tmp_path):
+    args = [f"data_dir={write_runs(tmp_path / 'data', range(300))}", "time=time"]
+    args += ["target=signal", "inputs=[date]"]
+    args = [f"data_loader.args.{arg}" for arg in args]
+    task = ["task=curves", "model=mlp", "trainer.epochs=3", "report=false"]
+    trained = train("data_loader=series", *task, *args)
+    folder = write_runs(tmp_path / "new", [300, 301, 304, *range(400, 460)])
+    rows = read_rows(infer(trained, f"data={folder}") / "predictions.csv")
+    flags = [row["is_anomaly"] == "True" for row in rows]
+    assert all(flags[:3])
+    assert sum(flags[3:]) <= 3

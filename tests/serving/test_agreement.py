@@ -96,6 +96,9 @@ def test_the_screw_anomaly_model(screw):
         "worst_channel",
         "worst_from",
         "worst_to",
+        "worst_view",
+        "worst_band_from",
+        "worst_band_to",
     }
     assert 0.3 < written["is_anomaly"].mean() < 0.7
 

@@ -1,7 +1,8 @@
 """Models that suit any format, and the base class of those that are fitted in one call."""
 
 from trainrig.models.base import Examples, Model
-from trainrig.models.detector.model import DistanceDetector
+from trainrig.models.detector.four_distances import DistanceDetector
+from trainrig.models.detector.model import ViewDetector
 from trainrig.models.equivariant import EquivariantPotential
 from trainrig.models.fcn import FCN
 from trainrig.models.mlp import MLP
@@ -19,4 +20,5 @@ __all__ = [
     "ResidualUNet",
     "Rocket",
     "TabM",
+    "ViewDetector",
 ]

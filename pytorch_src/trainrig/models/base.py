@@ -31,7 +31,7 @@ class Examples(Protocol):
     def loss(self, at: np.ndarray) -> Callable[[Tensor], Tensor]:
         """Return the task's summed loss, as a function of the model's outputs for these records."""
 
-    def note_left_out(self, at: np.ndarray, outputs: Tensor) -> None:
+    def note_left_out(self, at: np.ndarray, outputs: Any) -> None:
         """Hand over outputs that were each found without their own record, if the fit gives any.
 
         Thresholds and intervals can rest on those where validation records are lacking.

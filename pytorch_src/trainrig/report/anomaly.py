@@ -12,6 +12,7 @@ from matplotlib.ticker import NullFormatter, StrMethodFormatter
 from trainrig.data import Field, Source
 from trainrig.data.batch import to_numpy
 from trainrig.formatting import counted, measured
+from trainrig.predictor.evaluation import Evaluation
 from trainrig.report.figures import BLUE, GREY, RED, head_charts, new_axes, with_unit
 from trainrig.tasks import Curves
 from trainrig.tasks.base import Chart, Listing, Outputs, Sketch
@@ -52,10 +53,7 @@ def verdicts(
 ) -> list[Chart | Listing]:
     """Return the charts and lists. The lists show the table's `columns` and its first date."""
     assert inspection.threshold
-    order = np.argsort(source.ids)
-    places = order[np.searchsorted(source.ids, np.array(ids), sorter=order)]
-    dated = [name for name, values in source.columns.items() if values.dtype.kind == "M"][:1]
-    table = {n: source.columns[n][places] for n in (*dated, *columns) if n in source.columns}
+    table, when = _table(source, ids, columns)
     planted = np.isin(ids, list(source.planted_faults))
     if source.planted_faults:
         outputs = outputs | {KNOWN: np.where(planted, FAULT, NORMAL)}
@@ -63,7 +61,6 @@ def verdicts(
     (normal, fault), flags = known(outputs), outputs["is_anomaly"]
     scores = outputs["anomaly_score"]
     ranked = np.argsort(-scores, kind="stable")
-    when = (dated[0], table[dated[0]]) if dated else None
     charts = curves(inspection, ids, outputs, ranked) if "worst_curve" in outputs else []
     charts.append(score_chart(ids, outputs, inspection.threshold.value, when))
     if normal.any() and fault.any():
@@ -81,6 +78,33 @@ def verdicts(
     if source.planted_faults:
         table["planted"] = np.array([source.planted_faults.get(id, "") for id in ids])
     return [*charts, *(listing(*entry) for entry in lists if entry[2].any())]
+
+
+def suspect_list(
+    inspection: Inspection, source: Source, suspects: Evaluation, columns: Sequence[str] = ()
+) -> Listing:
+    """List the records that were said to be normal, but were set aside."""
+    outputs, ids = suspects.outputs, suspects.ids
+    groups = outputs["group"]
+    table = _table(source, ids, columns)[0] | {"split": outputs["split"]}
+    table["group"] = np.where(groups > 0, groups.astype(str), "")
+    note = "They were said to be normal, but stand out so far that the detector was fitted without "
+    note += "them. Those that are alike form a group. To make a good record and its whole group "
+    example = ids[int((groups == 1).argmax())]
+    note += f"normal, train again with its id in task.args.trusted, such as [{example!r}]."
+    ranked = np.argsort(-outputs["anomaly_score"], kind="stable")
+    return _listing("Suspects", note, inspection, ids, outputs, table, ranked)
+
+
+def _table(
+    source: Source, ids: Sequence[Any], columns: Sequence[str]
+) -> tuple[dict[str, np.ndarray], tuple[str, np.ndarray] | None]:
+    """Return the first column of dates and the `columns` for these records, and that one alone."""
+    order = np.argsort(source.ids)
+    places = order[np.searchsorted(source.ids, np.array(ids), sorter=order)]
+    dated = [name for name, values in source.columns.items() if values.dtype.kind == "M"][:1]
+    table = {n: source.columns[n][places] for n in (*dated, *columns) if n in source.columns}
+    return table, (dated[0], table[dated[0]]) if dated else None
 
 
 def _listing(
@@ -101,6 +125,8 @@ def _listing(
     cells["flagged"] = np.where(outputs["is_anomaly"][shown], "yes", "no").tolist()
     if "worst_channel" in outputs:
         cells["worst channel"] = outputs["worst_channel"][shown].tolist()
+    if "worst_view" in outputs:
+        cells["worst view"] = [_view(inspection, outputs, record) for record in shown]
     note = f"{counted(len(records), 'record')}, highest score first. {note}"
     if len(records) > MOST_LISTED:
         note += f" The first {MOST_LISTED:,} are listed; an inference's predictions.csv has all."
@@ -114,6 +140,13 @@ def _listing(
             for place, record in enumerate(shown)
         ]
     return Listing(title, note, list(cells), list(zip(*cells.values(), strict=True)))
+
+
+def _view(inspection: Inspection, outputs: Outputs, record: int) -> str:
+    if (view := str(outputs["worst_view"][record])) != "spectrum":
+        return view
+    low, high = (outputs[f"worst_band_{end}"][record] for end in ("from", "to"))
+    return f"spectrum, {measured(low)} to {measured(high)} {inspection.band_unit}"
 
 
 def _sketch(outputs: Outputs, record: int) -> Sketch:

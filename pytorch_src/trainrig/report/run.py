@@ -28,6 +28,7 @@ def report_on(
     source: Source,
     evaluations: Mapping[str, Evaluation],
     warnings: Sequence[str],
+    suspects: Evaluation | None = None,
 ) -> None:
     """Write a run's or an inference's report. The first of `evaluations` is drawn."""
     record = folder.record
@@ -43,6 +44,8 @@ def report_on(
             *task.charts(shown.ids, shown.outputs),
             *_predictions_drawn(task, source, shown.ids, shown.outputs),
         ]
+        if suspects and isinstance(task, Anomaly | Curves):
+            own.append(anomaly.suspect_list(task.inspection, source, suspects, task.columns))
         if importance := record.get("importance"):
             own.append(importance_chart(importance, unit_of(task, importance["metric"])))
         return [*own, *curves, *worst_errors(task, shown.ids, shown.outputs)]

@@ -16,8 +16,10 @@ from trainrig.data.field import is_missing
 from trainrig.data.record_table import matching_rows
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed
+from trainrig.models.detector.base import Detector
 from trainrig.models.detector.features import Measured
-from trainrig.models.detector.model import DistanceDetector
+from trainrig.models.detector.model import ViewDetector
+from trainrig.scalers.affine import AffineScaler
 from trainrig.tasks.base import Outputs, Problem, Tally, Task
 from trainrig.tasks.hooks import Exportable, Passes
 from trainrig.tasks.inspection import (
@@ -28,6 +30,7 @@ from trainrig.tasks.inspection import (
     detection_counts,
     detection_findings,
     detection_metrics,
+    is_trusted,
 )
 from trainrig.tasks.threshold import Threshold
 
@@ -41,6 +44,7 @@ class Anomaly(Task, Exportable):
     train and are always tested. Curves among the inputs are judged, and columns are process
     parameters that decide what is normal. Without a curve, the columns themselves are judged.
     `is_anomaly` is true above the score that `false_alarm_rate` of normal records exceed.
+    `trusted` names the ids of good records, so that they and their groups are no suspects.
     """
 
     score = "roc_auc"
@@ -52,10 +56,11 @@ class Anomaly(Task, Exportable):
         self,
         normal: dict[str, Any] | None = None,
         false_alarm_rate: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.01,
+        trusted: Sequence[int | str] = (),
     ) -> None:
         super().__init__()
         self.normal, self.false_alarm_rate = normal or {}, false_alarm_rate
-        self.columns = list(self.normal)
+        self.columns, self.trusted = list(self.normal), trusted
 
     def held_out(self, source: Source) -> np.ndarray | None:
         if not self.normal:
@@ -103,7 +108,10 @@ class Anomaly(Task, Exportable):
                 self.inspection.calibrate(split, scores)
 
     def model_inputs(self, batch: Batch) -> list[Measured]:
-        return [self._measured(batch)]
+        measured = self._measured(batch)
+        if self.trusted and not self.inspection.threshold:  # Only a fit asks.
+            measured = measured._replace(trusted=torch.tensor(is_trusted(batch.ids, self.trusted)))
+        return [measured]
 
     def loss(self, output: Any, batch: Batch) -> tuple[Tensor, float]:
         """There is none, since nothing is trained by steps."""
@@ -113,7 +121,7 @@ class Anomaly(Task, Exportable):
         return self.inspection.tensors(output, self._measured(batch))
 
     def graph_labels(self) -> dict[str, Sequence[Any]]:
-        return {"worst_channel": self.inspection.field.channel_names}
+        return self.inspection.labels
 
     def decode(self, output: Any, batch: Batch) -> Outputs:
         return self.inspection.outputs(output, self._measured(batch)) | self._known(batch)
@@ -130,10 +138,9 @@ class Anomaly(Task, Exportable):
         return detection_metrics({n: np.concatenate([p[n] for p in parts]) for n in parts[0]})
 
     def baselines(self, batch: Batch) -> dict[str, Outputs]:
-        if not isinstance(detector := self.problem.model, DistanceDetector):
+        if not isinstance(detector := self.problem.model, Detector):
             return {}
-        measured = self._measured(batch)
-        distance = detector.normal.from_mean(measured.features(), measured.parameters)
+        distance = detector.from_mean(self._measured(batch))
         return {"distance_from_the_mean": {"anomaly_score": to_numpy(distance)}}
 
     def cautions(self) -> list[str]:
@@ -167,23 +174,34 @@ class Anomaly(Task, Exportable):
         return replace(first, shape=shape, channels=tuple(names), units=tuple(units))
 
     def _measured(self, batch: Batch) -> Measured:
-        table = [self._as_columns(field, batch) for field in self.scalars]
+        table = [self._as_columns(field, batch).to(self._dtype) for field in self.scalars]
         parameters = torch.cat(table, dim=1) if table else None
         if not self.curves:
             return Measured(torch.cat(table, dim=1)[:, None])
         curves = []
         for field in self.curves:
-            values, valid = batch[field.name].float(), valid_of(field, batch)
+            values, valid = batch[field.name].to(self._dtype), valid_of(field, batch)
             values = values if valid is None else values.where(valid, 0)
             curves.append(values if field.has_channel_axis else values[..., None])
         extent = batch[name] if (name := self.curves[0].extent) else None
         return Measured(torch.cat(curves, dim=2), extent, parameters, None, self.inspection.padded)
 
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch.float64 if isinstance(self.problem.model, ViewDetector) else torch.float32
+
     def _as_columns(self, field: Field, batch: Batch) -> Tensor:
-        scaled = self.problem.scales.scale(field.name, batch)[:, None]
-        if categories := self.problem.scales.categories(field.name):
-            scaled = scaled == torch.arange(len(categories), device=scaled.device)
-        return scaled.float()
+        """Return (records, 1) for a number, or (records, categories) of booleans."""
+        scales = self.problem.scales
+        scaler = scales.by_name[field.name]
+        if isinstance(self.problem.model, ViewDetector) and isinstance(scaler, AffineScaler):
+            # It finds robust scales itself, where one wild value in training spoils a scaler's.
+            values, valid = batch[field.name].double(), valid_of(field, batch)
+            return (values if valid is None else values.where(valid, scaler.offset))[:, None]
+        scaled = scales.scale(field.name, batch)[:, None]
+        if categories := scales.categories(field.name):
+            return scaled == torch.arange(len(categories), device=scaled.device)
+        return scaled
 
     def _known(self, batch: Batch) -> Outputs:
         """What each record is known as, if the data has the columns. An empty cell is unknown."""

@@ -1,7 +1,7 @@
 """Predicting the curve that a record should show, and scoring its departure from it."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -13,40 +13,48 @@ from trainrig.config import Spec
 from trainrig.data import Batch
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.errors import ConfigError
+from trainrig.models.detector.base import Detector
 from trainrig.models.detector.features import Measured
-from trainrig.models.detector.model import DistanceDetector
+from trainrig.models.detector.four_distances import DistanceDetector
+from trainrig.models.detector.model import ViewDetector
 from trainrig.tasks.base import Outputs, Problem
 from trainrig.tasks.hooks import Passes
-from trainrig.tasks.inspection import THRESHOLD_NAME, Inspection, is_above
+from trainrig.tasks.inspection import THRESHOLD_NAME, Inspection, is_above, is_trusted
 from trainrig.tasks.regression import Regression
 from trainrig.tasks.threshold import Threshold, records_needed, tail_of
 
 SPREAD_FLOOR = 0.05
 """As a share of the channel's median spread: a row that never varied must not decide the score."""
+DETECTORS: dict[str, Callable[[], Detector]] = {
+    "views": ViewDetector,
+    "distances": DistanceDetector,
+}
 RESIDUAL_KEYS = ("threshold", "threshold_records", "threshold_splits")
 
 
 class Curves(Regression):
     """Regression of a (rows, channels) curve, with an anomaly score for each measured one.
 
-    With `detector="distances"` the detector of `Anomaly` judges the residual curve. With `residual`
-    each residual is divided by the spread of the training residuals at its row and channel, and
-    the score is the root mean square of that over the worst channel: near 1 for an ordinary
-    record. `is_anomaly` is true above the score that `false_alarm_rate` of ordinary records
-    exceed. `group_by` names the columns whose combinations have a mean curve each, as a baseline.
+    By default the detector of `task=anomaly` judges the residual curve, and `trusted` is as there.
+    `distances` is the simpler detector. With `residual` each residual is divided by the spread of
+    the training residuals at its row and channel, and the score is the root mean square of that
+    over the worst channel: near 1 for an ordinary record. `is_anomaly` is true above the score
+    that `false_alarm_rate` of ordinary records exceed. `group_by` names the columns whose
+    combinations have a mean curve each, as a baseline.
     """
 
     def __init__(
         self,
         false_alarm_rate: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.01,
         group_by: Sequence[str] = (),
-        detector: Literal["residual", "distances"] = "residual",
+        detector: Literal["views", "distances", "residual"] = "views",
         loss: Spec | None = None,
+        trusted: Sequence[int | str] = (),
     ) -> None:
         super().__init__(loss)
         self.false_alarm_rate = false_alarm_rate
-        self.columns = list(group_by)
-        self.detector = DistanceDetector() if detector == "distances" else None
+        self.columns, self.trusted = list(group_by), trusted
+        self.detector = DETECTORS[detector]() if detector in DETECTORS else None
         if self.detector:
             self.adjustable = ("false_alarm_rate",)  # type: ignore[misc]
         self.spread: Tensor
@@ -105,8 +113,7 @@ class Curves(Regression):
 
         if self.detector:
             self.inspection.reset()  # The passes would score with it while it is refitted.
-            _, scores = self.detector.learn(map(self._from_outputs, passes["train"]()))
-            self.inspection.calibrate("train", to_numpy(scores))
+            self.inspection.screen(self.detector.learn(map(self._from_outputs, passes["train"]())))
             if "val" in passes:
                 validation = [outputs["anomaly_score"] for outputs in passes["val"]()]
                 self.inspection.calibrate("val", np.concatenate(validation))
@@ -137,8 +144,9 @@ class Curves(Regression):
         outputs["target"] = self.measured(self.target, batch)
         if self.detector and self.target.extent:
             outputs["extent"] = to_numpy(batch[self.target.extent])
-        if not (threshold := self.threshold):
-            return outputs
+        if not (threshold := self.threshold):  # The detector has yet to be fitted to these.
+            trusted = {"trusted": is_trusted(batch.ids, self.trusted)} if self.trusted else {}
+            return outputs | trusted
         if self.detector:
             measured = self._from_outputs(outputs)
             return outputs | self.inspection.outputs(self.detector(measured), measured)
@@ -166,7 +174,7 @@ class Curves(Regression):
         return outputs | ({"worst_channel": by_channel.argmax(dim=1)} if target.channels else {})
 
     def graph_labels(self) -> dict[str, Sequence[Any]]:
-        return {"worst_channel": self.target.channel_names}
+        return self.inspection.labels
 
     def cautions(self) -> list[str]:
         what = THRESHOLD_NAME.format(self.false_alarm_rate)
@@ -184,19 +192,20 @@ class Curves(Regression):
         return np.sqrt(np.nanmean(np.square(np.atleast_3d(standard)), axis=1))
 
     def _from_outputs(self, outputs: Outputs) -> Measured:
-        target, predicted, extent = (
+        target, predicted, extent, trusted = (
             torch.from_numpy(outputs[key]).to(self.mean.device) if key in outputs else None
-            for key in ("target", "prediction", "extent")
+            for key in ("target", "prediction", "extent", "trusted")
         )
         assert target is not None
         assert predicted is not None
-        return self._measured(target, predicted, ~target.isnan(), extent)
+        return self._measured(target, predicted, ~target.isnan(), extent)._replace(trusted=trusted)
 
     def _measured(
         self, target: Tensor, predicted: Tensor, valid: Tensor | None, extent: Tensor | None
     ) -> Measured:
         """A masked value counts as just what was predicted."""
-        target, predicted = target.float(), predicted.float()
+        if not isinstance(self.detector, ViewDetector):
+            target, predicted = target.float(), predicted.float()
         target = target if valid is None else target.where(valid, predicted)
         if target.ndim == 2:
             target, predicted = target[..., None], predicted[..., None]

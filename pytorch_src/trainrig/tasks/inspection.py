@@ -1,5 +1,7 @@
 """A detector's verdicts in the data's own terms, and set against what is known of the records."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,11 @@ from trainrig.data import Field
 from trainrig.data.batch import to_numpy
 from trainrig.errors import DataError
 from trainrig.formatting import counted
+from trainrig.models.detector.base import Screening, Verdict
+from trainrig.models.detector.blame import in_channel
 from trainrig.models.detector.features import Measured, stretches
-from trainrig.models.detector.model import Verdict
+from trainrig.models.detector.suspects import MOST_FAULTS
+from trainrig.models.detector.views import VIEWS
 from trainrig.tasks.base import Outputs, Problem
 from trainrig.tasks.threshold import Threshold, roc_auc, tail_of
 
@@ -20,7 +25,9 @@ DRAWN_NEIGHBOURS = 3
 DRAWINGS = ("worst_curve", "worst_curve_span", "nearest_curves", "nearest_curves_span")
 """The outputs that are there to be drawn. They show training records, so `predict` omits them."""
 MOST_SCORES = 20_000
-NORMAL_SCORES = "normal_scores"
+NORMAL_SCORES, FENCE, SUSPECTS = "normal_scores", "fence", "suspects"
+"""Keys of a task's `fitted`."""
+PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "µs": 1e6, "min": 1 / 60, "h": 1 / 3600}
 THRESHOLD_NAME = "The threshold of is_anomaly, for a false-alarm rate of {:g},"
 
 
@@ -40,8 +47,22 @@ class Inspection:
 
     def reset(self) -> None:
         """Forget the scores that another fit of the detector gave."""
-        self._fitted.pop(NORMAL_SCORES, None)
+        for key in (NORMAL_SCORES, FENCE, SUSPECTS):
+            self._fitted.pop(key, None)
         self._find_threshold()
+
+    def screen(self, found: Screening) -> None:
+        """Keep what a fit found out about the training records."""
+        if found.groups is not None:
+            chosen = found.groups >= 0
+            pairs = torch.stack([found.positions[chosen], found.groups[chosen]], dim=1)
+            self._fitted |= {FENCE: found.fence, SUSPECTS: {"train": pairs.tolist()}}
+        self.calibrate("train", to_numpy(found.scores))
+
+    @property
+    def suspects(self) -> dict[str, list[list[int]]] | None:
+        """By split, each suspect's position in it and its group. None if none were looked for."""
+        return self._fitted.get(SUSPECTS)
 
     def calibrate(self, split: str, scores: np.ndarray) -> None:
         """Keep the scores of a split's normal records: at most `MOST_SCORES`, evenly by rank."""
@@ -50,6 +71,10 @@ class Inspection:
                 f"The {split} records hold values too large to score, so no threshold can be set. "
                 "If those stand for an overload, name them in data_loader.args.missing_values."
             )
+        if split == "val" and self.suspects is not None:
+            beyond = np.flatnonzero(scores > self._fitted[FENCE]).tolist()
+            beyond = beyond if len(beyond) <= max(1, MOST_FAULTS * len(scores)) else []
+            self._fitted[SUSPECTS] = self.suspects | {"val": [[at, 0] for at in beyond]}
         ranks = torch.linspace(0, len(scores) - 1, min(len(scores), MOST_SCORES)).round().long()
         tail = tail_of(np.sort(scores)[ranks.numpy()], whole=True)
         self._fitted[NORMAL_SCORES] = self._fitted.get(NORMAL_SCORES, {}) | {split: tail}
@@ -70,8 +95,19 @@ class Inspection:
             return self.extent.channels[1].removeprefix("first "), self.extent.unit_of(1)
         return (self.field.axis.name, self.field.axis.unit) if self.field.axis else ("row", "")
 
+    @property
+    def band_unit(self) -> str:
+        """The unit of `worst_band_from` and `worst_band_to`."""
+        name, unit = self.axis
+        return "Hz" if unit in PER_SECOND else f"cycles per {unit or name}"
+
+    @property
+    def labels(self) -> dict[str, Sequence[str]]:
+        """The texts that each index among `tensors` stands for."""
+        return {"worst_channel": self.field.channel_names, "worst_view": VIEWS}
+
     def tensors(self, found: Verdict | Tensor, batch: Measured) -> dict[str, Tensor]:
-        """Return the columns of predictions.csv, with `worst_channel` as an index.
+        """Return the columns of predictions.csv, with indices in place of `labels`.
 
         A model that gives a bare score for each record gets no blame.
         """
@@ -79,25 +115,33 @@ class Inspection:
         columns = {"anomaly_score": score}
         if self.threshold:
             columns["is_anomaly"] = is_above(score, self.threshold.value)
-        if isinstance(found, Verdict):
-            columns["worst_channel"] = found.channel
-            if self.has_axis:
-                rows = self._stretches(batch)
-                columns["worst_from"] = self._position(rows[:, 0][found.first], batch)
-                columns["worst_to"] = self._position(rows[:, -1][found.last], batch)
+        if not isinstance(found, Verdict):
+            return columns
+        columns["worst_channel"] = found.channel
+        if found.view is not None:
+            columns["worst_view"] = found.view
+        if self.has_axis:
+            rows = self._stretches(found, batch)
+            columns["worst_from"] = self._position(rows[:, 0][found.first], batch)
+            columns["worst_to"] = self._position(rows[:, -1][found.last], batch)
+        if found.band is not None:
+            rows_per_unit = (batch.curves.shape[1] - 1) / self._span(found, batch).diff(dim=1).abs()
+            band = found.band * rows_per_unit * PER_SECOND.get(self.axis[1], 1)
+            columns["worst_band_from"], columns["worst_band_to"] = band.unbind(dim=1)
         return columns
 
     def outputs(self, found: Verdict | Tensor, batch: Measured) -> Outputs:
-        """Return those columns as arrays, with channels by name, and what a report draws."""
+        """Return those columns as arrays, with their labels, and what a report draws."""
         outputs = {name: to_numpy(values) for name, values in self.tensors(found, batch).items()}
         if not isinstance(found, Verdict):
             return outputs
-        outputs["worst_channel"] = np.array(self.field.channel_names)[outputs["worst_channel"]]
+        for name in self.labels.keys() & outputs.keys():
+            outputs[name] = np.array(self.labels[name])[outputs[name]]
         return outputs | (self._drawings(found, batch) if self.has_axis else {})
 
     def _find_threshold(self) -> None:
-        tails = self._fitted.get(NORMAL_SCORES)
-        self.threshold = Threshold.of(tails, self.rate) if tails else None
+        tails, fence = self._fitted.get(NORMAL_SCORES), self._fitted.get(FENCE, math.inf)
+        self.threshold = Threshold.of(tails, self.rate, fence) if tails else None
 
     def _drawings(self, verdict: Verdict, batch: Measured) -> Outputs:
         """Each record's worst channel and that of its nearest normal records, thinned for a plot.
@@ -105,28 +149,29 @@ class Inspection:
         `worst_curve` is (records, rows) and `nearest_curves` (records, neighbours, points). The
         `_span` of each holds the position of its first and its last value.
         """
-        rows = self._stretches(batch)
-        records, outlines = (
-            torch.arange(len(batch.curves)),
-            verdict.neighbours[:, :DRAWN_NEIGHBOURS],
-        )
+        rows, span = self._stretches(verdict, batch), self._span(verdict, batch)
+        outlines = verdict.neighbours[:, :DRAWN_NEIGHBOURS]
         if batch.predicted is not None:
-            outlines = outlines + batch.predicted[:, rows].mean(dim=2)[:, None]
-
-        ends = [torch.full_like(verdict.first, row) for row in (0, batch.curves.shape[1] - 1)]
-        span = torch.stack([self._position(row, batch, clamped=False) for row in ends], dim=1)
+            predicted = in_channel(batch.predicted, verdict.channel)
+            outlines = outlines + predicted[:, rows].mean(dim=2)[:, None]
         width = (span[:, 1:] - span[:, :1]) * verdict.durations[:, :DRAWN_NEIGHBOURS]
         middles = rows[[0, -1]].to(width).mean(dim=1) / max(1, batch.curves.shape[1] - 1)
         drawn = {
-            "worst_curve": _thinned(batch.curves[records, :, verdict.channel]),
+            "worst_curve": _thinned(in_channel(batch.curves, verdict.channel)),
             "worst_curve_span": span,
-            "nearest_curves": outlines[records, :, :, verdict.channel],
+            "nearest_curves": outlines,
             "nearest_curves_span": span[:, None, :1] + width[..., None] * middles,
         }
         return {name: to_numpy(values) for name, values in drawn.items()}
 
-    def _stretches(self, batch: Measured) -> Tensor:
-        return torch.from_numpy(stretches(*batch.curves.shape[1:])).to(batch.curves.device)
+    def _stretches(self, verdict: Verdict, batch: Measured) -> Tensor:
+        rows = stretches(batch.curves.shape[1], verdict.neighbours.shape[2])
+        return torch.from_numpy(rows).to(batch.curves.device)
+
+    def _span(self, verdict: Verdict, batch: Measured) -> Tensor:
+        """(records, 2): where on its own axis each record has its first and its last row."""
+        ends = [torch.full_like(verdict.first, row) for row in (0, batch.curves.shape[1] - 1)]
+        return torch.stack([self._position(row, batch, clamped=False) for row in ends], dim=1)
 
     def _position(self, rows: Tensor, batch: Measured, clamped: bool = True) -> Tensor:
         """Where on its own axis each record has the prepared row `rows`."""
@@ -140,6 +185,11 @@ class Inspection:
         sample = rows.to(samples) if self.padded else (rows * (samples - 1) / steps).round()
         sample = sample.minimum(samples - 1) if clamped else sample
         return first + sample * (last - first) / (samples - 1).clamp(min=1)
+
+
+def is_trusted(ids: Sequence[int | str], trusted: Sequence[int | str]) -> np.ndarray:
+    """Return which `ids` are among the `trusted` ones. A config may give an id as a number."""
+    return np.isin(list(map(str, ids)), list(map(str, trusted)))
 
 
 def is_above(scores: Any, threshold: float) -> Any:

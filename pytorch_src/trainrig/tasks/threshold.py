@@ -9,6 +9,7 @@ import numpy as np
 import pydantic
 
 from trainrig.formatting import counted, measured
+from trainrig.models.detector.suspects import MOST_FAULTS
 
 Share = Annotated[float, pydantic.Field(gt=0, lt=1)]
 Tail = dict[str, Any]
@@ -38,17 +39,23 @@ class Threshold:
     splits: Sequence[str]
 
     @classmethod
-    def of(cls, tails: Mapping[str, Tail], rate: float) -> Self:
+    def of(cls, tails: Mapping[str, Tail], rate: float, fence: float = math.inf) -> Self:
         """Find it among the scores of ordinary records, by split. With too few, it is the largest.
 
         Validation records may be of other groups or a later time, so they alone count if there are
         enough. Otherwise all splits are pooled, for which each tail must be whole.
+
+        A few scores above `fence` may be those of faults. Since they may also be ordinary, they
+        use up the rate, but the threshold lies below them, and an eighth of the rate is left.
         """
         if "val" in tails and tails["val"]["count"] >= records_needed(rate):
             tails = {"val": tails["val"]}
         count = sum(tail["count"] for tail in tails.values())
         largest = np.sort(np.concatenate([tail["largest"] for tail in tails.values()]))[::-1]
         rank = min(max(1, math.floor((count + 1) * rate + 1e-9)), count)
+        suspects = int((largest > fence).sum())
+        if suspects <= MOST_FAULTS * count:
+            rank = max(rank, suspects + max(1, rank // 8))
         place = rank if len(largest) == count else _ranks(count).searchsorted(rank, "right")
         return cls(float(largest[place - 1]), rate, count, list(tails))
 

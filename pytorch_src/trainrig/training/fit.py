@@ -11,11 +11,12 @@ from torch import Tensor
 from trainrig.config.factory import find_class
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Batch, FieldBatch, Loader
-from trainrig.data.batch import to_numpy, valid_of
+from trainrig.data.batch import valid_of
 from trainrig.data.field import has_volumes
 from trainrig.data.plan import in_batches
 from trainrig.formatting import measured
 from trainrig.models.base import Model
+from trainrig.models.detector.base import Screening
 from trainrig.predictor import Predictor
 from trainrig.predictor.ranges import widen
 from trainrig.predictor.scaling import choose_scalers
@@ -127,10 +128,11 @@ class TrainingExamples:
         batch = self._without_inputs(at)
         return lambda outputs: loss_terms(self._predictor.task, outputs, batch)[0]["loss"]
 
-    def note_left_out(self, at: np.ndarray, outputs: Tensor) -> None:
+    def note_left_out(self, at: np.ndarray, outputs: Any) -> None:
         task = self._predictor.task
         if isinstance(task, Anomaly):
-            task.inspection.calibrate("train", to_numpy(outputs))
+            is_screened = isinstance(outputs, Screening)
+            task.inspection.screen(outputs if is_screened else Screening(torch.tensor(at), outputs))
         if isinstance(task, Anomaly) or len(self._loader.splits["val"]):
             return
         batch = self._without_inputs(at)

@@ -97,7 +97,7 @@ def reading_args(config: TrainConfig, set_by_user: Container[str]) -> dict[str, 
 
 def detector(facts: Facts) -> Plan:
     """The detector. It scores each training record by a refit, so few need no validation."""
-    settings: dict[str, Any] = {"model": _model("DistanceDetector"), "trainer.threads": 1}
+    settings: dict[str, Any] = {"model": _model("ViewDetector"), "trainer.threads": 1}
     is_tested = facts.records("test") or facts.config.task.args.get("normal")
     if facts.records() < 1000 and is_tested and not _splits_with_care(facts):
         settings["data_loader.args.validation_split"] = 0

@@ -35,6 +35,7 @@ from trainrig.training.loop import DivergedError, Loop, choose_monitor
 from trainrig.training.plan import planned
 from trainrig.training.preparation import check_categories, open_loader, split
 from trainrig.training.start import Resumed, Start
+from trainrig.training.suspects import write_suspects
 
 
 def train(
@@ -251,6 +252,7 @@ def _report(
     run.note(scores={name: evaluation.scores() for name, evaluation in evaluations.items()})
     name, shown = next(iter(evaluations.items()))
     run.note(leaks=find_leaks(config, predictor, loader, name, job.pass_signals_to))
+    suspects = write_suspects(run.path, predictor, loader)
     if config.report:
         from trainrig.report.baselines import rival_scores
         from trainrig.report.importance import permutation_importance
@@ -260,7 +262,7 @@ def _report(
         rival = None if name == "train" else rival_scores(predictor, training, subsets[name])
         seen = (loop.progress.epoch if loop else 1) * len(loader.indices)
         run.note(rival=rival, importance=permutation_importance(predictor, subsets[name], seen))
-        report_on(run, predictor.task, loader.source, evaluations, job.warnings)
+        report_on(run, predictor.task, loader.source, evaluations, job.warnings, suspects)
     else:
         run.note(rival=None, importance=None)
         (run.path / REPORT).unlink(missing_ok=True)  # It would be of the run before its resume.

@@ -25,7 +25,7 @@ TOLERANCE = 1e-4
 """Of each output's largest value."""
 MOST_TIES = 0.1
 """The share of records that may get another label or verdict, since rounding can decide a tie."""
-PLACES = ("worst_from", "worst_to")
+PLACES = ("worst_from", "worst_to", "worst_band_from", "worst_band_to")
 """Numbers that are chosen, as a label is."""
 NODES_OF_EXAMPLE = 11
 

@@ -4,14 +4,25 @@ import torch
 from torch import Tensor, nn
 
 MOST_NEIGHBOURS = 5
-MOST_REFERENCES = 2048
 MOST_DIRECTIONS = 256
 
 
 def squared_distances(rows: Tensor, others: Tensor) -> Tensor:
-    """(rows, others), by one matrix product. Small distances between large rows are inexact."""
-    squares = rows.square().sum(dim=1, keepdim=True) + others.square().sum(dim=1)
-    return (squares - 2 * rows @ others.T).clamp(min=0)
+    """Return (..., rows, others) by one matrix product, which makes small distances inexact."""
+    squares = rows.square().sum(dim=-1, keepdim=True) + others.square().sum(dim=-1)[..., None, :]
+    return squares.sub_(2 * rows @ others.transpose(-1, -2)).clamp_(min=0)
+
+
+def smallest_distances(rows: Tensor, others: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return each row's `count` smallest squared distances to `others`, and their indices."""
+    parts = (squared_distances(part, others) for part in rows.split(128, dim=-2))
+    squares, nearest = zip(*(part.topk(count, largest=False) for part in parts), strict=True)
+    return torch.cat(squares, dim=-2), torch.cat(nearest, dim=-2)
+
+
+def rms(values: Tensor, *dims: int) -> Tensor:
+    """Return the root mean square over `dims`, without overflow on the way."""
+    return values.double().square().mean(dim=dims).sqrt().to(values.dtype)
 
 
 class Fitted(nn.Module):
@@ -24,43 +35,53 @@ class Fitted(nn.Module):
 
 
 class Neighbours(Fitted):
-    """The mean distance to the nearest of at most `MOST_REFERENCES` normal rows.
+    """The mean distance to the nearest of some normal rows, the references.
 
-    Each distance is divided by that reference's own distance to its neighbours. A rare or loose
-    kind of normal record then raises no more alarms than a common or tight one.
+    Each distance is divided by that reference's own distance to its neighbours, its reach. A rare
+    or loose kind of normal record then raises no more alarms than a common or tight one. Rows are
+    (rows, features), or (channels, rows, features) to treat each channel alone.
     """
 
     references: Tensor
     reach: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, least_reach: float = 1e-3) -> None:
         super().__init__("references", "reach")
+        self.least_reach = least_reach
 
-    def fit(self, rows: Tensor) -> None:
-        """`rows` come in random order, since only the first are kept."""
-        self.references = rows = rows[:MOST_REFERENCES].clone()
-        squares = squared_distances(rows, rows).topk(min(self._count + 1, len(rows)), largest=False)
-        own = squares.values.sqrt().sum(dim=1) / self._count  # The nearest is the row itself.
+    def fit(self, rows: Tensor, most: int) -> None:
+        """Keep the first `most` of the rows, which come in random order."""
+        self.references = rows = rows[..., :most, :].contiguous().clone()
+        nearest = min(self._count + 1, rows.shape[-2])  # The first is the row itself.
+        own = smallest_distances(rows, rows, nearest)[0].sqrt().sum(dim=-1) / self._count
         # Twins have no distance, and would make every other row infinitely far.
-        self.reach = own + own.mean().clamp(min=1e-3)
+        self.reach = own + own.mean(dim=-1, keepdim=True).clamp(min=self.least_reach)
 
     def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The distance, and the nearest references' indices as (rows, neighbours)."""
-        relative = squared_distances(rows, self.references) / self.reach.square()
+        """Return the distance, and the indices of the nearest references as (..., rows, count)."""
+        relative = squared_distances(rows, self.references) / self.reach.square()[..., None, :]
         nearest = relative.topk(self._count, largest=False).indices
         # Measured again directly, a distance does not depend on the rounding of the product.
-        exact = (rows[:, None] - self.references[nearest]).square().sum(dim=2).sqrt()
-        return (exact / self.reach[nearest]).mean(dim=1), nearest
+        exact = (rows[..., None, :] - self.take(self.references, nearest)).square().sum(dim=-1)
+        return (exact.sqrt() / self.take(self.reach, nearest)).mean(dim=-1), nearest
+
+    @staticmethod
+    def take(values: Tensor, nearest: Tensor) -> Tensor:
+        """Of `values`, which has an entry for each reference, return those of the `nearest`."""
+        if nearest.ndim == 2:
+            return values[nearest]
+        return values[torch.arange(values.shape[0], device=values.device)[:, None, None], nearest]
 
     @property
     def _count(self) -> int:
-        return min(MOST_NEIGHBOURS, max(1, round(self.references.shape[0] ** 0.5 / 3)))
+        return min(MOST_NEIGHBOURS, max(1, round(self.references.shape[-2] ** 0.5 / 3)))
 
 
 class Mahalanobis(Fitted):
     """The Mahalanobis distance of centred rows, with `shrinkage` mean variances on the diagonal.
 
-    Only the `MOST_DIRECTIONS` widest directions of the covariance are kept.
+    Only the `MOST_DIRECTIONS` widest directions of the covariance are kept. Rows are shaped as for
+    `Neighbours`.
     """
 
     directions: Tensor
@@ -71,20 +92,25 @@ class Mahalanobis(Fitted):
         self.shrinkage = shrinkage
 
     def fit(self, rows: Tensor) -> None:
-        rows = rows.double()
-        if len(rows) < rows.shape[1]:
+        rows, (count, features) = rows.double(), rows.shape[-2:]
+        if count < features:
             _, singular, across = torch.linalg.svd(rows, full_matrices=False)
-            variances, directions = singular.square() / len(rows), across.T
+            variances, directions = singular.square() / count, across.mT
         else:
-            variances, directions = torch.linalg.eigh(rows.T @ rows / len(rows))
-            variances, directions = variances.flip(0).clamp(min=0), directions.flip(1)
-        ridge = self.shrinkage * rows.square().mean().clamp(min=1e-6)
-        self.directions = directions[:, :MOST_DIRECTIONS].float().contiguous()
-        self.damping = (1 - (ridge / (variances + ridge)).sqrt())[:MOST_DIRECTIONS].float()
+            variances, directions = torch.linalg.eigh(rows.mT @ rows / count)
+            variances, directions = variances.flip(-1).clamp(min=0), directions.flip(-1)
+        ridge = self.shrinkage * rows.square().mean(dim=(-2, -1)).clamp(min=1e-6)[..., None]
+        self.directions = directions[..., :MOST_DIRECTIONS].float().contiguous()
+        damping = 1 - (ridge / (variances + ridge)).sqrt()
+        self.damping = damping[..., :MOST_DIRECTIONS].float().contiguous()
+
+    def whiten(self, rows: Tensor) -> Tensor:
+        """Shrink the rows along the directions in which normal rows vary most."""
+        along = rows @ self.directions * self.damping[..., None, :]
+        return rows - along @ self.directions.transpose(-1, -2)
 
     def forward(self, rows: Tensor) -> Tensor:
-        whitened = rows - (rows @ self.directions * self.damping) @ self.directions.T
-        return whitened.square().mean(dim=1).sqrt()
+        return self.whiten(rows).square().mean(dim=-1).sqrt()
 
 
 MOST_CENTRES = 128

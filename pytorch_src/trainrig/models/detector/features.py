@@ -1,4 +1,4 @@
-"""What the detector measures of a curve. Each feature is in the unit of its channel."""
+"""What both detectors measure of a curve. Each feature is in the unit of its channel."""
 
 from typing import NamedTuple, Self
 
@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-MOST_POINTS, FEWEST_POINTS, MOST_VALUES = 128, 16, 1024
-"""An outline has as many points as keep it within `MOST_VALUES`, but not fewer than 16."""
+MOST_POINTS = 128
+"""The most points of an outline, which is a downsampled curve."""
+FARTHEST = 1e6
+"""A limit on a feature, in spreads. The squares of more could overflow."""
 SHORTEST_SCALE = 6
 """Texture is measured at halving resolutions, while a curve has this many rows."""
 
@@ -27,9 +29,9 @@ class Features(NamedTuple):
     """(records, 2): the logarithms of the samples and of the duration, or zeros if unknown."""
 
     @classmethod
-    def of(cls, curves: Tensor, extent: Tensor | None = None) -> Self:
+    def of(cls, curves: Tensor, extent: Tensor | None = None, points: int = MOST_POINTS) -> Self:
         """`curves` is (records, rows, channels), and `extent` is as `Field.extent` has it."""
-        rows = torch.from_numpy(stretches(*curves.shape[1:])).to(curves.device)
+        rows = torch.from_numpy(stretches(curves.shape[1], points)).to(curves.device)
         mean = curves.mean(dim=1)
         spread = (curves - mean[:, None]).square().mean(dim=1).sqrt()
         ends = curves[:, 0], curves[:, -1]
@@ -60,9 +62,9 @@ class Features(NamedTuple):
         return type(self)(*(new.reshape_as(old) for new, old in zip(parts, self, strict=True)))
 
 
-def stretches(rows: int, channels: int) -> np.ndarray:
+def stretches(rows: int, points: int) -> np.ndarray:
     """(points, width): the rows behind each point of an outline. Neighbours may share a row."""
-    points = min(rows, MOST_POINTS, max(FEWEST_POINTS, MOST_VALUES // channels))
+    points = min(rows, points)
     width = -(-rows // points)
     return np.linspace(0, rows - width, points).round().astype(np.int64)[:, None] + np.arange(width)
 
@@ -90,12 +92,15 @@ class Measured(NamedTuple):
     extent: Tensor | None = None
     """(records, 3): the samples as measured, and the first and the last one's position."""
     parameters: Tensor | None = None
-    """(records, values): the scaled process parameters, which decide what is normal."""
+    """(records, values): the process parameters, which decide what is normal."""
     predicted: Tensor | None = None
     """What another model expects of `curves`. The detector then judges the difference."""
     is_padded: bool = False
     """If not, the curves were resampled, and fill all rows whatever their duration."""
+    trusted: Tensor | None = None
+    """(records,): in a fit, which records are known to be good."""
 
-    def features(self) -> Features:
-        judged = self.curves if self.predicted is None else self.curves - self.predicted
-        return Features.of(judged, self.extent)
+    @property
+    def judged(self) -> Tensor:
+        """The curves, less what was predicted of them."""
+        return self.curves if self.predicted is None else self.curves - self.predicted

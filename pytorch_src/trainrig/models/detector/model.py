@@ -1,236 +1,275 @@
-"""A detector that puts four distances from normal records on one scale."""
+"""The default detector, which looks at a record in several ways and learns from dirty data."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from trainrig.models.base import Examples, Model
-from trainrig.models.detector.blame import unexplained, worst_stretch
-from trainrig.models.detector.distances import (
-    MOST_REFERENCES,
-    Expectation,
-    Fitted,
-    Mahalanobis,
-    Neighbours,
+from trainrig.models.detector import suspects
+from trainrig.models.detector.base import PRIOR_RECORDS, Detector, Screening, Verdict, random_sample
+from trainrig.models.detector.blame import (
+    in_channel,
+    residual_spread,
+    run_around_peak,
+    unexplained,
+    worst_stretch,
 )
-from trainrig.models.detector.features import Features, Measured
+from trainrig.models.detector.distances import Fitted, rms
+from trainrig.models.detector.features import Measured
+from trainrig.models.detector.profile import Profile, frame_rows
+from trainrig.models.detector.views import (
+    MOST_REFERENCES,
+    VIEWS,
+    Aspects,
+    Comparison,
+    Departure,
+    Distance,
+    Normal,
+    distances_for,
+)
 
-MOST_RECORDS = 8192
-"""Of more training records than this, a random sample is used."""
-FOLDS = 10
-PRIOR_RECORDS = 10
-"""With this many records, a distance's scale is half measured and half assumed."""
-FARTHEST = 1e6
-"""In spreads. The squares of more could overflow."""
-
-Sample = tuple[Features, Tensor | None]
-"""The features of some records, and their scaled parameters as (records, parameters) if any."""
-
-
-class Verdict(NamedTuple):
-    """What the detector finds for each record of a batch."""
-
-    score: Tensor
-    channel: Tensor
-    first: Tensor
-    """The first point of the outline's worst stretch."""
-    last: Tensor
-    neighbours: Tensor
-    """(records, neighbours, points, channels): the nearest normal outlines, at its parameters."""
-    durations: Tensor
-    """(records, neighbours): of each neighbour, as a multiple of the record's own."""
+MOST_VALUES = 2**25
+"""Of the profiles that a fit holds in memory."""
+FENCE = 3.2
+"""The score above which a training record stands out."""
+ROUGH_RECORDS = 500
+"""So many left-out records give scales that are good enough to find the suspects."""
+LEAST_DISTANCE = 0.02
+"""Less than this is rounding, which must not count where normal records are all alike."""
+TAIL = {0.9: 1.0, 0.97: 1.6, 0.99: 2.1}
+"""The most that a standardised distance may be at each of these quantiles."""
 
 
-class Normal(Fitted):
-    """What normal records look like, as four distances from them."""
+class Scale(Fitted):
+    """Turns (records, distances, channels) into one score for each record.
 
-    channel_spread: Tensor
-    spread: Tensor
-    """Of each of `Features.flat`, in units of `channel_spread`."""
-    sizes: Tensor
-    """(references, 2): `Features.size`, less what was expected."""
-
-    def __init__(self) -> None:
-        super().__init__("channel_spread", "spread", "sizes")
-        self.expectation = Expectation()
-        self.by_outline, self.by_summary = Neighbours(), Neighbours()
-        self.of_outline, self.of_texture = Mahalanobis(0.5), Mahalanobis(0.3)
-
-    def fit(self, features: Features, parameters: Tensor | None) -> None:
-        self.expectation.fit(parameters, features.flat())
-        residuals = features.like(features.flat() - self.expectation(parameters))
-        spread, level = _rms(residuals.outline, 0, 1), _rms(features.outline, 0, 1)
-        # A channel that never varied has only rounding errors for a spread.
-        constant = 0.01 * level.where(level > 0, 1)
-        self.channel_spread = spread.where(spread > 3e-7 * level, constant)
-
-        scaled, _ = self._scaled(features, parameters)
-        outline, roughness, summary, texture, size = (_rms(part, 0)[None] for part in scaled)
-        # The floors keep a feature that hardly varied from deciding the score.
-        self.spread = Features(
-            outline.clamp(min=0.5),
-            roughness.maximum(roughness.mean(dim=1, keepdim=True)).clamp(min=1e-3),
-            summary.clamp(min=0.02),
-            texture.clamp(min=1e-3),
-            size.clamp(min=0.01),
-        ).flat()
-        standard = self._standard(scaled)
-        self.by_outline.fit(scaled.outline.flatten(1))
-        self.by_summary.fit(_summary_and_size(standard))
-        self.of_outline.fit(standard.outline.flatten(1))
-        self.of_texture.fit(standard.texture.flatten(1))
-        self.sizes = scaled.size[:MOST_REFERENCES].clone()
-
-    def forward(self, features: Features, parameters: Tensor | None) -> "_Comparison":
-        scaled, expected = self._scaled(features, parameters)
-        standard = self._standard(scaled)
-        outline, nearest = self.by_outline(scaled.outline.flatten(1))
-        distances = [
-            outline,
-            self.by_summary(_summary_and_size(standard))[0],
-            self.of_outline(standard.outline.flatten(1)),
-            self.of_texture(standard.texture.flatten(1)),
-        ]
-        others = self.by_outline.references[nearest].unflatten(2, scaled.outline.shape[1:])
-        level = (expected.outline / self.channel_spread)[:, None]
-        return _Comparison(
-            torch.stack(distances, dim=1),
-            standard,
-            scaled.outline + level[:, 0],
-            others + level,
-            (self.sizes[nearest][..., 1] - scaled.size[:, 1:]).exp(),
-        )
-
-    def from_mean(self, features: Features, parameters: Tensor | None) -> Tensor:
-        """The plain distance of each outline from the expected one, as a baseline."""
-        return _rms(self._standard(self._scaled(features, parameters)[0]).outline, 1, 2)
-
-    def _scaled(self, features: Features, parameters: Tensor | None) -> tuple[Features, Features]:
-        """What departs from the expectation, in units of `channel_spread`; and the expectation."""
-        flat = features.flat()
-        expected = self.expectation(parameters).expand_as(flat)
-        *by_channel, size = features.like(flat - expected)
-        scaled = ((part / self.channel_spread).clamp(-FARTHEST, FARTHEST) for part in by_channel)
-        return Features._make([*scaled, size]), features.like(expected)
-
-    def _standard(self, scaled: Features) -> Features:
-        return scaled.like(scaled.flat() / self.spread)
-
-
-class _Comparison(NamedTuple):
-    distances: Tensor
-    standard: Features
-    outline: Tensor
-    neighbours: Tensor
-    """(records, neighbours, points, channels). Like `outline`, in units of `channel_spread`."""
-    durations: Tensor
-
-
-class DistanceDetector(Fitted, Model):
-    """Scores records by their distance from normal ones. Its size has a bound.
-
-    Each distance is put on a scale where the median normal record has 0 and the ninth of ten has
-    about 1, and the score is their mean. Those scales come from ten refits, each of which scores
-    the training records that it left out.
+    Each distance is standardised by its values for normal records. A long tail widens its scale,
+    so a distance that often cries wolf cannot set the threshold for the others. A soft maximum
+    then combines them: one clear distance is enough, and several weaker ones add up.
     """
 
-    holds_records = True
+    median: Tensor
+    width: Tensor
+    ends: Tensor
+    """The soft maximum of the median normal record, and how much more the ninth of ten has."""
 
-    centre: Tensor
-    scale: Tensor
+    def __init__(self) -> None:
+        super().__init__("median", "width", "ends")
+
+    def fit(self, distances: Tensor, used: Sequence[Distance]) -> None:
+        """Fit to the `used` distances of normal records, each from a fit that left it out."""
+        least = torch.tensor([distance.least_width for distance in used])[:, None]
+        count = len(distances)
+        measured = count / (count + PRIOR_RECORDS)
+        distances = distances.clamp(min=LEAST_DISTANCE)
+        self.median = distances.quantile(0.5, dim=0)
+        logarithms = (distances / self.median).log()
+        shares = [share for share in TAIL if share == 0.9 or count * (1 - share) >= 3]
+        widths = torch.stack([logarithms.quantile(share, dim=0) / TAIL[share] for share in shares])
+        self.width = (measured * widths.amax(dim=0) + (1 - measured) * 0.4).maximum(least)
+        middle, ninth = self._combined(distances).quantile(torch.tensor([0.5, 0.9]))
+        step = measured * (ninth - middle) + (1 - measured)
+        self.ends = torch.stack([middle, step.clamp(min=0.25)])
+
+    def standard(self, distances: Tensor) -> Tensor:
+        return (distances.clamp(min=LEAST_DISTANCE) / self.median).log() / self.width
+
+    def forward(self, distances: Tensor) -> Tensor:
+        return (self._combined(distances) - self.ends[0]) / self.ends[1]
+
+    def _combined(self, distances: Tensor) -> Tensor:
+        # The maximum over channels is the harder one, so that many quiet ones do not add up.
+        return (3 * self.standard(distances).logsumexp(dim=1)).logsumexp(dim=1) / 3
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """The training records of a fit."""
+
+    profile: Profile
+    parameters: Tensor | None
+
+    def take(self, records: Tensor) -> tuple[Profile, Tensor | None]:
+        parameters = None if self.parameters is None else self.parameters[records]
+        return self.profile.take(records), parameters
+
+    @cached_property
+    def departure(self) -> Aspects:
+        """From all of them, faults included."""
+        departure = Departure()
+        departure.fit(self.profile, self.parameters)
+        return departure.forward(self.profile, self.parameters)
+
+    @cached_property
+    def first_copies(self) -> Tensor:
+        return suspects.first_copies(self.departure)
+
+    @property
+    def marks(self) -> Tensor:
+        """(records, values): what a machine's program fixes, which is the size and any category."""
+        columns = self.profile.mean[:, 0] if "values" in self.departure else self.parameters
+        if columns is None:
+            return self.profile.size
+        is_binary = ((columns == columns.amin(dim=0)) | (columns == columns.amax(dim=0))).all(dim=0)
+        return torch.cat([self.profile.size, (columns > columns.amin(dim=0))[:, is_binary]], dim=1)
+
+
+class ViewDetector(Detector):
+    """Scores each channel of a record by level, shape, texture, timing, spectrum and relation.
+
+    The score is about 0 for the median normal record, and about 1 for the ninth of ten. Training
+    records that stand out are set aside as suspects. docs/anomaly.md describes the method.
+    """
+
     residual_spread: Tensor
     """(points, channels): of a normal outline about the mean of its neighbours."""
+    allowance: Tensor
+    """(references,): the median score of each one's trusted group, or empty without such groups.
+
+    A small kind scores higher than a common one. So this is taken off the score of a record whose
+    nearest references, in any aspect, are all of that kind.
+    """
 
     def __init__(self) -> None:
-        super().__init__("centre", "scale", "residual_spread")
-        self.normal = Normal()
-
-    def fit(self, examples: Examples) -> None:
-        batches = (measured for (measured,) in examples.inputs(np.arange(examples.count)))
-        examples.note_left_out(*self.learn(batches))
-
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *more: Any) -> None:
-        # A run may start from the weights of one that had no detector.
-        if not any(name.startswith(prefix) for name in state):
-            state.update(self.state_dict(prefix=prefix))
-        super()._load_from_state_dict(state, prefix, *more)
-
-    @torch.no_grad()
-    def learn(self, batches: Iterable[Measured]) -> tuple[np.ndarray, Tensor]:
-        """Fit to normal records. Return the positions of those used, and their left-out scores."""
-        device = self.centre.device
-        positions, features, parameters = _random_sample(batches)
-        self.cpu()
-
-        def part(records: Tensor) -> Sample:
-            return features.take(records), None if parameters is None else parameters[records]
-
-        fold = torch.arange(len(features.size)) % FOLDS
-        distances, residuals = [], []
-        for number in fold.unique():
-            self.normal.fit(*part(fold != number if len(fold) > 1 else fold == number))
-            compared = self.normal(*part(fold == number))
-            distances.append(compared.distances)
-            residuals.append(compared.outline - compared.neighbours.mean(dim=1))
-        self.normal.fit(features, parameters)
-
-        held_out = torch.cat(distances)
-        self.centre, ninth = held_out.quantile(torch.tensor([0.5, 0.9]), dim=0)
-        measured = len(fold) / (len(fold) + PRIOR_RECORDS)
-        self.scale = (self.centre / 2).lerp(ninth - self.centre, measured).clamp(min=0.01)
-        spread = _rms(torch.cat(residuals), 0)
-        self.residual_spread = spread.maximum(0.5 * _rms(spread, 0)).clamp(min=0.01)
-        scores = self._score(held_out)
-        self.to(device)
-        return positions[fold.argsort(stable=True)].numpy(), scores
+        super().__init__("residual_spread", "allowance")
+        self.normal, self.scale = Normal(), Scale()
 
     def forward(self, measured: Measured) -> Verdict:
-        features = measured.features()
-        distances, standard, outline, neighbours, durations = self.normal(
-            features, measured.parameters
-        )
+        found = self.normal.forward(Profile.of(measured), measured.parameters)
+        score, standard = self.scale(found.distances), self.scale.standard(found.distances)
+        if self.allowance.shape[0]:
+            each = [self.allowance[nearest].amin(dim=2) for nearest in found.nearest.values()]
+            score = score - torch.cat(each).amax(dim=0)
+        channel = standard.logsumexp(dim=1).argmax(dim=1)
+        worst = in_channel(standard, channel).argmax(dim=1)
+        used = distances_for(found.departure)
+        view = worst.new_tensor([VIEWS.index(distance.view) for distance in used])[worst]
+        if "joint" in found.differences:  # Its distances are the same for every channel.
+            is_joint = worst.new_tensor([distance.aspect == "joint" for distance in used])[worst]
+            farthest = found.differences["joint"].square().sum(dim=1).argmax(dim=1)
+            channel = farthest.where(is_joint > 0, channel)
+        if "values" in found.departure:  # A table has no stretch to blame, and no curve to draw.
+            none = torch.zeros_like(channel)
+            return Verdict(score, channel, none, none, none, none, view)
+        band = _worst_band(found, channel) / frame_rows(measured.curves.shape[1])
+        band = band.where(view[:, None] == VIEWS.index("spectrum"), torch.nan)
+        return Verdict(score, channel, *self._worst_stretch(found, channel, measured), view, band)
+
+    def from_mean(self, measured: Measured) -> Tensor:
+        departure = self.normal.departure(Profile.of(measured), measured.parameters)
+        return rms(departure["values" if "values" in departure else "outline"], 1, 2)
+
+    def _learn(self, batches: Iterable[Measured]) -> Screening:
+        parts = ((*Profile.of(batch), batch.parameters, batch.trusted) for batch in batches)
+        positions, (*profile, parameters, trusted) = random_sample(parts, MOST_VALUES)
+        sample = _Sample(Profile(*profile), parameters)
+
+        is_suspect, is_kind = self._set_aside(sample)
+        scores = self._left_out_scores(sample, ~is_suspect)
+        # A suspect has to score well below the fence to be cleared, since it could hide its like.
+        is_suspect = scores > torch.where(is_suspect, 0.8 * FENCE, FENCE)
+        is_suspect &= scores > scores.quantile(1 - suspects.MOST_SUSPECTS)
+        groups = suspects.groups_of(sample.departure, is_suspect | is_kind)
+        self.allowance = torch.zeros(0)
+        if trusted is not None and trusted.any():
+            good_groups = groups[trusted & (groups > 0)].unique()
+            trusted = trusted | torch.isin(groups, good_groups)
+            scores = self._left_out_scores(sample, ~is_suspect | trusted)
+            is_suspect, allowance = is_suspect & ~trusted, scores * 0
+            for group in good_groups:
+                allowance[groups == group] = scores[groups == group].median().clamp(min=0)
+            scores, self.allowance = scores - allowance, allowance[~is_suspect][:MOST_REFERENCES]
+        self.normal.fit(*sample.take(~is_suspect))
+        return Screening(positions, scores, groups.where(is_suspect, -1), FENCE)
+
+    def _set_aside(self, sample: _Sample) -> tuple[Tensor, Tensor]:
+        """Find the records that are remote, and stay odd when the others alone are normal.
+
+        Return which of them are suspects, and which are small but regular kinds.
+        """
+        is_suspect, is_alone = suspects.remote_records(sample.departure)
+        before = torch.zeros_like(is_suspect)
+        for _ in range(3):  # Those that are let back in vouch for their own neighbours.
+            if is_suspect.any() and not is_suspect.equal(before):
+                before = is_suspect
+                is_suspect = before & (self._rough_scores(sample, ~before) > FENCE)
+        is_kind = suspects.regular_kinds(sample.marks, is_suspect)
+        if is_suspect.float().mean() > suspects.MOST_FAULTS:  # So the data has many small kinds.
+            is_kind = is_suspect & ~is_alone
+        return is_suspect & ~is_kind, is_kind
+
+    def _rough_scores(self, sample: _Sample, is_normal: Tensor) -> Tensor:
+        """Score the records that are not `is_normal`, by as few fits as will do."""
+        fold = (sample.first_copies % 4).where(is_normal, 0)
+        enough = math.ceil(4 * ROUGH_RECORDS / len(fold))
+        records, distances, _ = self._left_out(sample, is_normal, fold.where(fold < enough, -1))
+        normal = distances[is_normal[records]] if is_normal[records].any() else distances
+        self.scale.fit(normal, distances_for(sample.departure))
+        return torch.zeros(len(fold)).index_put((records,), self.scale.forward(distances))
+
+    def _left_out_scores(self, sample: _Sample, is_normal: Tensor) -> Tensor:
+        """Score each record by a fit without it and its copies, and fit the scales to that."""
+        fold = sample.first_copies % (10 if len(is_normal) < 200 else 5)
+        _, distances, residuals = self._left_out(sample, is_normal, fold)
+        scores, used = torch.zeros(len(fold)), distances_for(sample.departure)
+        for number in fold.unique():  # Scales that were fitted to a record would flatter it too.
+            self.scale.fit(distances[_others(is_normal, fold, number)], used)
+            scores[fold == number] = self.scale.forward(distances[fold == number])
+        self.scale.fit(distances[is_normal], used)
+        self.residual_spread = residual_spread(residuals[is_normal])
+        return scores
+
+    def _left_out(
+        self, sample: _Sample, is_normal: Tensor, fold: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Compare each fold but -1 with the normal records of the others.
+
+        Return those records in their order, their distances, and their outlines' residuals.
+        """
+        parts = []
+        for number in fold[fold >= 0].unique():
+            self.normal.fit(*sample.take(_others(is_normal, fold, number)))
+            for records in (fold == number).nonzero()[:, 0].split(128):
+                found = self.normal.forward(*sample.take(records))
+                residuals = found.differences.get("outline", found.distances)
+                parts.append((records, found.distances, residuals))
+        records, distances, residuals = (torch.cat(part) for part in zip(*parts, strict=True))
+        order = records.argsort()
+        return records[order], distances[order], residuals[order]
+
+    def _worst_stretch(
+        self, found: Comparison, channel: Tensor, measured: Measured
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return `first`, `last`, `neighbours` and `durations` of a `Verdict`."""
+        departure, normal = found.departure, self.normal
+        nearest = in_channel(found.nearest["outline"].permute(1, 2, 0), channel)
+        expected, origin, unit = normal.departure.expected_outline(departure, measured.parameters)
+        expected = in_channel(expected.expand_as(departure["outline"]), channel)
+        outline = expected + in_channel(departure["outline"], channel)
+        others = expected[:, None] + normal.outlines[channel[:, None], nearest]
+
+        size = departure["size"][..., 0]
+        durations = (normal.sizes[nearest, 1] - size[:, 1:]) * normal.size_spread[1]
+        durations = durations.clamp(-10, 10).exp()
         durations = torch.ones_like(durations) if measured.is_padded else durations
-        residual = unexplained(outline, neighbours, durations) / self.residual_spread
-        stretch = worst_stretch(residual, standard.roughness, standard.size)
-        neighbours = neighbours * self.normal.channel_spread
-        return Verdict(self._score(distances), *stretch, neighbours, durations)
-
-    def _score(self, distances: Tensor) -> Tensor:
-        return ((distances - self.centre) / self.scale).mean(dim=1)
-
-
-def _random_sample(batches: Iterable[Measured]) -> tuple[Tensor, Features, Tensor | None]:
-    """Draw at most `MOST_RECORDS` in random order: their positions, features and parameters.
-
-    No more than twice as many are in memory.
-    """
-    random = torch.Generator().manual_seed(0)
-    held: list[list[Tensor]] = []
-
-    def best() -> list[Tensor]:
-        lots, *parts = (torch.cat(column) for column in zip(*held, strict=True))
-        kept = lots.argsort()[:MOST_RECORDS]
-        return [part[kept] for part in (lots, *parts)]
-
-    count = seen = 0
-    for batch in batches:
-        lots = torch.rand(len(batch.curves), generator=random, dtype=torch.float64)
-        positions = torch.arange(seen, seen := seen + len(lots))
-        own = (lots, positions, *batch.features(), batch.parameters)
-        held.append([part.cpu() for part in own if part is not None])
-        if (count := count + len(lots)) > 2 * MOST_RECORDS:
-            held, count = [best()], MOST_RECORDS
-    _, positions, *parts = best()
-    parameters = parts.pop() if len(parts) > len(Features._fields) else None
-    return positions, Features._make(parts), parameters
+        residual = unexplained(outline[..., None], others[..., None], durations)
+        residual = residual / self.residual_spread.T[channel][..., None]
+        roughness = in_channel(departure["roughness"], channel)[..., None]
+        _, first, last = worst_stretch(residual, roughness, size)
+        curves = origin[channel, None, None] + unit[channel, None, None] * others
+        return first, last, curves.to(measured.curves.dtype), durations
 
 
-def _summary_and_size(features: Features) -> Tensor:
-    return torch.cat([features.summary.flatten(1), features.size], dim=1)
+def _others(is_normal: Tensor, fold: Tensor, number: Tensor) -> Tensor:
+    """Return the normal records outside a fold. If all are in it, they have to judge themselves."""
+    others = is_normal & (fold != number)
+    return others if others.any() else is_normal
 
 
-def _rms(values: Tensor, *dims: int) -> Tensor:
-    return values.double().square().mean(dim=dims).sqrt().float()
+def _worst_band(found: Comparison, channel: Tensor) -> Tensor:
+    """Return (records, 2): the edges of the most unusual frequencies, in cycles per frame."""
+    first, last = run_around_peak(in_channel(found.differences["spectrum"], channel).square())
+    return torch.stack([first + 0.5, last + 1.5], dim=1)
