@@ -1,4 +1,4 @@
 # A message-passing interatomic potential
-module: datasets.atomic
+module: trainrig.models
 type: Potential
 args: {}

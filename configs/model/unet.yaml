@@ -1,4 +1,4 @@
 # MONAI's 3-D UNet, for segmentation
-module: datasets.bids
+module: trainrig.models
 type: UNet
 args: {}

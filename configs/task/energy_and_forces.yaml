@@ -1,4 +1,4 @@
 # The energy of atomic structures, and forces as its gradient
-module: datasets.atomic
+module: trainrig.tasks
 type: EnergyAndForces
 args: {}

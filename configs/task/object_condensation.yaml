@@ -1,5 +1,5 @@
 # Calorimeter hits -> clusters and trigger, beside DBSCAN
-module: datasets.nps
+module: trainrig.tasks
 type: ObjectCondensation
 args:
   # Overlapping showers get a low beta, and the paper's rule makes a low threshold safe.

@@ -1,5 +1,5 @@
 # Label each voxel, sliding the loader's window over whole volumes
-module: datasets.bids
+module: trainrig.tasks
 type: Segmentation
 args:
   window: ${data_loader.args.window}

@@ -99,7 +99,17 @@ def _pin(stored: Stored, classes: Sequence[str], **old_defaults: Any) -> None:
 
 # Version 1 to 2: steps for a config and a model alike, since both name the same parts.
 
-MOVED_CLASSES: dict[str, str] = {}
+MOVED_CLASSES = {
+    "datasets.atomic.Potential": "trainrig.models.Potential",
+    "datasets.atomic.EnergyAndForces": "trainrig.tasks.EnergyAndForces",
+    "datasets.atomic.Elements": "trainrig.scalers.Elements",
+    "datasets.atomic.ForceScale": "trainrig.scalers.ForceScale",
+    "datasets.atomic.ReferenceEnergies": "trainrig.scalers.ReferenceEnergies",
+    "datasets.atomic.Unscaled": "trainrig.scalers.Unscaled",
+    "datasets.bids.Segmentation": "trainrig.tasks.Segmentation",
+    "datasets.bids.UNet": "trainrig.models.UNet",
+    "datasets.nps.ObjectCondensation": "trainrig.tasks.ObjectCondensation",
+}
 """The path that version 1 stored for a class, less any leading `trainrig.`, and today's path."""
 
 
@@ -113,6 +123,13 @@ def _move_classes(stored: Stored, *_: Any) -> None:
 def _keep_first_table_rules(stored: Stored, *_: Any) -> None:
     """The first release had no `table_rules`, and read dates as categories and `038` as 38."""
     _pin(stored, ["CroissantDataLoader", "RDDACDataLoader", "TableDataLoader"], table_rules=1)
+
+
+def _keep_pooled_errors(stored: Stored, *_: Any) -> None:
+    """The first release, which had no `loss` here, averaged errors over channels of any unit."""
+    for spec in _our_specs(stored):
+        if isinstance(args := spec.get("args"), dict) and "loss" not in args:
+            _pin(spec, ["Curves", "Regression"], pool_units=True)
 
 
 def _keep_drawn_split(stored: Stored, *_: Any) -> None:
@@ -195,6 +212,7 @@ _PARTS_1_TO_2 = [
     _keep_first_table_rules,
     _keep_drawn_split,
     _keep_residual_score,
+    _keep_pooled_errors,
     _make_the_detector_a_model,
 ]
 

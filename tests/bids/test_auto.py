@@ -38,7 +38,7 @@ def plan_for(root, trained=None, **given):
         {
             "data_loader": loader,
             "model": {"module": "trainrig.models", "type": "Auto"},
-            "task": {"module": "datasets.bids", "type": "Segmentation"},
+            "task": {"module": "trainrig.tasks", "type": "Segmentation"},
             "optimizer": {"module": "torch.optim", "type": "AdamW"},
         }
     )

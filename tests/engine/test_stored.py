@@ -27,7 +27,6 @@ VERSIONS = sorted(STORED.glob("v*"))
 FORMATS = sorted(STORED.glob("formats-v*/*"))
 TASKS = [f"{p.parts[-3]}/{p.parts[-2]}" for p in sorted(STORED.glob("tasks-v*/*/run"))]
 SINGLE_RUNS = [name for name in TASKS if not name.endswith("ensemble")]
-POOLED_UNITS = "the first release averaged errors over channels in different units"
 ROUNDING_WHERE_STORED = "759a4c17da96b9f2"
 
 
@@ -81,8 +80,6 @@ def assert_same_results(found, expected):
         np.testing.assert_allclose(now.affine, before.affine)
     now, before = (flatten(read_json(folder / "metrics.json")) for folder in (found, expected))
     numbers = {key: value for key, value in before.items() if isinstance(value, int | float)}
-    if expected.parent.name == "curves_residual" and "metrics.mae_load" not in before:
-        pytest.xfail(POOLED_UNITS)
     assert {key: now.get(key) for key in numbers} == pytest.approx(numbers, rel=1e-3, abs=1e-4)
 
 
@@ -166,7 +163,7 @@ def rounding_here():
 
 
 QUICKLY_VERIFIED = {
-    *("tasks-v1/two_classes/run", "tasks-v1/two_classes/inference"),
+    *("tasks-v1/curves_residual/run", "tasks-v1/two_classes/inference"),
     *("tasks-v2/anomaly_parameters/run", "tasks-v2/anomaly_parameters/inference"),
     *("tasks-v2/curves_distances/run", "tasks-v2/rocket/run", "tasks-v2/fine_tuned/run"),
     "tasks-v2/ensemble/inference",
@@ -185,8 +182,6 @@ def test_verify_repeats_what_an_earlier_release_stored(job):
     result = run("verify", moved_here(name) / folder)
     said = result.out + result.err
     assert not re.search("Traceback|error: |Data: |can no longer", said), said
-    if name == "tasks-v1/curves_residual":
-        pytest.xfail(POOLED_UNITS)
     if result.status and rounding_here() != ROUNDING_WHERE_STORED:
         pytest.skip("the records are the same, but this machine rounds differently")
     result.ok()

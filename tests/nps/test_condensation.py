@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from trainrig import ConfigError, load_model
 from trainrig.datasets.nps import (
     HitGnnOcModel,
-    ObjectCondensation,
     TorchGraphBatch,
     cluster_hits,
     condensation_terms,
 )
 from trainrig.models.gravnet import EventTable, GravNet
+from trainrig.tasks import ObjectCondensation
 
 A = {
     "x_c": [(0, 0), (0.15, 0.2), (-0.2, 0), (0.6, 0), (1.2, 0.2), (0, -0.8)],

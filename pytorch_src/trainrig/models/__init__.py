@@ -1,5 +1,8 @@
-"""Models that suit any format, and the base class of those that are fitted in one call."""
+"""The built-in models, and the base class of those that are fitted in one call."""
 
+from typing import TYPE_CHECKING
+
+from trainrig.lazy import lazy_names
 from trainrig.models.base import Examples, Model
 from trainrig.models.detector.four_distances import DistanceDetector
 from trainrig.models.detector.model import ViewDetector
@@ -10,6 +13,10 @@ from trainrig.models.residual_unet import ResidualUNet
 from trainrig.models.rocket import Rocket
 from trainrig.models.tabm import TabM
 
+if TYPE_CHECKING:
+    from trainrig.models.potential import Potential
+    from trainrig.models.unet import UNet
+
 __all__ = [
     "FCN",
     "MLP",
@@ -17,8 +24,13 @@ __all__ = [
     "EquivariantPotential",
     "Examples",
     "Model",
+    "Potential",
     "ResidualUNet",
     "Rocket",
     "TabM",
+    "UNet",
     "ViewDetector",
 ]
+
+# These two need the packages of an extra.
+__getattr__ = lazy_names(__name__, Potential=".potential", UNet=".unet")

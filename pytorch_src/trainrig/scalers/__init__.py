@@ -8,17 +8,22 @@ from trainrig.scalers.affine import (
     RobustScaler,
     StandardScaler,
 )
-from trainrig.scalers.base import Scaler
+from trainrig.scalers.atomic import Elements, ForceScale, ReferenceEnergies
+from trainrig.scalers.base import Scaler, Unscaled
 from trainrig.scalers.categories import CategoryScaler, OpenCategoryScaler
 
 __all__ = [
     "AffineScaler",
     "CategoryScaler",
+    "Elements",
     "FixedScaler",
+    "ForceScale",
     "MinMaxScaler",
     "NoScaler",
     "OpenCategoryScaler",
+    "ReferenceEnergies",
     "RobustScaler",
     "Scaler",
     "StandardScaler",
+    "Unscaled",
 ]

@@ -50,8 +50,9 @@ class Curves(Regression):
         detector: Literal["views", "distances", "residual"] = "views",
         loss: Spec | None = None,
         trusted: Sequence[int | str] = (),
+        pool_units: bool = False,
     ) -> None:
-        super().__init__(loss)
+        super().__init__(loss, pool_units=pool_units)
         self.false_alarm_rate = false_alarm_rate
         self.columns, self.trusted = list(group_by), trusted
         self.detector = DETECTORS[detector]() if detector in DETECTORS else None

@@ -31,17 +31,19 @@ class Regression(Head):
     """Squared error, or `loss`, on the scaled targets. Metrics are in the data's units.
 
     With several targets, outputs and metrics carry each one's name, as in `mae_width`; plain
-    `mae` is that of the first. So it is with channels in different units. `coverage` adds
-    `prediction_low` and `prediction_high`: a conformal interval that holds that share of the
-    targets, from the errors on validation records.
+    `mae` is that of the first. So it is with channels in different units, unless `pool_units`
+    averages over them. `coverage` adds `prediction_low` and `prediction_high`: a conformal
+    interval that holds that share of the targets, from the errors on validation records.
     """
 
     score = "mae"
     adjustable: ClassVar[Sequence[str]] = ("coverage",)
 
-    def __init__(self, loss: Spec | None = None, coverage: Share | None = None) -> None:
+    def __init__(
+        self, loss: Spec | None = None, coverage: Share | None = None, pool_units: bool = False
+    ) -> None:
         super().__init__(loss)
-        self.coverage = coverage
+        self.coverage, self.pool_units = coverage, pool_units
 
     def setup(self, problem: Problem) -> None:
         super().setup(problem)
@@ -178,7 +180,7 @@ class Regression(Head):
                 totals["interval_width"] = (high - low)[kept].sum()
             for metric, total in totals.items():
                 tally[self.key(metric, target)] = (float(total), errors.size)
-            if _channels_apart(target):
+            if _channels_apart(target) and not self.pool_units:
                 tally |= self._by_channel(target, outputs[self.key("prediction", target)] - true)
         if len(self.targets) == 1:
             return tally
@@ -203,7 +205,8 @@ class Regression(Head):
                 if metric in [f"{self.key(stem, target)}_{name}" for stem in in_units]:
                     return target.unit_of(channel)
             if metric in [self.key(stem, target) for stem in in_units]:
-                return target.unit_of(0) if _channels_apart(target) else target.unit
+                is_first_channel = _channels_apart(target) and not self.pool_units
+                return target.unit_of(0) if is_first_channel else target.unit
         is_plain = metric.startswith(in_units) and not self._is_one_of_several
         return self.unit_of(self.key("mae", self.targets[0])) if is_plain else ""
 
@@ -231,7 +234,7 @@ class Regression(Head):
                     f"{(np.abs(errors[known]) <= margins).mean():.1%} of the values of "
                     f"{target.name}, for a coverage of {self.coverage:.4g}."
                 )
-        if (len(self.targets) > 1 and each) or len(each) > 1:
+        if (len(self.targets) > 1 and each) or (len(each) > 1 and not self.pool_units):
             first = next(iter(_channels_apart(self.targets[0])), self.targets[0].name)
             kind = "target" if len(self.targets) > 1 else "channel"
             found.insert(0, f"mae by {kind}: {listed(each)}. The score is that of {first}.")

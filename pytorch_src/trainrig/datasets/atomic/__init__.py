@@ -1,4 +1,4 @@
-"""Atomic structures: nvalchemi's Zarr stores and data classes, and a potential to train on them.
+"""Atomic structures: nvalchemi's Zarr stores and data classes, and a loader to train on them.
 
 Each name imports only what it needs, so reading a store does not wait for torch_geometric.
 """
@@ -21,10 +21,6 @@ if TYPE_CHECKING:
     from trainrig.datasets.atomic.loader import AtomicDataLoader
     from trainrig.datasets.atomic.neighbors import Neighbors
     from trainrig.inference.calculator import Calculator
-    from trainrig.models.potential import Potential
-    from trainrig.scalers.atomic import Elements, ForceScale, ReferenceEnergies
-    from trainrig.scalers.base import Unscaled
-    from trainrig.tasks.energy import EnergyAndForces
 
 __all__ = [
     "AtomicData",
@@ -36,17 +32,11 @@ __all__ = [
     "Calculator",
     "DataLoader",
     "Dataset",
-    "Elements",
-    "EnergyAndForces",
-    "ForceScale",
     "InMemoryDataset",
     "MultiDataset",
     "Neighbors",
-    "Potential",
     "Reader",
     "ReaderProtocol",
-    "ReferenceEnergies",
-    "Unscaled",
     "ZarrArrayConfig",
     "ZarrWriteConfig",
 ]
@@ -62,17 +52,11 @@ __getattr__ = lazy_names(
     Calculator="trainrig.inference.calculator",
     DataLoader=".compat.dataloader",
     Dataset=".compat.datasets",
-    Elements="trainrig.scalers.atomic",
-    EnergyAndForces="trainrig.tasks.energy",
-    ForceScale="trainrig.scalers.atomic",
     InMemoryDataset=".compat.datasets",
     MultiDataset=".compat.datasets",
     Neighbors=".neighbors",
-    Potential="trainrig.models.potential",
     Reader=".compat.reader",
     ReaderProtocol=".compat.reader",
-    ReferenceEnergies="trainrig.scalers.atomic",
-    Unscaled="trainrig.scalers.base",
     ZarrArrayConfig=".compat.writer",
     ZarrWriteConfig=".compat.writer",
 )

@@ -20,8 +20,6 @@ from trainrig.lazy import lazy_names
 
 if TYPE_CHECKING:
     from trainrig.datasets.bids.compat.monai_data import MONAIDataset
-    from trainrig.models.unet import UNet
-    from trainrig.tasks.segmentation import Segmentation
 
 __all__ = [
     "BIDSDataLoader",
@@ -38,13 +36,9 @@ __all__ = [
     "RandomWindow",
     "RecordSet",
     "ReturnType",
-    "Segmentation",
-    "UNet",
 ]
 
 __getattr__ = lazy_names(
     __name__,
     MONAIDataset=".compat.monai_data",
-    Segmentation="trainrig.tasks.segmentation",
-    UNet="trainrig.models.unet",
 )

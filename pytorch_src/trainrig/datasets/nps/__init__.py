@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from trainrig.datasets.nps.scaler import HitScaler, LabelScaler
     from trainrig.models.gravnet import HitGnnOcModel
     from trainrig.tasks.condensation.algorithm import cluster_hits, condensation_terms
-    from trainrig.tasks.condensation.task import ObjectCondensation
 
 __all__ = [
     "NCOLS",
@@ -26,7 +25,6 @@ __all__ = [
     "LabelScaler",
     "NPSDataLoader",
     "NPSDataset",
-    "ObjectCondensation",
     "TorchGraphBatch",
     "cluster_hits",
     "condensation_terms",
@@ -40,7 +38,6 @@ __getattr__ = lazy_names(
     LabelScaler=".scaler",
     NPSDataLoader=".loader",
     NPSDataset=".loader",
-    ObjectCondensation="trainrig.tasks.condensation.task",
     TorchGraphBatch=".graphs",
     cluster_hits="trainrig.tasks.condensation.algorithm",
     condensation_terms="trainrig.tasks.condensation.algorithm",

@@ -90,7 +90,7 @@ def _training(given: Block, idle: list[str]) -> Block:
         "runs_dir": given.pop("save_dir", None) or "saved",
         "data_loader": {"module": OURS, "type": LOADER[1], "args": loader},
         "model": _plug_in(arch, "arch", idle),
-        "task": {"module": OURS, "type": "ObjectCondensation", "args": loss},
+        "task": {"module": "trainrig.tasks", "type": "ObjectCondensation", "args": loss},
         "optimizer": _plug_in(_block(given, "optimizer") or OPTIMIZER, "optimizer", idle),
         "lr_scheduler": _plug_in(_block(given, "lr_scheduler"), "lr_scheduler", idle) or None,
         "trainer": {
