@@ -47,7 +47,7 @@ def test_the_reference_names_every_key(schema, page):
 def names_shown(page):
     """Our dotted names in a page: in its text, in `{module, type}`, and imported in its code."""
     text = page.read_text(encoding="utf-8")
-    names = re.findall(r"(?<![\w/.])trainrig(?:\.\w+)+", text)
+    names = re.findall(r"(?<![\w/.])trainrig(?:\.(?!FILE|NAME)\w+)+", text)
     for module, name in re.findall(r"module: ?((?:trainrig|datasets)[\w.]+),\s*type: ?(\w+)", text):
         names.append(f"trainrig.{module.removeprefix('trainrig.')}.{name}")
     code, imported = "\n".join(blocks(page, "python")), {}
