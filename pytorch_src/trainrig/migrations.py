@@ -123,6 +123,11 @@ def _move_classes(stored: Stored, *_: Any) -> None:
 def _keep_first_table_rules(stored: Stored, *_: Any) -> None:
     """The first release had no `table_rules`, and read dates as categories and `038` as 38."""
     _pin(stored, ["CroissantDataLoader", "RDDACDataLoader", "TableDataLoader"], table_rules=1)
+    for spec in _our_specs(stored):
+        args = spec.get("args")
+        is_first = isinstance(args, dict) and args.get("table_rules") == 1
+        if is_first and spec["type"] == "TableDataLoader" and spec["args"].get("inputs") == []:
+            spec["args"]["inputs"] = None  # It took an empty list for all columns.
 
 
 def _keep_pooled_errors(stored: Stored, *_: Any) -> None:
