@@ -47,7 +47,7 @@ def test_the_reference_names_every_key(schema, page):
 def names_shown(page):
     """Our dotted names in a page: in its text, in `{module, type}`, and imported in its code."""
     text = page.read_text(encoding="utf-8")
-    names = re.findall(r"(?<![\w/.])trainrig(?:\.(?!FILE|NAME)\w+)+", text)
+    names = re.findall(r"(?<![\w/.])trainrig(?:\.\w+)+", text)
     for module, name in re.findall(r"module: ?((?:trainrig|datasets)[\w.]+),\s*type: ?(\w+)", text):
         names.append(f"trainrig.{module.removeprefix('trainrig.')}.{name}")
     code, imported = "\n".join(blocks(page, "python")), {}
@@ -67,7 +67,7 @@ def names_shown(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_python_name_and_source_file_that_a_page_shows_exists(page):
     for name in names_shown(page):
-        pkgutil.resolve_name(name)
+        pkgutil.resolve_name(re.sub(r"\.(FILE|NAME)\b.*", "", name))  # Those are placeholders.
     files = re.findall(r"`(trainrig/[\w/]+(?:\.py|/))`", page.read_text(encoding="utf-8"))
     assert [file for file in files if not (ROOT / "pytorch_src" / file).exists()] == []
 
