@@ -32,3 +32,10 @@ def test_it_resumes_to_the_end_that_it_had_but_not_on_changed_rows():
     assert [line["val/loss"] for line in history("run")] == pytest.approx(
         [line["val/loss"] for line in expected], rel=1e-4
     )
+
+
+def test_its_empty_list_of_inputs_still_means_all_columns():
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("inputs: null", "inputs: []"))
+    said = run("check", "-c", config, "data_loader.args.data_dir=table.csv").ok().out
+    assert all(name in said for name in ("day", "month", "site", "flag"))
