@@ -90,6 +90,8 @@ def test_few_series_all_train_unless_validation_records_are_marked_or_needed(ser
     assert share(validation_split=0.2) == 0.2
     assert share(split_by="subject") is None
     assert share("task.args.coverage=0.9") is None
+    table.write_text(table.read_text().replace(",test", ",train"))
+    assert share() is None  # The score would be that of the training records.
 
 
 def test_the_model_of_init_from_is_not_taken_over_without_trust():

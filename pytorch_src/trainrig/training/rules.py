@@ -128,7 +128,7 @@ def series(facts: Facts) -> Plan:
         settings["trainer.threads"] = 1  # The work comes in pieces too small to share.
     if takes_steps:
         settings |= {"optimizer.args.lr": 2e-4, "trainer.epochs": 100, "trainer.early_stopping": 20}
-    elif records < (1000 if facts.records("test") else 200) and not _needs_validation(facts):
+    elif records < 1000 and facts.records("test") and not _needs_validation(facts):
         settings["data_loader.args.validation_split"] = 0  # Leave-one-out does its job.
     return Plan(reason, settings)
 
