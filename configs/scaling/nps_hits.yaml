@@ -3,4 +3,4 @@ x: {module: datasets.nps, type: HitScaler}
 pos:
   type: FixedScaler
   args: {offset: [15, 18], scale: [15, 18]}
-target: {module: datasets.nps, type: LabelScaler}
+target: {module: trainrig.scalers, type: Unscaled}

@@ -108,6 +108,7 @@ MOVED_CLASSES = {
     "datasets.atomic.Unscaled": "trainrig.scalers.Unscaled",
     "datasets.bids.Segmentation": "trainrig.tasks.Segmentation",
     "datasets.bids.UNet": "trainrig.models.UNet",
+    "datasets.nps.LabelScaler": "trainrig.scalers.Unscaled",
     "datasets.nps.ObjectCondensation": "trainrig.tasks.ObjectCondensation",
 }
 """The path that version 1 stored for a class, less any leading `trainrig.`, and today's path."""

@@ -11,7 +11,7 @@ from trainrig.tasks.condensation import NCOLS, NROWS, NTIME
 if TYPE_CHECKING:
     from trainrig.datasets.nps.graphs import DownsampleNoise, TorchGraphBatch
     from trainrig.datasets.nps.loader import NPSDataLoader, NPSDataset
-    from trainrig.datasets.nps.scaler import HitScaler, LabelScaler
+    from trainrig.datasets.nps.scaler import HitScaler
     from trainrig.models.gravnet import HitGnnOcModel
     from trainrig.tasks.condensation.algorithm import cluster_hits, condensation_terms
 
@@ -22,7 +22,6 @@ __all__ = [
     "DownsampleNoise",
     "HitGnnOcModel",
     "HitScaler",
-    "LabelScaler",
     "NPSDataLoader",
     "NPSDataset",
     "TorchGraphBatch",
@@ -35,7 +34,6 @@ __getattr__ = lazy_names(
     DownsampleNoise=".graphs",
     HitGnnOcModel="trainrig.models.gravnet",
     HitScaler=".scaler",
-    LabelScaler=".scaler",
     NPSDataLoader=".loader",
     NPSDataset=".loader",
     TorchGraphBatch=".graphs",

@@ -5,10 +5,8 @@ from torch import Tensor
 
 from trainrig.data import Batch
 from trainrig.errors import ConfigError
-from trainrig.scalers.base import Scaler, Unscaled
+from trainrig.scalers.base import Scaler
 from trainrig.tasks.condensation import NTIME, TRIGGER_MEV
-
-LabelScaler = Unscaled
 
 
 class HitScaler(Scaler):
