@@ -1,6 +1,7 @@
 """Signals that ask for an orderly stop."""
 
 import math
+import os
 import signal
 import threading
 import time
@@ -23,6 +24,7 @@ class StopRequest:
         self.signal = 0
         self._react: Callable[[int], None] = self._interrupt
         self._interrupted_at = -math.inf
+        self._owner = os.getpid()
 
     def receive(self, number: int) -> None:
         """Note that the signal `number` has come, and react to it."""
@@ -54,6 +56,10 @@ class StopRequest:
             raise Stopped(f"{signal.strsignal(self.signal)}. {advice()}", self.signal) from error
 
     def _interrupt(self, number: int) -> None:
+        if (
+            os.getpid() != self._owner
+        ):  # A worker, just forked, that has no handlers of its own yet.
+            os._exit(128 + number)
         if time.monotonic() > self._interrupted_at + SECONDS_TO_UNWIND:
             self._interrupted_at = time.monotonic()
             raise KeyboardInterrupt  # Unlike an Exception, it passes a library's own handlers.

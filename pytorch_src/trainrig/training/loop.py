@@ -1,5 +1,6 @@
 """The training loop, which fits a predictor by gradient steps."""
 
+import copy
 import io
 import math
 import pickle
@@ -276,7 +277,8 @@ class Loop:
 def choose_monitor(asked: str, predictor: Predictor, loader: Loader) -> Monitor:
     """Return the metric to go by. One batch shows which there are, and that model and task fit."""
     validation, task = loader.subset("val"), predictor.task
-    tried = loader if validation is None else validation
+    tried = copy.copy(loader if validation is None else validation)
+    tried.options = tried.options.model_copy(update={"num_workers": 0})  # Not for one batch.
     trial = evaluation.try_out(predictor, tried.batches(tried.plan()[:1]))
     metrics = [*trial.metrics, *task.maximised, "loss"]
     name = asked.removeprefix("val/").removeprefix("val_")
