@@ -23,7 +23,7 @@ from measure import describe_machine
 
 ROOT = Path(__file__).parents[1]
 MOST_TIMES_THE_PEER, MOST_GB, MOST_GROWTH = 2, 1.2, 12
-MOST_ADDED = {"clean": 0.15, "copies": 0.15, "dates": 1.0}
+MOST_ADDED = dict.fromkeys(("clean", "copies", "dates"), 0.15)
 """What the leak checks may add to a run. With dates, they train a second model."""
 
 

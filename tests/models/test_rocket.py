@@ -1,5 +1,7 @@
 """The series model, on synthetic curves whose right answers are known by construction."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -70,6 +72,23 @@ def test_the_default_for_series_finds_a_bump_wherever_it_lies_and_trains_on_ever
     assert record["data"]["records"]["train"] == 80
     assert "model.type=Rocket" in result.out
     assert "Leave-one-out on the training records: accuracy 1" in result.out
+
+
+def test_leave_one_out_is_not_flattered_by_copies_of_curves_with_random_labels():
+    random = np.random.RandomState(0)
+    values, labels = random.randn(90, 12).round(3), random.choice(["p", "q"], 90)
+    sources = [*range(90), *np.repeat(range(40, 80), 3)]
+    write_rows(
+        "copied.csv",
+        [
+            {"id": id, "x": x, "kind": labels[n], "split": "train" if n < 80 else "test"}
+            for id, n in enumerate(sources)
+            for x in values[n]
+        ],
+    )
+    said = run("train", *command("copied.csv", "kind", *SMALL)).ok().out
+    # With the copies counted, four in five records would be right for certain.
+    assert float(re.search(r"Leave-one-out .* accuracy (\d\.?\d*)", said)[1]) < 0.72
 
 
 def test_a_class_that_needs_both_the_curve_and_a_column_is_learned(joined):

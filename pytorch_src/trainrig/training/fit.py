@@ -135,6 +135,13 @@ class TrainingExamples:
             task.inspection.screen(outputs if is_screened else Screening(torch.tensor(at), outputs))
         if isinstance(task, Anomaly) or len(self._loader.splits["val"]):
             return
+        if not self._loader.options.allow_leaks:
+            # A record whose copy stayed in the fit was not left out.
+            copies = self._loader.copies[self._loader.indices]
+            is_single = np.bincount(copies)[copies[at]] == 1
+            at, outputs = at[is_single], outputs[torch.from_numpy(is_single)]
+        if not len(at):
+            return
         batch = self._without_inputs(at)
         decoded = task.decode(outputs, batch)
         metrics = metrics_of(task, task.tally(decoded, batch))

@@ -25,6 +25,7 @@ from trainrig.training.loop import Loop, choose_monitor
 FEWEST_RECORDS = 20
 REFIT_SHARE, REFIT_RECORDS, REFIT_VALUES = 0.2, 2000, 10**6
 """A refit takes this share of the records, or so many records or values if that is more."""
+MOST_REFIT_RECORDS = 25_000
 DATE_WORDS = ("date", "time", "day")
 
 
@@ -138,6 +139,7 @@ def _in_time(loader: Loader, times: np.ndarray, held: np.ndarray | None) -> dict
         int(np.prod([size or REFIT_VALUES for size in shape], dtype=float)) for shape in shapes
     )
     most = max(int(REFIT_SHARE * len(loader.indices)), min(REFIT_RECORDS, REFIT_VALUES // values))
+    most = min(most, MOST_REFIT_RECORDS)
     random = np.random.RandomState(loader.options.split_seed)
     late, early = (np.sort(random.permutation(part)[:most]) for part in (late, early))
     units = np.unique(copies[early], return_inverse=True)[1]
