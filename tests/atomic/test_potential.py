@@ -295,3 +295,11 @@ class Charged(torch.nn.Module):
     atoms.arrays["charges"] *= 3
     assert rise > 0.1
     assert atoms.get_potential_energy() - reference == pytest.approx(3 * rise, rel=1e-4)
+
+
+def test_a_value_per_structure_that_the_model_would_never_see_is_refused():
+    frame = "2\nProperties=species:S:1:pos:R:3:forces:R:3 energy={0} heat={0}\n"
+    frame += "H 0 0 0 0 0 1\nH 0 0 0.{0} 0 0 -1\n"
+    Path("hot.xyz").write_text("".join(map(frame.format, range(6, 10))))
+    args = "{data_dir:hot.xyz,inputs:[atomic_numbers,edges,edge_vectors,cutoff,heat]}"
+    run("train", "data_loader=atomic", f"data_loader.args={args}").refused("per structure", "heat")

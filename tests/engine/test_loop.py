@@ -243,7 +243,7 @@ def test_a_mistake_in_the_loops_settings_is_named(home, config, tmp_path, settin
 
 @pytest.mark.parametrize(
     ("subclass", "args"),
-    [("MyCurves", {"false_alarm_rate", "group_by", "detector"}), ("Narrow", {"false_alarm_rate"})],
+    [("MyCurves", {"false_alarm_rate", "group_by"}), ("Narrow", {"false_alarm_rate"})],
 )
 def test_a_subclass_of_the_presets_task_keeps_the_arguments_that_it_takes(
     monkeypatch, subclass, args

@@ -235,7 +235,9 @@ def test_an_image_that_declares_huge_sides(tmp_path, side, naming):
     header.set_data_shape((side,) * 3)
     header.set_data_dtype("u1")
     scan_path(study, 1).write_bytes(gzip.compress(header.binaryblock + bytes(1000)))
-    refused("check", *preset("bids", study), "deep=true", naming=[f"{side**3:,}", *naming])
+    arguments = [*preset("bids", study), "deep=true"]
+    refused("check", *arguments, "model=unet", naming=[f"{side**3:,}", *naming])
+    refused("check", *arguments, naming=["sub-01", "limit"])
 
 
 def test_an_image_that_unpacks_to_more_than_it_declares(tmp_path):

@@ -1,7 +1,7 @@
 """Energies, with forces and stress as their derivatives."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -30,7 +30,7 @@ class EnergyAndForces(Task):
     """Absolute errors of the energy per atom, the forces and the virial per atom.
 
     The model is called with (V,) atomic numbers, (E, 2) edges and their (E, 3) vectors in units of
-    the cutoff, and returns (V,) energies. Any further inputs follow those three. A structure's
+    the cutoff, and returns (V,) energies. Further arrays follow those three. A structure's
     energy is its reference energy plus the force scale times their sum. Each structure weighs the
     same. A force's error is taken over its `components`, or as the `length` of the difference.
     """
@@ -73,6 +73,15 @@ class EnergyAndForces(Task):
     @property
     def out_features(self) -> int:
         return 1
+
+    def fit(self, batches: Iterable[Batch]) -> None:
+        """Refuse what would be ignored. That is not done in `setup`, so a stored model opens."""
+        further = self.problem.inputs[len(INPUTS) :]
+        if scalars := [f.name for f in further if not f.shape and f.name != "volume"]:
+            raise ConfigError(
+                f"a potential takes no value per structure, such as '{scalars[0]}'.",
+                "data_loader.args.inputs",
+            )
 
     def call(self, model: Callable[..., Tensor], inputs: Sequence[Tensor], batch: Batch) -> Any:
         """Return the (structures,) energies above the references and the (V, 3) forces, scaled.

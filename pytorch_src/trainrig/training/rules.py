@@ -19,6 +19,7 @@ from trainrig.errors import ConfigError
 from trainrig.formatting import counted
 from trainrig.models.rocket import MOST_IN_MEMORY
 from trainrig.tasks import Anomaly, Task
+from trainrig.tasks.energy import EnergyAndForces
 from trainrig.tasks.segmentation import Segmentation
 from trainrig.transforms import fill_for
 
@@ -81,6 +82,8 @@ def choose(facts: Facts) -> Plan:
     if "voxel" in levels:
         return volumes(facts)
     if "edge" in levels and hasattr(facts.loader, "graph_sizes"):
+        if not issubclass(facts.task, EnergyAndForces):
+            raise ConfigError("for structures, auto has a rule for potentials only.", "model")
         return potential(facts)
     if levels - {"record", "row"}:
         raise ConfigError("auto has no rule for these inputs. Leave it to the preset.", "model")
