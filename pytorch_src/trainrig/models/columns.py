@@ -23,7 +23,7 @@ class Columns(nn.Module):
     ) -> None:
         super().__init__()
         sizes = torch.tensor(columns, dtype=torch.long)
-        self.number_count, self.category_count = int((sizes == 0).sum()), int((sizes > 0).sum())
+        self.number_count = int((sizes == 0).sum())
         self.sizes, self.least_count = sizes[sizes > 0].tolist(), least_count
         self.rows_each = [min(size, most_categories) + 1 for size in self.sizes]
         first_codes = torch.tensor([0, *self.sizes]).add(1).cumsum(0)  # Each has a -1 before it.
