@@ -96,6 +96,19 @@ def test_copies_of_a_curve_stay_on_one_side(noise):
     assert [len(side) for side in sides.values()] == [108, 12, 30]
 
 
+@pytest.mark.parametrize("copied", [0, 80])
+def test_curves_that_share_only_their_length_are_no_copies(copied):
+    random, curves = np.random.RandomState(0), []
+    for length in random.randint(115, 125, 220):
+        time = np.arange(length) / 100
+        clean = np.stack([10 * np.exp(-(((time - 0.6) / 0.2) ** 2)), 20 * time], axis=1)
+        curves.append(clean + 0.04 * random.randn(length, 2))
+    curves += [curve + 0.002 * random.randn(*curve.shape) for curve in curves[:copied]]
+    table = pd.DataFrame(np.concatenate(curves), columns=["force", "stroke"])
+    table.assign(id=np.arange(len(curves)).repeat([*map(len, curves)])).to_parquet("c.parquet")
+    assert groups_of(SeriesDataLoader("c.parquet")) == [[n, 220 + n] for n in range(copied)]
+
+
 def test_equal_files_are_copies_whatever_they_hold(series):
     for id in range(40):
         image = np.random.RandomState(id // 2).rand(4, 4, 2)

@@ -68,6 +68,8 @@ def find_copies(records: Records, indices: np.ndarray) -> np.ndarray:
     ]:
         steps = _hashed([column for column in columns if not _is_measured(column)], len(indices))
         pairs = _near_copies(_sketches(records, indices, curves), np.unique(groups), steps)
+        if pairs.size and _differ_in_length(records, indices, curves):
+            pairs = pairs[:, _share_noise(records, indices[pairs], curves[0])]
         groups = _joined(groups, pairs)
     return _unless_kinds(groups, targets)
 
@@ -226,6 +228,30 @@ def _sketches(records: Records, indices: np.ndarray, names: Sequence[str]) -> np
         values = np.where(np.isfinite(values), values, 0).reshape(-1, SKETCH_SIZE)
         sketch += (values * np.resize(signs[: len(values)], values.shape)).sum(axis=0)
     return sketches
+
+
+def _differ_in_length(records: Records, indices: np.ndarray, names: Sequence[str]) -> bool:
+    """Return whether the curves, as measured, have several lengths."""
+    sample = records.read(indices[:: 1 + len(indices) // 64])
+    extents = [extent for name in names if (extent := records.fields[name].extent)]
+    return any(len({record[extent][0] for record in sample}) > 1 for extent in extents)
+
+
+def _share_noise(records: Records, pairs: np.ndarray, name: str) -> np.ndarray:
+    """Return which of the (2, n) `pairs` have the same small bends, in their noisiest channel.
+
+    Resampling alone sets the curves of each length apart from all others, so among several
+    lengths a huddle is no proof of copies.
+    """
+    shared = []
+    for batch in in_batches(pairs.T, 16):
+        for both in zip(*(records.read(side) for side in batch.T), strict=True):
+            curves = np.atleast_3d([record[name] for record in both])
+            bends = np.diff(np.nan_to_num(curves.astype(float)), n=2, axis=1)
+            own, apart = np.median(np.abs([bends[0], bends[0] - bends[1]]), axis=1)
+            noisiest = (own / (np.nanstd(curves[0], axis=0) + 1e-30)).argmax()
+            shared.append(apart[noisiest] <= 0.7 * own[noisiest])  # Unrelated noise gives 1.4.
+    return np.array(shared)
 
 
 def _near_copies(points: np.ndarray, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
