@@ -10,7 +10,7 @@ import pytest
 from scipy.io import loadmat, savemat, wavfile
 
 from series.test_series_files import curves_of, loader_of
-from support import read_json, shared_data
+from support import read_json, run, shared_data
 from trainrig.errors import ConfigError, DataError
 
 ANGLE, TORQUE = np.arange(12.0), np.array([0, 1, 4, 2, 8, 5, 7, 1, 3, 9, 6, 2.0])
@@ -305,3 +305,19 @@ def test_the_unscrewing_runs_go_in_as_they_lie():
         graph = read_json(folder / f"{name}.json")["tightening steps"][0]["graph"]
         read = source.read(source.ids.tolist().index(name), ["signal"])["signal"]
         assert read.T.tolist() == [graph["angle values"], graph["torque values"]]
+
+
+def test_two_levels_that_could_be_the_label_are_named_with_a_pattern_that_can_be_typed():
+    for n in range(12):
+        folder = Path("press", f"line{n % 2}", ("good", "bad")[n > 7])
+        folder.mkdir(parents=True, exist_ok=True)
+        np.savez(folder / f"{n}.npz", force=np.random.RandomState(n).randn(9))
+    given = [
+        "data_loader=series",
+        "task=anomaly",
+        "data_loader.args.data_dir=press",
+        "report=false",
+    ]
+    pattern = "data_loader.args.pattern={line}/{label}/{id}.npz"
+    run("train", *given, "task.args.normal={label:good}").refused("bad, good", pattern)
+    assert "every 'label' (bad, good) train as normal" in run("train", *given, pattern).ok().err

@@ -46,7 +46,7 @@ class PresetParser(Parser):
         lines = ["presets, chosen as group=name:"]
         for group, files in presets.groups().items():
             lines.append(f"  {group}")
-            lines += [f"    {name:<18}{presets.summary(path)}" for name, path in files.items()]
+            lines += [f"    {name:<20} {presets.summary(path)}" for name, path in files.items()]
         return "\n".join([super().format_help(), *lines, ""])
 
 

@@ -73,6 +73,7 @@ def _parse(argument: str, sweep: bool) -> Override:
     key, _, value = argument.partition("=")
     as_text = f"{key}={_as_typed(value)}"
     is_plain = not value.startswith(("'", '"', "[", "{")) and value != "null"
+    is_plain |= key.endswith(".pattern") and value.startswith("{")  # As in {label}/{id}.csv.
     is_path = key.split(".")[-1].lstrip("+") in PATH_KEYS and not (sweep and "," in value)
     if "=" not in argument and not argument.startswith("~"):
         raise ConfigError(f"'{argument}' is not of the form key=value. A file needs -c before it.")

@@ -45,8 +45,11 @@ class Model(nn.Module, ABC):
     each series; `columns`, each table column's number of categories, or 0 for a number; and
     `out_features`. `forward` gets each series as (batch, channels, steps), then the table if there
     is one. That is (batch, columns), and holds scaled numbers, NaN for an empty cell, and the codes
-    of categories, with -1 for an unseen one. It returns (batch, out_features): scaled numbers, or
-    logits. With `task=anomaly` it gets one `Measured` instead, and returns (batch,) scores.
+    of categories, with -1 for an unseen one. A curve of `data_loader=series` adds two columns to
+    the table, its number of samples and its span, both unscaled, so there is always a table then.
+
+    It returns (batch, out_features): scaled numbers, or logits. With `task=anomaly` it gets one
+    `Measured` instead, and returns (batch,) scores.
 
     What it learns goes into buffers, which are saved. One that starts empty may take any shape.
     """

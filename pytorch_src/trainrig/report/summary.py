@@ -62,7 +62,7 @@ def leaks(task: Task, found: Mapping[str, Any], split: str) -> list[str]:
     for target, names in found.get("giveaways", {}).items():
         alone = "alone gives" if len(names) == 1 else "each give"
         parts.append(f"{quoted(names)} {alone} '{target}' away.")
-    if latest := found.get("latest"):
+    if (latest := found.get("latest")) and (latest.get("metrics") or "failure" in latest):
         records = f"the latest records by '{latest['column']}'"
         parts.append(
             f"There is no score on {records}: {latest['failure']}."

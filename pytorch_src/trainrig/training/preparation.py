@@ -22,7 +22,7 @@ from trainrig.formatting import listed
 from trainrig.predictor import Predictor
 from trainrig.predictor.evaluation import unseen_inputs
 from trainrig.predictor.predictor import FILLED_IN
-from trainrig.tasks import Multi, Task
+from trainrig.tasks import Anomaly, Multi, Task
 from trainrig.tasks.hooks import columns_for, held_out
 from trainrig.terminal import log
 from trainrig.training import schedule
@@ -116,6 +116,8 @@ def split(config: TrainConfig, opened: Loader, recipe: Recipe | None = None) -> 
 def check_categories(predictor: Predictor, loader: Loader) -> None:
     """Before training: refuse categories that the model cannot take, and name unknown classes."""
     _refuse_unseen_inputs(predictor, loader)
+    if isinstance(predictor.task, Anomaly) and not predictor.task.normal:
+        _warn_of_unused_labels(loader)
     for name in loader.records.columns.keys() & set(predictor.recipe.targets):
         for split, indices in loader.splits.items():
             labels = loader.records.columns[name][indices]
@@ -126,6 +128,17 @@ def check_categories(predictor: Predictor, loader: Loader) -> None:
                 )
         if predictor.scaling.categories(name) is not None:
             _warn_of_absent_classes(name, loader)
+
+
+def _warn_of_unused_labels(loader: Loader) -> None:
+    """Folders such as `good` and `bad` give a `label`, and only the user knows what it means."""
+    if "label" in loader.source.columns:
+        labels = np.unique(loader.source.columns["label"][loader.indices])
+        if len(labels) > 1:
+            log.warning(
+                f"Records of every 'label' ({listed(labels, 5)}) train as normal. If some are "
+                "faults, name the good ones: 'task.args.normal={label:VALUE}'."
+            )
 
 
 def _warn_of_absent_classes(name: str, loader: Loader) -> None:

@@ -40,6 +40,8 @@ class Layout:
     """What the path of each file says of its records. Empty if no path says anything."""
     passed_over: Sequence[Path] = ()
     """Files that could hold samples, but do not fit the pattern or hold only metadata."""
+    unnamed_folders: str | None = None
+    """If several levels of folders could be the `label`, so that none is: a sentence on that."""
 
 
 def find_layout(
@@ -92,12 +94,13 @@ def find_layout(
         elif not samples:
             records = _table_among(files, beside, reading)
     files = [path for path in files if path != records]
-    parts = (
-        {path: matched[path] for path in files} if matched else _folder_columns(files, root, nested)
-    )
+    parts, unnamed = {path: matched[path] for path in files if matched}, None
+    if not matched:
+        parts, unnamed = _folder_columns(files, root, nested)
     ids = _unique_ids({path: parts[path].pop("id", "") or _stem(path) for path in files}, root)
     others = sorted(set(readable) - {*files, records})
-    return Layout(location, files, records, ids, parts if any(parts.values()) else {}, others)
+    columns = parts if any(parts.values()) else {}
+    return Layout(location, files, records, ids, columns, others, unnamed)
 
 
 def _files_in(place: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -169,8 +172,13 @@ def _matching(pattern: str, files: Sequence[Path], root: Path) -> dict[Path, dic
     return {}
 
 
-def _folder_columns(files: Sequence[Path], root: Path, nested: bool) -> dict[Path, dict[str, str]]:
-    """Return each file's `split`, from a folder such as `train`, and its `label`, from another."""
+def _folder_columns(
+    files: Sequence[Path], root: Path, nested: bool
+) -> tuple[dict[Path, dict[str, str]], str | None]:
+    """Return each file's `split`, from a folder such as `train`, and its `label`, from another.
+
+    Where several levels could be the label, none is, and a sentence says so.
+    """
     columns: dict[Path, dict[str, str]] = {path: {} for path in files}
     others = {}
     for path in files if nested else ():
@@ -181,9 +189,15 @@ def _folder_columns(files: Sequence[Path], root: Path, nested: bool) -> dict[Pat
     depth = max(map(len, others.values()), default=0)
     levels = [{p: "".join(names[n : n + 1]) for p, names in others.items()} for n in range(depth)]
     levels = [level for level in levels if len(set(level.values())) > 1] or levels[-1:]
-    for path, label in levels[0].items() if len(levels) == 1 else ():
+    if len(levels) > 1:
+        found = "; ".join(listed(sorted(set(level.values()) - {""}), 3) for level in levels)
+        return columns, (
+            f"Several levels of folders could be the 'label' ({found}), so none is. Name them, "
+            f"as in {ARGS}.pattern={{line}}/{{label}}/{{id}}{suffix_of(files[0])}."
+        )
+    for path, label in levels[0].items() if levels else ():
         columns[path]["label"] = label
-    return columns
+    return columns, None
 
 
 def _stem(path: Path) -> str:

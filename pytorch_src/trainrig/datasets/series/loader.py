@@ -164,6 +164,8 @@ class SeriesDataLoader(Loader):
             log.info(f"Channels: {listed(curves.channels)}{axis}")
         if name := curves.ordered_by:
             log.info(f"'{name}' orders the samples. {ARGS}.time={name} also makes it their axis.")
+        if source.layout.unnamed_folders and not source.table:
+            log.warning(source.layout.unnamed_folders)
         self.warn_at_inference()
         if absent := source.ids[self.selection.absent].tolist():
             log.warning(

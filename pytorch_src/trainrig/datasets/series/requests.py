@@ -30,7 +30,7 @@ def records_in(given: Any, raw: Fields, args: Mapping[str, Any]) -> Any:
     if SIGNAL in raw and hasattr(given, "ndim"):
         is_one = given.ndim == 1 and given.dtype != object
         return [given] if is_one or given.shape[1:] == raw[SIGNAL].shape[1:] else given
-    return [given] if isinstance(given, Mapping) else given
+    return [given] if isinstance(given, Mapping | str | Path) else given
 
 
 def with_signal(given: Any, raw: Fields, args: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -39,6 +39,8 @@ def with_signal(given: Any, raw: Fields, args: Mapping[str, Any]) -> Mapping[str
     The curve is under `signal`, or is the record itself. It is an array, a DataFrame, a dict of
     channels or a list of row objects.
     """
+    if isinstance(given, str | Path):
+        raise DamagedRecordError("give a curve's values, not its path. infer.py reads files.")
     if SIGNAL not in raw:
         return given
     field = raw[SIGNAL]

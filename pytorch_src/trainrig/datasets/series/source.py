@@ -94,4 +94,6 @@ class SeriesSource(Source):
     def explain_missing(self, name: str) -> str | None:
         if name in self.curves.units:
             return f"'{name}' is a channel of the field '{SIGNAL}'. Name that field instead."
-        return self.curves.no_columns.get(name)
+        return self.curves.no_columns.get(
+            name, self.layout.unnamed_folders if name == "label" else None
+        )
