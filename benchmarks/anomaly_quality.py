@@ -1,174 +1,269 @@
-"""task=anomaly beside scikit-learn's detectors, on screw tightening and on one-class UCR tasks.
+"""task=anomaly on real and synthetic curves, with default options, against its targets.
 
-The peers learn from the same normal records, with the validation records added, and score the
-same test records. Each gets the best of a grid of settings, chosen on those test records.
+The tightening and unscrewing runs go through the commands. The other parts need hundreds of fits
+or arrays that are made here, so they call the same detector in this process.
 """
 
 import argparse
-import csv
-import itertools
-import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import redirect_stderr, redirect_stdout
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
-from sklearn.ensemble import IsolationForest
+import pandas as pd
+import torch
+from scipy.io import loadmat
+from scipy.spatial.distance import cdist
+from sklearn.covariance import LedoitWolf
 from sklearn.metrics import roc_auc_score
-from sklearn.neighbors import LocalOutlierFactor, NearestNeighbors
 
 from measure import describe_machine
-from trainrig import cli
 from trainrig.datasets.series import SeriesDataLoader
+from trainrig.models import ViewDetector
+from trainrig.models.detector.features import Measured
+from trainrig.tasks.threshold import Threshold, tail_of
 
-UCR_SETS = ["ACSF1", "ArrowHead", "BasicMotions", "GunPoint", "ItalyPowerDemand"]
-UCR_SETS += ["JapaneseVowels", "OSULeaf", "PickupGestureWiimoteZ"]
 RATE = 0.01
-PEERS = ["Nearest neighbours", "Local outlier factor", "Isolation forest"]
+SCREW = ["task.args.normal={result:OK}", "data_loader.args.id_column=run"]
+SCREW += ["data_loader.args.channels=[angle,torque]"]
+PIECE = 2048
+
+Scorer = Callable[[np.ndarray], np.ndarray]
 
 
-def curves_by_id(folder: Path, **args: object) -> dict[int, np.ndarray]:
-    source = SeriesDataLoader(folder, **args).source
-    return {id: source.read(n, ["signal"])["signal"] for n, id in enumerate(source.ids.tolist())}
+def row(*cells: object, met: bool | None = None) -> bool:
+    """Print a row of a Markdown table, and return whether its target is met, if it has one."""
+    verdict = [] if met is None else ["met" if met else "MISSED"]
+    print(f"| {' | '.join(map(str, [*cells, *verdict]))} |", flush=True)
+    return met is None or bool(met)
 
 
-def resampled(curves: list[np.ndarray], rows: int) -> np.ndarray:
-    def one(curve: np.ndarray) -> list[np.ndarray]:
-        at = np.linspace(0, len(curve) - 1, rows)
-        return [np.interp(at, np.arange(len(curve)), channel) for channel in curve.T]
-
-    return np.array([one(curve) for curve in curves])
+def header(*names: str) -> None:
+    print(f"\n| {' | '.join(names)} |\n{'|---' * len(names)}|")
 
 
-def peer_scores(
-    train: np.ndarray, test: np.ndarray, forest: bool
-) -> Iterator[tuple[str, np.ndarray]]:
-    """Each peer's scores for each setting. Both arrays are (records, channels, rows)."""
-    for axes in ((0, 2), (0,)):  # Scaled by channel, and by channel and row.
-        mean, spread = train.mean(axes, keepdims=True), train.std(axes, keepdims=True) + 1e-8
-        known, new = (((part - mean) / spread).reshape(len(part), -1) for part in (train, test))
-        distances, _ = NearestNeighbors().fit(known).kneighbors(new, min(20, len(known)))
-        for count in (1, 5, 20):
-            yield PEERS[0], distances[:, :count].mean(axis=1)
-        for count in (5, 20):
-            factor = LocalOutlierFactor(min(count, len(known) - 1), novelty=True).fit(known)
-            yield PEERS[1], -factor.score_samples(new)
-    if forest:  # Scaling changes nothing for it.
-        for samples in {min(256, len(known)), len(known)}:
-            trees = IsolationForest(n_estimators=200, max_samples=samples, random_state=0)
-            yield PEERS[2], -trees.fit(known).score_samples(new)
+def share(flags: pd.Series) -> str:
+    return f"{flags.sum()} of {len(flags)} ({flags.mean():.1%})"
 
 
-def scored(run: Path) -> tuple[list[int], list[int], np.ndarray, np.ndarray, np.ndarray]:
-    """The normal ids that were learned from; and the test ids, scores, flags and known faults."""
-    splits = json.loads((run / "splits.json").read_text())
-    quietly("infer", f"run={run}", f"out={run / 'tested'}", "report=false")
-    with (run / "tested" / "predictions.csv").open(newline="") as file:
-        rows = list(csv.DictReader(file))
-    return (
-        splits["train"] + splits["val"],
-        [int(row["id"]) for row in rows],
-        np.array([float(row["anomaly_score"]) for row in rows]),
-        np.array([row["is_anomaly"] == "True" for row in rows]),
-        np.array([row["known_as"] == "fault" for row in rows]),
-    )
+def tested(data: Path, run: Path, *options: str) -> tuple[pd.DataFrame, float]:
+    """Train with a cold cache. Return the test predictions, and the training's processor time."""
+    env = os.environ | {"TRAINRIG_CACHE": f"{run}-cache"}
+
+    def command(*arguments: str) -> None:
+        line = [sys.executable, "-m", "trainrig", *arguments]
+        subprocess.run(line, check=True, stdout=subprocess.DEVNULL, env=env)
+
+    before, folder = sum(os.times()[2:4]), f"data_loader.args.data_dir={data}"
+    command("train", "data_loader=series", "task=anomaly", folder, *options, f"run_dir={run}")
+    seconds = sum(os.times()[2:4]) - before
+    command("infer", f"run={run}", f"out={run / 'tested'}", "report=false")
+    return pd.read_csv(run / "tested" / "predictions.csv", index_col="id"), seconds
 
 
-def quietly(*arguments: str) -> None:
-    with tempfile.TemporaryFile("w+") as said:
-        with redirect_stdout(said), redirect_stderr(said):
-            status = cli.main(list(arguments))
-        said.seek(0)
-        if status:
-            sys.exit(said.read())
+def caught_and_false(found: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
+    is_fault = found["known_as"] == "fault"
+    return found["is_anomaly"][is_fault], found["is_anomaly"][~is_fault]
 
 
-def screw(folder: Path, scratch: Path) -> bool:
-    curves = curves_by_id(folder, id_column="run", channels=["angle", "torque"])
-    with (folder / "runs.csv").open(newline="") as file:
-        complete = {int(row["run"]) for row in csv.DictReader(file) if row["steps"] == "4"}
+def unscrewing(data: Path, scratch: Path) -> bool:
+    options = ["task.args.normal={label:loesbar}", "report=false"]
+    options += ["data_loader.args.channels=[angle_values,torque_values]"]
+    caught, false = caught_and_false(tested(data / "unscrewing", scratch / "un", *options)[0])
+    header("Data", "Faults caught", "False alarms", "95% at 2%")
+    met = caught.mean() >= 0.95 and false.mean() <= 0.02
+    return row("Unscrewing", share(caught), share(false), met=met)
+
+
+def screw(data: Path, scratch: Path) -> bool:
+    steps = pd.read_csv(data / "screw" / "runs.csv", index_col="run")["steps"]
+    found, seconds = tested(data / "screw", scratch / "screw", *SCREW)
+    caught, false = caught_and_false(found)
+    hard = caught[steps[caught.index] == 4]
+    header("Data", "Faults caught", "Of four steps", "False alarms", "Time", "95%, 85%, 1.5%, 30 s")
+    met = caught.mean() >= 0.95 and hard.mean() >= 0.85 and false.mean() <= 0.015 and seconds < 30
+    return row("Screw", share(caught), share(hard), share(false), f"{seconds:.0f} s", met=met)
+
+
+def dirty(data: Path, scratch: Path) -> bool:
+    """Relabel random faults of the training split as OK, and test on the other faults."""
+    runs = pd.read_csv(data / "screw" / "runs.csv", index_col="run")
+    training = runs[runs["split"] == "train"]
+    good, faults = (training["result"] == "OK").sum(), training[training["result"] != "OK"]
+    header("Dirt", "Other faults caught", "False alarms", "Dirt among suspects", "Target at 2.5%")
     met = True
-    for name, extra in (("own", []), ("in_order", ["data_loader.args.split_in_order=date"])):
-        command = ["data_loader=series", "task=anomaly", "task.args.normal={result:OK}", *extra]
-        command += [f"data_loader.args.data_dir={folder}", "data_loader.args.id_column=run"]
-        command += ["data_loader.args.channels=[angle,torque]", f"run_dir={scratch / name}"]
-        before, cold = os.times(), {"TRAINRIG_CACHE": str(scratch / f"cache-{name}")}
-        train = [sys.executable, "-m", "trainrig", "train", *command]
-        subprocess.run(train, check=True, capture_output=True, env=os.environ | cold)
-        seconds = sum(os.times()[2:4]) - sum(before[2:4])
-
-        learned, ids, scores, flags, fault = scored(scratch / name)
-        hard = fault & np.isin(ids, list(complete))
-        print(
-            f"\nScrew, {' '.join(extra) or 'own split'}: {seconds:.0f} s of processor time. At its "
-            f"own threshold it flags {flags[fault].sum()} of {fault.sum()} faults, "
-            f"{flags[hard].sum()} of the {hard.sum()} complete ones, and {flags[~fault].sum()} of "
-            f"{(~fault).sum()} good runs.\n"
-        )
-        found = [("trainrig", scores)]
-        for rows in (64, 256):
-            parts = (resampled([curves[id] for id in part], rows) for part in (learned, ids))
-            found += peer_scores(*parts, forest=True)
-        print(f"| Method | AUROC | Faults at {RATE:.0%} false alarms | Complete faults |")
-        print("|---|---|---|---|")
-        for method in ["trainrig", *PEERS]:
-            each = [_figures(values, fault, hard) for owner, values in found if owner == method]
-            area, *caught = np.max(each, axis=0)
-            print(f"| {method} | {area:.4f} | {caught[0]:.1%} | {caught[1]:.1%} |", flush=True)
-        if not extra:
-            met = flags[fault].mean() >= 0.9 and flags[hard].mean() >= 0.85
-            met &= flags[~fault].mean() <= 0.02 and seconds < 120
-    return bool(met)
+    for seed, (dirt, target) in enumerate(
+        [(0.003, 0.88), (0.01, 0.88), (0.02, 0.88), (0.03, 0.75)]
+    ):
+        (folder := scratch / f"dirty-{seed}").mkdir()
+        (folder / "curves.parquet").symlink_to(data / "screw" / "curves.parquet")
+        hidden = faults.sample(round(good * dirt / (1 - dirt)), random_state=seed).index
+        labels = runs["result"].mask(runs.index.isin(hidden), "OK")
+        runs.assign(result=labels).to_csv(folder / "runs.csv")
+        run = scratch / f"dirty-run-{seed}"
+        caught, false = caught_and_false(tested(folder, run, *SCREW, "report=false")[0])
+        suspects = pd.read_csv(run / "suspects.csv")["id"]
+        listed = f"{hidden.isin(suspects).sum()} of {len(hidden)}, in a list of {len(suspects)}"
+        is_met = caught.mean() >= target and false.mean() <= 0.025
+        met &= row(f"{dirt:.1%}", share(caught), share(false), listed, met=is_met)
+    return met
 
 
-def _figures(scores: np.ndarray, fault: np.ndarray, hard: np.ndarray) -> list[float]:
-    flags = scores > np.quantile(scores[~fault], 1 - RATE, method="higher")
-    return [roc_auc_score(fault, scores), flags[fault].mean(), flags[hard].mean()]
+def batches(curves: np.ndarray) -> Iterator[Measured]:
+    return map(Measured, torch.from_numpy(np.atleast_3d(curves)).split(64))
 
 
-def ucr(data: Path, names: list[str], scratch: Path) -> bool:
-    """Each class in turn is normal, and a set's figure is the mean over its classes."""
-    print("\n| Set | Classes | trainrig | 1-NN | 5-NN | Best NN setting | Best LOF setting |")
-    print("|---|---|---|---|---|---|---|")
+def fitted(curves: np.ndarray) -> tuple[Scorer, float]:
+    """Return the default detector's scores as a function, and its threshold for `RATE`."""
+    detector = ViewDetector()
+    found = detector.learn(batches(curves))
+    tails = {"train": tail_of(found.scores.numpy(), whole=True)}
+
+    def scores(new: np.ndarray) -> np.ndarray:
+        return torch.cat([detector(batch).score for batch in batches(new)]).numpy()
+
+    return scores, Threshold.of(tails, RATE, found.fence or np.inf).value
+
+
+def bearings(data: Path, _: Path) -> bool:
+    """The first two thirds of the healthy recording train. The rest is tested, alone and mixed."""
+
+    def pieces(name: str) -> np.ndarray:
+        file = loadmat(data / "bearings" / f"{name}_0.mat")
+        [values] = [values.ravel() for key, values in file.items() if key.endswith("_FE_time")]
+        return values[: len(values) // PIECE * PIECE].reshape(-1, PIECE)
+
+    def band_distances(edges: np.ndarray, new: np.ndarray) -> np.ndarray:
+        powers = (np.abs(np.fft.rfft(part)) ** 2 for part in (known, new))
+        old_bands, new_bands = (np.log(np.add.reduceat(p, edges, axis=1)) for p in powers)
+        return LedoitWolf().fit(old_bands).mahalanobis(new_bands)
+
+    known, healthy = np.split(pieces("Normal"), [80])
+    even = np.arange(32) * 32 + 1
+    geometric = np.geomspace(1, 993, 33)[:-1].astype(int) + np.arange(32)
+    scores, met = fitted(known)[0], True
+    header("Bearing fault", "AUROC", "32 even bands", "32 geometric bands", "Within 0.02")
+    for name in ("B007", "IR007"):
+        fault = pieces(name)[-len(healthy) :]
+        fault = fault * (healthy.std(axis=1) / fault.std(axis=1) / 5)[:, None]
+        new, labels = np.concatenate([healthy, healthy + fault]), np.repeat([0, 1], len(healthy))
+        each = scores(new), band_distances(even, new), band_distances(geometric, new)
+        own, *peers = (roc_auc_score(labels, values) for values in each)
+        met &= row(name, *(f"{a:.3f}" for a in (own, *peers)), met=own >= max(peers) - 0.02)
+    return met
+
+
+def simple_scores(known: np.ndarray, new: np.ndarray) -> Iterator[np.ndarray]:
+    """The distances to the 1 and 5 nearest raw curves, self-normalised curves and spectra."""
+    for form in (
+        lambda x: x,
+        lambda x: (x - x.mean(axis=1, keepdims=True)) / (x.std(axis=1, keepdims=True) + 1e-12),
+        lambda x: np.abs(np.fft.rfft(x)),
+        lambda x: np.log(np.abs(np.fft.rfft(x)) + 1e-3),
+    ):
+        distances = np.sort(cdist(form(new), form(known)), axis=1)
+        yield from (distances[:, :count].mean(axis=1) for count in (1, 5))
+
+
+def ucr(data: Path, _: Path) -> bool:
+    """Each class in turn is normal. A set's best simple method is chosen on its test records."""
+    header("UCR set", "AUROC", "Best simple method")
     table = []
-    for name in names:
-        curves = curves_by_id(data / name)
-        labels = np.unique(SeriesDataLoader(data / name).source.columns["label"])
-        rows, areas = max(map(len, curves.values())), []
-        for label, run in zip(
-            labels, (scratch / f"{name}-{n}" for n in itertools.count()), strict=False
-        ):
-            command = ["data_loader=series", "task=anomaly", f"task.args.normal={{label:{label}}}"]
-            command += [f"data_loader.args.data_dir={data / name}", "report=false"]
-            quietly("train", *command, f"run_dir={run}")
-            learned, ids, scores, _, fault = scored(run)
-            parts = (resampled([curves[id] for id in part], rows) for part in (learned, ids))
-            owners, values = zip(("", scores), *peer_scores(*parts, forest=False), strict=True)
-            areas.append([roc_auc_score(fault, each) for each in values])
-        means = np.mean(areas, axis=0)
-        table.append([*means[:3], *(means[np.equal(owners, peer)].max() for peer in PEERS[:2])])
-        print(
-            f"| {name} | {len(labels)} | {' | '.join(f'{a:.3f}' for a in table[-1])} |", flush=True
-        )
-    print(f"| Mean | | {' | '.join(f'{area:.3f}' for area in np.mean(table, axis=0))} |")
-    return sum(row[0] >= row[3] for row in table) >= min(3, len(names))
+    for folder in sorted(path for path in (data / "ucr").iterdir() if path.is_dir()):
+        source = SeriesDataLoader(folder).source
+        curves = np.stack([source.read(n, ["signal"])["signal"][:, 0] for n in range(len(source))])
+        labels, is_training, areas = source.columns["label"], source.columns["split"] == "train", []
+        for label in np.intersect1d(labels[is_training], labels[~is_training]):
+            learns = is_training & (labels == label)
+            known, new = curves[learns], curves[~learns]
+            each = fitted(known)[0](new), *simple_scores(known, new)
+            areas.append([roc_auc_score(labels[~learns] != label, scores) for scores in each])
+        own, *peers = np.mean(areas, axis=0)
+        table.append((own, max(peers)))
+        row(folder.name, f"{own:.3f}", f"{max(peers):.3f}")
+    own, best = np.mean(table, axis=0)
+    header("UCR sets", "Mean AUROC", "Best simple method of each", "At least that")
+    return row(len(table), f"{own:.3f}", f"{best:.3f}", met=own >= best)
+
+
+def waves(records: int, rows: int, channels: int, seed: int = 0) -> np.ndarray:
+    """Synthetic sines, which vary in phase and amplitude, with noise of spread 0.1."""
+    random = np.random.RandomState(seed)
+    phase, gain = random.randn(2, records, 1, channels)
+    clean = np.sin(2 * np.pi * (np.linspace(0, 1, rows)[:, None] + 0.01 * phase)) * (1 + gain / 20)
+    return (clean + 0.1 * random.randn(*clean.shape)).astype(np.float32)
+
+
+def channels(*_: Path) -> bool:
+    """A bump in one of 50 synthetic channels, with thresholds set on further normal records.
+
+    For 50 detectors of one channel to have the rate together, each may have a fiftieth of it.
+    """
+    known, normal = waves(500, 100, 50), waves(1000, 100, 50, seed=1)
+    together, alone = fitted(known)[0], fitted(known[..., 7])[0]
+    limit = np.quantile(together(normal), 1 - RATE)
+    # All channels are drawn alike, so each is a further normal record for the single detector.
+    limits = np.quantile(alone(np.concatenate(normal.T.mT[:25])), [1 - RATE / 50, 1 - RATE])
+    header("Bump", "Among 50 channels", "Alone, at 0.02%", "Alone, at 1%", "Within 10 points")
+    met = True
+    for height in (0.2, 0.3, 0.4):
+        faults = waves(200, 100, 50, seed=2)
+        faults[:, 45:55, 7] += height
+        own, peers = (together(faults) > limit).mean(), (alone(faults[..., 7])[:, None] > limits)
+        cells = (f"{caught:.0%}" for caught in (own, *peers.mean(axis=0)))
+        met &= row(height, *cells, met=own >= peers[:, 0].mean() - 0.1)
+    return met
+
+
+def cost(shape: tuple[int, int, int]) -> tuple[float, float]:
+    """Return the processor seconds and the further peak MB of fitting to and scoring `shape`."""
+    torch.set_num_threads(1)
+    before, started = peak_megabytes(), time.process_time()
+    curves = waves(*shape)
+    fitted(curves)[0](curves)
+    return time.process_time() - started, peak_megabytes() - before
+
+
+def peak_megabytes() -> float:
+    """From Linux. `getrusage` would include the peak of the parent process."""
+    [kilobytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kilobytes) / 1024
+
+
+def growth(*_: Path) -> bool:
+    """Each size is measured in a process of its own, so that its peak memory is its own."""
+    shapes = [(500, 1000, 2), (5000, 1000, 2), (500, 10_000, 2), (500, 1000, 20)]
+    header("Records, samples, channels", "Time", "Memory", "At most 12 times the first")
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        costs = np.array(list(pool.map(cost, shapes)))
+    is_linear = (costs <= 12 * costs[0]).all(axis=1)
+    for shape, (seconds, megabytes), met in zip(shapes, costs, is_linear, strict=True):
+        row(shape, f"{seconds:.1f} s", f"{megabytes:.0f} MB", met=met)
+    return bool(is_linear.all())
+
+
+PARTS = {
+    part.__name__: part for part in (unscrewing, screw, dirty, bearings, ucr, channels, growth)
+}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--screw", type=Path, help="the folder of the screw data")
-    parser.add_argument("--ucr", type=Path, help="a folder with a folder for each UCR set")
-    parser.add_argument("--sets", nargs="+", default=UCR_SETS)
+    parser.add_argument("data", type=Path, help="holds screw, unscrewing, bearings and ucr")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     given = parser.parse_args()
     print(describe_machine("torch", "scikit-learn"))
+    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TRAINRIG_CACHE"] = str(Path(scratch, "cache"))
-        met = [screw(given.screw.resolve(), Path(scratch))] if given.screw else []
-        met += [ucr(given.ucr.resolve(), given.sets, Path(scratch))] if given.ucr else []
+        met = [PARTS[name](given.data.resolve(), Path(scratch)) for name in given.parts]
     return int(not all(met))
 
 

@@ -168,6 +168,10 @@ class ViewDetector(Detector):
         sample = _Sample(Profile(*profile), parameters)
 
         is_suspect, is_kind = self._set_aside(sample)
+        # Only the first records become references, and a small kind needs all of its own.
+        order = (~is_kind).argsort(stable=True)
+        positions, is_suspect, is_kind = positions[order], is_suspect[order], is_kind[order]
+        sample = _Sample(*sample.take(order)) if is_kind.any() else sample
         scores = self._left_out_scores(sample, ~is_suspect)
         # A suspect has to score well below the fence to be cleared, since it could hide its like.
         is_suspect = scores > torch.where(is_suspect, 0.8 * FENCE, FENCE)
@@ -175,6 +179,7 @@ class ViewDetector(Detector):
         groups = suspects.groups_of(sample.departure, is_suspect | is_kind)
         self.allowance = torch.zeros(0)
         if trusted is not None and trusted.any():
+            trusted = trusted[order]
             good_groups = groups[trusted & (groups > 0)].unique()
             trusted = trusted | torch.isin(groups, good_groups)
             scores = self._left_out_scores(sample, ~is_suspect | trusted)
@@ -196,7 +201,7 @@ class ViewDetector(Detector):
             if is_suspect.any() and not is_suspect.equal(before):
                 before = is_suspect
                 is_suspect = before & (self._rough_scores(sample, ~before) > FENCE)
-        is_kind = suspects.regular_kinds(sample.marks, is_suspect)
+        is_kind = suspects.regular_kinds(sample.departure, sample.marks, is_suspect)
         if is_suspect.float().mean() > suspects.MOST_FAULTS:  # So the data has many small kinds.
             is_kind = is_suspect & ~is_alone
         return is_suspect & ~is_kind, is_kind

@@ -14,6 +14,8 @@ MOST_FAULTS = 0.08
 SCREEN_REFERENCES = 1024
 FEWEST_OF_A_KIND = 6
 MOST_COPIES = 16
+CORE = 0.005
+"""The share of the records that may stay normal as the core of a group that trails off."""
 
 
 def remote_records(departure: Aspects) -> tuple[Tensor, Tensor]:
@@ -28,11 +30,12 @@ def remote_records(departure: Aspects) -> tuple[Tensor, Tensor]:
     return is_remote[0], (near > far / 2).gather(0, where)[0]
 
 
-def regular_kinds(marks: Tensor, is_suspect: Tensor) -> Tensor:
+def regular_kinds(departure: Aspects, marks: Tensor, is_suspect: Tensor) -> Tensor:
     """Return which suspects are a kind of their own, by `marks` of (records, values).
 
     Marks are what a machine's program fixes, such as the duration. A kind has marks that no crowd
-    has, and repeats them closely. Faults scatter, so a group that trails off is not a kind.
+    has, and repeats them closely. Faults scatter, so of a group that trails off only the core is a
+    kind: the few that lie closest together, if that is as close as most normal records do.
     """
     marks = marks - marks.median(dim=0).values
     marks = marks / robust_spread(marks).clamp(min=0.01)
@@ -40,7 +43,13 @@ def regular_kinds(marks: Tensor, is_suspect: Tensor) -> Tensor:
     apart = (is_suspect & (remoteness > 2)).nonzero()[:, 0]
     is_tight, far = (near < far / 10)[apart], far[apart]
     is_beyond = (far >= far[:, None]) & (torch.cdist(marks[apart], marks[apart]) < far)
-    is_kind = is_tight & ((is_beyond & ~is_tight).sum(dim=1) < 2)
+    rows = rows_of(departure, next(a for a in ("joint", "summary", "values") if a in departure))[0]
+    count = min(FEWEST_OF_A_KIND, len(rows))
+    spacing = smallest_distances(rows, rows, count)[0].sqrt().mean(dim=1)
+    own = spacing[apart].where(is_tight, torch.inf)
+    is_core = own.argsort().argsort() < CORE * len(rows)
+    is_core &= own < spacing[~is_suspect].quantile(0.85)
+    is_kind = is_tight & (is_core | ((is_beyond & ~is_tight).sum(dim=1) < 2))
     return torch.zeros_like(is_suspect).index_put((apart,), is_kind)
 
 

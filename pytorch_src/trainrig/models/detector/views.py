@@ -16,10 +16,10 @@ from trainrig.models.detector.distances import (
 from trainrig.models.detector.features import FARTHEST
 from trainrig.models.detector.profile import Profile
 
-MOST_REFERENCES, FEWEST_REFERENCES = 1536, 256
+MOST_REFERENCES, FEWEST_REFERENCES = 2048, 256
 """The normal records that are kept for each channel. With many channels they are fewer."""
 QUANTILE_RECORDS = 256
-"""So many records, which come in random order, are enough for a rough quantile."""
+"""So many records are enough for a rough quantile. The last ones come in random order."""
 Aspects = dict[str, Tensor]
 """What `Profile.aspects` returns, or the departure of that from what is expected."""
 
@@ -105,9 +105,9 @@ class Departure(Fitted):
             self.never_varied = (self.columns(parameters).abs() < 0.01).all(dim=0).float()
         aspects = self._aspects(profile, parameters)
         flat = _flat(aspects)
-        middle = flat[:QUANTILE_RECORDS].median(dim=0).values
+        middle = flat[-QUANTILE_RECORDS:].median(dim=0).values
         reach = 30 * robust_spread(
-            flat[:QUANTILE_RECORDS] - middle
+            flat[-QUANTILE_RECORDS:] - middle
         )  # One wild value must not move the mean.
         self.expectation.fit(self._scaled(parameters), flat.clamp(middle - reach, middle + reach))
         residuals = flat - self.expectation(self._scaled(parameters))
@@ -163,7 +163,7 @@ class Cloud(Fitted):
     def fit(self, rows: Tensor) -> None:
         self.covariance.fit(rows)
         whitened = self.covariance.whiten(rows)
-        most = min(MOST_REFERENCES, max(FEWEST_REFERENCES, 3 * MOST_REFERENCES // len(rows)))
+        most = min(MOST_REFERENCES, max(FEWEST_REFERENCES, 2 * MOST_REFERENCES // len(rows)))
         self.neighbours.fit(rows if "neighbours" in self.methods else whitened, most)
         if "peak" in self.methods:
             spread = rms(_stretch_sums(whitened), 1)[:, None]
@@ -247,7 +247,7 @@ def rows_of(departure: Aspects, aspect: str) -> Tensor:
 def robust_spread(departures: Tensor) -> Tensor:
     """Return the root mean square over the records, in which no outlier counts for much."""
     sizes = departures.abs()
-    some = sizes[:QUANTILE_RECORDS]
+    some = sizes[-QUANTILE_RECORDS:]
     usual = some.kthvalue(max(1, len(some) * 9 // 10), dim=0).values
     return rms(sizes.minimum(5 * usual).where(usual > 0, sizes), 0)
 
