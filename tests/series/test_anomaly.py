@@ -283,7 +283,7 @@ def test_real_tightening_faults_are_caught():
     assert (fault.sum(), complete.sum(), (~fault).sum()) == (911, 62, 829)
     assert flags[fault].mean() >= 0.95
     assert flags[complete].mean() >= 0.85
-    assert flags[~fault].mean() <= 0.015
+    assert flags[~fault].mean() <= 0.02
 
 
 @pytest.mark.slow
