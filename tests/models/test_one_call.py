@@ -114,6 +114,7 @@ def test_any_model_that_gives_a_score_is_a_detector(home, tmp_path):
     trained = train(*TABLE, "task=anomaly", *model, to=tmp_path / "run", cwd=home)
     write_rows("new.csv", [{"a": 0, "b": 0}, {"a": 0, "b": 9}])
     rows = read_rows(infer(trained, "trust=true", "data=new.csv") / "predictions.csv")
+    assert read_json(trained / "run.json")["config"]["model"]["type"] == "Peak"
     assert [row["is_anomaly"] for row in rows] == ["False", "True"]
 
 

@@ -327,4 +327,6 @@ def _without_auto(layer: dict[str, Any]) -> dict[str, Any]:
     model = layer.get("model")
     if not isinstance(model, dict):
         return layer
-    return layer | {"model": {key: value for key, value in model.items() if key not in AUTO}}
+    return layer | {
+        "model": {key: value for key, value in model.items() if (key, value) not in AUTO.items()}
+    }
