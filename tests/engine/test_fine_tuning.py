@@ -80,26 +80,26 @@ def test_dropout_can_be_added_to_trained_weights_under_a_preset(first):
 
 
 @pytest.mark.slow
-def test_a_new_head_goes_on_old_weights_and_the_report_has_both_scores(first):
+def test_a_new_head_goes_on_old_weights_and_has_no_score_from_before(first):
     new = ["task.type=Classification", "data_loader.args.target=label", "report=true"]
     result = run("train", f"init_from={first}", *new, *FROZEN, "run_dir=run").ok()
-    assert "Kept 4 of 6 tensors" in result.out and "new parts untrained" in result.out
+    assert "Kept 4 of 6 tensors" in result.out and "Fine-tuning took" not in result.out
     assert "New: layers.4.weight, layers.4.bias" in result.out
     before, after = tensors(first), tensors("run")
     for name in ("model.layers.0.weight", "model.layers.2.bias", "scaling.0.offset"):
         assert torch.equal(before[name], after[name])
     assert trainrig.load_model("run").scaling.categories("label") == ["high", "low"]
-    assert "before fine-tuning" in Path("run/report.html").read_text()
+    assert "before fine-tuning" not in Path("run/report.html").read_text()
     run("train", "resume=run", "trainer.epochs=2").ok()
     run("verify", "run").ok()
 
 
 def test_the_score_before_is_that_of_the_trained_model(first):
-    result = run("train", f"init_from={first}", "run_dir=run").ok()
+    result = run("train", f"init_from={first}", "run_dir=run", "report=true").ok()
     old = read_json(first / "run.json")["scores"]["test"]["metrics"]["mae"]
     assert read_json("run/run.json")["scores_before"]["test"]["mae"] == old
     assert f"Fine-tuning took mae from {old:.4g} to" in result.out
-    assert "untrained" not in result.out
+    assert "before fine-tuning" in Path("run/report.html").read_text()
 
 
 def test_a_tables_old_target_does_not_join_the_inputs(series):

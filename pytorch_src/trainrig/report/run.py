@@ -45,7 +45,7 @@ def report_on(
             *_predictions_drawn(task, source, shown.ids, shown.outputs),
         ]
         if suspects and isinstance(task, Anomaly | Curves):
-            own.append(anomaly.suspect_list(task.inspection, source, suspects, task.columns))
+            own.insert(0, anomaly.suspect_list(task.inspection, source, suspects, task.columns))
         if importance := record.get("importance"):
             own.append(importance_chart(importance, unit_of(task, importance["metric"])))
         return [*own, *curves, *worst_errors(task, shown.ids, shown.outputs)]
