@@ -185,3 +185,13 @@ def test_two_tight_kinds_in_a_small_table_are_both_normal(low):
     fit = Fit(torch.from_numpy(heights).view(-1, 1, 1))
     new = torch.tensor([10.5, 15.5, 13, 30]).view(-1, 1, 1)
     assert (fit(new).score > fit.threshold()).tolist() == [False, False, True, True]
+
+
+@BOTH
+def test_scoring_takes_no_cumulative_sum_of_floats_which_cuda_cannot_repeat(kind):
+    fit = Fit(waves(30), kind)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        fit(waves(3, seed=1))
+    calls = [(event.name, event.input_dtypes[:1]) for event in profile.events()]
+    assert ("aten::topk", ["float"]) in calls
+    assert [kind for name, kind in calls if "cumsum" in name and kind != ["long int"]] == []
