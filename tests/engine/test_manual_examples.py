@@ -143,6 +143,7 @@ def uncertainty():
 
 READERS = {
     "README.md": lambda: write_screws("PATH", "new_part.csv"),
+    "anomaly.md": lambda: write_screws("screw", "part.csv"),
     "atomic.md": atomic,
     "bids.md": bids,
     "config.md": press_data,
