@@ -12,6 +12,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from functools import cache
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 import h5py
@@ -25,6 +26,19 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A command's process is forked from a server that has imported this, which saves seconds each.
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["preloaded"])
+
+
+def _store_bytecode(loader, path, *more, store=SourceFileLoader.set_data, **keywords):
+    """Store none for the modules that tests write.
+
+    Python knows a source file by its size and its time in whole seconds, so it would miss an edit
+    that comes as quickly as a test's.
+    """
+    if path.startswith((sys.prefix, str(ROOT))):
+        store(loader, path, *more, **keywords)
+
+
+SourceFileLoader.set_data = _store_bytecode
 
 
 def shared_data(name):
