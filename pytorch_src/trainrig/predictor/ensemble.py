@@ -1,7 +1,7 @@
 """`Ensemble`: the runs of a sweep as one Predictor, which averages their predictions."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from trainrig.data.splits import Split
 from trainrig.errors import RunError
 from trainrig.predictor.predictor import Predictor
 from trainrig.tasks.base import Outputs, Tally
-from trainrig.tasks.head import Head, heads_of
+from trainrig.tasks.head import Head, heads_of, merged
 from trainrig.tasks.hooks import columns_for
 
 OF_MEMBERS = "as each member prepares it"
@@ -73,12 +73,12 @@ class Ensemble(Predictor):
 
     def decode(self, output: Any, batch: Any) -> Outputs:
         each = [m.decode(*own) for m, *own in zip(self.members, output, batch.each, strict=True)]
-        return _merged([same[0].averaged(same, each) for same in self._heads()])
+        return merged(same[0].averaged(same, each) for same in self._heads())
 
     def graph_outputs(self, output: Any, batch: Any) -> dict[str, Tensor]:
         parts = zip(self.members, output, batch.each, strict=True)
         each = [member.graph_outputs(*own) for member, *own in parts]
-        return _merged([same[0].averaged_in_graph(same, each) for same in self._heads()])
+        return merged(same[0].averaged_in_graph(same, each) for same in self._heads())
 
     def losses(self, output: Any, batch: Batch) -> Tally:
         """An average has no loss, since each member's is in its own scaled units."""
@@ -129,7 +129,3 @@ def _lead(members: Sequence[Predictor]) -> Predictor:
             "they cannot be averaged. Give one run."
         )
     return lead
-
-
-def _merged(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    return {name: value for part in parts for name, value in part.items()}

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,11 @@ class Head(Task, Exportable):
     def key(self, stem: str, target: Field) -> str:
         """Return the name of an output or a metric of `target`."""
         return f"{stem}_{target.name}" if self.names_its_targets else stem
+
+
+def merged(by_head: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Join the outputs or metrics of several heads, whose names differ."""
+    return {name: value for part in by_head for name, value in part.items()}
 
 
 def heads_of(task: Task) -> list[Head]:

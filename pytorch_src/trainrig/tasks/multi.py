@@ -14,7 +14,7 @@ from trainrig.errors import ConfigError
 from trainrig.formatting import listed, measured, suggestion
 from trainrig.tasks.base import Outputs, Problem, Tally, Task
 from trainrig.tasks.classification import Classification, Weight
-from trainrig.tasks.head import require_width
+from trainrig.tasks.head import merged, require_width
 from trainrig.tasks.hooks import Exportable, Passes, unit_of
 from trainrig.tasks.regression import Regression
 from trainrig.tasks.threshold import Share
@@ -91,23 +91,23 @@ class Multi(Task, Exportable):
         return terms, len(output)
 
     def decode(self, output: Tensor, batch: Batch) -> Outputs:
-        return _merged(head.decode(part, batch) for head, part in self._parts(output))
+        return merged(head.decode(part, batch) for head, part in self._parts(output))
 
     def graph_outputs(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return _merged(head.graph_outputs(part, batch) for head, part in self._parts(output))
+        return merged(head.graph_outputs(part, batch) for head, part in self._parts(output))
 
     def graph_labels(self) -> dict[str, Sequence[Any]]:
-        return _merged(head.graph_labels() for head in self.by_target.values())
+        return merged(head.graph_labels() for head in self.by_target.values())
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
-        return _merged(head.tally(outputs, batch) for head in self.by_target.values())
+        return merged(head.tally(outputs, batch) for head in self.by_target.values())
 
     def summarise(self, tally: Tally) -> dict[str, float]:
-        return _merged(head.summarise(tally) for head in self.by_target.values())
+        return merged(head.summarise(tally) for head in self.by_target.values())
 
     def baselines(self, batch: Batch) -> dict[str, Outputs]:
         each = (found for h in self.by_target.values() for found in h.baselines(batch).values())
-        return {"mean_or_most_frequent_class": _merged(each)}
+        return {"mean_or_most_frequent_class": merged(each)}
 
     def unit_of(self, metric: str) -> str:
         return next(filter(None, (unit_of(head, metric) for head in self.by_target.values())), "")
@@ -131,10 +131,6 @@ class Multi(Task, Exportable):
         heads = self.by_target.values()
         parts = output.reshape(output.shape[0], -1).split([h.out_features for h in heads], dim=1)
         return zip(heads, parts, strict=True)
-
-
-def _merged(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    return {name: value for part in parts for name, value in part.items()}
 
 
 def _require_targets(names: Iterable[str], known: Sequence[str], key: str) -> None:
