@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Collection, Iterable
+from decimal import Decimal
 from difflib import get_close_matches
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -55,9 +56,41 @@ def suggestion(name: object, valid: Iterable[object]) -> str:
 
 
 def measured(value: float, unit: str = "", digits: int = 4) -> str:
-    """Return a score to some significant digits, with its unit: `0.4841 kN`, `44773`."""
-    is_large = 10**digits - 0.5 <= abs(value) < 1e9
-    return f"{value:{'.0f' if is_large else f'.{digits}g'}} {unit}".strip()
+    """Return a number to some significant digits, with its unit. No whole digit is rounded away.
+
+    Only numbers too long to read get an exponent.
+
+    >>> measured(0.48412, "kN"), measured(34350.2), measured(0.00001234), measured(2.5e-9)
+    ('0.4841 kN', '34,350', '0.00001234', '2.5e-09')
+    """
+    text = f"{value + 0.0:.{digits}g}"  # Adding zero takes the sign off -0.0.
+    if min(1000, 10**digits) <= abs(float(text)) < 1e15:
+        text = f"{value:,.0f}" if "e" in text else f"{Decimal(text):,}"
+    elif 1e-6 <= abs(value) < 1:
+        text = f"{Decimal(text):f}"
+    return f"{text} {unit}".strip()
+
+
+def percent(share: float, decimals: int = 1) -> str:
+    """Return a share of 1 in percent, with more `decimals` where it would pass for none or all.
+
+    >>> percent(0.9561), percent(0.01), percent(0.9996), percent(0.00003), percent(1)
+    ('95.6%', '1%', '99.96%', '0.003%', '100%')
+    """
+    value = 100 * float(share)
+    while value not in (0, 100) and round(value, decimals) in (0, 100):
+        decimals += 1
+    text = f"{value + 0.0:,.{decimals}f}"
+    return f"{text.rstrip('0').removesuffix('.') if decimals else text}%"
+
+
+def share_of(part: int, whole: int, noun: str) -> str:
+    """Return a count beside the count that it is a part of, which must not be 0.
+
+    >>> share_of(43, 45, "known fault")
+    '43 of 45 known faults (95.6%)'
+    """
+    return f"{part:,} of {counted(whole, noun)} ({percent(part / whole)})"
 
 
 def in_bytes(size: float) -> str:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import matplotlib
@@ -73,7 +74,19 @@ def _thinned(line: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class Section:
+    """A part of a report on one subject: a heading, some sentences, and figures and lists."""
+
+    title: str
+    text: Sequence[str] = ()
+    parts: Callable[[], Sequence[Chart | Listing]] = tuple
+    """It is called while the page is written, so that figures get the page's style."""
+
+
+@dataclass(frozen=True)
 class Page:
+    """A report. Its `sections` come between the tables and the other `charts`."""
+
     title: str
     lead: str
     """The answer, in one sentence."""
@@ -84,13 +97,12 @@ class Page:
     tables: Mapping[str, Table] = field(default_factory=dict)
     facts: Mapping[str, object] = field(default_factory=dict)
     settings: str = ""
+    sections: Sequence[Section] = ()
 
     def write(self, path: Path) -> None:
         with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            parts = self.charts()
-            pictures = [(part, *self._drawn(part)) for part in parts if isinstance(part, Chart)]
-        listings = [part for part in parts if isinstance(part, Listing)]
+            sections = [self._laid_out(s) for s in (*self.sections, Section("", (), self.charts))]
         environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader(Path(__file__).parent),
             autoescape=True,
@@ -100,7 +112,13 @@ class Page:
         )
         environment.filters["outlined"] = outlined
         template = environment.get_template("page.html")
-        write_text(path, template.render(page=self, pictures=pictures, listings=listings))
+        write_text(path, template.render(page=self, sections=sections))
+
+    def _laid_out(self, section: Section) -> tuple[Section, list[Any], list[Listing]]:
+        """Return the section with its drawn charts and its lists."""
+        parts = section.parts()
+        pictures = [(part, *self._drawn(part)) for part in parts if isinstance(part, Chart)]
+        return section, pictures, [part for part in parts if isinstance(part, Listing)]
 
     def _drawn(self, chart: Chart) -> tuple[str, int]:
         """The PNG in base64, and the width to show it at. A figure may travel without its page."""

@@ -10,7 +10,7 @@ from trainrig.predictor.evaluation import Evaluation
 from trainrig.report import anomaly, condensation, figures, segmentation
 from trainrig.report.figures import worst_errors
 from trainrig.report.importance import importance_chart
-from trainrig.report.page import Page
+from trainrig.report.page import Page, Section
 from trainrig.report.summary import findings, score_table, verdict
 from trainrig.runs.folder import REPORT, Folder
 from trainrig.runs.inventory import in_words
@@ -29,6 +29,7 @@ def report_on(
     evaluations: Mapping[str, Evaluation],
     warnings: Sequence[str],
     suspects: Evaluation | None = None,
+    sections: Sequence[Section] = (),
 ) -> None:
     """Write a run's or an inference's report. The first of `evaluations` is drawn."""
     record = folder.record
@@ -60,6 +61,7 @@ def report_on(
         charts=charts,
         facts=_facts(record),
         settings=to_yaml(record["config"]),
+        sections=sections,
     ).write(folder.path / REPORT)
 
 
