@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from functools import reduce
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from hydra.core.override_parser.types import Override
 
@@ -48,32 +48,6 @@ class PresetParser(Parser):
             lines.append(f"  {group}")
             lines += [f"    {name:<20} {presets.summary(path)}" for name, path in files.items()]
         return "\n".join([super().format_help(), *lines, ""])
-
-
-def take(overrides: list[Override], key: str) -> Any:
-    """Remove `key` from `overrides`, and return its last value, or None."""
-    value = peek(overrides, key)
-    overrides[:] = [override for override in overrides if override.key_or_group != key]
-    return value
-
-
-def peek(overrides: Sequence[Override], key: str) -> Any:
-    """Return the last value that `overrides` give `key`, or None."""
-    values = [override.value() for override in overrides if override.key_or_group == key]
-    return values[-1] if values else None
-
-
-def refuse_bare_data_key(overrides: Sequence[Override]) -> None:
-    """Name the key of training to a user who has typed that of inference."""
-    for key in {"data", "data_dir"} & {override.key_or_group for override in overrides}:
-        raise ConfigError("in training, the key is data_loader.args.data_dir.", key)
-
-
-def as_switch(value: object, key: str) -> bool:
-    """Return an option that must be true or false. One that is not given is false."""
-    if not isinstance(value, bool | None):
-        raise ConfigError(f"got {value!r}, but expected true or false.", key)
-    return bool(value)
 
 
 def names_for(paths: Sequence[Path]) -> list[str]:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainrig.cli.arguments import PresetParser, as_switch, refuse_bare_data_key, take
+from trainrig.cli.arguments import PresetParser
 from trainrig.config.compose import UserSettings, asks_for_plan, compose_training
 from trainrig.config.factory import build
-from trainrig.config.overrides import parse_overrides
+from trainrig.config.overrides import as_switch, parse_overrides, take
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Field, Loader
 from trainrig.data.loader import draft_pipeline
@@ -31,7 +31,6 @@ def main(arguments: Sequence[str]) -> int:
     parser.take_settings()
     given = parser.parse_intermixed_args(arguments)
     overrides = parse_overrides(given.overrides)
-    refuse_bare_data_key(overrides)
     deep = as_switch(take(overrides, "deep"), "deep")
     composition = compose_training(given.config, overrides)
     with composition.naming_files():

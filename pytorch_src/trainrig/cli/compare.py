@@ -7,8 +7,8 @@ and report=false skips it.
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainrig.cli.arguments import Parser, as_switch, names_for, take
-from trainrig.config.overrides import parse_overrides
+from trainrig.cli.arguments import Parser, names_for
+from trainrig.config.overrides import as_switch, parse_overrides, take
 from trainrig.io.files import absolute
 from trainrig.runs.comparison import Comparison
 from trainrig.runs.folder import RECORD, REPORT, Folder

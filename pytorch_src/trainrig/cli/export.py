@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainrig.cli.arguments import Parser, as_switch, model_settings, take
-from trainrig.config.overrides import parse_overrides
+from trainrig.cli.arguments import Parser, model_settings
+from trainrig.config.overrides import as_switch, parse_overrides, take
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed
 from trainrig.io.files import absolute

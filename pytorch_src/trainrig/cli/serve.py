@@ -9,8 +9,8 @@ trust=true, task.args.KEY=VALUE, trainer.threads=N and trainer.accelerator=cpu.
 
 from collections.abc import Sequence
 
-from trainrig.cli.arguments import Parser, model_settings, take
-from trainrig.config.overrides import parse_overrides
+from trainrig.cli.arguments import Parser, model_settings
+from trainrig.config.overrides import parse_overrides, take
 from trainrig.terminal import log
 
 MODEL_KEYS = ("trust", "task.args", "trainer.threads", "trainer.accelerator")

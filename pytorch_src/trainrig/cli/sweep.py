@@ -2,20 +2,19 @@
 
 import math
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 
-from trainrig.cli.arguments import peek, take
 from trainrig.cli.compare import show
 from trainrig.compute.ranks import joined
 from trainrig.compute.signals import refuse_after_stop
 from trainrig.config import presets
 from trainrig.config.compose import chooses_preset, compose_training
-from trainrig.config.overrides import parse_overrides, with_credentials_aside
+from trainrig.config.overrides import parse_overrides, peek, take, with_credentials_aside
 from trainrig.config.presets import multirun
 from trainrig.errors import ConfigError, Stopped, TrainrigError
 from trainrig.formatting import counted, without_credentials
@@ -23,16 +22,14 @@ from trainrig.io.files import absolute, write_text
 from trainrig.runs.comparison import Metric
 from trainrig.runs.folder import RECORD, Folder, new_folder
 from trainrig.terminal import command_to_type, explain, log, short, show_log
+from trainrig.training.launch import launch
 
 FAILED = "{}.failed"
 """Jobs may run in other processes, so each that fails leaves its cause in the sweep's folder."""
 
 
-Train = Callable[[Path | None, list[Override]], Folder]
-
-
-def sweep(train_once: Train, file: Path | None, overrides: list[Override]) -> int:
-    """Call `train_once` for each job that `overrides` stand for, and return the exit status."""
+def sweep(file: Path | None, overrides: list[Override]) -> int:
+    """Train each job that `overrides` stand for, and return the exit status."""
     if take(overrides, "resume"):
         raise ConfigError("resume the runs of a sweep one by one, without -m.", "resume")
     overrides = [with_credentials_aside(override) for override in overrides]
@@ -47,7 +44,7 @@ def sweep(train_once: Train, file: Path | None, overrides: list[Override]) -> in
             raise ConfigError("Tune from one process. trainer.devices=N gives a trial N ranks.")
         folder = ranks.from_first(_new_home(settings) if ranks.is_first else None)
     by_loss = peek(fixed, "trainer.monitor") is not None
-    job = partial(_job, train_once, file, [str(o.input_line) for o in fixed], folder, by_loss)
+    job = partial(_job, file, [str(o.input_line) for o in fixed], folder, by_loss)
     best = None
     try:
         typed = [*map(_for_hydra, swept), *_housekeeping(folder)]
@@ -80,14 +77,7 @@ def sweep(train_once: Train, file: Path | None, overrides: list[Override]) -> in
     return int(has_failed)
 
 
-def _job(
-    train_once: Train,
-    file: Path | None,
-    fixed: Sequence[str],
-    folder: Path,
-    by_loss: bool,
-    _: object,
-) -> float:
+def _job(file: Path | None, fixed: Sequence[str], folder: Path, by_loss: bool, _: object) -> float:
     """Train once. Returns the score on validation records, for sweepers that optimise it."""
     if not log.handlers:  # A launcher has started this process.
         show_log()
@@ -99,9 +89,9 @@ def _job(
         log.info(f"\nJob {hydra.job.num}: {name}")
         run = Folder(folder / str(hydra.job.num))
         if run.has_checkpoint:  # A scheduler has requeued this job, so the run is its own.
-            record = train_once(None, parse_overrides([f"resume={run.path}", "trust=true"])).record
+            record = launch(None, parse_overrides([f"resume={run.path}", "trust=true"])).record
         else:
-            record = train_once(file, parse_overrides([*fixed, *own, f"run_dir={run.path}"])).record
+            record = launch(file, parse_overrides([*fixed, *own, f"run_dir={run.path}"])).record
     except Stopped as stop:
         raise SystemExit(explain(stop)) from None  # Hydra would go on to the next job.
     except Exception as error:

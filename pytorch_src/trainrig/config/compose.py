@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, reduce
 from importlib import import_module
@@ -21,7 +22,7 @@ from trainrig.config.factory import find_class, parameters, untrusted_modules
 from trainrig.config.files import read_settings
 from trainrig.config.formats import FORMATS
 from trainrig.config.layers import flatten, lay_over
-from trainrig.config.overrides import as_layers
+from trainrig.config.overrides import as_layers, nested, peek, take
 from trainrig.config.schema import Spec
 from trainrig.errors import ConfigError
 from trainrig.formatting import suggestion
@@ -36,6 +37,15 @@ WHOLE_GROUPS = ("optimizer", "lr_scheduler", "callbacks")
 
 Choices = dict[str, str | None]
 """The preset that is chosen in each group, or None for none."""
+ConfigSource = Path | Mapping[str, Any] | None
+"""A YAML or JSON file, or a mapping with the content of one."""
+
+SHORT_KEYS = {
+    "data": "data_loader.args.data_dir",
+    "target": "data_loader.args.target",
+    "inputs": "data_loader.args.inputs",
+    "normal": "task.args.normal",
+}
 
 
 @dataclass(frozen=True)
@@ -81,15 +91,23 @@ class Composition:
             raise
 
 
-def compose_training(file: Path | None, overrides: Sequence[Override]) -> Composition:
+def compose_training(config: ConfigSource, overrides: Sequence[Override]) -> Composition:
     """Gather the layers of a training. A run's own config is complete, and gets no presets."""
     typed, values = _split_choices(overrides)
-    settings = _read(file, "train") if file else {}
-    command_line = [(None, layer) for layer in as_layers(values)]
-    if file and "format_version" in settings:
+    file = config if isinstance(config, Path) else None
+    settings = _read(file, "train") if file else deepcopy(dict(config or {}))
+    short = {key: settings.pop(key) for key in SHORT_KEYS if key in settings}
+    typed_short = {k: take(values, k) for k in SHORT_KEYS if peek(values, k) is not None}
+    command_line = [(None, layer) for layer in [_spelled_out(typed_short), *as_layers(values)]]
+    if "format_version" in settings:
         return Composition([*_frozen_layers(file, settings, typed), *command_line], False)
 
     choices = _take_choices(settings, file) | typed
+    settings = lay_over(_spelled_out(short), settings)
+    if given := short | typed_short:
+        is_table = Path(str(given.get("data"))).is_file()
+        choices.setdefault("data_loader", "table" if is_table else "series")
+        choices.setdefault("task", "regression" if given.get("target") else "anomaly")
     if not choices.keys() & {"data_loader", "experiment"}:
         named = flatten(reduce(lay_over, [settings, *as_layers(values)])).get("data_loader.type")
         if named:
@@ -115,6 +133,11 @@ def chooses_preset(override: Override) -> bool:
     """Return whether `override` names a preset, as `model=fcn` does, rather than a value."""
     is_block = not override.is_sweep_override() and isinstance(override.value(), dict)
     return override.key_or_group in presets.groups() and not is_block
+
+
+def _spelled_out(short: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the nested options for which short keys stand."""
+    return reduce(lay_over, (nested(SHORT_KEYS[key], value) for key, value in short.items()), {})
 
 
 def _resolved(settings: dict[str, Any]) -> dict[str, Any]:
@@ -245,7 +268,7 @@ def _take_choices(settings: dict[str, Any], file: Path | None) -> Choices:
 
 
 def _frozen_layers(
-    file: Path, settings: dict[str, Any], choices: Choices
+    file: Path | None, settings: dict[str, Any], choices: Choices
 ) -> list[tuple[Path | None, dict[str, Any]]]:
     """Return a run's own config, with the blocks of any presets chosen on the command line."""
     if "experiment" in choices:

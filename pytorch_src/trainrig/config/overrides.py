@@ -1,11 +1,14 @@
 """`key=value` arguments, in Hydra's grammar but without its need for quotes and `+`."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
 from itertools import accumulate
+from pathlib import PurePath
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
 from trainrig.config.credentials import set_aside
@@ -35,13 +38,54 @@ def as_layers(overrides: Iterable[Override]) -> list[dict[str, Any]]:
 
     A new `type` drops its block's args, so types come first, whatever the order typed.
     """
-    layers = []
-    for override in sorted(overrides, key=lambda o: not o.key_or_group.endswith(".type")):
-        layer: Any = DELETE if override.is_delete() else override.value()
-        for part in reversed(override.key_or_group.split(".")):
-            layer = {part: layer}
-        layers.append(layer)
-    return layers
+    return [
+        nested(override.key_or_group, DELETE if override.is_delete() else override.value())
+        for override in sorted(overrides, key=lambda o: not o.key_or_group.endswith(".type"))
+    ]
+
+
+def nested(key: str, value: Any) -> dict[str, Any]:
+    """Turn a dotted key into nested options: `a.b` and 1 give `{"a": {"b": 1}}`."""
+    return reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
+
+
+def as_overrides(options: Mapping[str, Any]) -> list[Override]:
+    """Turn Python values into overrides, by their dotted keys. No text in them is parsed."""
+    return [
+        Override(OverrideType.CHANGE, key, ValueType.ELEMENT, as_literal(value), input_line=key)
+        for key, value in options.items()
+    ]
+
+
+def as_literal(value: Any) -> Any:
+    """Return `value` in plain types, with each `${` escaped so that it refers to no other key."""
+    if isinstance(value, Mapping):
+        return {name: as_literal(inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_literal(inner) for inner in value]
+    if isinstance(value, str | PurePath):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))
+    return value
+
+
+def take(overrides: list[Override], key: str) -> Any:
+    """Remove `key` from `overrides`, and return its last value, or None."""
+    value = peek(overrides, key)
+    overrides[:] = [override for override in overrides if override.key_or_group != key]
+    return value
+
+
+def peek(overrides: Sequence[Override], key: str) -> Any:
+    """Return the last value that `overrides` give `key`, or None."""
+    values = [override.value() for override in overrides if override.key_or_group == key]
+    return values[-1] if values else None
+
+
+def as_switch(value: object, key: str) -> bool:
+    """Return an option that must be true or false. One that is not given is false."""
+    if not isinstance(value, bool | None):
+        raise ConfigError(f"got {value!r}, but expected true or false.", key)
+    return bool(value)
 
 
 def with_credentials_aside(override: Override) -> Override:

@@ -11,6 +11,7 @@ from typing import Any
 from trainrig.config.compose import Composition, UserSettings, asks_for_plan
 from trainrig.config.factory import build, find_class, require_trust
 from trainrig.config.layers import flatten, lay_over
+from trainrig.config.overrides import nested
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Loader
 from trainrig.formatting import listed
@@ -46,17 +47,13 @@ def planned(config: TrainConfig, users: UserSettings) -> tuple[TrainConfig, Draf
     with _held_warnings() as warnings:
         loader = build(spec, Loader, "data_loader", offered={"seed": config.seed})
         plan = choose(Facts(config, users, loader, trained))
-    chosen = reduce(lay_over, (_nested(*entry) for entry in plan.settings.items()), {})
+    chosen = reduce(lay_over, (nested(*entry) for entry in plan.settings.items()), {})
     if trained:
         chosen["model"] = trained["model"]
         chosen.pop("scaling", None)
     result = users.over(chosen).settings()
     _show(plan.reason, flatten(chosen), flatten(result))
     return TrainConfig.parse(result | {"trust": config.trust}), Draft(spec, loader, warnings)
-
-
-def _nested(key: str, value: Any) -> dict[str, Any]:
-    return reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
 
 
 def _show(reason: str, chosen: Mapping[str, Any], final: Mapping[str, Any]) -> None:
