@@ -11,7 +11,7 @@ install_with_pip = $(BIN)/python -m pip install --quiet --no-compile --constrain
 install_with_uv = $(install_with_pip) --no-deps torch uv && \
 	$(BIN)/uv pip install --quiet --no-cache --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: setup train test test-imports test-slow lint bench bench-quality
+.PHONY: setup train docs test test-imports test-slow lint bench bench-quality
 
 setup: $(INSTALLED)
 
@@ -27,6 +27,11 @@ $(INSTALLED): $(UNPACKED)
 
 train: $(INSTALLED)
 	$(BIN)/python train.py data_loader=rddac_force
+
+docs: $(UNPACKED)
+	$(install_with_pip) --editable '.[docs]'
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs site
+	@echo "The manual is at site/index.html"
 
 lint: $(UNPACKED)
 	$(BIN)/ruff check .
@@ -45,7 +50,7 @@ test-imports: $(UNPACKED)
 	$(BIN)/python tests/preloaded.py
 
 test-slow: $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[mlflow]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[docs,mlflow]'
 	$(BIN)/pytest -m slow --timeout 1200
 
 # One after the other, since each needs the machine to itself.

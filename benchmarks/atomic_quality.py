@@ -42,7 +42,7 @@ PEER_SETTINGS = {
     "ethanol": ["--channels=32", "--max-ell=2", "--batch=8", "--lr=0.02"],
     "silicon": ["--channels=16", "--max-l=0", "--max-ell=3", "--batch=1", "--lr=0.01"],
 }
-"""From a search on validation structures, which docs/atomic.md describes."""
+"""From a search on validation structures, which docs/formats/atomic.md describes."""
 STEPS, KELVIN = 2000, 600
 
 

@@ -21,7 +21,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 # A command's process is forked from a server that has imported this, which saves seconds each.
 _SERVER = multiprocessing.get_context("forkserver")
@@ -132,6 +132,11 @@ def capped(gigabytes=1, seconds=30, files=256):
 def hide_package(name):
     """As a command's `before`: importing it fails, as if it were not installed."""
     sys.modules[name] = None
+
+
+def page_name(page):
+    """Such as `guides/tables.md`, or `README.md`."""
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
 
 
 def blocks(page, language):

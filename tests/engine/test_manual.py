@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support import PAGES, ROOT, blocks, read_json
+from support import PAGES, ROOT, blocks, page_name, read_json
 from trainrig.config import presets
 from trainrig.config.factory import parameters
 from trainrig.config.formats import FORMATS
@@ -18,7 +18,7 @@ from trainrig.config.schema import InferConfig, TrainConfig, TrainerConfig
 from trainrig.data.options import LoaderOptions
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_links_within_the_manual_lead_somewhere(page):
     prose = re.sub(r"`[^`]*`", "", page.read_text(encoding="utf-8").replace("```", "`"))
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
@@ -39,7 +39,7 @@ def test_links_within_the_manual_lead_somewhere(page):
     ],
 )
 def test_the_reference_names_every_key(schema, page):
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    text = (ROOT / "docs/reference" / page).read_text(encoding="utf-8")
     keys = schema.model_fields.keys() - {"format_version"}
     assert {key for key in keys if not re.search(rf"[`.]{key}[`.]", text)} == set()
 
@@ -64,7 +64,7 @@ def names_shown(page):
     return sorted(set(names))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_every_python_name_and_source_file_that_a_page_shows_exists(page):
     for name in names_shown(page):
         pkgutil.resolve_name(re.sub(r"\.(FILE|NAME)\b.*", "", name))  # Those are placeholders.
@@ -72,7 +72,7 @@ def test_every_python_name_and_source_file_that_a_page_shows_exists(page):
     assert [file for file in files if not (ROOT / "pytorch_src" / file).exists()] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_every_preset_that_a_page_shows_exists(page):
     groups = presets.groups()
     pattern = rf"(?<![\w.(])({'|'.join(groups)})=([a-z]\w*)(?![\w.(])"

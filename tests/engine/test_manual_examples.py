@@ -21,9 +21,9 @@ from ase.calculators.lj import LennardJones
 from torch.utils.data import DataLoader
 
 import trainrig
-from support import PAGES, ROOT, blocks, run, shared_data, train, write_series
+from support import PAGES, ROOT, blocks, page_name, run, shared_data, train, write_series
 
-QUICK = ("cache.md", "plugins.md", "shards.md", "training.md")
+QUICK = ("reference/cache.md", "guides/plugins.md", "formats/shards.md", "reference/training.md")
 NOT_RUN = re.compile(r"^trainrig serve|hydra/launcher|\[-")
 """A server, a cluster's launcher, and a synopsis with optional parts. Other tests cover them."""
 SCREW = ["data_loader=series", "task=anomaly", "task.args.normal={result:OK}"]
@@ -87,7 +87,9 @@ def bids():
 def croissant():
     shutil.copytree(shared_data("croissant") / "titanic", "titanic")
     write_series(Path("my_data"))
-    (example,) = (b for b in blocks(ROOT / "docs/croissant.md", "yaml") if "my_data.yaml" in b)
+    (example,) = (
+        b for b in blocks(ROOT / "docs/formats/croissant.md", "yaml") if "my_data.yaml" in b
+    )
     Path("my_data.yaml").write_text(example)
 
 
@@ -143,23 +145,23 @@ def uncertainty():
 
 READERS = {
     "README.md": lambda: write_screws("PATH", "new_part.csv"),
-    "anomaly.md": lambda: write_screws("screw", "part.csv"),
-    "atomic.md": atomic,
-    "bids.md": bids,
-    "config.md": press_data,
-    "croissant.md": croissant,
-    "distributed.md": press_data,
-    "inference.md": inference,
-    "models.md": models,
-    "nps.md": nps,
-    "plugins.md": plugins,
-    "rddac.md": rddac,
-    "reproducibility.md": press_data,
-    "series.md": lambda: write_screws("screw", "part.csv"),
-    "serving.md": lambda: write_screws("PATH/screw"),
-    "tables.md": lambda: write_table("patients.csv"),
-    "training.md": lambda: write_table("PATH"),
-    "uncertainty.md": uncertainty,
+    "reference/anomaly.md": lambda: write_screws("screw", "part.csv"),
+    "formats/atomic.md": atomic,
+    "formats/bids.md": bids,
+    "reference/config.md": press_data,
+    "formats/croissant.md": croissant,
+    "reference/distributed.md": press_data,
+    "reference/inference.md": inference,
+    "reference/models.md": models,
+    "formats/nps.md": nps,
+    "guides/plugins.md": plugins,
+    "formats/rddac.md": rddac,
+    "reference/reproducibility.md": press_data,
+    "formats/series.md": lambda: write_screws("screw", "part.csv"),
+    "reference/serving.md": lambda: write_screws("PATH/screw"),
+    "formats/tables.md": lambda: write_table("patients.csv"),
+    "reference/training.md": lambda: write_table("PATH"),
+    "reference/uncertainty.md": uncertainty,
 }
 
 
@@ -185,14 +187,14 @@ def run_briefly(command):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[] if page.name in QUICK else pytest.mark.slow)
-        for page in PAGES
+        pytest.param(page, id=name, marks=[] if name in QUICK else pytest.mark.slow)
+        for page, name in zip(PAGES, map(page_name, PAGES), strict=True)
         if blocks(page, "sh|console|python")
     ],
 )
 def test_a_pages_examples_run(page, cache):
     names = {"__name__": "__main__", "trainrig": trainrig}
-    names |= READERS.get(page.name, dict)() or {}
+    names |= READERS.get(page_name(page), dict)() or {}
     python = blocks(page, "python")
     for block in blocks(page, "sh|console|python"):
         if block in python:
@@ -200,6 +202,6 @@ def test_a_pages_examples_run(page, cache):
         else:
             for command in commands_in(block):
                 run_briefly(command)
-    if page.name == "inference.md":
+    if page_name(page) == "reference/inference.md":
         assert names["force"].shape == (1, 121, 5)
     names.clear()  # That ends the workers of an example's DataLoader.

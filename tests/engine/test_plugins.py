@@ -188,7 +188,7 @@ def example_of(words, page):
 
 
 def test_the_manuals_task_learns_and_predicts_in_the_targets_units(series):
-    page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/guides/plugins.md").read_text(encoding="utf-8")
     Path("huber.py").write_text(example_of("class Huber", page))
     config = [*series_config(series), "task.module=huber", "task.type=Huber"]
     out = infer(train(*config, "trainer.epochs=40", "report=true"), "trust=true")
@@ -200,7 +200,7 @@ def test_the_manuals_task_learns_and_predicts_in_the_targets_units(series):
 
 
 def test_the_manuals_transform_is_applied_and_a_later_edit_is_noticed(series):
-    page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/guides/plugins.md").read_text(encoding="utf-8")
     code = example_of("class Log", page)
     Path("logs.py").write_text(code)
     step = {"module": "logs", "type": "Log", "args": {"field": "signal"}}

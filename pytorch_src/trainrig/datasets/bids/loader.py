@@ -41,7 +41,7 @@ class BIDSDataLoader(Loader):
     `inputs` and `target` name columns of its tables, or images. An image's name is its suffix,
     looked for in the raw data (inputs) or the derivatives (target), unless `references` gives it
     other `BIDSReference` arguments. Without `data_dir` it reads `./data` if that exists, and else
-    synthetic demo data. See docs/bids.md.
+    synthetic demo data. See docs/formats/bids.md.
     """
 
     source: BIDSSource

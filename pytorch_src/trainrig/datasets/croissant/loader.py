@@ -31,7 +31,7 @@ class CroissantDataLoader(Loader):
     `view` is a view of the manifest, or a mapping that defines one; unset, it holds every
     dataset that the manifest declares. `table`, `id_column` and `columns` (name to kind) stand
     in for what a manifest would say. The arguments about cells, from `missing_values` on, are as in
-    docs/tables.md. The other arguments are those of `Loader`.
+    docs/formats/tables.md. The other arguments are those of `Loader`.
     """
 
     source: Any

@@ -29,7 +29,7 @@ class SeriesDataLoader(Loader):
 
     `data_dir` is a table of samples, a file that is one record, a UCR `.tsv` or `.ts`, or a folder
     of those at any depth. `channels` defaults to the numbers that vary within a record, other than
-    the id and the time. docs/series.md describes the files and every argument.
+    the id and the time. docs/formats/series.md describes the files and every argument.
     """
 
     source: SeriesSource

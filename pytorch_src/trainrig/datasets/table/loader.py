@@ -27,7 +27,7 @@ class TableDataLoader(Loader):
     the data and `exclude`. The id is `id_column`, else a column called `id` or `index`, else the
     row's number from 0. `columns` gives the kind of any column that would be misjudged, such as
     labels written as numbers. With `fill_missing`, an empty cell of an input is no damage: a
-    number is masked, and text becomes a category of its own. See docs/tables.md.
+    number is masked, and text becomes a category of its own. See docs/formats/tables.md.
     """
 
     source: TableSource

@@ -121,7 +121,7 @@ class ViewDetector(Detector):
     """Scores each channel of a record by level, shape, texture, timing, spectrum and relation.
 
     The score is about 0 for the median normal record, and about 1 for the ninth of ten. Training
-    records that stand out are set aside as suspects. docs/anomaly.md describes the method.
+    records that stand out are set aside as suspects. docs/reference/anomaly.md has the method.
     """
 
     residual_spread: Tensor
