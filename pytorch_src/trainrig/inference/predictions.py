@@ -15,10 +15,16 @@ TABLE, ARRAYS = "predictions.csv", "predictions.npz"
 CELLS_AT_ONCE = 2**17
 
 
-def write_predictions(folder: Path, ids: Sequence[int | str], outputs: Outputs) -> None:
+def columns_of(ids: Sequence[int | str], outputs: Outputs) -> dict[str, np.ndarray]:
+    """Return the columns of `predictions.csv`: the id, and each output with one value a record."""
     scalars = {name: v for name, v in outputs.items() if v.ndim == 1 and v.dtype != object}
-    header = list(map(inert, ["id", *scalars]))
-    write_csv(folder / TABLE, itertools.chain([header], _rows([np.array(ids), *scalars.values()])))
+    return {"id": np.array(ids)} | scalars
+
+
+def write_predictions(folder: Path, ids: Sequence[int | str], outputs: Outputs) -> None:
+    scalars = columns_of(ids, outputs)
+    header = list(map(inert, scalars))
+    write_csv(folder / TABLE, itertools.chain([header], _rows(list(scalars.values()))))
 
     arrays: dict[str, Any] = {}
     for name, values in outputs.items():

@@ -32,6 +32,8 @@ from trainrig.terminal import command_to_type, short
 
 RECORD, CONFIG, METRICS, REPORT = "run.json", "config.yaml", "metrics.jsonl", "report.html"
 STEPS, LOCK, CHECKPOINTS = "steps.jsonl", ".lock", "checkpoints"
+DATA_COPY = "data_copy"
+"""The folder in which `trainrig.train` saves data from memory, just before the run begins."""
 START_AGAIN = "The same command starts it again."
 SECONDS_FOR_A_KILLED_RUN_TO_END = 2
 
@@ -209,7 +211,7 @@ class Folder:
 
     @property
     def _is_used(self) -> bool:
-        return self.path.is_file() or any(self.path.glob("[!.]*"))
+        return self.path.is_file() or any(p.name != DATA_COPY for p in self.path.glob("[!.]*"))
 
     def _refusal(self) -> RunError:
         advice = "."

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -39,13 +40,18 @@ from trainrig.training.suspects import write_suspects
 
 
 def train(
-    config: TrainConfig, resume: Folder | None = None, users: UserSettings | None = None
+    config: TrainConfig,
+    resume: Folder | None = None,
+    users: UserSettings | None = None,
+    command: Sequence[str] | None = None,
 ) -> Folder:
     """Train into a new run, or go on with `resume`, on as many processes as the config asks.
 
-    Given what the `users` chose, the rules of `model=auto` choose the rest.
+    Given what the `users` chose, the rules of `model=auto` choose the rest. The run notes the
+    `command` that began it, by default this process's own.
     """
-    return on_ranks(config.trainer.devices, partial(_train, config, resume, users, sys.argv))
+    work = partial(_train, config, resume, users, list(command or sys.argv))
+    return on_ranks(config.trainer.devices, work)
 
 
 def _train(
