@@ -26,7 +26,7 @@ def main(arguments: Sequence[str]) -> int:
         import_module(str(entry.demo)).write_demo(given.folder, seed=given.seed, **size)
     except OSError as error:
         raise RunError(f"Cannot write in {given.folder}: {error.strerror}.") from error
-    settings = f"data_loader={entry.preset}", f"data_loader.args.data_dir={short(given.folder)}"
+    settings = f"data={short(given.folder)}", entry.demo_job or f"data_loader={entry.preset}"
     log.info(f"Wrote synthetic data to {short(given.folder)}")
     log.info(f"Next: {command_to_type('train', *settings)}")
     return 0

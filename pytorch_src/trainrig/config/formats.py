@@ -11,6 +11,8 @@ class Format:
     """The `data_loader` preset under a file that names this class and chooses no preset."""
     demo: str | None = None
     """The module whose `write_demo` makes synthetic data."""
+    demo_job: str | None = None
+    """The short key that says what to learn from that data, where the preset does not."""
     packages: tuple[str, ...] = ()
     """What it imports from the extra of the format's name."""
     dialect: str | None = None
@@ -52,8 +54,19 @@ FORMATS = {
         demo="trainrig.datasets.bids.demo",
         packages=("bidsschematools", "monai", "nibabel"),
     ),
-    "table": Format("TableDataLoader", "table", packages=("openpyxl",)),
-    "series": Format("SeriesDataLoader", "series"),
+    "table": Format(
+        "TableDataLoader",
+        "table",
+        demo="trainrig.datasets.table.demo",
+        demo_job="target=grade",
+        packages=("openpyxl",),
+    ),
+    "series": Format(
+        "SeriesDataLoader",
+        "series",
+        demo="trainrig.datasets.series.demo",
+        demo_job="normal={result:OK}",
+    ),
     "torch_dataset": Format("TorchDatasetLoader", "torch_dataset"),
 }
 

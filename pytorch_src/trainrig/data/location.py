@@ -40,6 +40,19 @@ def given_or_demo(
     return demo
 
 
+def start_demo(folder: Path, about: str, records: int, fewest: int, most: int) -> None:
+    """Check the number of `records`, and make the folder with its note `about` the data."""
+    if not fewest <= records <= most:
+        raise ConfigError(f"This demo data has {fewest} to {most:,} records, not {records:,}.")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / SYNTHETIC_MARK).write_text(about, encoding="utf-8")
+
+
+def is_demo(location: Path) -> bool:
+    """Return whether a folder, or the folder of a file, is marked as synthetic."""
+    return ((location if location.is_dir() else location.parent) / SYNTHETIC_MARK).exists()
+
+
 def require_inside(path: str, owner: str) -> None:
     """Refuse a path, written in a file of the data, that leads out of the data's folder."""
     parts = PurePosixPath(path.replace("\\", "/"))

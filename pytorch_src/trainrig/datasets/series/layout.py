@@ -8,16 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from trainrig.data.location import DATA_DIR_KEY
+from trainrig.data.location import DATA_DIR_KEY, given_or_demo
 from trainrig.data.options import ARGS
 from trainrig.data.record_table import SPLIT_SPELLINGS
-from trainrig.datasets.series import ucr
+from trainrig.datasets.series import demo, ucr
 from trainrig.datasets.series.curves import Reading
 from trainrig.datasets.series.formats import READERS, suffix_of
 from trainrig.datasets.series.recordings import read_recording
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed
-from trainrig.io.files import absolute
 from trainrig.io.tables import Table, canonical_id, is_table
 
 FEW_FILES = 20
@@ -53,7 +52,7 @@ def find_layout(
     nested: bool = True,
 ) -> Layout:
     """Find the files. `samples` and `table` are relative to `data_dir`, or to a file's folder."""
-    location = absolute("data" if data_dir is None else data_dir)
+    location = given_or_demo(data_dir, demo.CACHED_NAME, demo.write_demo)
     if not location.exists():
         raise ConfigError(f"there is no file or folder {location}.", DATA_DIR_KEY)
     folder = location if location.is_dir() else location.parent

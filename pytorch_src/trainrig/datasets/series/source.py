@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from trainrig.data import Field, Record, Source
+from trainrig.data.location import is_demo
 from trainrig.data.record_table import RecordTable
 from trainrig.datasets.series import ucr
 from trainrig.datasets.series.curves import SIGNAL, Reading
@@ -32,6 +33,7 @@ class SeriesSource(Source):
 
     def __init__(self, layout: Layout, reading: Reading, units: Mapping[str, str]) -> None:
         self.location, self.layout, self.reading = layout.location, layout, reading
+        self.synthetic = is_demo(layout.location)
         if len(layout.samples) <= 2 and all(map(ucr.is_ucr, layout.samples)):
             text_labels = reading.kinds.get(ucr.LABEL) == "text"
             curves = ucr.read_ucr(layout.samples, reading.channels, text_labels)

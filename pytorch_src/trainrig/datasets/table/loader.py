@@ -7,14 +7,14 @@ from typing import Any, Literal
 import numpy as np
 
 from trainrig.data import Loader
-from trainrig.data.location import DATA_DIR_KEY
+from trainrig.data.location import DATA_DIR_KEY, given_or_demo
 from trainrig.data.options import ARGS, LoaderOptions, as_list
 from trainrig.data.recipe import Recipe
 from trainrig.data.splits import all_indices
+from trainrig.datasets.table import demo
 from trainrig.datasets.table.source import TableSource
 from trainrig.errors import ConfigError
 from trainrig.formatting import listed, suggestion
-from trainrig.io.files import absolute
 from trainrig.io.tables import Kind, Mark, ReadOptions, Table, is_table, open_table
 from trainrig.terminal import log
 from trainrig.transforms import fills_for
@@ -92,7 +92,7 @@ class TableDataLoader(Loader):
 
 def _find_table(data_dir: str | Path | None) -> Path:
     """Return the file, the only table in the folder, or the folder if it holds a table's parts."""
-    path = absolute("data" if data_dir is None else data_dir)
+    path = given_or_demo(data_dir, demo.CACHED_NAME, demo.write_demo)
     if not path.exists():
         raise ConfigError(f"there is no file {path}.", DATA_DIR_KEY)
     if not path.is_dir() or (path / "_delta_log").is_dir():

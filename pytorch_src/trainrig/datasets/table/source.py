@@ -11,7 +11,7 @@ import numpy as np
 
 from trainrig.data import Field, Record, Source
 from trainrig.data.field import is_missing
-from trainrig.data.location import require_inside
+from trainrig.data.location import is_demo, require_inside
 from trainrig.data.options import ARGS
 from trainrig.data.record_table import RecordTable
 from trainrig.errors import DamagedRecordError, DataError
@@ -33,6 +33,7 @@ class TableSource(Source):
     def __init__(self, table: Table, used: Collection[str]) -> None:
         table.load(used)
         self.table, self.location = table, table.path
+        self.synthetic = is_demo(table.path)
         self.lists = {name: cells for name, cells in table.loaded.items() if table.is_list(name)}
         self.files = {name: cells for name, cells in table.loaded.items() if _names_arrays(cells)}
         scalars = table.columns_except([*filter(table.is_list, table.names), *self.files])
