@@ -77,11 +77,24 @@ def percent(share: float, decimals: int = 1) -> str:
     >>> percent(0.9561), percent(0.01), percent(0.9996), percent(0.00003), percent(1)
     ('95.6%', '1%', '99.96%', '0.003%', '100%')
     """
-    value = 100 * float(share)
-    while value not in (0, 100) and round(value, decimals) in (0, 100):
+    return f"{_short_of(100, 100 * float(share), decimals)}%"
+
+
+def fraction(value: float) -> str:
+    """Return a score between 0 and 1 to three decimals, or more where it would pass for either.
+
+    >>> fraction(0.98712), fraction(0.99996), fraction(1.0)
+    ('0.987', '0.99996', '1')
+    """
+    return _short_of(1, float(value), 3)
+
+
+def _short_of(whole: int, value: float, decimals: int) -> str:
+    """Round `value`, but never to 0 or to `whole`."""
+    while value not in (0, whole) and round(value, decimals) in (0, whole):
         decimals += 1
     text = f"{value + 0.0:,.{decimals}f}"
-    return f"{text.rstrip('0').removesuffix('.') if decimals else text}%"
+    return text.rstrip("0").removesuffix(".") if decimals else text
 
 
 def share_of(part: int, whole: int, noun: str) -> str:

@@ -231,7 +231,7 @@ def test_a_real_store_of_molecules_trains_on_energies_alone():
     data = f"data_loader.args.data_dir={shared_data('atomic') / 'atomic.zarr'}"
     only = ["data_loader.args.target=energy", "data_loader.args.validation_split=0"]
     result = run("train", *TINY, data, *only, "data_loader.args.batch_size=82", "report=false").ok()
-    assert "energy_mae" in result.out
+    assert "Score: mean absolute error of energies" in result.out
     assert "164 train" in result.out
 
 

@@ -98,7 +98,7 @@ def test_the_score_before_is_that_of_the_trained_model(first):
     result = run("train", f"init_from={first}", "run_dir=run", "report=true").ok()
     old = read_json(first / "run.json")["scores"]["test"]["metrics"]["mae"]
     assert read_json("run/run.json")["scores_before"]["test"]["mae"] == old
-    assert f"Fine-tuning took mae from {old:.4g} to" in result.out
+    assert f"Fine-tuning took the mean absolute error from {old:.4g} to" in result.out
     assert "before fine-tuning" in Path("run/report.html").read_text()
 
 

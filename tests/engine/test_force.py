@@ -41,7 +41,16 @@ def write_parts(folder, parts):
 
 def test_the_demo_ends_with_its_score_its_report_and_the_next_command(trained):
     said = (trained.parent / "said").read_text(encoding="utf-8")
-    assert re.search(r"Score: mae .* kN on 72 synthetic test records, against .* kN", said)
+    scores = read_json(trained / "run.json")["scores"]["test"]
+    errors = {name: metrics["mae"] for name, metrics in scores["baselines"].items()}
+    caught, score, tie = said.partition("\nFaults caught: ")[2].splitlines()[:3]
+    assert re.match(r"6 of 6 planted faults \(100%\)\. False alarms: \d of 66 normal", caught)
+    assert score == (
+        f"Score: mean absolute error {scores['metrics']['mae']:.4g} kN on 72 synthetic test "
+        f"records, against baselines of {errors['mean_curve_per_setting']:.4g} kN (mean curve per "
+        f"process setting) and {errors['mean_curve']:.4g} kN (overall mean curve)."
+    )
+    assert re.match(r"Why a tie: .*oil_type.* about the best possible", tie)
     assert re.search(r"Report: run/report.html\nNext: .* infer run=run\n", said)
     page = (trained / "report.html").read_text(encoding="utf-8")
     assert "synthetic" in page

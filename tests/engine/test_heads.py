@@ -118,7 +118,7 @@ def test_the_report_has_a_rival_the_inputs_that_matter_and_the_worst_errors(mixe
     worst = np.abs(column(rows, "prediction_length") - column(rows, "target_length")).argmax()
     first_cell = page.partition("Worst errors: length")[2].partition("<td>")[2].partition("<")[0]
     assert first_cell == rows[worst]["id"]
-    assert "rival: gradient boosting" in page
+    assert "baseline: gradient boosting" in page
 
 
 def test_the_many_scores_of_mixed_targets_have_a_row_each_in_the_report(mixed):
@@ -133,7 +133,7 @@ def test_the_many_scores_of_mixed_targets_have_a_row_each_in_the_report(mixed):
 def test_a_rival_that_wins_is_announced_and_a_series_has_an_importance_per_channel(series):
     untrained = ["optimizer.args.lr=0", "trainer.epochs=1", "report=true", "run_dir=run"]
     printed = run("train", *series_config(series), *untrained).ok().out
-    assert "Rival: scikit-learn's nearest neighbours on raw curves beats this model" in printed
+    assert "Baseline: scikit-learn's nearest neighbours on raw curves beats this model" in printed
     assert read_json("run/run.json")["importance"]["costs"].keys() == {"signal: a", "signal: b"}
 
 

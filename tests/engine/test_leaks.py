@@ -48,7 +48,7 @@ def test_copies_across_the_datas_own_split_are_counted_and_the_score_is_given_wi
     without = record["leaks"]["copies"]["without"]["metrics"]["accuracy"]
     assert record["scores"]["test"]["metrics"]["accuracy"] > 0.72
     assert without == pytest.approx(0.5, abs=0.13)
-    assert f"copy of 150 test records. On the other 100, accuracy is {without:.4g}." in line
+    assert f"copy of 150 test records. On the other 100, accuracy is {100 * without:.3g}%." in line
 
 
 def drifting(count=400):
@@ -72,7 +72,8 @@ def test_with_a_serial_number_or_a_date_as_input_the_latest_rows_are_scored_too(
     # Whatever continues the past misses the last fifth by 6 to 8 on average.
     assert record["scores"]["val"]["metrics"]["mae"] < 1.5 and latest["metrics"]["mae"] > 4.5
     assert (latest["records"], latest["fitted_on"]) == (80, 288)
-    assert f"On 80 of the latest records by 'when', mae is {latest['metrics']['mae']:.4g}" in line
+    error = f"mean absolute error is {latest['metrics']['mae']:.4g}"
+    assert f"On 80 of the latest records by 'when', {error}" in line
 
 
 def test_dates_count_though_they_are_no_input_and_the_latest_rows_have_a_new_category():

@@ -109,7 +109,7 @@ def test_the_example_project_runs_as_its_readme_says(tmp_path):
     runpy.run_path(first.removeprefix("python "))
     for line in others:
         result = run(*shlex.split(line)[1:]).ok()
-    assert "accuracy 1 on 18 synthetic test records" in result.out
+    assert "accuracy 100% on 18 synthetic test records" in result.out
 
 
 def test_a_torch_dataset_of_pairs_gets_splits_scaling_and_resume(mine):

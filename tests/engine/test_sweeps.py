@@ -16,7 +16,6 @@ import pytest
 
 from support import ROOT, hide_package, read_json, run, series_config, train, weights, write_series
 from trainrig.config.files import read_settings
-from trainrig.formatting import measured
 from trainrig.runs.comparison import Comparison, differing_settings
 from trainrig.runs.folder import Folder
 
@@ -46,14 +45,6 @@ def test_a_sweep_ranks_its_experiments_and_joins_their_folds(series):
     assert f"{statistics.mean(scores):.4g} ± {statistics.stdev(scores):.2g}" in best
     assert worst.endswith("0, 1")
     assert Path("sweep/report.html").exists()
-
-
-@pytest.mark.parametrize(
-    ("score", "digits", "shown"),
-    [(0.48412, 4, "0.4841"), (9999.6, 4, "10000"), (-44773.2, 4, "-44773"), (312.0, 2, "312")],
-)
-def test_a_large_score_is_shown_without_an_exponent(score, digits, shown):
-    assert measured(score, digits=digits) == shown
 
 
 def test_one_failed_job_does_not_stop_a_sweep(series):

@@ -23,6 +23,10 @@ def test_a_number_keeps_four_digits_and_has_no_exponent_while_it_can_be_read(val
     assert measured(value) == text
 
 
+def test_fewer_digits_round_no_whole_digit_away():
+    assert measured(312.0, digits=2) == "312"
+
+
 @pytest.mark.parametrize(
     ("share", "text"),
     [(0.9561, "95.6%"), (0.9996, "99.96%"), (0.00003, "0.003%"), (0, "0%"), (1, "100%")],

@@ -71,7 +71,7 @@ def test_the_default_for_series_finds_a_bump_wherever_it_lies_and_trains_on_ever
     assert record["scores"]["test"]["metrics"]["loss"] < 0.05
     assert record["data"]["records"]["train"] == 80
     assert "model.type=Rocket" in result.out
-    assert "Leave-one-out on the training records: accuracy 1" in result.out
+    assert "Leave-one-out on the training records: accuracy 100%" in result.out
 
 
 def test_leave_one_out_is_not_flattered_by_copies_of_curves_with_random_labels():
@@ -88,7 +88,7 @@ def test_leave_one_out_is_not_flattered_by_copies_of_curves_with_random_labels()
     )
     said = run("train", *command("copied.csv", "kind", *SMALL)).ok().out
     # With the copies counted, four in five records would be right for certain.
-    assert float(re.search(r"Leave-one-out .* accuracy (\d\.?\d*)", said)[1]) < 0.72
+    assert float(re.search(r"Leave-one-out .* accuracy ([\d.]+)%", said)[1]) < 72
 
 
 def test_a_class_that_needs_both_the_curve_and_a_column_is_learned(joined):

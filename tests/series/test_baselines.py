@@ -56,4 +56,4 @@ def test_the_detector_stands_beside_the_best_simple_one_class_method():
     table, task = {"ok": ~is_fault}, ["task=anomaly", "task.args.normal={ok:true}"]
     rival, printed = rival_on(bumps(np.where(is_fault, 0.55, 0.45)), table, *task)
     assert rival["metrics"] == {"roc_auc": 1}
-    assert "Rival: scikit-learn's nearest neighbours on self-normalised curves" in printed
+    assert "Baseline: scikit-learn's nearest neighbours on self-normalised curves" in printed

@@ -150,7 +150,7 @@ def test_each_of_several_targets_is_scored_by_name(series):
     said = run("train", *TABLE, *data, "trainer.epochs=1", "run_dir=run").ok().out
     scores = read_json("run/run.json")["scores"]["test"]["metrics"]
     each = f"height {scores['mae_height']:.4g}, subject {scores['mae_subject']:.4g}"
-    assert f"mae by target: {each}. The score is that of height." in said
+    assert f"Mean absolute error by target: {each}. The score is that of height." in said
 
 
 @pytest.mark.parametrize("classes", [2, 11])

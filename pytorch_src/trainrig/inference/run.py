@@ -26,7 +26,7 @@ from trainrig.io.files import absolute, write_json
 from trainrig.predictor import Predictor, evaluation, storage
 from trainrig.predictor.ensemble import Ensemble, members_of
 from trainrig.predictor.ranges import RangeWatch
-from trainrig.report.summary import findings, verdict
+from trainrig.report.summary import summary
 from trainrig.runs.folder import REPORT, START_AGAIN, Folder, now, software
 from trainrig.runs.inventory import SPLITS_FILE, RecordInventory, account, warn_of_gaps
 from trainrig.tasks import Outputs, Task, hooks
@@ -194,10 +194,8 @@ def _write(
         from trainrig.report.run import report_on
 
         report_on(folder, task, loader.source, {split: found}, warnings)
-    for finding in findings(task, record, split, found):
-        log.info(finding)
-    sentence = verdict(task, split, found.scores(), loader.source)
-    log.info(f"Score: {sentence}" if found.metrics else sentence)
+    for line in summary(task, record, split, found, loader.source):
+        log.info(line)
     log.info(f"Predictions: {short(folder.path / TABLE)}")
     if record["config"]["report"]:
         log.info(f"Report: {short(folder.path / REPORT)}")

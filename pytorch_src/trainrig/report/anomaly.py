@@ -11,12 +11,13 @@ from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from trainrig.data import Field, Source
 from trainrig.data.batch import to_numpy
-from trainrig.formatting import counted, measured
+from trainrig.formatting import counted, fraction, measured
 from trainrig.predictor.evaluation import Evaluation
 from trainrig.report.figures import BLUE, GREY, RED, head_charts, new_axes, with_unit
+from trainrig.report.summary import with_planted
 from trainrig.tasks import Curves
 from trainrig.tasks.base import Chart, Listing, Outputs, Sketch
-from trainrig.tasks.inspection import FAULT, KNOWN, NORMAL, Inspection, known
+from trainrig.tasks.inspection import PLANTED, Inspection, known
 from trainrig.tasks.threshold import area_under, roc_curve
 
 MOST_LISTED = 10_000
@@ -54,9 +55,9 @@ def verdicts(
     """Return the charts and lists. The lists show the table's `columns` and its first date."""
     assert inspection.threshold
     table, when = _table(source, ids, columns)
-    planted = np.isin(ids, list(source.planted_faults))
-    if source.planted_faults:
-        outputs = outputs | {KNOWN: np.where(planted, FAULT, NORMAL)}
+    outputs = with_planted(source, ids, outputs)
+    if PLANTED in outputs:
+        table["planted"] = outputs[PLANTED]
 
     (normal, fault), flags = known(outputs), outputs["is_anomaly"]
     scores = outputs["anomaly_score"]
@@ -69,14 +70,13 @@ def verdicts(
     def listing(title: str, note: str, chosen: np.ndarray) -> Listing:
         return _listing(title, note, inspection, ids, outputs, table, ranked[chosen[ranked]])
 
+    planted = fault & (PLANTED in outputs)
     lists = [
         ("Planted faults", "These faults were planted in the synthetic data.", planted),
         ("Flagged records", "Their score is above the threshold.", flags),
         ("Misses", "These known faults were not flagged.", fault & ~flags),
         ("False alarms", "These normal records were flagged.", normal & flags),
     ]
-    if source.planted_faults:
-        table["planted"] = np.array([source.planted_faults.get(id, "") for id in ids])
     return [*charts, *(listing(*entry) for entry in lists if entry[2].any())]
 
 
@@ -133,7 +133,8 @@ def _listing(
     if "worst_curve" in outputs:
         stretches = zip(outputs["worst_from"][shown], outputs["worst_to"][shown], strict=True)
         cells[f"worst {with_unit(*inspection.axis)}"] = [
-            f"{first:.6g} to {last:.6g}" for first, last in stretches
+            f"{measured(first, digits=6)} to {measured(last, digits=6)}"
+            for first, last in stretches
         ]
         cells["beside the nearest normal curves"] = [
             _sketch(outputs, record) if place < MOST_SKETCHED else ""
@@ -192,10 +193,10 @@ def score_chart(
         if (group := group & drawn).any():
             size = 14 if len(values) < 500 else 6
             axes.scatter(x[group], values[group], s=size, lw=0, color=colour, label=label)
-    axes.axhline(threshold, color="black", lw=1, ls="--", label=f"threshold {threshold:.3g}")
+    axes.axhline(threshold, color="black", lw=1, ls="--", label=f"threshold {measured(threshold)}")
     if values.max() > 5 * max(threshold, 1):
         axes.set_yscale("symlog", linthresh=1, linscale=0.5)
-        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axes.yaxis.set_major_formatter(lambda value, _: measured(value))
         axes.set_ylim(min(values.min(), 0) - 0.2, 1.4 * values.max())
     if when:
         axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
@@ -203,7 +204,7 @@ def score_chart(
         axes.annotate(f" {str(ids[record])[:30]}", (x[record], values[record]), fontsize=8)
     axes.set(xlabel=name, ylabel="anomaly score")
     figure.legend(loc="outside upper left", ncols=5, markerscale=1.5)
-    caption = "Records above the line are flagged by is_anomaly."
+    caption = "Records above the line are flagged."
     if not drawn.all():
         caption += f" {MOST_POINTS:,} of {len(values):,} are drawn."
     return Chart("The score over time" if when else "Anomaly scores", caption, figure)
@@ -213,7 +214,8 @@ def trade_off(outputs: Outputs) -> Chart:
     normal, fault = known(outputs)
     counts = roc_curve(outputs["anomaly_score"][normal | fault], fault[normal | fault])
     figure, axes = new_axes(4.2, 3.6)
-    axes.plot(*100 * counts / counts[:, -1:], color=BLUE, label=f"AUROC {area_under(counts):.3f}")
+    label = f"ROC AUC {fraction(area_under(counts))}"
+    axes.plot(*100 * counts / counts[:, -1:], color=BLUE, label=label)
     point = [100 * outputs["is_anomaly"][group].mean() for group in (normal, fault)]
     axes.plot(*point, "o", color=RED, label="the threshold")
     axes.set_xscale("symlog", linthresh=1)

@@ -1,7 +1,7 @@
 """Simple, strong methods from scikit-learn, fitted and scored on the model's own split.
 
-The best of them is the model's rival in the report. Their work is bounded by counts and never by
-a clock, so that their scores are repeatable.
+The best of them is the learned baseline of a report, which `run.json` keeps as `rival`. Their work
+is bounded by counts and never by a clock, so that their scores are repeatable.
 """
 
 import math
@@ -30,7 +30,7 @@ FEWEST_ROUNDS = 10
 NEIGHBOUR_WORK = 2e10
 """Training records times scored records times values. About a second."""
 FEWEST_RECORDS, SMALLEST_SHARE = 200, 0.05
-"""With less of the training records than this, beating the rival would mean nothing."""
+"""With less of the training records than this, beating the baseline would mean nothing."""
 MOST_CATEGORIES = 255
 FOLDS, MOST_TRIAL_RECORDS = 5, 1000
 SPECTRUM_BANDS, WIDE_BANDS = 128, 32
@@ -74,7 +74,9 @@ class _Method:
         return np.concatenate([part.reshape(len(part), -1) for part in parts], 1, dtype="float32")
 
 
-def rival_scores(predictor: Predictor, training: Loader, scored: Loader) -> dict[str, Any] | None:
+def learned_baseline(
+    predictor: Predictor, training: Loader, scored: Loader
+) -> dict[str, Any] | None:
     """Return the name and the metrics of the best simple method, or None if there is none.
 
     It is gradient boosting for tables. For curves, cross-validation on the training records
@@ -139,7 +141,7 @@ def _supervised(
     metrics = combine(head, results).metrics
     others = tuple(f"_{other.name}" for other in head.problem.targets[1:])
     if isinstance(head, Classification) and head.operating_point.is_chosen:
-        # The rival has no such threshold, so only the ranking can be compared.
+        # The baseline has no such threshold, so only the ranking can be compared.
         metrics = {key: value for key, value in metrics.items() if key == "roc_auc"}
     metrics = {key: value for key, value in metrics.items() if not key.endswith(others)}
     return {"name": method.name, "metrics": metrics}
@@ -189,7 +191,7 @@ def _one_class(
 ) -> dict[str, Any] | None:
     """Score by the mean distance to the nearest `known` records, in the view that does best.
 
-    Only the scored records hold faults, so they choose the view. That can only favour the rival.
+    Only the scored records hold faults, so they choose the view. That favours the baseline.
     """
     from sklearn.neighbors import NearestNeighbors
 

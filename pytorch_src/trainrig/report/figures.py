@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
-from trainrig import formatting
 from trainrig.data import Field
 from trainrig.data.field import is_missing
+from trainrig.formatting import fraction, measured, percent
 from trainrig.tasks import Chart, Classification, Listing, Outputs, Task
 from trainrig.tasks.energy import QUANTITIES, quantities
 from trainrig.tasks.head import Head, heads_of
@@ -37,26 +37,26 @@ def with_unit(name: str, unit: str) -> str:
 
 
 def parity(
-    measured: np.ndarray,
+    true: np.ndarray,
     predicted: np.ndarray,
     field: Field,
     title: str = "Predicted against measured",
     baseline: tuple[str, np.ndarray] | None = None,
 ) -> Chart:
     """A scatter plot of predictions against their targets. `baseline` is a name and its values."""
-    known = np.flatnonzero(~np.isnan(measured))
+    known = np.flatnonzero(~np.isnan(true))
     shown = np.random.RandomState(0).permutation(known)[:MOST_POINTS]
     figure, axes = new_axes()
     for series, colour in ((baseline, RED), (("model", predicted), BLUE)):
         if series and len(known):
-            error = np.abs(series[1] - measured).flat[known].mean()
-            label = f"{series[0]}: MAE {formatting.measured(error, field.unit)}"
-            points = measured.flat[shown], series[1].flat[shown]
+            error = np.abs(series[1] - true).flat[known].mean()
+            label = f"{series[0]}: off by {measured(error, field.unit)} on average"
+            points = true.flat[shown], series[1].flat[shown]
             axes.scatter(*points, s=9, alpha=0.5, color=colour, lw=0, label=label)
     if baseline and len(known):
         axes.legend(loc="upper left", fontsize="small", markerscale=2)
     if len(shown):
-        axes.axline((measured.flat[shown[0]],) * 2, slope=1, color=GREY, lw=1)
+        axes.axline((true.flat[shown[0]],) * 2, slope=1, color=GREY, lw=1)
     axes.set_xlabel(with_unit(f"measured {field.name}", field.unit))
     axes.set_ylabel(with_unit(f"predicted {field.name}", field.unit))
     sample = (
@@ -107,7 +107,9 @@ def draw_confusion(axes: Axes, matrix: np.ndarray, labels: Sequence[str]) -> Non
     shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for (row, column), count in np.ndenumerate(matrix):
-        text = f"{count:,}\n{shares[row, column]:.1%}" if len(matrix) == 2 else str(count or "")
+        text = (
+            f"{count:,}\n{percent(shares[row, column])}" if len(matrix) == 2 else str(count or "")
+        )
         colour = "white" if shares[row, column] > 0.5 else "black"
         axes.text(column, row, text, ha="center", va="center", color=colour)
     axes.set_xticks(range(len(labels)), labels, rotation=45, ha="right")
@@ -120,7 +122,7 @@ def roc_curves(curves: Sequence[tuple[object, np.ndarray, float]], of: int, fiel
     figure, axes = new_axes()
     axes.plot([0, 1], [0, 1], color=GREY, lw=1, ls="--")
     lines = [axes.plot(*rates, color=BLUE if of == 1 else None)[0] for _, rates, _ in curves]
-    names = [f"{field.name} = {str(label)[:30]}: AUC {area:.3f}" for label, _, area in curves]
+    names = [f"{field.name} = {str(label)[:30]}: AUC {fraction(area)}" for label, _, area in curves]
     axes.legend(lines, names, loc="lower right", fontsize="small")
     axes.set(xlabel="false positive rate", ylabel="true positive rate")
     part = f" Only the {len(curves)} rarest classes are shown." if len(curves) < of else ""
@@ -166,7 +168,9 @@ def worst_errors(task: Task, ids: Sequence[Any], outputs: Outputs) -> list[Listi
 
 
 def _cell(value: Any) -> str:
-    return f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
+    return (
+        measured(float(value), digits=6) if isinstance(value, float | np.floating) else str(value)
+    )
 
 
 def head_charts(head: Head, outputs: Outputs) -> list[Chart]:
@@ -238,12 +242,12 @@ def loss_curves(history: History, best_epoch: int) -> Chart:
     return Chart("Learning curves", caption, figure)
 
 
-def score_curve(history: History, metric: str, unit: str, baselines: Mapping[str, float]) -> Chart:
+def score_curve(history: History, metric: str, label: str, baselines: Mapping[str, float]) -> Chart:
     figure, axes = new_axes()
     _draw(axes, history, f"val/{metric}", label="model", color=RED)
     for (name, value), dashes in zip(baselines.items(), ("--", ":", "-."), strict=False):
-        axes.axhline(value, color=GREY, lw=1, ls=dashes, label=name.replace("_", " "))
-    _finish(axes, with_unit(f"validation {metric}", unit))
+        axes.axhline(value, color=GREY, lw=1, ls=dashes, label=name)
+    _finish(axes, f"validation {label}")
     return Chart("Against the baselines", "The grey lines need no training.", figure)
 
 
@@ -266,7 +270,7 @@ def _finish(axes: Axes, label: str) -> None:
     low, high = axes.dataLim.intervaly
     if 0 < 10 * low < high:
         axes.set_yscale("log")
-        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_major_formatter(lambda value, _: measured(value))
         axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(0, 0)))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(xlabel="epoch", ylabel=label)

@@ -10,7 +10,7 @@ import numpy as np
 from trainrig.data import Field, FieldBatch, Loader
 from trainrig.data.plan import in_batches
 from trainrig.predictor import Predictor, evaluation
-from trainrig.report.figures import BLUE, new_axes, with_unit
+from trainrig.report.figures import BLUE, new_axes
 from trainrig.tasks import Chart, Multi
 from trainrig.tasks.head import heads_of
 
@@ -72,12 +72,13 @@ def permutation_importance(
     return {"metric": metric, "split": scored.split, "records": count, "costs": ranked}
 
 
-def importance_chart(importance: dict[str, Any], unit: str) -> Chart:
+def importance_chart(importance: dict[str, Any], label: str) -> Chart:
+    """Draw what `permutation_importance` found. `label` is its metric in words, with the unit."""
     shown = list(importance["costs"].items())[:MOST_BARS][::-1]
     figure, axes = new_axes(height=max(2.2, 1 + 0.22 * len(shown)))
     names = [name[:30] for name, _ in shown]
     axes.barh(range(len(shown)), [cost for _, cost in shown], color=BLUE, tick_label=names)
-    axes.set_xlabel(with_unit(f"worsening of {importance['metric']}", unit))
+    axes.set_xlabel(f"worsening of {label}")
     caption = (
         f"Each input in turn is shuffled among {importance['records']:,} {importance['split']} "
         "records. This shows what the model leans on, not what causes the target."

@@ -11,7 +11,9 @@ from typing import Any
 import jinja2
 import matplotlib
 import numpy as np
+from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
+from trainrig.formatting import measured
 from trainrig.io.files import write_text
 from trainrig.runs.comparison import Table
 from trainrig.tasks.base import Chart, Listing, Sketch
@@ -24,6 +26,8 @@ STYLE = {
     "text.parse_math": False,  # A label with dollar signs is text.
     "font.size": 9,
     "axes.titlesize": 9,
+    "axes.formatter.limits": (-6, 15),
+    "axes.formatter.useoffset": False,
     "axes.grid": True,
     "axes.axisbelow": True,
     "axes.spines.top": False,
@@ -124,6 +128,11 @@ class Page:
         """The PNG in base64, and the width to show it at. A figure may travel without its page."""
         if self.synthetic:
             chart.figure.suptitle("synthetic data", x=0.995, ha="right", size=7, color="#92400e")
+        for axis in (axis for axes in chart.figure.axes for axis in (axes.xaxis, axes.yaxis)):
+            is_plain = type(axis.get_major_formatter()) is ScalarFormatter
+            if is_plain and np.ptp(axis.get_view_interval()) >= 10_000:
+                axis.set_major_formatter(lambda value, _: measured(value))
+                axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5]))  # Such labels are wide.
         png = io.BytesIO()
         chart.figure.savefig(png, format="png", dpi=DOTS_PER_INCH)
         return base64.b64encode(png.getvalue()).decode(), round(chart.figure.get_figwidth() * 96)

@@ -11,7 +11,7 @@ from trainrig.report import anomaly, condensation, figures, segmentation
 from trainrig.report.figures import worst_errors
 from trainrig.report.importance import importance_chart
 from trainrig.report.page import Page, Section
-from trainrig.report.summary import findings, score_table, verdict
+from trainrig.report.summary import baseline_name, records_scored, score_table, summary
 from trainrig.runs.folder import REPORT, Folder
 from trainrig.runs.inventory import in_words
 from trainrig.tasks import Anomaly, Chart, Curves, Listing, Outputs, Task
@@ -19,6 +19,7 @@ from trainrig.tasks.condensation.task import ObjectCondensation
 from trainrig.tasks.energy import EnergyAndForces
 from trainrig.tasks.head import heads_of
 from trainrig.tasks.hooks import unit_of
+from trainrig.tasks.scores import score_name
 from trainrig.tasks.segmentation import Segmentation
 
 
@@ -33,10 +34,15 @@ def report_on(
 ) -> None:
     """Write a run's or an inference's report. The first of `evaluations` is drawn."""
     record = folder.record
-    scores = {split: evaluation.scores() for split, evaluation in evaluations.items()}
     split, shown = next(iter(evaluations.items()))
     is_training, synthetic = record["kind"] == "training", record["data"]["synthetic"]
-    before, rival = record.get("scores_before", {}), record.get("rival")
+    lead, *findings = summary(task, record, split, shown, source)
+    tables = {
+        f"Scores on {records_scored(name, len(found.ids), source)}": score_table(
+            task, record, name, found.scores()
+        )
+        for name, found in evaluations.items()
+    }
 
     def charts() -> list[Chart | Listing]:
         curves = _learning_curves(folder, task, evaluations.get("val")) if is_training else []
@@ -48,16 +54,16 @@ def report_on(
         if suspects and isinstance(task, Anomaly | Curves):
             own.insert(0, anomaly.suspect_list(task.inspection, source, suspects, task.columns))
         if importance := record.get("importance"):
-            own.append(importance_chart(importance, unit_of(task, importance["metric"])))
+            own.append(importance_chart(importance, _axis_label(task, importance["metric"])))
         return [*own, *curves, *worst_errors(task, shown.ids, shown.outputs)]
 
     Page(
         title=f"Training: {record['config']['name']}" if is_training else "Inference",
-        lead=verdict(task, split, scores[split], source),
+        lead=lead,
         synthetic=synthetic,
-        findings=findings(task, record, split, shown),
+        findings=findings,
         warnings=warnings,
-        tables={"Scores": score_table(task, scores, before, rival)},
+        tables=tables,
         charts=charts,
         facts=_facts(record),
         settings=to_yaml(record["config"]),
@@ -88,9 +94,14 @@ def _learning_curves(run: Folder, task: Task, validation: Evaluation | None) -> 
         return []
     charts = [figures.loss_curves(history, run.record["best"]["epoch"])]
     if validation:
-        baselines = {name: m[metric] for name, m in validation.baselines.items() if metric in m}
-        charts.append(figures.score_curve(history, metric, unit_of(task, metric), baselines))
+        scored = validation.baselines.items()
+        baselines = {baseline_name(key): own[metric] for key, own in scored if metric in own}
+        charts.append(figures.score_curve(history, metric, _axis_label(task, metric), baselines))
     return charts
+
+
+def _axis_label(task: Task, metric: str) -> str:
+    return figures.with_unit(score_name(task, metric), unit_of(task, metric))
 
 
 def _facts(record: Mapping[str, Any]) -> dict[str, object]:

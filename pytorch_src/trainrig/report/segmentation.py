@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from trainrig.data.volumes import UNLABELLED
+from trainrig.formatting import fraction
 from trainrig.report.figures import BLUE, GREY, MOST_CLASSES, new_axes
 from trainrig.tasks import Chart, Outputs
 from trainrig.tasks.segmentation import WHITE, by_label
@@ -20,7 +21,7 @@ def charts(ids: Sequence[Any], outputs: Outputs, names: Mapping[int, str]) -> li
     dice = outputs.get("dice", np.full(len(ids), np.nan))
     ranked = np.argsort(dice, kind="stable")[: np.count_nonzero(~np.isnan(dice))].tolist()
     shown = {ranked[len(ranked) // 2]: "median", ranked[0]: "lowest"} if ranked else {}
-    titles = {n: f"{ids[n]}: the {rank} Dice, {dice[n]:.3f}" for n, rank in shown.items()}
+    titles = {n: f"{ids[n]}: the {rank} Dice, {fraction(dice[n])}" for n, rank in shown.items()}
     titles |= {n: str(ids[n]) for n in np.flatnonzero(np.isnan(dice))[: 1 if ranked else 2]}
     drawn = [_overlays(title, outputs["slices"][n], names) for n, title in titles.items()]
     return [*drawn, _dice_per_class(outputs, names)] if ranked else drawn
@@ -64,9 +65,9 @@ def _dice_per_class(outputs: Outputs, names: Mapping[int, str]) -> Chart:
         axes.barh(places, means, 0.38, color=colour, label=method)
         for place, dice, mean in zip(places, each, means, strict=True):
             axes.plot(dice, np.full(len(dice), place), "k.", markersize=3)
-            axes.text(1.02, place, f"{mean:.2f}" if len(dice) else "", va="center", color=colour)
+            axes.text(1.02, place, fraction(mean) if len(dice) else "", va="center", color=colour)
     axes.set_yticks(range(len(labels)), [names[label][:30] for label in labels])
-    axes.set(xlabel="Dice", xlim=(0, 1.12), xticks=np.linspace(0, 1, 6))
+    axes.set(xlabel="Dice", xlim=(0, 1.15), xticks=np.linspace(0, 1, 6))
     axes.invert_yaxis()
     figure.legend(loc="outside lower center", ncols=2)
     part = f" Only the {len(labels)} lowest are shown." if len(labels) < len(model) else ""

@@ -1,44 +1,107 @@
 """Scores in words and as a table, for the terminal and for reports."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from trainrig.data import Source
-from trainrig.formatting import counted, measured, one_line, quoted
+from trainrig.formatting import counted, listed, one_line, quoted
 from trainrig.predictor.evaluation import Evaluation
 from trainrig.runs.comparison import Table
-from trainrig.tasks import Task
-from trainrig.tasks.hooks import Explains, unit_of
+from trainrig.tasks import Classification, Curves, Outputs, Task
+from trainrig.tasks.hooks import Explains
+from trainrig.tasks.inspection import FAULT, KNOWN, NORMAL, PLANTED
+from trainrig.tasks.scores import score_name, score_text, stated
+from trainrig.tasks.threshold import SPLIT_NAMES
 
 Scores = Mapping[str, Any]
 """The content of `metrics.json`."""
-MOST_COLUMNS = 8
+TIE = 0.02
+"""Two errors are level if they differ by no more than this share."""
+PER_SETTING = "mean_curve_per_setting"
+BASELINE_NAMES = {
+    "mean_curve": "overall mean curve",
+    PER_SETTING: "mean curve per process setting",
+    "dbscan": "DBSCAN",
+}
+ASKED_FOR = ("faults_caught", "false_alarms")
+"""The metrics that head a table of scores, before the task's own score."""
 
 
-def verdict(task: Task, split: str, scores: Scores, source: Source) -> str:
-    """The main score beside that of the strongest baseline."""
-    kinds = ["synthetic"] * source.synthetic + [split] * (split != "all")
-    records = counted(scores["records"], " ".join([*kinds, source.noun]))
-    name, unit = task.score, unit_of(task, task.score)
-    if name not in scores["metrics"] and scores["metrics"].keys() - {"loss"}:
-        return f"Predicted for {records}. They give no {name}, which needs records of two kinds."
-    if name not in scores["metrics"]:
-        return f"Predicted for {records}. The data has no targets to score against."
-    sentence = f"{name} {measured(scores['metrics'][name], unit)} on {records}"
-    others = {other: found[name] for other, found in scores["baselines"].items() if name in found}
-    if not others:
-        return f"{sentence}."
-    best = (max if name in task.maximised else min)(others, key=others.__getitem__)
-    return f"{sentence}, against {measured(others[best], unit)} for the baseline ({_words(best)})."
+def summary(
+    task: Task, record: Mapping[str, Any], split: str, found: Evaluation, source: Source
+) -> list[str]:
+    """Return the lines that end a run or an inference, and that open its report.
 
-
-def findings(task: Task, record: Mapping[str, Any], split: str, found: Evaluation) -> list[str]:
-    """Return the sentences that go with the score. `record` is the folder's `run.json`."""
+    The first answers what the user asked: for a task that raises alarms, its own first finding,
+    and for any other, the score. `record` is the folder's `run.json`.
+    """
+    scores, outputs = found.scores(), with_planted(source, found.ids, found.outputs)
+    own = task.findings(outputs) if isinstance(task, Explains) else []
+    has_alarms = "is_anomaly" in outputs or (
+        isinstance(task, Classification) and task.operating_point.is_chosen
+    )
+    leading = 1 if has_alarms else 0
     return [
-        *gain(task, record, split, found.scores()),
-        *(task.findings(found.outputs) if isinstance(task, Explains) else ()),
-        *contest(task, found.scores(), record.get("rival")),
+        *own[:leading],
+        _score(task, split, scores, source),
+        *_tie(task, scores),
+        *gain(task, record, split, scores),
+        *contest(task, scores, record.get("rival")),
+        *own[leading:],
         *leaks(task, record.get("leaks", {}), split),
+    ]
+
+
+def with_planted(source: Source, ids: Sequence[Any], outputs: Outputs) -> Outputs:
+    """Add to a detector's `outputs` which faults were planted in synthetic data, if any were."""
+    if not (source.planted_faults and "is_anomaly" in outputs):
+        return outputs
+    planted = np.array([source.planted_faults.get(id, "") for id in ids])
+    return outputs | {PLANTED: planted, KNOWN: np.where(planted != "", FAULT, NORMAL)}
+
+
+def records_scored(split: str, count: int, source: Source) -> str:
+    """Return words such as `72 synthetic test records`."""
+    kinds = ["synthetic"] * source.synthetic + [SPLIT_NAMES.get(split, split)] * (split != "all")
+    return counted(count, " ".join([*kinds, source.noun]))
+
+
+def baseline_name(key: str) -> str:
+    return BASELINE_NAMES.get(key, key.replace("_", " "))
+
+
+def _score(task: Task, split: str, scores: Scores, source: Source) -> str:
+    """Return the main score beside that of each baseline, the strongest first."""
+    records, key = records_scored(split, scores["records"], source), task.score
+    if key not in scores["metrics"] and scores["metrics"].keys() - {"loss"}:
+        return f"Score: no {score_name(task, key)} on {records}. It needs records of two kinds."
+    if key not in scores["metrics"]:
+        lacks = "targets" if task.needs_target else "known faults"
+        return f"Predicted for {records}. The data has no {lacks} to score against."
+    sentence = f"Score: {stated(task, key, scores['metrics'][key])} on {records}"
+    others = {other: found[key] for other, found in scores["baselines"].items() if key in found}
+    ranked = sorted(others, key=others.__getitem__, reverse=key in task.maximised)
+    each = [(score_text(task, key, others[other]), baseline_name(other)) for other in ranked]
+    if len(each) > 1:
+        sentence += ", against baselines of " + " and ".join(f"{v} ({name})" for v, name in each)
+    elif each:
+        sentence += f", against {each[0][0]} for the baseline ({each[0][1]})"
+    return f"{sentence}."
+
+
+def _tie(task: Task, scores: Scores) -> list[str]:
+    """Return the reason why a model of curves is level with the mean per setting, if it is."""
+    if not isinstance(task, Curves) or task.score not in scores["baselines"].get(PER_SETTING, {}):
+        return []
+    scatter = scores["baselines"][PER_SETTING][task.score]
+    if not abs(scores["metrics"][task.score] - scatter) <= TIE * scatter:
+        return []
+    return [
+        f"Why a tie: records with the same process setting ({listed(task.columns)}) scatter by "
+        f"{score_text(task, task.score, scatter)} around their mean curve. The model found no "
+        "input that explains this scatter, and without one, that mean is about the best possible."
     ]
 
 
@@ -47,8 +110,8 @@ def leaks(task: Task, found: Mapping[str, Any], split: str) -> list[str]:
 
     def score(scores: Scores) -> str:
         name = task.score if task.score in scores["metrics"] else next(iter(scores["metrics"]), "")
-        value = name and measured(scores["metrics"][name], unit_of(task, name))
-        return f"{name} is {value}" if name else "there is no score"
+        value = name and score_text(task, name, scores["metrics"][name])
+        return f"{score_name(task, name)} is {value}" if name else "there is no score"
 
     parts = []
     if copies := found.get("copies"):
@@ -75,74 +138,52 @@ def leaks(task: Task, found: Mapping[str, Any], split: str) -> list[str]:
 
 def gain(task: Task, record: Mapping[str, Any], split: str, scores: Scores) -> list[str]:
     """Return a sentence on what fine-tuning changed, if the run's `record` has a score before."""
-    before = record.get("scores_before", {}).get(split, {})
-    name, unit = task.score, unit_of(task, task.score)
-    if name not in before or name not in scores["metrics"]:
+    before, key = record.get("scores_before", {}).get(split, {}), task.score
+    if key not in before or key not in scores["metrics"]:
         return []
-    old, new = (measured(found[name], unit) for found in (before, scores["metrics"]))
-    return [f"Fine-tuning took {name} from {old} to {new}."]
+    old, new = (score_text(task, key, found[key]) for found in (before, scores["metrics"]))
+    return [f"Fine-tuning took the {score_name(task, key)} from {old} to {new}."]
 
 
-def contest(task: Task, scores: Scores, rival: Mapping[str, Any] | None) -> list[str]:
-    """Return a sentence on how the scikit-learn `rival` did on the same records, if it ran."""
-    shared = rival["metrics"].keys() & scores["metrics"].keys() if rival else set()
+def contest(task: Task, scores: Scores, learned: Mapping[str, Any] | None) -> list[str]:
+    """Return a sentence on how the `learned` baseline did on the same records, if it ran."""
+    shared = learned["metrics"].keys() & scores["metrics"].keys() if learned else set()
     common = [metric for metric in (task.score, "roc_auc") if metric in shared]
-    if not (rival and common):
+    if not (learned and common):
         return []
-    name, unit = common[0], unit_of(task, common[0])
-    theirs, ours = rival["metrics"][name], scores["metrics"][name]
-    wins = theirs > ours if name in task.maximised else theirs < ours
-    outcome = "beats" if wins else "ties with" if theirs == ours else "is behind"
-    fitted_on, records = rival["fitted_on"], rival["of"]
+    key = common[0]
+    theirs, ours = learned["metrics"][key], scores["metrics"][key]
+    shown = [score_text(task, key, value) for value in (theirs, ours)]
+    wins = theirs > ours if key in task.maximised else theirs < ours
+    outcome = "ties with" if shown[0] == shown[1] else "beats" if wins else "is behind"
+    fitted_on, records = learned["fitted_on"], learned["of"]
     part = f", fitted on {fitted_on:,} of {records:,} records," if fitted_on < records else ""
     return [
-        f"Rival: scikit-learn's {rival['name']}{part} {outcome} this model, with {name} "
-        f"{measured(theirs, unit)} against {measured(ours, unit)}."
+        f"Baseline: scikit-learn's {learned['name']}{part} {outcome} this model, with "
+        f"{score_name(task, key)} {shown[0]} against {shown[1]}."
     ]
 
 
-def score_table(
-    task: Task, by_split: Mapping[str, Scores], before: Scores, rival: Mapping[str, Any] | None
-) -> Table:
-    """Return a row each for the model, its state `before` fine-tuning, `rival` and baselines.
+def score_table(task: Task, record: Mapping[str, Any], split: str, scores: Scores) -> Table:
+    """Return a row for each of a split's scores, and a column for the model and each baseline.
 
-    With more than `MOST_COLUMNS` scores, each score has a row instead.
+    Methods are few, and scores may be hundreds, so the table grows down the page.
     """
-    columns = [
-        (split, metric)
-        for split, scores in by_split.items()
-        for metric in scores["metrics"]
-        if metric.partition("_")[0] != "loss" or metric == task.score
-    ]
-    header = [
-        ("" if split == "all" else f"{split} ") + metric + (f" ({unit})" if unit else "")
-        for split, metric in columns
-        for unit in [unit_of(task, metric)]
-    ]
-    found = {
-        split: {"model": scores["metrics"]}
-        | ({"before fine-tuning": before[split]} if split in before else {})
-        | (
-            {f"rival: {rival['name']}": rival["metrics"]}
-            if rival and rival["split"] == split
-            else {}
-        )
-        | {f"baseline: {_words(name)}": metrics for name, metrics in scores["baselines"].items()}
-        for split, scores in by_split.items()
-    }
+    metrics, learned = scores["metrics"], record.get("rival")
+    methods = {"model": metrics}
+    if before := record.get("scores_before", {}).get(split):
+        methods["before fine-tuning"] = before
+    if learned and learned["split"] == split:
+        methods[f"baseline: {learned['name']}"] = learned["metrics"]
+    methods |= {f"baseline: {baseline_name(key)}": own for key, own in scores["baselines"].items()}
+
+    leading = [key for key in (*ASKED_FOR, task.score) if key in metrics]
+    others = [key for key in metrics if key.partition("_")[0] != "loss"]
     rows = [
-        [method, *(_cell(found[split].get(method, {}), metric) for split, metric in columns)]
-        for method in dict.fromkeys(method for methods in found.values() for method in methods)
+        [
+            score_name(task, key),
+            *(score_text(task, key, own[key]) if key in own else "-" for own in methods.values()),
+        ]
+        for key in dict.fromkeys([*leading, *others])
     ]
-    if len(columns) > MOST_COLUMNS:
-        top, *turned = map(list, zip(["score", *header], *rows, strict=True))
-        return Table(top, turned)
-    return Table(["method", *header], rows if columns else [])
-
-
-def _cell(metrics: Mapping[str, float], name: str) -> str:
-    return measured(metrics[name]) if name in metrics else "-"
-
-
-def _words(name: str) -> str:
-    return name.replace("_", " ")
+    return Table(["score", *methods], rows)

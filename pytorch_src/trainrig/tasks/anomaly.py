@@ -147,7 +147,7 @@ class Anomaly(Task, Exportable):
         return self.inspection.cautions()
 
     def findings(self, outputs: Outputs) -> list[str]:
-        return [self._threshold.finding(outputs["is_anomaly"]), *detection_findings(outputs)]
+        return [*detection_findings(outputs), self._threshold.finding(outputs["is_anomaly"])]
 
     def write_summary(
         self, folder: Path, source: Source, ids: Sequence[Any], outputs: Outputs

@@ -14,7 +14,7 @@ from trainrig.data import Batch, FieldBatch
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.data.field import is_missing
 from trainrig.errors import ConfigError
-from trainrig.formatting import counted, listed, measured
+from trainrig.formatting import counted, fraction, listed, percent
 from trainrig.tasks.base import Outputs, Problem, Tally
 from trainrig.tasks.head import Head, require_width
 from trainrig.tasks.hooks import Passes
@@ -248,10 +248,11 @@ class Classification(Head):
         advice = "" if is_settled else f" To favour rare classes, set {WEIGHTS_KEY}=balanced."
         return [
             f"Accuracy misleads here: {self.target.name} is {self.classes[common]} in "
-            f"{counts.max() / counts.sum():.1%} of the records. Of the {counts.min():,} where it "
-            f"is {self.classes[rare]}, the model finds {(called & (codes == rare)).sum():,}, with "
+            f"{percent(counts.max() / counts.sum())} of the records. Of the {counts.min():,} "
+            f"where it is {self.classes[rare]}, the model finds "
+            f"{(called & (codes == rare)).sum():,}, with "
             f"{counted(int((called & (codes != rare)).sum()), 'false alarm')} and a ROC AUC of "
-            f"{measured(area)}.{advice}"
+            f"{fraction(area)}.{advice}"
         ]
 
     def record_errors(self, outputs: Outputs) -> dict[str, dict[str, np.ndarray]]:

@@ -19,7 +19,13 @@ from trainrig.models.detector.four_distances import DistanceDetector
 from trainrig.models.detector.model import ViewDetector
 from trainrig.tasks.base import Outputs, Problem
 from trainrig.tasks.hooks import Passes
-from trainrig.tasks.inspection import THRESHOLD_NAME, Inspection, is_above, is_trusted
+from trainrig.tasks.inspection import (
+    Inspection,
+    detection_findings,
+    is_above,
+    is_trusted,
+    threshold_name,
+)
 from trainrig.tasks.regression import Regression
 from trainrig.tasks.threshold import Threshold, records_needed, tail_of
 
@@ -178,13 +184,13 @@ class Curves(Regression):
         return self.inspection.labels
 
     def cautions(self) -> list[str]:
-        what = THRESHOLD_NAME.format(self.false_alarm_rate)
+        what = threshold_name(self.false_alarm_rate)
         return threshold.cautions(what) if (threshold := self.threshold) else []
 
     def findings(self, outputs: Outputs) -> list[str]:
         found = super().findings(outputs)
         if "is_anomaly" in outputs and (threshold := self.threshold):
-            found.append(threshold.finding(outputs["is_anomaly"]))
+            return [*detection_findings(outputs), threshold.finding(outputs["is_anomaly"]), *found]
         return found
 
     def channel_scores(self, outputs: Outputs) -> np.ndarray:

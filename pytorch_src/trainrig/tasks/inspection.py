@@ -11,7 +11,7 @@ from torch import Tensor
 from trainrig.data import Field
 from trainrig.data.batch import to_numpy
 from trainrig.errors import DataError
-from trainrig.formatting import counted
+from trainrig.formatting import percent, share_of
 from trainrig.models.detector.base import Screening, Verdict
 from trainrig.models.detector.blame import in_channel
 from trainrig.models.detector.features import Measured, stretches
@@ -28,7 +28,6 @@ MOST_SCORES = 20_000
 NORMAL_SCORES, FENCE, SUSPECTS = "normal_scores", "fence", "suspects"
 """Keys of a task's `fitted`."""
 PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "µs": 1e6, "min": 1 / 60, "h": 1 / 3600}
-THRESHOLD_NAME = "The threshold of is_anomaly, for a false-alarm rate of {:g},"
 
 
 class Inspection:
@@ -81,7 +80,7 @@ class Inspection:
         self._find_threshold()
 
     def cautions(self) -> list[str]:
-        return self.threshold.cautions(THRESHOLD_NAME.format(self.rate)) if self.threshold else []
+        return self.threshold.cautions(threshold_name(self.rate)) if self.threshold else []
 
     @property
     def has_axis(self) -> bool:
@@ -187,6 +186,10 @@ class Inspection:
         return first + sample * (last - first) / (samples - 1).clamp(min=1)
 
 
+def threshold_name(rate: float) -> str:
+    return f"The threshold of is_anomaly, for a false-alarm rate of {percent(rate, 4)},"
+
+
 def is_trusted(ids: Sequence[int | str], trusted: Sequence[int | str]) -> np.ndarray:
     """Return which `ids` are among the `trusted` ones. A config may give an id as a number."""
     return np.isin(list(map(str, ids)), list(map(str, trusted)))
@@ -211,6 +214,8 @@ def _thinned(curves: Tensor) -> Tensor:
 
 KNOWN, NORMAL, FAULT = "known_as", "normal", "fault"
 """The output that says what a record is known to be, and its values. Unknown is empty."""
+PLANTED = "planted"
+"""What a summary adds to the outputs for synthetic data: each record's planted fault, or empty."""
 
 
 def known(outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
@@ -241,9 +246,10 @@ def detection_counts(outputs: Outputs) -> dict[str, int]:
 
 def detection_findings(outputs: Outputs) -> list[str]:
     (normal, fault), flags = known(outputs), outputs["is_anomaly"]
-    groups = ("Faults caught", "known fault", fault), ("False alarms", "normal record", normal)
+    faulty = "planted fault" if PLANTED in outputs else "known fault"
+    groups = ("Faults caught", faulty, fault), ("False alarms", "normal record", normal)
     sentences = [
-        f"{title}: {flags[of].sum():,} of {counted(int(of.sum()), noun)} ({flags[of].mean():.1%})."
+        f"{title}: {share_of(int(flags[of].sum()), int(of.sum()), noun)}."
         for title, noun, of in groups
         if of.any()
     ]

@@ -11,12 +11,13 @@ from trainrig.config.schema import Spec
 from trainrig.data import Batch, FieldBatch, Source
 from trainrig.data.field import is_missing
 from trainrig.errors import ConfigError
-from trainrig.formatting import listed, measured, suggestion
+from trainrig.formatting import listed, suggestion
 from trainrig.tasks.base import Outputs, Problem, Tally, Task
 from trainrig.tasks.classification import Classification, Weight
 from trainrig.tasks.head import merged, require_width
 from trainrig.tasks.hooks import Exportable, Passes, unit_of
 from trainrig.tasks.regression import Regression
+from trainrig.tasks.scores import stated
 from trainrig.tasks.threshold import Share
 
 
@@ -122,7 +123,7 @@ class Multi(Task, Exportable):
                 values = {name: targets, f"{name}_mask": ~is_missing(targets)}
                 tally = head.tally(outputs, FieldBatch(range(len(targets)), values))
                 if (score := head.summarise(tally).get(head.score)) is not None:
-                    scores.append(f"{head.score} {measured(score, unit_of(head, head.score))}")
+                    scores.append(stated(head, head.score, score))
         found = [finding for head in self.by_target.values() for finding in head.findings(outputs)]
         return [f"By target: {listed(scores)}."] * bool(scores) + found
 

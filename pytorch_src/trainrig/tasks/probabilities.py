@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainrig.errors import ConfigError
-from trainrig.formatting import counted, listed, suggestion
+from trainrig.formatting import counted, listed, percent, suggestion
 from trainrig.tasks.threshold import NOT_CALIBRATED, Threshold, tail_of
 
 RATE_KEY = "task.args.false_alarm_rate"
@@ -86,7 +86,7 @@ class OperatingPoint:
             return []
         if not self.fitted.get("alarm_tails"):
             raise ConfigError(NOT_CALIBRATED, RATE_KEY)
-        what = f"The threshold for a false-alarm rate of {self.rate:g}"
+        what = f"The threshold for a false-alarm rate of {percent(self.rate, 4)}"
         if not (for_rate := self._for_rate):
             other = self.classes[1 - self.positive]
             return [f"{what} needs validation records of '{other}'. The likelier class is given."]
@@ -95,10 +95,10 @@ class OperatingPoint:
     def finding(self, target: str, predicted: np.ndarray, true: np.ndarray | None) -> str:
         """Return a sentence on the alarms, from the codes of the predicted and the true classes."""
         alarms = predicted == self.positive
-        reason = f" (for a false-alarm rate of {self.rate:g})" if self.rate else ""
+        reason = f" (for a false-alarm rate of {percent(self.rate, 4)})" if self.rate else ""
         sentence = (
             f"{target} is called {self.classes[self.positive]} from a probability of "
-            f"{0.5 if self.threshold is None else self.threshold:.3g}{reason}: in "
+            f"{percent(0.5 if self.threshold is None else self.threshold)}{reason}: in "
             f"{alarms.sum():,} of {counted(len(alarms), 'record')}."
         )
         if true is None:

@@ -13,7 +13,7 @@ from trainrig.config.schema import Spec
 from trainrig.data import Batch, Field
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.errors import ConfigError
-from trainrig.formatting import counted, listed, measured
+from trainrig.formatting import counted, listed, measured, percent
 from trainrig.tasks.base import Outputs, Problem, Tally
 from trainrig.tasks.head import Head, require_width
 from trainrig.tasks.hooks import Passes, means_of
@@ -216,7 +216,7 @@ class Regression(Head):
         if not (tails := self._error_tails):
             raise ConfigError(NOT_CALIBRATED, "task.args.coverage")
         margin = self._margin(next(iter(tails)), self.coverage)
-        what = f"The {self.coverage:.4g} interval"
+        what = f"The {percent(self.coverage, 4)} interval"
         return margin.cautions(what, is_flattered="train" in margin.splits)
 
     def findings(self, outputs: Outputs) -> list[str]:
@@ -231,13 +231,14 @@ class Regression(Head):
                 margins = (high - outputs[self.key("prediction", target)])[known]
                 found.append(
                     f"Intervals of ±{measured(margins.mean(), target.unit)} cover "
-                    f"{(np.abs(errors[known]) <= margins).mean():.1%} of the values of "
-                    f"{target.name}, for a coverage of {self.coverage:.4g}."
+                    f"{percent((np.abs(errors[known]) <= margins).mean())} of the values of "
+                    f"{target.name}, for a coverage of {percent(self.coverage or 0, 4)}."
                 )
         if (len(self.targets) > 1 and each) or (len(each) > 1 and not self.pool_units):
             first = next(iter(_channels_apart(self.targets[0])), self.targets[0].name)
             kind = "target" if len(self.targets) > 1 else "channel"
-            found.insert(0, f"mae by {kind}: {listed(each)}. The score is that of {first}.")
+            by_part = f"Mean absolute error by {kind}: {listed(each)}."
+            found.insert(0, f"{by_part} The score is that of {first}.")
         return found
 
     def record_errors(self, outputs: Outputs) -> dict[str, dict[str, np.ndarray]]:

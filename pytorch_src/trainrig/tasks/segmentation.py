@@ -25,7 +25,7 @@ from trainrig.data.volumes import (
     window_shape,
 )
 from trainrig.errors import ConfigError, DataError
-from trainrig.formatting import listed, measured
+from trainrig.formatting import fraction, listed
 from trainrig.tasks.base import Outputs, Problem, Tally, Task, one_each
 
 MOST_CLASSES = 256
@@ -224,7 +224,7 @@ class Segmentation(Task):
 
     def findings(self, outputs: Outputs) -> list[str]:
         scored = by_label(outputs, "dice", self.names)
-        each = (f"{self.names[label]} {measured(dice.mean())}" for label, dice in scored.items())
+        each = (f"{self.names[label]} {fraction(dice.mean())}" for label, dice in scored.items())
         return [f"Dice per class: {listed(each)}."] if scored else []
 
     def _intensities(self, batch: Batch) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 import pydantic
 
-from trainrig.formatting import counted, measured
+from trainrig.formatting import counted, measured, percent
 from trainrig.models.detector.suspects import MOST_FAULTS
 
 Share = Annotated[float, pydantic.Field(gt=0, lt=1)]
@@ -74,10 +74,11 @@ class Threshold:
 
     def finding(self, flags: np.ndarray) -> str:
         """Return a sentence on how many records are flagged as anomalies."""
+        kind = " and ".join(SPLIT_NAMES[split] for split in self.splits)
         return (
             f"Anomalies: {flags.sum():,} of {counted(len(flags), 'record')} score above "
-            f"{measured(self.value)}, the threshold for a false-alarm rate of {self.rate:g} on "
-            f"{self.count:,} {' and '.join(self.splits)} records."
+            f"{measured(self.value)}, the threshold for a false-alarm rate of "
+            f"{percent(self.rate, 4)} on {self.count:,} {kind} records."
         )
 
 

@@ -14,7 +14,6 @@ from trainrig.data import Batch, FieldBatch, Loader
 from trainrig.data.batch import valid_of
 from trainrig.data.field import has_volumes
 from trainrig.data.plan import in_batches
-from trainrig.formatting import measured
 from trainrig.models.base import Model
 from trainrig.models.detector.base import Screening
 from trainrig.predictor import Predictor
@@ -23,7 +22,8 @@ from trainrig.predictor.scaling import choose_scalers
 from trainrig.scalers import Scaler
 from trainrig.tasks import Anomaly, Classification, Multi, Outputs, Regression, Task
 from trainrig.tasks.head import loss_terms
-from trainrig.tasks.hooks import Calibrated, has_class_targets, metrics_of, unit_of
+from trainrig.tasks.hooks import Calibrated, has_class_targets, metrics_of
+from trainrig.tasks.scores import stated
 from trainrig.terminal import log
 
 FITTING_BYTES = 2**23
@@ -150,7 +150,7 @@ class TrainingExamples:
             task.calibrate({"val": lambda: [decoded]}, {"val": len(at)})
         if task.score not in metrics:
             return
-        score = f"{task.score} {measured(metrics[task.score], unit_of(task, task.score))}"
+        score = stated(task, task.score, metrics[task.score])
         if len(self._loader.splits["test"]):
             log.info(f"Leave-one-out on the training records: {score}.")
         else:

@@ -22,7 +22,7 @@ from trainrig.io.files import absolute
 from trainrig.predictor import Predictor, storage
 from trainrig.predictor.evaluation import evaluate
 from trainrig.predictor.user_code import save_code
-from trainrig.report.summary import findings, verdict
+from trainrig.report.summary import summary
 from trainrig.runs.folder import REPORT, START_AGAIN, Folder, now, software
 from trainrig.runs.inventory import RecordInventory, account, in_words, warn_of_gaps
 from trainrig.tasks.hooks import unit_of
@@ -260,22 +260,21 @@ def _report(
     run.note(leaks=find_leaks(config, predictor, loader, name, job.pass_signals_to))
     suspects = write_suspects(run.path, predictor, loader)
     if config.report:
-        from trainrig.report.baselines import rival_scores
+        from trainrig.report.baselines import learned_baseline
         from trainrig.report.importance import permutation_importance
         from trainrig.report.run import report_on
 
         training = splits_of(loader, "train")["train"]
-        rival = None if name == "train" else rival_scores(predictor, training, subsets[name])
+        learned = None if name == "train" else learned_baseline(predictor, training, subsets[name])
         seen = (loop.progress.epoch if loop else 1) * len(loader.indices)
-        run.note(rival=rival, importance=permutation_importance(predictor, subsets[name], seen))
+        run.note(rival=learned, importance=permutation_importance(predictor, subsets[name], seen))
         report_on(run, predictor.task, loader.source, evaluations, job.warnings, suspects)
     else:
         run.note(rival=None, importance=None)
         (run.path / REPORT).unlink(missing_ok=True)  # It would be of the run before its resume.
 
     log.info(f"{loop.outcome() if loop else 'The model was fitted in one call.'}\n")
-    for finding in findings(predictor.task, run.record, name, shown):
-        log.info(finding)
-    log.info(f"Score: {verdict(predictor.task, name, shown.scores(), loader.source)}")
+    for line in summary(predictor.task, run.record, name, shown, loader.source):
+        log.info(line)
     if config.report:
         log.info(f"Report: {short(run.path / REPORT)}")
