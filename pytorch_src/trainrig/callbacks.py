@@ -16,6 +16,7 @@ class Run(Protocol):
     """A training under way, as a callback sees it."""
 
     model: nn.Module
+    """The model itself, with no wrapper. So are `task` and `optimizer`."""
     task: Task
     optimizer: Optimizer
     folder: Path
@@ -43,7 +44,21 @@ class Run(Protocol):
 
 
 class Callback:
-    """Code that runs at fixed points of the loop, on every rank. Override any of the hooks."""
+    """The base of code that runs at fixed points of the training loop. Override any of its hooks.
+
+    Each hook is called in every process, and gets the training under way as `run`.
+
+    Example:
+        >>> from types import SimpleNamespace
+        >>> from trainrig.callbacks import Callback
+        >>> class GoodEnough(Callback):
+        ...     def on_epoch_end(self, run):
+        ...         if run.metrics["val/loss"] < 0.01:
+        ...             run.stop()
+        >>> run = SimpleNamespace(metrics={"val/loss": 0.002}, stop=lambda: print("stopped"))
+        >>> GoodEnough().on_epoch_end(run)  # In a training, the loop calls it.
+        stopped
+    """
 
     def on_train_start(self, run: Run) -> None:
         """Called before the first step. On a resume too, where `load_state_dict` follows it."""
@@ -75,11 +90,30 @@ class Callback:
 
 
 class EMA(Callback):
-    """An exponential moving average of the weights, which validation and the kept model use.
+    """Keeps an exponential moving average of the weights, for validation and the saved model.
 
     It covers the trained parameters of model and task, and batch normalisation's running
-    statistics. With `warmup`, the decay after step n is at most (1 + n) / (10 + n), so that the
-    untrained weights fade from a short run too.
+    statistics. `callbacks=ema` chooses it.
+
+    Args:
+        decay: The share of the average that each step keeps.
+        warmup: Whether the decay after step n is at most (1 + n) / (10 + n), so that the untrained
+            weights fade from a short run too.
+
+    Example:
+        Here one step has moved a weight from 0 to 1.
+
+        >>> import torch, types
+        >>> from trainrig.callbacks import EMA
+        >>> layer = torch.nn.Linear(1, 1, bias=False)
+        >>> run = types.SimpleNamespace(model=layer, task=torch.nn.Module(), step=1)
+        >>> average, weight = EMA(decay=0.75, warmup=False), layer.weight.detach().zero_()
+        >>> average.on_train_start(run)
+        >>> weight += 1
+        >>> average.on_step_end(run)
+        >>> average.on_validation_start(run)
+        >>> layer.weight.item()
+        0.25
     """
 
     def __init__(

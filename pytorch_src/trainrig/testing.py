@@ -35,7 +35,26 @@ START_METHODS = tuple(m for m in ("fork", "spawn") if m in multiprocessing.get_a
 
 
 def check_loader(spec: LoaderSpec, start_methods: Sequence[str] = START_METHODS) -> None:
-    """All of the checks. Raises `ContractError` at the first rule that is broken."""
+    """Check that a loader keeps the rules that training relies on. Call it in a test of your own.
+
+    Its ids must be stable and its splits disjoint. An epoch must hold every record once. It must
+    give the same batches after pickling, from the cache, and with any number of workers.
+
+    Args:
+        spec: The loader's `module`, `type` and `args`, for data of a few batches.
+        start_methods: The ways to start workers that are tried: by default `fork` and `spawn`.
+
+    Raises:
+        ContractError: A rule is broken. It is an `AssertionError`.
+
+    Example:
+        >>> import pandas as pd
+        >>> from trainrig.testing import check_loader
+        >>> pd.DataFrame({"mass": range(10), "price": range(10, 20)}).to_csv("parts.csv")
+        >>> args = {"data_dir": "parts.csv", "target": "price"}
+        >>> spec = {"module": "datasets.table", "type": "TableDataLoader", "args": args}
+        >>> check_loader(spec, start_methods=[])
+    """
     check_stable_ids(spec)
     check_disjoint_splits(spec)
     check_every_record_once(spec)

@@ -16,7 +16,20 @@ from trainrig.formatting import suggestion
 
 
 class FillMissing(TensorTransform):
-    """Puts `value` in place of NaN, infinities and empty text, which are damage otherwise."""
+    """Puts a value in place of NaN, infinities and empty text, which are damage otherwise.
+
+    Args:
+        field: The name of the field to fill.
+        value: What to put there.
+        output: The name of a new field for the result. By default it replaces `field`.
+
+    Example:
+        >>> import numpy as np
+        >>> from trainrig.data import Field
+        >>> from trainrig.transforms import FillMissing
+        >>> FillMissing("oil", value=-1)({"oil": [2, np.nan]}, {"oil": Field("oil")})
+        {'oil': array([ 2., -1.])}
+    """
 
     takes_columns = idempotent = True
 
@@ -41,9 +54,21 @@ class FillMissing(TensorTransform):
 
 
 class MaskMissing(TensorTransform):
-    """Masks the rows or pixels of `field` where a channel is NaN, infinite or equal to `value`.
+    """Masks the rows or pixels in which a channel is NaN, infinite or equal to a given value.
 
     They are set to 0 and count in no statistic, loss or metric. The mask is `<output>_mask`.
+
+    Args:
+        field: The name of the field to mask.
+        value: A number that stands for no measurement, such as a sensor's error code.
+        output: The name of a new field for the result. By default it replaces `field`.
+
+    Example:
+        >>> from trainrig.data import Field
+        >>> from trainrig.transforms import MaskMissing
+        >>> fields = {"oil": Field("oil", shape=(2,), level="row")}
+        >>> MaskMissing("oil", value=999)({"oil": [2.0, 999.0]}, fields)
+        {'oil': array([2., 0.]), 'oil_mask': array([ True, False])}
     """
 
     takes_columns = idempotent = True
@@ -75,7 +100,20 @@ class MaskMissing(TensorTransform):
 
 
 class Peak(TensorTransform):
-    """Writes the largest value of one `channel` of `field`, as the scalar `output`."""
+    """Gives the largest value of a curve as a new scalar field.
+
+    Args:
+        field: The name of the curve.
+        output: The name of the new field.
+        channel: The channel to look at. By default it is all of them.
+
+    Example:
+        >>> from trainrig.data import Field
+        >>> from trainrig.transforms import Peak
+        >>> found = Peak("force", "peak")({"force": [1.0, 7.0, 3.0]}, {"force": Field("force")})
+        >>> float(found["peak"])
+        7.0
+    """
 
     def __init__(self, field: str, output: str, channel: str | None = None) -> None:
         self.field, self.output, self.channel = field, output, channel
@@ -106,9 +144,18 @@ class Peak(TensorTransform):
 
 
 class AddNoise(Augmentation):
-    """Adds Gaussian noise of standard deviation `std`, in the field's own units.
+    """An augmentation that adds Gaussian noise. Whole numbers become floating-point numbers.
 
-    Whole numbers become floating-point numbers.
+    Args:
+        field: The name of the field to change.
+        std: The noise's standard deviation, in the field's own units.
+
+    Example:
+        >>> import numpy as np
+        >>> from trainrig.transforms import AddNoise
+        >>> noisy = AddNoise("x", std=0.5)({"x": np.zeros(10_000)}, {}, np.random.default_rng(0))
+        >>> print(noisy["x"].std().round(1))
+        0.5
     """
 
     def __init__(self, field: str, std: NonNegativeFloat) -> None:

@@ -29,17 +29,30 @@ class Axis:
 
 @dataclass(frozen=True)
 class Field:
-    """One named value of a record.
+    """Describes one named value of a record, such as a curve, an image or a table's cell.
 
-    `shape` leaves out the batch axis, and has None where records may differ. `level` says what
-    axis 0 counts: nothing in particular (`record`), a series' or an image's rows, or a graph's
-    nodes or edges. Channels lie on the last axis; a scalar or a plain series has one. `units`
-    holds one unit for all channels, or one each. `mask` names a boolean field that is False
-    where this one holds no measurement; its shape is the start of this field's. `extent` names
-    a field that keeps what resampling would lose, such as the number of rows as measured.
+    Args:
+        name: What configs and batches call it.
+        dtype: The name of a NumPy type, or `text`.
+        shape: Its shape in one record, with None where records may differ. Channels lie on the
+            last axis; a scalar or a plain series has one.
+        level: What axis 0 counts: nothing in particular (`record`), a series' or an image's rows,
+            or a graph's nodes or edges. A `voxel` field is a volume, whose first three axes may
+            all differ between records. Whole volumes come one to a batch; in training, an
+            augmentation cuts windows of one size.
+        channels: The channels' names, by which new data is matched.
+        units: One unit for all channels, or one for each.
+        axis: What evenly spaced rows stand for, such as a depth.
+        mask: The name of a boolean field that is False where this one holds no measurement. Its
+            shape is the start of this field's.
+        extent: The name of a field that keeps what resampling would lose, such as the number of
+            rows as measured.
 
-    A `voxel` field is a volume, whose first three axes may all differ between records. Whole
-    volumes come one to a batch; in training, an augmentation cuts windows of one size.
+    Example:
+        >>> from trainrig.data import Field
+        >>> signal = Field("signal", shape=(None, 2), level="row", channels=("angle", "torque"))
+        >>> signal.find_channels(["torque"])
+        [1]
     """
 
     name: str

@@ -84,10 +84,26 @@ class LoaderHooks:
 
 
 class Loader(LoaderHooks):
-    """Iterates over the training batches of a source. `options` are those of `LoaderOptions`.
+    """Splits a source's records, and iterates over the training split in batches.
 
-    A format's loader builds its `Source` and hands it on; `LoaderHooks` has what it may override.
-    No record is read until the first batch, length or split is asked for.
+    A format's loader is a subclass that builds its `Source` and hands it on. `LoaderHooks` has
+    what it may override. No record is read until the first batch, length or split is asked for.
+
+    Args:
+        source: The records.
+        **options: The options of every loader, such as `inputs`, `target`, `batch_size` and
+            `validation_split`. The manual's page on configs lists them.
+
+    Example:
+        >>> import numpy as np
+        >>> from trainrig.data import Field, Loader, Source
+        >>> class Numbers(Source):
+        ...     ids, fields = np.arange(10), {"x": Field("x")}
+        ...     def read(self, index, names):
+        ...         return {"x": np.float32(index)}
+        >>> loader = Loader(Numbers(), batch_size=4, validation_split=0.2)
+        >>> [len(batch["x"]) for batch in loader], len(loader.split_validation().ids)
+        ([4, 4], 2)
     """
 
     Options: ClassVar[type[LoaderOptions]] = LoaderOptions
@@ -116,9 +132,11 @@ class Loader(LoaderHooks):
         self.epoch = epoch
 
     def split_validation(self) -> Self | None:
+        """Return a loader over the validation records, or None if there are none."""
         return self.subset("val")
 
     def split_test(self) -> Self | None:
+        """Return a loader over the test records, or None if there are none."""
         return self.subset("test")
 
     def subset(self, split: str) -> Self | None:
@@ -127,11 +145,12 @@ class Loader(LoaderHooks):
 
     @property
     def ids(self) -> list[int | str]:
+        """The ids of the records in this loader's split."""
         return self.source.ids[self.indices].tolist()
 
     @property
     def fields(self) -> Fields:
-        """What a batch holds."""
+        """A `Field` for each value that a batch holds, by name."""
         return self.records.fields
 
     # What the engine calls.
@@ -280,7 +299,25 @@ class _Fetcher:
 
 
 def build_loader(spec: Mapping[str, Any] | Spec) -> Loader:
-    """Return the loader that `{"module": ..., "type": ..., "args": {...}}` names."""
+    """Open data as a config's `data_loader` block does, for a training loop of your own.
+
+    Args:
+        spec: A mapping with the loader's `module` and `type`, and its options as `args`. No
+            preset applies, so the class's own defaults hold.
+
+    Returns:
+        A `Loader` over the training records. Its batches are not scaled.
+
+    Example:
+        >>> import pandas as pd, trainrig
+        >>> pd.DataFrame({"mass": range(10), "price": range(10, 20)}).to_csv("parts.csv")
+        >>> args = {"data_dir": "parts.csv", "target": "price", "batch_size": 4}
+        >>> spec = {"module": "datasets.table", "type": "TableDataLoader", "args": args}
+        >>> loader = trainrig.build_loader(spec)
+        >>> batch = next(iter(loader))
+        >>> batch.keys(), batch["mass"].shape
+        (['mass', 'price'], torch.Size([4]))
+    """
     loader = build(Spec.parse(spec, "data_loader"), Loader, "data_loader")
     loader.assigned  # noqa: B018 (a wrong filter or split is refused here, not at the first batch)
     return loader

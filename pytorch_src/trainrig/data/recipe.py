@@ -296,7 +296,20 @@ class Pipeline:
 
 
 class PickChannels(FieldTransform):
-    """Keeps the named `channels` of a field, in that order."""
+    """Keeps some channels of a field.
+
+    Args:
+        field: The name of the field.
+        channels: The names of the channels to keep, in the order that they should have.
+        output: The name of a new field for the result. By default it replaces `field`.
+
+    Example:
+        >>> from trainrig.data import Field
+        >>> from trainrig.transforms import PickChannels
+        >>> fields = {"signal": Field("signal", channels=("angle", "torque"))}
+        >>> PickChannels("signal", ["torque"])({"signal": [[90, 3]]}, fields)
+        {'signal': array([[3]])}
+    """
 
     def __init__(self, field: str, channels: Sequence[str], output: str | None = None) -> None:
         super().__init__(field, output)

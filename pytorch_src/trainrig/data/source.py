@@ -15,11 +15,24 @@ SPLITS = ("train", "val", "test")
 
 
 class Source(ABC):
-    """The records of one data set, in NumPy. It knows nothing of epochs, ranks or scaling.
+    """Reads the records of one data set by their position, as NumPy arrays.
 
     A subclass sets `ids` and `fields` and defines `read`. All else is optional. One whose records
-    are a table's rows, or are matched to files, sets `record_table` in place of `ids`. It opens
-    files only while it reads, so that it can be pickled and sent to workers.
+    are a table's rows, or are matched to files, sets `record_table` in place of `ids`. A source
+    knows nothing of epochs, splits or scaling. It opens files only while it reads, so that it can
+    be pickled and sent to workers.
+
+    Example:
+        >>> import numpy as np
+        >>> from trainrig.data import Field, Source
+        >>> class Ramps(Source):
+        ...     ids = np.array(["a", "b"])
+        ...     columns = {"slope": np.array([1.0, 2.0])}
+        ...     fields = {"force": Field("force", shape=(3,), level="row", units=("kN",))}
+        ...     def read(self, index, names):
+        ...         return {"force": np.float32([0, 1, 2]) * (index + 1)}
+        >>> Ramps().read(1, ["force"])
+        {'force': array([0., 2., 4.], dtype=float32)}
     """
 
     ids: np.ndarray
@@ -32,7 +45,11 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, index: int, names: Collection[str]) -> Record:
-        """Return at least the fields `names` of one record. Raises `DamagedRecordError`."""
+        """Return the record at `index`, with at least the fields `names`.
+
+        Raises:
+            DamagedRecordError: The record is present, but cannot be read.
+        """
 
     def read_many(
         self, indices: Sequence[int], names: Collection[str] | None = None

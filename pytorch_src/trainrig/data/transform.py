@@ -70,7 +70,23 @@ class TensorTransform(Transform):
 
 
 class FieldTransform(Transform):
-    """A transform of one `field`, which it replaces unless `output` names a new one."""
+    """The base of a transform that changes one field of each record. Write `apply`.
+
+    Its output is cached, and the saved model applies it to new data too. So it must depend on
+    nothing but the record and its own arguments.
+
+    Args:
+        field: The name of the field to read.
+        output: The name of a new field for the result. By default it replaces `field`.
+
+    Example:
+        >>> from trainrig.data import Field, FieldTransform
+        >>> class Tare(FieldTransform):
+        ...     def apply(self, values, field):
+        ...         return values - values[0]
+        >>> Tare("force", output="net")({"force": [2, 5, 3]}, {"force": Field("force")})
+        {'net': array([0, 3, 1])}
+    """
 
     def __init__(self, field: str, output: str | None = None) -> None:
         self.field, self.output = field, output or field
@@ -92,7 +108,20 @@ class FieldTransform(Transform):
 
 
 class Augmentation(ABC):
-    """A random change to a training record, made anew each epoch and never cached."""
+    """The base of a random change to training records, which is made anew in each epoch.
+
+    Write `__call__`, and draw only from the generator that it is given, so that a run repeats.
+
+    Example:
+        >>> import numpy as np
+        >>> from trainrig.data import Augmentation
+        >>> class FlipSign(Augmentation):
+        ...     def __call__(self, record, fields, random):
+        ...         return {"force": record["force"] * random.choice([-1, 1])}
+        >>> changed = FlipSign()({"force": np.array([1, 2])}, {}, np.random.default_rng(0))
+        >>> abs(changed["force"])
+        array([1, 2])
+    """
 
     @abstractmethod
     def __call__(self, record: Record, fields: Fields, random: np.random.Generator) -> Record:

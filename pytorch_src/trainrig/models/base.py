@@ -52,6 +52,20 @@ class Model(nn.Module, ABC):
     `Measured` instead, and returns (batch,) scores.
 
     What it learns goes into buffers, which are saved. One that starts empty may take any shape.
+
+    Example:
+        >>> import numpy as np, torch
+        >>> from trainrig.models import Model
+        >>> class Median(Model):
+        ...     def __init__(self, out_features):
+        ...         super().__init__()
+        ...         self.register_buffer("median", torch.zeros(out_features))
+        ...     def fit(self, examples):
+        ...         self.median = examples.targets(np.arange(examples.count)).median(0).values
+        ...     def forward(self, table):
+        ...         return self.median.expand(len(table), -1)
+        >>> Median(out_features=1)(torch.ones(8, 3)).shape
+        torch.Size([8, 1])
     """
 
     holds_records: ClassVar[bool] = False

@@ -11,13 +11,29 @@ from trainrig.data.batch import to_numpy, valid_of
 
 
 class Scaler(nn.Module, ABC):
-    """Scales one field, and may read others of the batch to do so.
+    """The base of a scaler, which brings one field to a range that suits a model.
 
-    What it learns goes into buffers, which may take any shape, and into `fitted`, as JSON
-    values. Both are saved with the model.
+    Training calls `observe` for each batch of training records, and then `finish`. What it learns
+    goes into buffers, which may take any shape, and into `fitted`, as JSON values. Both are saved
+    with the model. It may read other fields of the batch.
+
+    Example:
+        >>> import torch
+        >>> from trainrig.data import Field
+        >>> from trainrig.scalers import Scaler
+        >>> class Decades(Scaler):
+        ...     def forward(self, batch):
+        ...         return batch[self.field.name].log10().float()
+        ...     def inverse(self, values):
+        ...         return 10**values
+        >>> scaler = Decades()
+        >>> scaler.field = Field("cycles")  # In a run, trainrig sets this.
+        >>> scaler({"cycles": torch.tensor([10, 1000])})
+        tensor([1., 3.])
     """
 
     field: Field
+    """The field that it scales."""
     has_range = True
     """Whether inference should warn of values far outside those of training."""
 

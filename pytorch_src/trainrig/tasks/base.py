@@ -81,10 +81,21 @@ class Listing:
 
 
 class Task(nn.Module, ABC):
-    """One kind of prediction: its loss, its decoding and its metrics.
+    """The base of a task, which says what is asked of a model: the loss, outputs and metrics.
 
     A subclass writes `loss` and `decode`. The other members have defaults, and `tasks.hooks` has
-    the roles that only some tasks take on, such as export.
+    the roles that only some tasks take on, such as export. The constructor gets `task.args`.
+
+    Example:
+        >>> import torch
+        >>> from trainrig.tasks import Task
+        >>> class Counts(Task):
+        ...     def loss(self, output, batch):  # Poisson's, for a model of the count's logarithm.
+        ...         return (output.exp() - output * batch["defects"][:, None]).sum(), len(output)
+        ...     def decode(self, output, batch):
+        ...         return {"prediction": output[:, 0].exp().cpu().numpy()}
+        >>> Counts().decode(torch.zeros(2, 1), {})
+        {'prediction': array([1., 1.], dtype=float32)}
     """
 
     needs_target: ClassVar[bool] = True
@@ -93,6 +104,7 @@ class Task(nn.Module, ABC):
     maximised: ClassVar[Sequence[str]] = ()
     """The metrics for which more is better."""
     problem: Problem
+    """The `targets` and `inputs` as fields, and their fitted `scales`."""
     fitted: dict[str, Any]
     """What it has learned from the data, as JSON values. This is saved, and so are its buffers."""
 
