@@ -76,7 +76,7 @@ EXTRAS = {name: entry.packages for name, entry in FORMATS.items()} | {
     "hdf5": ("hdf5plugin",),
     "mdf": ("asammdf",),
     "mlflow": ("mlflow",),
-    "serve": ("fastapi", "uvicorn"),
+    "serve": ("fastapi", "prometheus_client", "uvicorn"),
     "tdms": ("nptdms",),
     "tune": ("optuna",),
 }

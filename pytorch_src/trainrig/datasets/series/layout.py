@@ -18,6 +18,7 @@ from trainrig.datasets.series.recordings import read_recording
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed
 from trainrig.io.tables import Table, canonical_id, is_table
+from trainrig.io.tables.log import log_files
 
 FEW_FILES = 20
 PLAIN_TEXT = (".txt", ".dat", ".asc")
@@ -55,6 +56,8 @@ def find_layout(
     location = given_or_demo(data_dir, demo.CACHED_NAME, demo.write_demo)
     if not location.exists():
         raise ConfigError(f"there is no file or folder {location}.", DATA_DIR_KEY)
+    if logged := log_files(location):
+        return Layout(location, list(logged.values()), None)
     folder = location if location.is_dir() else location.parent
     given = {key: folder / name for key, name in (("samples", samples), ("table", table)) if name}
     for key, path in given.items():

@@ -12,10 +12,11 @@ from trainrig.data.record_table import RecordTable
 from trainrig.datasets.series import ucr
 from trainrig.datasets.series.curves import SIGNAL, Reading
 from trainrig.datasets.series.layout import Layout
+from trainrig.datasets.series.log import read_log
 from trainrig.datasets.series.samples import read_curve, read_curves
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.io.files import stamp_of
-from trainrig.io.tables import open_table
+from trainrig.io.tables import is_log, open_table
 from trainrig.io.tables.typed import find_parts
 
 RECORDS_TO_PROBE = 4
@@ -34,7 +35,12 @@ class SeriesSource(Source):
     def __init__(self, layout: Layout, reading: Reading, units: Mapping[str, str]) -> None:
         self.location, self.layout, self.reading = layout.location, layout, reading
         self.synthetic = is_demo(layout.location)
-        if len(layout.samples) <= 2 and all(map(ucr.is_ucr, layout.samples)):
+        parts = (find_parts(path) if path.is_dir() else [path] for path in layout.samples)
+        # Taken before the samples are read, so that a later edit cannot pass for what is in memory.
+        stamps = [(file, stamp_of(file)) for files in parts for file in files]
+        if is_log(layout.location):
+            curves = read_log(layout, reading)
+        elif len(layout.samples) <= 2 and all(map(ucr.is_ucr, layout.samples)):
             text_labels = reading.kinds.get(ucr.LABEL) == "text"
             curves = ucr.read_ucr(layout.samples, reading.channels, text_labels)
         else:
@@ -61,11 +67,7 @@ class SeriesSource(Source):
             raise DataError(
                 f"'{SIGNAL}' is the name of the curves. Rename the column of that name."
             )
-        parts = (find_parts(path) if path.is_dir() else [path] for path in layout.samples)
-        # Taken as the samples are read, so that a later edit cannot pass for what is in memory.
-        self._stamps = (
-            None if curves.values is None else [(f, stamp_of(f)) for p in parts for f in p]
-        )
+        self._stamps = None if curves.values is None else stamps
 
     def read(self, index: int, names: Collection[str]) -> Record:
         curves, place = self.curves, self._curve[index]

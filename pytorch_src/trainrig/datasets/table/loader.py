@@ -15,7 +15,7 @@ from trainrig.datasets.table import demo
 from trainrig.datasets.table.source import TableSource
 from trainrig.errors import ConfigError
 from trainrig.formatting import listed, suggestion
-from trainrig.io.tables import Kind, Mark, ReadOptions, Table, is_table, open_table
+from trainrig.io.tables import Kind, Mark, ReadOptions, Table, is_log, is_table, open_table
 from trainrig.terminal import log
 from trainrig.transforms import fills_for
 
@@ -95,7 +95,7 @@ def _find_table(data_dir: str | Path | None) -> Path:
     path = given_or_demo(data_dir, demo.CACHED_NAME, demo.write_demo)
     if not path.exists():
         raise ConfigError(f"there is no file {path}.", DATA_DIR_KEY)
-    if not path.is_dir() or (path / "_delta_log").is_dir():
+    if not path.is_dir() or (path / "_delta_log").is_dir() or is_log(path):
         return path
     tables = [file for file in sorted(path.glob("[!.~_]*")) if file.is_file() and is_table(file)]
     # A workbook beside a CSV file is most likely what that was exported from.

@@ -10,6 +10,7 @@ from trainrig.io.tables.dates import as_dates
 from trainrig.io.tables.file import Kind, Mark, ReadOptions, TableFile, is_gzip, open_text
 from trainrig.io.tables.first_rules import FirstRulesTable
 from trainrig.io.tables.header import folded
+from trainrig.io.tables.log import LogFile, is_log, log_holds_curves
 from trainrig.io.tables.sheets import WORKBOOK_SUFFIXES, DelimitedFile, WorkbookFile
 from trainrig.io.tables.table import Table
 from trainrig.io.tables.typed import (
@@ -30,7 +31,9 @@ __all__ = [
     "canonical_id",
     "find_parts",
     "folded",
+    "is_log",
     "is_table",
+    "log_holds_curves",
     "open_table",
     "open_text",
     "read_cell",
@@ -64,6 +67,9 @@ def open_table(
     table need not have an id column; if the list is empty, the header is known by its width.
     """
     landmarks = landmarks if id_names else landmarks or []
+    if is_log(path):
+        log = LogFile(path, *id_names[:1])
+        return Table(log, id_names, kinds or {}, landmarks or (), unique_ids, options)
     file = _open_file(path, id_names, landmarks, options)
     table_class = FirstRulesTable if options.first_rules else Table
     table = table_class(file, id_names, kinds or {}, landmarks or (), unique_ids, options)

@@ -129,6 +129,8 @@ class TableFile(ABC):
     """The files of a table that is a folder."""
     units: Sequence[str] = ()
     """What a row of units below the header says, in the header's order."""
+    bookkeeping: Sequence[str] = ()
+    """The columns that the file's writer has added, and that are no values of a record."""
     metadata: Mapping[str, str] = MappingProxyType({})
     """What the `key,value` lines above the header say."""
 

@@ -135,10 +135,10 @@ class Table:
         return args
 
     def row_number_columns(self) -> list[str]:
-        """Return the columns in which pandas or R has saved the rows' numbers."""
+        """Return the columns that only keep the books: saved row numbers, and a log's own."""
         saved = list(filter(_SAVED_INDEX.fullmatch, self.names))
         self.load(saved)
-        return [name for name in saved if self.kinds[name] == "integer"]
+        return [*(name for name in saved if self.kinds[name] == "integer"), *self._file.bookkeeping]
 
     def is_list(self, name: str) -> bool:
         """Return whether the column holds an array in each row."""

@@ -323,14 +323,7 @@ class JsonLinesFile(TableFile):
             raise DataError(f"{self.path} has no line with a JSON object.")
         size, what = 8 * len(rows) * len(names), f"has {len(names):,} keys, which take"
         require_size(self.path, size, self.path.stat().st_size, what)
-        columns = {}
-        for name in names:
-            values = [row.get(name) for row in rows]
-            try:
-                columns[name] = pa.array(values)
-            except (pa.ArrowException, OverflowError):
-                columns[name] = pa.array(["" if v is None else str(v) for v in values])
-        return pa.table(columns)
+        return pa.table({name: as_one_type([row.get(name) for row in rows]) for name in names})
 
     def _row(self, number: int, line: str) -> dict[str, Any]:
         try:
@@ -344,6 +337,14 @@ class JsonLinesFile(TableFile):
                 f"{self.path}, line {number}: the JSON is broken or cut short ({cause})."
             ) from error
         raise DataError(f"{self.path}, line {number}: each line should hold one JSON object.")
+
+
+def as_one_type(values: Sequence[Any]) -> pa.Array:
+    """Return JSON values as a column. If they differ in type, it is text."""
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, OverflowError):
+        return pa.array(["" if value is None else str(value) for value in values])
 
 
 def _flat_items(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
