@@ -127,7 +127,7 @@ def test_the_many_scores_of_mixed_targets_have_a_row_each_in_the_report(mixed):
     header, *rows = (re.findall(r"<t[hd][^>]*>(.*?)</t[hd]>", row) for row in table.split("</tr>"))
     scores = {row[0]: dict(zip(header, row, strict=True)) for row in rows if row}
     mae = read_json(mixed[0] / "run.json")["scores"]["test"]["metrics"]["mae_length"]
-    assert scores["test mae_length"]["model"] == f"{mae:.4g}"
+    assert scores["mean absolute error of length"]["model"] == f"{mae:.4g}"
 
 
 def test_a_rival_that_wins_is_announced_and_a_series_has_an_importance_per_channel(series):
