@@ -102,7 +102,7 @@ def test_intervals_cover_their_share_of_test_records_at_any_coverage(mixed, cove
     assert read_json(out / "metrics.json")["metrics"]["coverage_length"] == reached.mean()
 
 
-def test_the_report_has_a_rival_the_inputs_that_matter_and_the_worst_errors(mixed):
+def test_the_report_has_a_baseline_the_inputs_that_matter_and_the_worst_errors(mixed):
     folder, printed = mixed
     record, page = read_json(folder / "run.json"), (folder / "report.html").read_text()
     # The noise alone gives a mean absolute error of 0.4.
@@ -130,7 +130,7 @@ def test_the_many_scores_of_mixed_targets_have_a_row_each_in_the_report(mixed):
     assert scores["mean absolute error of length"]["model"] == f"{mae:.4g}"
 
 
-def test_a_rival_that_wins_is_announced_and_a_series_has_an_importance_per_channel(series):
+def test_a_baseline_that_wins_is_announced_and_a_series_has_an_importance_per_channel(series):
     untrained = ["optimizer.args.lr=0", "trainer.epochs=1", "report=true", "run_dir=run"]
     printed = run("train", *series_config(series), *untrained).ok().out
     assert "Baseline: scikit-learn's nearest neighbours on raw curves beats this model" in printed

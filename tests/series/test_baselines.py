@@ -10,7 +10,7 @@ from support import read_json, run, shared_data
 UNTRAINED = ["model=mlp", "model.args.hidden=[2]", "trainer.epochs=1", "optimizer.args.lr=0"]
 
 
-def rival_on(curves, table, *overrides):
+def baseline_on(curves, table, *overrides):
     """Return `rival` of `run.json`, and what the training printed."""
     ids = np.arange(len(curves))
     samples = pd.DataFrame({"id": ids.repeat(curves.shape[1]), "value": curves.ravel()})
@@ -29,7 +29,7 @@ def test_real_vibration_is_told_apart_by_its_spectrum():
         labels += [path.stem] * 40
         splits += ["train"] * 25 + ["test"] * 15
     table, target = {"label": labels, "split": splits}, "data_loader.args.target=label"
-    rival, printed = rival_on(np.array(pieces), table, target, "task=classification", *UNTRAINED)
+    rival, printed = baseline_on(np.array(pieces), table, target, "task=classification", *UNTRAINED)
     assert rival["metrics"]["accuracy"] == 1
     assert "nearest neighbour on spectra beats this model" in printed
 
@@ -45,7 +45,7 @@ def bumps(places):
 @pytest.mark.slow
 def test_a_number_that_lies_in_the_shape_is_read_from_self_normalised_curves():
     places = np.random.RandomState(1).uniform(0.2, 0.8, 150)
-    rival, _ = rival_on(bumps(places), {"at": places}, "data_loader.args.target=at", *UNTRAINED)
+    rival, _ = baseline_on(bumps(places), {"at": places}, "data_loader.args.target=at", *UNTRAINED)
     assert rival["name"] == "nearest neighbours on self-normalised curves"
     assert rival["metrics"]["mae"] < 0.01  # The mean is off by 0.15.
 
@@ -54,6 +54,6 @@ def test_a_number_that_lies_in_the_shape_is_read_from_self_normalised_curves():
 def test_the_detector_stands_beside_the_best_simple_one_class_method():
     is_fault = np.arange(150) % 10 == 0
     table, task = {"ok": ~is_fault}, ["task=anomaly", "task.args.normal={ok:true}"]
-    rival, printed = rival_on(bumps(np.where(is_fault, 0.55, 0.45)), table, *task)
+    rival, printed = baseline_on(bumps(np.where(is_fault, 0.55, 0.45)), table, *task)
     assert rival["metrics"] == {"roc_auc": 1}
     assert "Baseline: scikit-learn's nearest neighbours on self-normalised curves" in printed
