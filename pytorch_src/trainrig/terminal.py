@@ -56,6 +56,45 @@ def show_log(shown: bool = True) -> None:
             setattr(sys, name, _Discreet(getattr(sys, name)))
 
 
+class _Relay(logging.Handler):
+    """Hands records to the calling program's logging, and prints the news that it leaves out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._theirs = theirs = logging.Logger(log.name, log.getEffectiveLevel())
+        theirs.parent, theirs.handlers = log.parent, log.handlers
+        theirs.propagate, theirs.disabled = log.propagate, log.disabled
+        self._wants_news = log.level < logging.WARNING
+
+    def emit(self, record: logging.LogRecord) -> None:
+        record.msg, record.args = printable(without_credentials(record.getMessage())), ()
+        is_news = record.levelno < logging.WARNING
+        if self._theirs.isEnabledFor(record.levelno) and (
+            self._theirs.hasHandlers() or not is_news
+        ):
+            self._theirs.handle(record)
+        elif is_news and self._wants_news and is_log_shown():
+            _printer.emit(record)
+
+
+@contextmanager
+def log_for_caller(verbose: bool) -> Iterator[None]:
+    """Log by the calling program's configuration, and print news if `verbose`.
+
+    The run hears its own warnings at whatever level the caller listens.
+    """
+    level, shown, others = log.level, _printer.level, (log.handlers, log.propagate, log.disabled)
+    log.handlers, log.propagate, log.disabled = [_Relay()], False, False
+    log.setLevel(logging.INFO)
+    _printer.setLevel(logging.INFO if verbose else logging.CRITICAL)
+    try:
+        yield
+    finally:
+        log.handlers, log.propagate, log.disabled = others
+        log.setLevel(level)
+        _printer.setLevel(shown)
+
+
 def is_log_shown() -> bool:
     """Return whether this process prints. Of several ranks, only the first does."""
     return _printer.level == logging.INFO

@@ -2,8 +2,11 @@
 
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainrig.compute.ranks import Ranks
@@ -18,7 +21,8 @@ _THREADS_OF_MACHINE = torch.get_num_threads()  # Before one job of a sweep sets 
 def choose_device(accelerator: str, ranks: Ranks) -> torch.device:
     """Return this rank's device. With `auto`, all ranks take the CPU if CUDA fails on any."""
     # PyTorch's default lets convolutions round their float32 inputs to 10 bits.
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
     gpus = 0 if accelerator == "cpu" else torch.cuda.device_count()
     if not gpus:
         if accelerator not in ("auto", "cpu"):
@@ -62,6 +66,42 @@ def use_deterministic_kernels(wanted: bool) -> None:
     torch.use_deterministic_algorithms(wanted, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = not wanted
+
+
+@contextmanager
+def torch_as_new() -> Iterator[None]:
+    """Give the block PyTorch's defaults, and afterwards put back all that a run may change."""
+    backends: Any = torch.backends
+    precisions = [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv]
+    switches = [
+        *((owner, "fp32_precision") for owner in [*precisions, backends.cudnn.rnn]),
+        (backends.cudnn, "benchmark"),
+        (torch.utils.deterministic, "fill_uninitialized_memory"),
+    ]
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with ExitStack() as stack:
+        for owner, name in switches:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+        # PyTorch refuses to read its older switches once the newer ones above contradict them.
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        with suppress(RuntimeError):
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+        stack.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        if gpus:
+            stack.callback(torch.cuda.set_device, torch.cuda.current_device())
+        stack.enter_context(torch.random.fork_rng(gpus))
+        stack.enter_context(torch.inference_mode(False))  # It turns gradients on too.
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(np.errstate(all="warn", under="ignore"))
+        torch.set_default_dtype(torch.float32)
+        yield
 
 
 def describe(device: torch.device, ranks: Ranks) -> dict[str, Any]:

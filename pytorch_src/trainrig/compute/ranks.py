@@ -187,14 +187,19 @@ def _meeting_place(*, is_one_node: bool) -> tuple[str, int]:
     return environment.get("MASTER_ADDR") or host, int(port)
 
 
+def never_fork() -> None:
+    """Start ranks from a fresh server from now on, since torch's threads or CUDA may be in use."""
+    global _has_computed
+    _has_computed = True
+
+
 def on_ranks(count: int, work: Callable[[Ranks], T]) -> T:
     """Run `work` on each rank, and return the first one's result.
 
     Under torchrun or srun, this process is a rank already.
     """
-    global _has_computed
     if count == 1 or is_launched():
-        _has_computed = True
+        never_fork()
         with joined() as ranks:
             return work(ranks)
 

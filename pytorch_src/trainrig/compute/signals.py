@@ -85,12 +85,30 @@ def on_stop_signal(react: Callable[[int], None], *, impatient: bool) -> Iterator
         react(number)
 
     is_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handle) for number in STOP_SIGNALS if is_main}
+    # A handler that was not set from Python could not be put back.
+    numbers = [n for n in STOP_SIGNALS if is_main and signal.getsignal(n) is not None]
+    before = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def signal_passed_on() -> Iterator[None]:
+    """After the block, give a stop signal that it has caught to the process's own handler.
+
+    Ctrl-C so becomes a `KeyboardInterrupt`. A search over options would take `Stopped` for one
+    failed fit, and go on to the next.
+    """
+    global _last_signal
+    try:
+        yield
+    finally:
+        if _last_signal and threading.current_thread() is threading.main_thread():
+            number, _last_signal = _last_signal, 0
+            signal.raise_signal(number)
 
 
 def refuse_after_stop(consequence: str) -> None:

@@ -84,14 +84,14 @@ def _infer(config: InferConfig, row_hash: str, command: list[str], ranks: Ranks)
             Folder.refuse_used(config.out, "inference")
         device = hardware.choose_device(config.trainer.accelerator, ranks)
         predictor = load_predictor(config)
-        trained_on, home = _training_of(config)
+        trained_on, home = training_of(config)
         opened = records.open_loader(config, predictor)
         split, loader = records.choose_records(config, predictor, opened, trained_on)
         threads = use_hardware(config, predictor, device, ranks)
 
         row_hash = trained_on.row_hash if trained_on else row_hash
         inventory, data = RecordInventory.of(loader, row_hash), account(loader)
-        _warn_before(predictor, loader, data)
+        warn_before(predictor, loader, data)
         if trained_on:
             scored = set(predictor.recipe.targets) <= loader.fields.keys()
             records.warn_of_overlap(inventory, trained_on, scored=scored, is_new=bool(config.data))
@@ -115,13 +115,13 @@ def _infer(config: InferConfig, row_hash: str, command: list[str], ranks: Ranks)
             stack.enter_context(stop.explained(folder.way_on))
             inventory.write(folder.path)
         folder = ranks.from_first(folder)
-        found = _predict(predictor.to(device), loader, folder, ranks, stop)
+        found = predict_all(predictor.to(device), loader, folder, ranks, stop)
         if ranks.is_first:
             _write(folder, predictor, loader, found, split, warnings)
         return folder
 
 
-def _training_of(config: InferConfig) -> tuple[RecordInventory | None, Path]:
+def training_of(config: InferConfig) -> tuple[RecordInventory | None, Path]:
     """Return the records of the run or the sweep, and the folder that its inferences go into.
 
     A model that has been taken out of its run does not know its records.
@@ -135,7 +135,7 @@ def _training_of(config: InferConfig) -> tuple[RecordInventory | None, Path]:
     return None, Path("runs")
 
 
-def _warn_before(predictor: Predictor, loader: Loader, data: dict[str, Any]) -> None:
+def warn_before(predictor: Predictor, loader: Loader, data: dict[str, Any]) -> None:
     evaluation.refuse_unseen_inputs(predictor, loader, loader.indices)
     warn_of_gaps(data, absent=False)
     if predictor.about["synthetic"] and not data["synthetic"]:
@@ -144,15 +144,15 @@ def _warn_before(predictor: Predictor, loader: Loader, data: dict[str, Any]) -> 
         log.warning(caution)
 
 
-def _predict(
-    predictor: Predictor, loader: Loader, folder: Folder, ranks: Ranks, stop: StopRequest
+def predict_all(
+    predictor: Predictor, loader: Loader, folder: Folder | None, ranks: Ranks, stop: StopRequest
 ) -> evaluation.Evaluation:
     """Ranks take whole batches in turn, so that their number changes nothing."""
     plan, watch = ranks.my_turns(loader.plan()), RangeWatch(predictor.ranges, loader.fields)
     done = itertools.count(1)
 
     def on_batch(batch: Batch, outputs: Outputs) -> None:
-        if isinstance(predictor.task, hooks.WritesRecords):
+        if folder and isinstance(predictor.task, hooks.WritesRecords):
             predictor.task.write_batch(folder.path, loader.source, batch, outputs)
         update(next(done))
         stop.check()

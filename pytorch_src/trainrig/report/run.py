@@ -49,7 +49,7 @@ def report_on(
         own = [
             *task.details(source, shown.ids, shown.outputs),
             *task.charts(shown.ids, shown.outputs),
-            *_predictions_drawn(task, source, shown.ids, shown.outputs),
+            *predictions_drawn(task, source, shown.ids, shown.outputs),
         ]
         if suspects and isinstance(task, Anomaly | Curves):
             own.insert(0, anomaly.suspect_list(task.inspection, source, suspects, task.columns))
@@ -71,7 +71,7 @@ def report_on(
     ).write(folder.path / REPORT)
 
 
-def _predictions_drawn(
+def predictions_drawn(
     task: Task, source: Source, ids: Sequence[Any], outputs: Outputs
 ) -> Sequence[Chart | Listing]:
     """Return the figures for each built-in task, and for its subclasses."""

@@ -21,7 +21,9 @@ from trainrig.io.files import absolute
 from trainrig.runs.folder import CONFIG, Folder
 
 
-def launch(file: ConfigSource, overrides: Sequence[Override]) -> Folder:
+def launch(
+    file: ConfigSource, overrides: Sequence[Override], command: Sequence[str] | None = None
+) -> Folder:
     """Train as a config and the `overrides` on top of it say, and return the finished run.
 
     The config is a YAML or JSON file, a mapping with the same content, or None.
@@ -52,7 +54,8 @@ def launch(file: ConfigSource, overrides: Sequence[Override]) -> Folder:
         from trainrig.training.plan import choices_to_plan_for
         from trainrig.training.run import train
 
-        return train(config, run, None if run else choices_to_plan_for(config, composition))
+        users = None if run else choices_to_plan_for(config, composition)
+        return train(config, run, users, command)
 
 
 def _with_trained_parts(composition: Composition) -> Composition:
