@@ -229,3 +229,21 @@ def test_decimals_stored_as_text_in_parquet_are_numbers_once_declared():
     with pytest.raises(DataError, match=r"row 1: '0\.5' .*columns\.x=number"):
         read_table(Path("t.parquet")).refuse_doubts("x")
     assert read_table(Path("t.parquet"), [], {"x": "number"}).columns["x"].sum() == 450
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.csv.gz", "t.jsonl", "t.xlsx", "t.parquet", "parts"])
+def test_a_look_at_a_table_reads_only_its_first_rows(name):
+    frame = pd.DataFrame({"x": np.arange(900) / 4, "kind": ["a", "b", "c"] * 300})
+    if name == "parts":
+        Path(name).mkdir()
+        for number in range(6):
+            frame[150 * number :][:150].to_parquet(f"parts/part-{number}.parquet")
+    else:
+        {
+            ".jsonl": lambda: frame.to_json(name, orient="records", lines=True),
+            ".xlsx": lambda: frame.to_excel(name, index=False),
+            ".parquet": lambda: frame.to_parquet(name, row_group_size=100),
+        }.get(Path(name).suffix, lambda: frame.to_csv(name, index=False))()
+    found = read(name, most_cells=500)
+    assert 250 <= (count := len(found["x"])) < 400
+    assert found == frame[:count].to_dict("list")

@@ -352,9 +352,9 @@ def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def _open(path: Path, hints: str, names: Sequence[str], encoding: str) -> TableFile:
     if "parquet" in hints:
-        return ParquetFile(path)
+        return ParquetFile(path, ReadOptions())
     if "json" in hints:
-        return JsonLinesFile(path, encoding)
+        return JsonLinesFile(path, ReadOptions(encoding=encoding))
     return DelimitedFile(path, (), names, ReadOptions(encoding=encoding))
 
 

@@ -17,8 +17,10 @@ from trainrig.io.tables import Table, canonical_id, folded
 
 _ROW_NUMBERS = re.compile(r"Unnamed: \d+|__index_level_\d+__")
 _NUMBERED = re.compile(r"(.*?)[\s_-]*(\d+(?:[.,]\d+)?)")
-_TAG = re.compile(r"(tag|signal|sensor|channel|variable|parameter|metric|point)(_?(name|id))?|name")
-_VALUE = re.compile(r"(tag_?)?val(ue)?|reading|(mess)?wert")
+TAG_NAME = re.compile(
+    r"(tag|signal|sensor|channel|variable|parameter|metric|point)(_?(name|id))?|name"
+)
+VALUE_NAME = re.compile(r"(tag_?)?val(ue)?|reading|(mess)?wert")
 _OFFER = f"{ARGS}.layout=auto finds a table's layout."
 MANY_COLUMNS = 8
 """So many columns that are numbered in turn, as `p1` to `p8`, are samples or records."""
@@ -44,7 +46,7 @@ def read_sheet(path: Path, reading: Reading, with_columns: bool, is_alone: bool)
     as_long = replace(reading, channels=(), patterns={}, time=reading.time and time)
     rows = _read_long(table, headers, as_long, True, keeps_ids=layout == "row_per_record")
     # A numbered column without any value looks like text, but is a record or a sample that lacks.
-    numbered = [name for run in _numbered(list(rows.columns)).values() for name in run]
+    numbered = [name for run in numbered_runs(list(rows.columns)).values() for name in run]
     empty = [name for name in numbered if is_missing(rows.columns[name]).all()]
     rows = replace(
         rows, columns={**rows.columns, **dict.fromkeys(empty, np.full(len(rows), np.nan))}
@@ -53,7 +55,7 @@ def read_sheet(path: Path, reading: Reading, with_columns: bool, is_alone: bool)
         rows = _from_tags(path, rows, time, reading)
     elif layout == "row_per_record":
         if time and (
-            not _numbered(headers) or (rows.ids is None and _has_like_columns(table, headers))
+            not numbered_runs(headers) or (rows.ids is None and _has_like_columns(table, headers))
         ):
             raise DataError(f"{path} has the column '{time}', so no row per record. {_OFFER}")
         table.refuse_totals()
@@ -92,15 +94,15 @@ def _layout_of(
     if has_channels or reading.layout != "auto":
         return "long" if has_channels else reading.layout
     names = [folded(name) for name in headers]
-    if time and any(map(_TAG.fullmatch, names)) and any(map(_VALUE.fullmatch, names)):
+    if time and any(map(TAG_NAME.fullmatch, names)) and any(map(VALUE_NAME.fullmatch, names)):
         table.load(header for header, _ in headers.values() if not table.is_list(header))
-        tags = table.columns[headers[_first(_TAG, headers)][0]]
+        tags = table.columns[headers[_first(TAG_NAME, headers)][0]]
         # A column `sensor` that never changes within a record only says where it was measured.
         order = np.argsort(table.keys, kind="stable") if table.id_column else np.arange(len(tags))
         changes = tags[order][1:] != tags[order][:-1]
         is_inside = table.keys[order][1:] == table.keys[order][:-1] if table.id_column else True
         return "tags" if (changes & is_inside).any() or reading.channels else "long"
-    if not _numbered(headers):
+    if not numbered_runs(headers):
         return "long"
     if table.id_column is None:
         is_wide = is_alone and time and len(reading.channels) < 2
@@ -110,7 +112,7 @@ def _layout_of(
     return "row_per_record" if is_unique and not is_counter and (is_alone or not time) else "long"
 
 
-def _numbered(names: Sequence[str] | Headers) -> dict[str, dict[str, float]]:
+def numbered_runs(names: Sequence[str] | Headers) -> dict[str, dict[str, float]]:
     """Return the runs of many numbered columns: the number of each, by their shared stem."""
     runs: dict[str, dict[str, float]] = {}
     for name in names:
@@ -121,7 +123,7 @@ def _numbered(names: Sequence[str] | Headers) -> dict[str, dict[str, float]]:
 
 def _has_like_columns(table: Table, headers: Headers) -> bool:
     """Return whether the numbered columns are more alike than the rows, as records would be."""
-    names = [headers[name][0] for run in _numbered(headers).values() for name in run]
+    names = [headers[name][0] for run in numbered_runs(headers).values() for name in run]
     table.load(names)
     columns = [table.loaded[name] for name in names if table.loaded[name].dtype.kind in "iuf"]
     grid = np.ma.masked_invalid(np.array(columns, float, ndmin=2))
@@ -200,7 +202,7 @@ def _numeric(path: Path, rows: Rows, taken: Sequence[str | None]) -> list[str]:
 def _from_row_per_record(path: Path, rows: Rows, reading: Reading, prefix: str) -> Rows:
     """Each run of numbered columns is a channel. Without one, all numbers are one channel."""
     names = _numeric(path, rows, ["split", *reading.named])
-    runs = _numbered(names) or {"": {name: float(place) for place, name in enumerate(names)}}
+    runs = numbered_runs(names) or {"": {name: float(place) for place, name in enumerate(names)}}
     if len({len(run) for run in runs.values()}) > 1:
         sizes = listed(f"{len(run)} of '{stem}'" for stem, run in runs.items())
         raise DataError(f"The runs of numbered columns in {path} differ in length: {sizes}.")
@@ -262,8 +264,8 @@ def _from_tags(path: Path, rows: Rows, time: str | None, reading: Reading) -> Ro
             f"layout=tags needs a time, a tag and a value, and {path} has: {listed(rows.columns)}."
         )
     texts = [name for name in others if rows.columns[name].dtype.kind in "UO"]
-    tag = _first(_TAG, [*texts, *others])
-    value = _first(_VALUE, _numeric(path, rows, [time, tag, *reading.named]))
+    tag = _first(TAG_NAME, [*texts, *others])
+    value = _first(VALUE_NAME, _numeric(path, rows, [time, tag, *reading.named]))
     keys = np.zeros(len(rows), int) if rows.keys is None else rows.keys
     record, times = np.unique(keys, return_inverse=True)[1], rows.columns[time].copy()
     column, places, units = _tags_in(path, rows, tag, value, reading)

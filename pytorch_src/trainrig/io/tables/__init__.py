@@ -103,9 +103,9 @@ def _open_file(
 ) -> TableFile:
     suffix = _suffix(path)
     if path.is_dir() or suffix in PARQUET_SUFFIXES:
-        return ParquetFile(path)
+        return ParquetFile(path, options)
     if suffix in JSON_LINES_SUFFIXES:
-        return JsonLinesFile(path, options.encoding)
+        return JsonLinesFile(path, options)
     if suffix in WORKBOOK_SUFFIXES:
         return WorkbookFile(path, id_names, landmarks, options)
     if suffix in (".xls", ".xlsb", ".ods", ".numbers"):

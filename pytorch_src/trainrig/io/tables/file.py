@@ -7,7 +7,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import MappingProxyType
 from typing import IO, Any, Literal, Self
@@ -19,6 +19,7 @@ from trainrig.errors import ConfigError, DataError
 
 Kind = Literal["integer", "number", "boolean", "text", "date"]
 Mark = Literal[".", ","]
+FEWEST_FIRST_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class ReadOptions:
     decimal_mark: Mark | Mapping[str, Mark] | None = None
     thousands_mark: Mark | Mapping[str, Mark] | None = None
     """For all columns, or for each by name. They decide only where cells leave doubt: `1.234`."""
+    most_cells: int | None = field(default=None, repr=False)
+    """Reads only the first rows, with about so many cells, for a look at what the table holds."""
 
     @classmethod
     def of(
@@ -71,6 +74,10 @@ class ReadOptions:
     def among(cls, args: Mapping[str, Any]) -> Self:
         """Pick the options out of a loader's arguments, such as those that a model stores."""
         return cls.of(**{f.name: args[f.name] for f in fields(cls) if f.name in args})
+
+    def most_rows(self, width: int) -> int | None:
+        """Return how many rows of `width` cells to read, or None for all."""
+        return self.most_cells and max(self.most_cells // max(width, 1), FEWEST_FIRST_ROWS)
 
     def format_of(self, column: str) -> str | None:
         return _of_column(self.date_format, column)

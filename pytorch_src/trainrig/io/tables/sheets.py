@@ -53,7 +53,8 @@ class DelimitedFile(TableFile):
         landmarks: Sequence[str] | None,
         options: ReadOptions,
     ) -> None:
-        require_unpacked_size(path)
+        if not options.most_cells:
+            require_unpacked_size(path)
         self.path, self._encoding = path, options.encoding
         with open_text(path, self._encoding) as file:
             top = list(itertools.islice(file, MOST_TITLE_LINES))
@@ -71,12 +72,12 @@ class DelimitedFile(TableFile):
         """The line of the first record, or 0 if there is none."""
         width = max(place for place, name in enumerate(found.names) if name) + 1
         self.header = found.names[:width]
-        self._lines = np.zeros(0, int)
+        self._lines, self._most_rows = np.zeros(0, int), options.most_rows(width)
 
     def read(self, places: Sequence[int], numeric: Collection[int]) -> list[pa.ChunkedArray]:
         if not self._start:
             return [pa.chunked_array([], pa.string()) for _ in places]
-        filled = self._filled_lines()
+        filled = None if self._most_rows else self._filled_lines()
         columns = None if filled is None else self._read_by_arrow(places, numeric, len(filled))
         if filled is None or columns is None:
             return self._read_by_row(places)
@@ -160,7 +161,7 @@ class DelimitedFile(TableFile):
     def _read_by_row(self, places: Sequence[int]) -> list[pa.ChunkedArray]:
         width, lines = len(self.header), []
         chunks: list[list[pa.Array]] = [[] for _ in places]
-        rows = self._rows(self._start)
+        rows = itertools.islice(self._rows(self._start), self._most_rows)
         while batch := list(itertools.islice(rows, ROWS_AT_ONCE)):
             for line, cells in batch:
                 if len(cells) < width or "".join(cells[width:]).strip():
@@ -247,7 +248,7 @@ class WorkbookFile(TableFile):
         landmarks: Sequence[str] | None,
         options: ReadOptions,
     ) -> None:
-        rows, merged = _read_sheet(path, options.sheet, landmarks or ())
+        rows, merged = _read_sheet(path, options, landmarks or ())
         width = max(map(len, rows.values()), default=0)
         top = [
             Line(number, cells + [""] * (width - len(cells)))
@@ -301,7 +302,7 @@ class _Fraction(str):
 
 
 def _read_sheet(
-    path: Path, name: str | None, landmarks: Sequence[str]
+    path: Path, options: ReadOptions, landmarks: Sequence[str]
 ) -> tuple[dict[int, list[str]], list[Any]]:
     """Return the filled rows by number, and each merged range as (left, top, right, bottom)."""
     import openpyxl
@@ -313,12 +314,14 @@ def _read_sheet(
             size = sum(member.file_size for member in archive.infolist())
             require_size(path, size, path.stat().st_size, "unpacks to", MOST_ZIP_GROWTH)
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheet, rows, size = _choose(path, book.worksheets, name, landmarks), {}, 0
+            sheet, rows, size = _choose(path, book.worksheets, options.sheet, landmarks), {}, 0
             for number, row in enumerate(sheet.rows, start=1):
                 size += 64 * len(row)
                 require_size(path, size, 0, "has cells that take at least", MOST_ZIP_GROWTH)
                 if any(cells := [_as_text(cell) for cell in row]):
                     rows[number] = cells
+                if len(rows) > (options.most_rows(len(row)) or len(rows)) + MOST_TITLE_LINES:
+                    break
             # openpyxl tells of merged cells only if it holds every cell as an object.
             merged = _MERGED.findall(archive.read(sheet._worksheet_path))
             return rows, [openpyxl.utils.range_boundaries(cells.decode()) for cells in merged]

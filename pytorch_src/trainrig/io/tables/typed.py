@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -19,6 +21,7 @@ from pyarrow import json as arrow_json
 from trainrig.errors import DataError
 from trainrig.io.tables.columns import is_list, is_text, kind_of
 from trainrig.io.tables.file import (
+    ReadOptions,
     TableFile,
     open_bytes,
     open_text,
@@ -94,7 +97,7 @@ class ParquetFile(TableFile):
     Its columns are a named pandas index, the stored columns and the keys of `key=value` folders.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path, self.header_place = path, str(path)
         self.parts = find_parts(path) if path.is_dir() else [path]
         if not self.parts:
@@ -109,14 +112,18 @@ class ParquetFile(TableFile):
         self._keys = [key for key in self._keys_of(self.parts[0]) if key not in self._types]
         names = [*index, *(name for name in self._types if name not in index), *self._keys]
         self.header = [name for name in names if name not in hidden]
-        self._ends = np.zeros(0, int)
+        self._ends, self._most_rows = np.zeros(0, int), options.most_rows(len(self.header))
 
     def read(self, places: Sequence[int], numeric: Collection[int]) -> list[pa.ChunkedArray]:
         names = [self.header[place] for place in places]
         for name in names:
             require_readable(self.path, name, self._types.get(name, pa.null()))
         budget = _Budget(self.path, sum(part.stat().st_size for part in self.parts))
-        tables = [self._read_part(part, names, budget) for part in self.parts]
+        tables, left = [], self._most_rows or sys.maxsize
+        for part in self.parts:
+            tables.append(self._read_part(part, names, budget, left))
+            if not (left := left - len(tables[-1])):
+                break
         self._ends = np.cumsum([len(table) for table in tables])
         try:
             return pa.concat_tables(tables, promote_options="permissive").columns
@@ -137,16 +144,24 @@ class ParquetFile(TableFile):
         pairs = (folder.partition("=") for folder in part.relative_to(self.path).parts[:-1])
         return {key: "" if value == _NO_PARTITION else unquote(value) for key, _, value in pairs}
 
-    def _read_part(self, part: Path, names: Sequence[str], budget: "_Budget") -> pa.Table:
+    def _read_part(
+        self, part: Path, names: Sequence[str], budget: "_Budget", most: int
+    ) -> pa.Table:
+        """Return the first `most` rows of a part, and read no group of rows beyond those."""
         columns, keys = {}, self._keys_of(part)
         with _opened(part) as file:
             rows, index = file.metadata.num_rows, _index_of(file)
+            groups = file.metadata.num_row_groups
+            if rows > most:
+                ends = np.cumsum([file.metadata.row_group(n).num_rows for n in range(groups)])
+                groups = min(int(ends.searchsorted(most)) + 1, groups)
+                rows = int(ends[:groups].max(initial=0))
             budget.spend(8 * rows * len(names), f"declares {rows:,} rows, or")
             stored, leaves = _types_of(file.schema_arrow), _leaves_of(file)
             for name in names:
                 if name in stored:
                     column = _read_column(
-                        part, file, pa.field(name, stored[name]), leaves[name], budget
+                        part, file, pa.field(name, stored[name]), leaves[name], groups, budget
                     )
                 elif name in keys:
                     column = pa.repeat(keys[name], rows)
@@ -160,7 +175,7 @@ class ParquetFile(TableFile):
                         f"{len(column):,}."
                     )
                 columns[name] = column
-        return pa.table(columns)
+        return pa.table(columns).slice(0, min(most, rows))
 
 
 class _Budget:
@@ -236,17 +251,17 @@ def _index_of(file: pq.ParquetFile) -> dict[str, range | None]:
 
 
 def _read_column(
-    path: Path, file: pq.ParquetFile, field: pa.Field, leaf: int, budget: _Budget
+    path: Path, file: pq.ParquetFile, field: pa.Field, leaf: int, groups: int, budget: _Budget
 ) -> pa.ChunkedArray:
-    """Read one column, with text as a dictionary, so that a repeated value is held once."""
+    """Read a column's first `groups` of rows. Text is a dictionary, which holds a value once."""
     name, footer = field.name, file.metadata
     what = f"holds, with the column '{name}', at least"
-    chunks = [footer.row_group(group).column(leaf) for group in range(footer.num_row_groups)]
+    chunks = [footer.row_group(group).column(leaf) for group in range(groups)]
     width = max(8, footer.schema.column(leaf).length or 0)
     packed = [max(c.total_uncompressed_size, width * c.num_values, 1) for c in chunks]
     budget.spend(max(0, sum(packed) - 8 * footer.num_rows), what)
     if not is_text(field.type):
-        return flattened(file.read([name], use_threads=False))[name]
+        return flattened(file.read_row_groups(range(groups), [name], use_threads=False))[name]
 
     is_delta = any(_DELTA_TEXT & set(chunk.encodings) for chunk in chunks)
     # Arrow cannot read deltas as a dictionary. They come in batches that cannot be very large.
@@ -254,7 +269,7 @@ def _read_column(
     parts = []
     as_dictionary = None if is_delta else [name]
     with pq.ParquetFile(path, metadata=footer, read_dictionary=as_dictionary) as again:
-        for group in range(footer.num_row_groups):
+        for group in range(groups):
             for batch in again.iter_batches(rows, [group], [name], use_threads=False):
                 for part in flattened(pa.table(batch))[name].chunks:
                     part = part if pa.types.is_dictionary(part.type) else part.dictionary_encode()
@@ -275,15 +290,11 @@ class JsonLinesFile(TableFile):
     of a fault. Such a file is parsed line by line, and that key is read as text in a CSV file is.
     """
 
-    def __init__(self, path: Path, encoding: str = "utf-8") -> None:
+    def __init__(self, path: Path, options: ReadOptions) -> None:
         require_unpacked_size(path)
-        self._encoding = encoding
+        self._options, self._encoding = options, options.encoding
         self.path, self.header_place = path, str(path)
-        try:
-            self._table = flattened(self._parse())
-            self._table.validate(full=True)
-        except (pa.ArrowException, OSError, UnicodeError):
-            self._table = self._read_by_line()
+        self._table = self._read_by_line() if options.most_cells else self._read_all()
         self.header = self._table.column_names
 
     def read(self, places: Sequence[int], numeric: Collection[int]) -> list[pa.ChunkedArray]:
@@ -302,6 +313,14 @@ class JsonLinesFile(TableFile):
         with open_text(self.path, self._encoding) as file:
             return [number for number, line in enumerate(file, start=1) if line.strip()]
 
+    def _read_all(self) -> pa.Table:
+        try:
+            table = flattened(self._parse())
+            table.validate(full=True)
+        except (pa.ArrowException, OSError, UnicodeError):
+            return self._read_by_line()
+        return table
+
     def _parse(self, schema: pa.Schema | None = None) -> pa.Table:
         with open_bytes(self.path) as file:
             table = arrow_json.read_json(
@@ -317,7 +336,9 @@ class JsonLinesFile(TableFile):
 
     def _read_by_line(self) -> pa.Table:
         with open_text(self.path, self._encoding) as file:
-            rows = [self._row(n, line) for n, line in enumerate(file, start=1) if line.strip()]
+            parsed = (self._row(n, line) for n, line in enumerate(file, start=1) if line.strip())
+            rows = list(islice(parsed, 1))
+            rows += islice(parsed, self._options.most_rows(sum(map(len, rows))))
         names = dict.fromkeys(name for row in rows for name in row)
         if not names:
             raise DataError(f"{self.path} has no line with a JSON object.")
