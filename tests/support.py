@@ -22,6 +22,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+API_PAGES = [page for page in PAGES if page.parent.name == "api"]
 
 # A command's process is forked from a server that has imported this, which saves seconds each.
 _SERVER = multiprocessing.get_context("forkserver")

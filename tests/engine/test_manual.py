@@ -7,10 +7,11 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import Protocol
 
 import pytest
 
-from support import PAGES, ROOT, blocks, page_name, read_json
+from support import API_PAGES, PAGES, ROOT, blocks, page_name, read_json
 from trainrig.config import presets
 from trainrig.config.factory import parameters
 from trainrig.config.formats import FORMATS
@@ -105,6 +106,26 @@ def test_every_config_key_that_the_manual_shows_exists(prefix):
     shown = {(page.name, key) for page in PAGES for key in keys_shown(page, prefix)}
     assert shown
     assert {(page, key) for page, key in shown if key not in known} == set()
+
+
+@pytest.mark.parametrize("page", API_PAGES, ids=page_name)
+def test_each_name_in_the_api_reference_has_an_example(page):
+    names = re.findall(r"^\.\. auto\w+:: ([\w.]+)", page.read_text(encoding="utf-8"), re.M)
+    assert names
+    # A protocol describes what trainrig hands over, so no user makes one.
+    made = [
+        o for o in map(pkgutil.resolve_name, names) if Protocol not in getattr(o, "__bases__", ())
+    ]
+    assert [found.__name__ for found in made if ">>> " not in found.__doc__] == []
+
+
+@pytest.mark.slow
+def test_the_site_builds_without_a_warning_and_loads_nothing_from_a_network():
+    subprocess.run([sys.executable, "-m", "sphinx", "-qW", ROOT / "docs", "site"], check=True)
+    assert "Load a trained model" in Path("site/api/trainrig.html").read_text(encoding="utf-8")
+    remote = r"""(<(script|img|link)\b[^>]*(src|href)=|url\(|@import )["']?(https?:)?//"""
+    files = [*Path("site").rglob("*.html"), *Path("site").rglob("*.css")]
+    assert [file for file in files if re.search(remote, file.read_text(encoding="utf-8"))] == []
 
 
 @pytest.mark.slow

@@ -5,7 +5,9 @@ for its page makes those, and returns any Python names that the examples take fo
 is the run that was trained last.
 """
 
+import doctest
 import functools
+import importlib
 import re
 import shlex
 import shutil
@@ -21,7 +23,7 @@ from ase.calculators.lj import LennardJones
 from torch.utils.data import DataLoader
 
 import trainrig
-from support import PAGES, ROOT, blocks, page_name, run, shared_data, train, write_series
+from support import API_PAGES, PAGES, ROOT, blocks, page_name, run, shared_data, train, write_series
 
 QUICK = ("reference/cache.md", "guides/plugins.md", "formats/shards.md", "reference/training.md")
 NOT_RUN = re.compile(r"^trainrig serve|hydra/launcher|\[-")
@@ -174,11 +176,15 @@ def commands_in(block):
 
 
 def run_briefly(command):
-    """Run a command. A training takes one epoch unless it says otherwise, and becomes `RUN`."""
+    """Run a command, on few curves and for one epoch by default. A training becomes `RUN`."""
     is_training = command[0] == "train" and "--help" not in command
     has_epochs = any("epochs=" in word for word in command)
+    if is_training and not has_epochs:
+        command = [*command, "trainer.epochs=1"]
+    if command[:2] == ["demo", "series"] and "--records" not in command:
+        command = [*command, "--records", "60"]
     before = set(Path().rglob("config.yaml"))
-    run(*command, *["trainer.epochs=1"] * (is_training and not has_epochs)).ok()
+    run(*command).ok()
     if new := set(Path().rglob("config.yaml")) - before:
         Path("RUN").unlink(missing_ok=True)
         Path("RUN").symlink_to(min(new).parent)
@@ -189,7 +195,7 @@ def run_briefly(command):
     [
         pytest.param(page, id=name, marks=[] if name in QUICK else pytest.mark.slow)
         for page, name in zip(PAGES, map(page_name, PAGES), strict=True)
-        if blocks(page, "sh|console|python")
+        if blocks(page, "sh|console|python") and page not in API_PAGES
     ],
 )
 def test_a_pages_examples_run(page, cache):
@@ -205,3 +211,27 @@ def test_a_pages_examples_run(page, cache):
     if page_name(page) == "reference/inference.md":
         assert names["force"].shape == (1, 121, 5)
     names.clear()  # That ends the workers of an example's DataLoader.
+
+
+def modules_with_examples():
+    source = ROOT / "pytorch_src"
+    for path in sorted(source.rglob("*.py")):
+        if ">>> " in path.read_text(encoding="utf-8"):
+            name = ".".join(path.relative_to(source).with_suffix("").parts)
+            yield importlib.import_module(name.removesuffix(".__init__"))
+
+
+def test_the_docstrings_examples_give_what_they_show(tmp_path, monkeypatch):
+    """Each module's run in a folder of their own, with the data that the API's pages make."""
+    Path("made").mkdir()
+    monkeypatch.chdir("made")
+    for block in (block for page in API_PAGES for block in blocks(page, "sh")):
+        for command in commands_in(block):
+            run_briefly([*command, *["report=false"] * (command[0] == "train")])
+    results = {}
+    for module in modules_with_examples():
+        monkeypatch.chdir(shutil.copytree(tmp_path / "made", tmp_path / module.__name__))
+        flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+        results[module.__name__] = doctest.testmod(module, optionflags=flags)
+    assert "trainrig.predictor.storage" in results
+    assert [name for name, (failed, tried) in results.items() if failed or not tried] == []

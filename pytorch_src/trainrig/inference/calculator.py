@@ -19,10 +19,23 @@ from trainrig.tasks.energy import EnergyAndForces
 
 
 class Calculator(calculator.Calculator):
-    """Energy, forces and stress from the model of `run`: a run, or a model folder.
+    """An ASE calculator that gives energy, forces and stress from a trained potential.
 
-    Any potential gives a stress, whether or not it was trained on one. Further inputs of the model
-    are taken by name from `atoms.info` and `atoms.arrays`. `trust` is as for `load_model`.
+    Any potential gives a stress for a periodic structure, whether or not it was trained on one.
+    Further inputs of the model are taken by name from `atoms.info` and `atoms.arrays`.
+
+    Args:
+        run: A run, or its `model/` folder.
+        device: Where the model computes.
+        trust: As for `load_model`.
+
+    Example:
+        >>> from ase.build import bulk
+        >>> from trainrig.datasets.atomic import Calculator
+        >>> atoms = bulk("Cu", cubic=True)
+        >>> atoms.calc = Calculator("runs/cells")
+        >>> atoms.get_forces().shape, atoms.get_stress().shape
+        ((4, 3), (6,))
     """
 
     implemented_properties = ["energy", "free_energy", "forces", "stress"]  # noqa: RUF012

@@ -39,9 +39,17 @@ PREDICTIONS = ("prediction", "probabilit")
 
 
 class Predictor(nn.Module):
-    """Turns raw records into predictions. Make one with `trainrig.load_model`.
+    """A trained model with all that it needs to turn raw records into predictions.
 
-    It holds the recipe that prepares a record, the fitted scalers, the model and the task.
+    It holds the recipe that prepares a record, the fitted scalers, the model and the task. Get one
+    from `trainrig.load_model`. It is a `torch.nn.Module`, so `.to("cuda")` moves it.
+
+    Example:
+        >>> import pandas as pd, trainrig
+        >>> curves = [pd.read_csv(f"press/curves/P000{n}.csv") for n in (1, 2, 3)]
+        >>> found = trainrig.load_model("runs/press").predict([{"signal": c} for c in curves])
+        >>> found["anomaly_score"].shape, found["is_anomaly"].dtype
+        ((3,), dtype('bool'))
     """
 
     model: nn.Module
@@ -179,9 +187,19 @@ class Predictor(nn.Module):
         return self.scaling.scaled_targets(batch) | inputs
 
     def predict(self, records: Any, batch_size: int = 64) -> Outputs:
-        """Return arrays in the data's units for raw records, named as `infer.py` names them.
+        """Predict for raw records, with the checks of `infer.py`.
 
-        The warnings of `infer.py` go to the logger `trainrig`.
+        Warnings about the values go to the logger `trainrig`. A model that draws random numbers
+        is seeded for each batch, so it gives the same answer each time.
+
+        Args:
+            records: One record or several. A record is a mapping of raw values by name. A curve in
+                it is an array with training's order of channels, or anything that gives a column by
+                name, such as a DataFrame.
+            batch_size: How many records the model sees at once.
+
+        Returns:
+            An array in the data's units for each output, named as in `predictions.csv`.
         """
         outputs, warnings = predict_raw(self, records, batch_size)
         cautions = [] if self._has_cautioned else self.cautions()

@@ -175,12 +175,25 @@ def identify(path: str | Path) -> dict[str, Any]:
 
 
 def load_model(path: str | Path, *, trust: bool = False) -> Predictor:
-    """Return the trained Predictor of a run or of its `model/` folder, on the CPU.
+    """Load a trained model, on the CPU.
 
-    For the folder of a sweep it is an ensemble of the finished runs.
+    Args:
+        path: A run, or its `model/` folder, which works alone on any machine. The folder of a sweep
+            gives an ensemble of its finished runs.
+        trust: Whether it may import modules outside trainrig, which runs their code. If those are
+            missing or have been edited, the copies in `model/code` are used.
 
-    `trust=True` lets it import modules outside trainrig, which runs their code. If those
-    are missing or have been edited, the copies in `model/code` are used.
+    Returns:
+        A `Predictor`.
+
+    Raises:
+        RunError: There is no model at `path`, or it is damaged.
+
+    Example:
+        >>> import pandas as pd, trainrig
+        >>> model = trainrig.load_model("runs/press")
+        >>> model.predict(pd.read_csv("press/curves/P0001.csv"))["is_anomaly"]
+        array([False])
     """
     if not (runs := runs_of_sweep(path)):
         return _load_one(find_model(path), trust)

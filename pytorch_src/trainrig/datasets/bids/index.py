@@ -63,11 +63,26 @@ class Codes(NamedTuple):
 
 
 class BIDSReference:
-    """Selects one image for each record, by `suffix` and any other `entities`.
+    """Selects one image for each record, by its suffix and any other entities.
 
-    An entity takes a value, a list of values, or None for files that lack it. `scope` is `raw`,
-    `derivatives`, or the name of one pipeline under `derivatives/`. Tensors have the type that
-    nibabel gives (the stored one, or float64 if the file has a scale) unless `dtype` is set.
+    Args:
+        suffix: Such as `T1w`. It is given as any entity is.
+        name: Its name in a record. The default is the suffix.
+        scope: `raw`, `derivatives`, or the name of one pipeline under `derivatives/`.
+        return_type: `ReturnType.TENSOR`, `METATENSOR`, `OBJECT` (the nibabel image) or `BYTES`, or
+            one of those words as text.
+        port: `"stored"` gives the values before the file's slope and intercept.
+        dequantize: `"attach"` gives `Codes(codes, scale, offset)`, whose `dequantize()` gives the
+            true values.
+        dtype: By default nibabel's: the stored type, or float64 if the file has a scale.
+        **entities: A value, a list of values, or None for files without that entity. Long and
+            short names both work. Labels are text, such as `"01"`.
+
+    Example:
+        >>> from trainrig.datasets.bids import BIDSDataset, BIDSReference
+        >>> mask = BIDSReference(suffix="dseg", scope="labels", subject="01")
+        >>> [file.path.name for file in BIDSDataset.open("study").images(mask)]
+        ['sub-01_dseg.nii.gz']
     """
 
     def __init__(

@@ -148,6 +148,13 @@ class NPSDataLoader(Loader):
     Without a `dataset`, the arguments from `source` to `labelled` build an `NPSDataset`. With
     `find_data` and no location it reads `./data` if that exists, and else synthetic demo data.
     Batches are PyG's, unless `use_torch_loader` is set or PyG is not installed.
+
+    Example:
+        >>> from trainrig.datasets.nps import NPSDataLoader
+        >>> loader = NPSDataLoader(data_dir="events", feature_mode="hit", validation_split=0.2)
+        >>> batch = next(iter(loader.split_validation(batch_size=256)))
+        >>> len(batch.ids), batch.x.shape[1], batch.pos.shape[1]
+        (4, 2, 2)
     """
 
     NCOLS, NROWS, NTIME = NCOLS, NROWS, NTIME

@@ -69,7 +69,16 @@ class LocalDataset(mlcroissant.Dataset):
 
 
 def load(source: PathLike | None = None, data_dir: PathLike | None = DEFAULT_DATA_DIR) -> Any:
-    """Load the manifest `source`, or else the one in `data_dir`, as an `mlcroissant.Dataset`."""
+    """Load the manifest `source`, or else the one in `data_dir`, as an `mlcroissant.Dataset`.
+
+    Its `records()` read the local files.
+
+    Example:
+        >>> import trainrig.datasets.rddac as rddac
+        >>> manifest = rddac.load(data_dir="rddac")
+        >>> "force-curve" in [view.id for view in manifest.metadata.record_sets]
+        True
+    """
     dataset = load_dataset(find_manifest(source, data_dir), LocalDataset)
     dataset.data_dir = absolute(DEFAULT_DATA_DIR if data_dir is None else data_dir)
     return dataset
@@ -86,6 +95,13 @@ def add_view(ds: Any, name: str, fields: Mapping[str, FieldSpec]) -> Any:
 
     Each of `fields` is an HDF5 field's name, `process-parameters/<column>`, or a pair of an
     HDF5 field and an index into axis 0. A whole number drops that axis; a list keeps it.
+
+    Example:
+        >>> import trainrig.datasets.rddac as rddac
+        >>> manifest = rddac.load(data_dir="rddac")
+        >>> manifest = rddac.add_view(manifest, "end", {"row": ("force_data", -1)})
+        >>> next(rddac.iter_view("end", data_dir="rddac", dataset=manifest))["row"].shape
+        (8,)
     """
     # `to_json` would lose constants of 0, which DDACS's manifest has.
     content = ds.jsonld if isinstance(ds.jsonld, dict) else read_json(Path(ds.jsonld), DataError)

@@ -140,7 +140,16 @@ def open_h5(
     data_dir: PathLike | None = DEFAULT_DATA_DIR,
     dataset: Any = None,
 ) -> h5py.File:
-    """Open one experiment's whole HDF5 file, read-only and in memory."""
+    """Open the whole HDF5 file of `experiment_id` as an `h5py.File`, read-only and in memory.
+
+    The other arguments are those of `iter_view`.
+
+    Example:
+        >>> import trainrig.datasets.rddac as rddac
+        >>> with rddac.open_h5(0, data_dir="rddac") as file:
+        ...     print(file["force/data"].ndim)
+        2
+    """
     root, id = find_folder(data_dir), canonical_id(str(experiment_id))
     found, unreadable = _listing(root, folder_stamp(root))
     if id not in found and (manifest := choose_manifest(root, source, dataset)):
@@ -158,7 +167,13 @@ def open_h5(
 
 
 def inspect_h5(file_or_path: h5py.Group | PathLike) -> None:
-    """Print the groups, datasets and attributes of an HDF5 file as a tree."""
+    """Print the groups, datasets and attributes of `file_or_path`, an HDF5 file, as a tree.
+
+    Example:
+        >>> import trainrig.datasets.rddac as rddac
+        >>> rddac.inspect_h5(rddac.open_h5(0, data_dir="rddac"))
+        /...force...data...
+    """
     if isinstance(file_or_path, h5py.Group):
         print("/", *_branches(file_or_path, ()), sep="\n")
     else:
@@ -174,9 +189,20 @@ def scan_to_pointcloud(
     drop_invalid: bool = True,
     stride: int = 1,
 ) -> np.ndarray:
-    """Return every `stride`-th pixel's column, row and height: (points, 3), in sensor units.
+    """Return a height scan as (points, 3): each pixel's column, row and height, in sensor units.
 
-    Pixels whose `luminescence` is 0 are left out and, with `drop_invalid`, those whose `z` is.
+    Args:
+        z: The heights, as stored.
+        luminescence: If it is given, the pixels at which it is 0 are left out.
+        x_shape: The scan's number of columns.
+        y_shape: Its number of rows.
+        drop_invalid: Whether to leave out the pixels whose height is 0.
+        stride: Only every `stride`-th pixel is taken.
+
+    Example:
+        >>> import numpy as np, trainrig.datasets.rddac as rddac
+        >>> rddac.scan_to_pointcloud(np.array([0, 7, 0, 9]), x_shape=2, y_shape=2).tolist()
+        [[1.0, 0.0, 7.0], [1.0, 1.0, 9.0]]
     """
     if stride < 1:
         raise ValueError(f"stride is {stride}, but must be 1 or more.")

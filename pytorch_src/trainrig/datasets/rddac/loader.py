@@ -36,6 +36,12 @@ class RDDACDataLoader(CroissantDataLoader):
     process parameter that is fixed within a run, a split of whole runs is drawn instead, unless
     `allow_leaks` is set. Convex parts of release 1.0, whose forces are wrong, are refused without
     `allow_release_1`. The other arguments are those of `CroissantDataLoader`.
+
+    Example:
+        >>> import trainrig.datasets.rddac as rddac
+        >>> loader = rddac.RDDACDataLoader("rddac", "force-curve", length=1000, batch_size=4)
+        >>> next(iter(loader))["force_data"].shape
+        torch.Size([4, 1000, 8])
     """
 
     source: RDDACSource

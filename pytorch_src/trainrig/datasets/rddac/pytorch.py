@@ -31,11 +31,16 @@ Records = Sequence[Mapping[str, Any]]
 
 
 class RDDACDataset(IterableDataset[Record]):
-    """Yields `{key: array}` for each experiment on disk, as recorded.
+    """An `IterableDataset` that yields `{key: array}` for each experiment on disk, as recorded.
 
-    The manifest is `dataset`, else the file `source`, else the one in `data_dir`. `sim_ids`
-    selects first, and then `where`: a function of the table's row, or conditions as in a config.
-    Each worker of each rank takes its own share of the experiments, and shuffles within it.
+    Each worker of each rank takes its own share of the experiments. With `shuffle`, it shuffles
+    within that share, by `seed` and the epoch. The other arguments are those of `iter_view`.
+
+    Example:
+        >>> import trainrig.datasets.rddac as rddac
+        >>> convex = {"geometry": "convex"}
+        >>> sum(1 for _ in rddac.RDDACDataset("force-curve", data_dir="rddac", where=convex))
+        9
     """
 
     def __init__(
@@ -121,6 +126,12 @@ def resample_collate(
     """Collate records into tensors by key, with each table interpolated to (batch, length, ...).
 
     The tables are `fields`, or else all values with two or more axes.
+
+    Example:
+        >>> import numpy as np, trainrig.datasets.rddac as rddac
+        >>> records = [{"force": np.array([[0.0], [4.0]])}]
+        >>> rddac.resample_collate(records, length=3)["force"].tolist()
+        [[[0.0], [2.0], [4.0]]]
     """
     columns = _by_key(records)
     for name in _tables(columns, fields):
@@ -137,6 +148,12 @@ def pad_collate(
 
     `<key>_mask`, of shape (batch, length), is False on the padding. `length` defaults to the
     batch's longest record. The tables are `fields`, or else all values with two or more axes.
+
+    Example:
+        >>> import numpy as np, trainrig.datasets.rddac as rddac
+        >>> batch = rddac.pad_collate([{"force": np.ones((2, 5))}, {"force": np.ones((3, 5))}])
+        >>> batch["force_mask"].tolist()
+        [[True, True, False], [True, True, True]]
     """
     columns = _by_key(records)
     for name in _tables(columns, fields):

@@ -52,7 +52,23 @@ def iter_view(
     sim_ids: Iterable[int] | None = None,
     where: Where | None = None,
 ) -> Iterator[Record]:
-    """Yield each experiment on disk, in the table's order, with its id under `_sim_id`."""
+    """Yield each experiment on disk, in the table's order, with its id under `_sim_id`.
+
+    Args:
+        view: The name of a published view, or of one from `add_view`.
+        source: The manifest's file. By default it is the one in `data_dir`. The published views
+            of RDDAC need none.
+        data_dir: The folder of the download.
+        dataset: A manifest from `load`, which is used in place of `source`.
+        sim_ids: The ids of the experiments to read. They select before `where` does.
+        where: A function of the table's row, or conditions as in a config.
+
+    Example:
+        >>> import trainrig.datasets.rddac as rddac
+        >>> record = next(rddac.iter_view("force-curve", data_dir="rddac"))
+        >>> record["force_data"].shape[1]
+        8
+    """
     yield from _records(select_experiments(view, source, data_dir, dataset, sim_ids, where))
 
 
@@ -69,9 +85,25 @@ def export_to_numpy(
     record_transform: RecordTransform | None = None,
     show_progress: bool = False,
 ) -> dict[str, Path]:
-    """Write `<key>.npy`, of shape (records, ...), and `sim_ids.npy`. Returns their paths by name.
+    """Write a view as `<key>.npy`, of shape (records, ...), and `sim_ids.npy`.
 
-    `transforms[key]` changes one value; then `record_transform` may change the whole record.
+    The other arguments are those of `iter_view`. Exports also open in the `rddac` package.
+
+    Args:
+        out_dir: The folder to write to.
+        transforms: A function for some keys, which changes that value of each record.
+        record_transform: A function that then changes the whole record.
+        show_progress: Whether to show the progress.
+
+    Returns:
+        The paths of the files, by name.
+
+    Example:
+        >>> import trainrig.datasets.rddac as rddac
+        >>> peaks = {"force_data": lambda table: table.max(axis=0)}
+        >>> files = rddac.export_to_numpy("force-curve", "out", data_dir="rddac", transforms=peaks)
+        >>> files["force_data"].name
+        'force_data.npy'
     """
     experiments = select_experiments(view, source, data_dir, dataset, sim_ids, where)
     records = _for_export(experiments, transforms or {}, record_transform, show_progress)
@@ -92,7 +124,16 @@ def export_to_numpy_per_sim(
     compressed: bool = False,
     show_progress: bool = False,
 ) -> Path:
-    """Write `<id>.npz` for each experiment, so shapes may differ. Returns the folder."""
+    """Write `<id>.npz` for each experiment, so that shapes may differ, and return the folder.
+
+    With `compressed`, the files are deflated. The other arguments are those of `export_to_numpy`.
+
+    Example:
+        >>> import trainrig.datasets.rddac as rddac
+        >>> folder = rddac.export_to_numpy_per_sim("force-curve", "parts", data_dir="rddac")
+        >>> len(list(folder.glob("*.npz")))
+        18
+    """
     experiments = select_experiments(view, source, data_dir, dataset, sim_ids, where)
     records = _for_export(experiments, transforms or {}, record_transform, show_progress)
     write_records(Path(out_dir), records, compressed)
@@ -170,7 +211,18 @@ class Export:
 
 
 def load_export(directory: PathLike, fields: Iterable[str] | None = None) -> Export:
-    """Open what `export_to_numpy` wrote: all fields in sorted order, or those named."""
+    """Open what `export_to_numpy` wrote in `directory`: the `fields` named, or else all.
+
+    Returns:
+        A memory-mapped data set of records, with `by_sim_id`, `sim_ids` and `fields`.
+
+    Example:
+        >>> import trainrig.datasets.rddac as rddac
+        >>> first = {"force_data": lambda table: table[:100]}
+        >>> _ = rddac.export_to_numpy("force-curve", "first", data_dir="rddac", transforms=first)
+        >>> rddac.load_export("first")[0]["force_data"].shape
+        (100, 8)
+    """
     folder = Path(directory)
     if not (folder / f"{IDS}.npy").is_file():
         raise MissingFileError(f"{folder} is not an export: it has no {IDS}.npy.")

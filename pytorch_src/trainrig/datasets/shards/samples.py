@@ -32,8 +32,19 @@ _ARRAY_TEXT = re.compile(r"(^|\|)\s*([\w.]*(Optional|Union)\[)?([\w.]+\.)?(NDArr
 def packable(cls: type[T]) -> type[T]:
     """Make `cls` a dataclass with `packed`, `as_wds`, `from_bytes(bs)` and `from_data(data)`.
 
-    A field annotated as an array, in any spelling, holds a NumPy array. The others hold None,
-    numbers, text, bytes, and lists and text-keyed dicts of those.
+    A field annotated as an array, in any spelling, holds a NumPy array of any dtype but `object`.
+    The others hold None, numbers, text, bytes, and nested lists and text-keyed dicts of those.
+    Only the annotation tells an array from bytes, and nothing is ever unpickled.
+
+    Example:
+        >>> import numpy as np
+        >>> from trainrig.datasets import shards
+        >>> @shards.packable
+        ... class Clip:
+        ...     signal: np.ndarray
+        ...     worn: bool
+        >>> Clip.from_bytes(Clip(np.arange(3), True).packed)
+        Clip(signal=array([0, 1, 2]), worn=True)
     """
     if "__dataclass_fields__" not in vars(cls):
         cls = dataclasses.dataclass(cls)

@@ -171,11 +171,24 @@ def write_samples(
     manifest: bool = False,
     content_metadata: Any = None,
 ) -> Dataset[T]:
-    """Write samples of one @packable type, or dicts, and return them as a data set.
+    """Stream samples into tar shards, and return those as a `Dataset`.
 
-    With `maxcount` (samples) or `maxsize` (their bytes), `x.tar` becomes `x-000000.tar` and so
-    on, unless `path` has a field such as `%03d`. A shard gets its name only once it is whole.
-    `content_metadata` is kept on the data set, and is not written.
+    A shard gets its name only once it is whole. The surplus shards of an earlier, longer write
+    move to `replaced/`.
+
+    Args:
+        samples: Any iterable of one `packable` type, or of dicts.
+        path: The tar's path. With a limit, `x.tar` becomes `x-000000.tar` and so on, unless the
+            path has a field such as `%03d`.
+        maxcount: The most samples in a shard. With only `maxsize` given, it is 100,000.
+        maxsize: The most bytes of samples in a shard. With only `maxcount` given, it is 3e9.
+        manifest: Whether to write atdata's manifests beside each shard.
+        content_metadata: Kept on the data set, and not written.
+
+    Example:
+        >>> from trainrig.datasets import shards
+        >>> shards.write_samples(({"n": n} for n in range(5)), "x.tar", maxcount=3).list_shards()
+        ['...x-000000.tar', '...x-000001.tar']
     """
     keyed = zip(new_keys(), samples, strict=False)
     dataset = write_keyed(keyed, path, maxcount=maxcount, maxsize=maxsize, manifest=manifest)

@@ -33,6 +33,13 @@ class Batch(Graphs):
 
     A field that it lacks raises `AttributeError`. Counts and pointers are int32, but `batch_ptr`
     is int64.
+
+    Example:
+        >>> from ase.build import molecule
+        >>> from trainrig.datasets import atomic
+        >>> gases = [atomic.AtomicData.from_atoms(molecule(name)) for name in ("H2O", "N2")]
+        >>> atomic.Batch.from_data_list(gases).batch_idx.tolist()
+        [0, 0, 0, 1, 1]
     """
 
     @classmethod

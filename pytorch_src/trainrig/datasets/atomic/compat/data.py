@@ -110,6 +110,12 @@ class AtomicData(Graphs):
 
     It needs `atomic_numbers` (V,) and `positions` (V, 3). A known field that it lacks is None.
     An extra field may have any name, and has 1, V or E rows. `info` is never batched or stored.
+
+    Example:
+        >>> from ase.build import molecule
+        >>> from trainrig.datasets import atomic
+        >>> atomic.AtomicData.from_atoms(molecule("H2O")).atomic_numbers.tolist()
+        [8, 1, 1]
     """
 
     def __init__(self, *, info: Mapping[str, Any] | None = None, **fields: Any) -> None:
@@ -139,7 +145,10 @@ class AtomicData(Graphs):
         device: Device = "cpu",
         dtype: torch.dtype = torch.float32,
     ) -> Self:
-        """Convert an `ase.Atoms`. Labels come from its `info`, `arrays` or last calculation."""
+        """Convert an `ase.Atoms`. Labels come from its `info`, `arrays` or last calculation.
+
+        Total energies of thousands of eV need `dtype=torch.float64` to keep their meV.
+        """
         keys = {"energy": energy_key, "forces": forces_key, "stress": stress_key}
         keys |= {"virial": virials_key, "dipole": dipole_key, "charges": charges_key}
         fields = fields_of(atoms, keys | {"charge": "charge", "spin": "spin"})

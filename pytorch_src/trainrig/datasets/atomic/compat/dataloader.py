@@ -189,6 +189,12 @@ class DataLoader:
     generator, and each pass is the next epoch unless `set_epoch` says otherwise. `shuffle_block`
     keeps runs of that many neighbours together, for a store too large for the cache. With
     `rank` and `world_size`, the ranks share each batch.
+
+    Example:
+        >>> from trainrig.datasets import atomic
+        >>> cells = atomic.Dataset(atomic.AtomicDataZarrReader("cells/train.zarr"), device="cpu")
+        >>> [batch.num_graphs for batch in atomic.DataLoader(cells, batch_size=6, shuffle=True)]
+        [6, 6, 4]
     """
 
     def __init__(

@@ -32,6 +32,14 @@ class Dataset(PrefetchingDataset):
 
     `num_workers` is the number of threads that prefetch. `transforms` apply to each sample once
     it is on the device, in batches too. `skip_validation` leaves batches as they were read.
+
+    Example:
+        >>> from trainrig.datasets import atomic
+        >>> reader = atomic.AtomicDataZarrReader("cells/train.zarr")
+        >>> with atomic.Dataset(reader, device="cpu") as dataset:
+        ...     data, metadata = dataset[0]
+        >>> data.energy.shape
+        torch.Size([1, 1])
     """
 
     def __init__(
@@ -138,6 +146,11 @@ class InMemoryDataset(PrefetchingDataset):
     """All samples in one `Batch`: given, or read from `reader` `chunk_size` samples at a time.
 
     `batch_transforms` apply once, as it is loaded. With `device`, what it serves is moved there.
+
+    Example:
+        >>> from trainrig.datasets import atomic
+        >>> len(atomic.InMemoryDataset(reader=atomic.AtomicDataZarrReader("cells/train.zarr")))
+        16
     """
 
     def __init__(
@@ -205,7 +218,14 @@ def _placed(graphs: G, device: torch.device, pins: bool) -> G:
 
 
 class MultiDataset(PrefetchingDataset):
-    """Several datasets, one after another. With `output_strict`, all must have the same fields."""
+    """Several datasets, one after another. With `output_strict`, all must have the same fields.
+
+    Example:
+        >>> from trainrig.datasets import atomic
+        >>> cells = atomic.Dataset(atomic.AtomicDataZarrReader("cells/train.zarr"))
+        >>> atomic.MultiDataset(cells, cells).to_local_index(19)
+        (1, 3)
+    """
 
     def __init__(
         self, *datasets: BatchDatasetProtocol, output_strict: bool = True, num_workers: int = 2

@@ -99,6 +99,12 @@ class AtomicDataZarrReader(Reader):
     Neighbour indices count from the sample's own first atom, and one outside the sample raises
     `DamagedRecordError`. A store that is read again and again is decoded once into the cache,
     if it fits in `cache_gb`.
+
+    Example:
+        >>> from trainrig.datasets import atomic
+        >>> tensors, metadata = atomic.AtomicDataZarrReader("cells/train.zarr").read(0)
+        >>> tensors["cell"].shape
+        torch.Size([1, 3, 3])
     """
 
     def __init__(

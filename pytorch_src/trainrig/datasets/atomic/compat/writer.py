@@ -112,6 +112,15 @@ class AtomicDataZarrWriter:
 
     `config` maps `meta`, `core`, `custom` and `field_overrides[name]` to the options of
     `ZarrArrayConfig`. It applies to the arrays that this writer creates.
+
+    Example:
+        >>> from ase.build import molecule
+        >>> from trainrig.datasets import atomic
+        >>> writer = atomic.AtomicDataZarrWriter("gases.zarr")
+        >>> writer.write([atomic.AtomicData.from_atoms(molecule(name)) for name in ("H2O", "N2")])
+        >>> writer.delete([0])
+        >>> len(atomic.AtomicDataZarrReader("gases.zarr"))
+        1
     """
 
     def __init__(self, store: Any, config: Config = None) -> None:

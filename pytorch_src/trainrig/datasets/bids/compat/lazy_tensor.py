@@ -132,7 +132,18 @@ class Origin:
 
 
 class LazyTensor:
-    """Part of an image, with nibabel's axes (i, j, k, t). Only `read` touches its voxels."""
+    """Part of an image, with nibabel's axes (i, j, k, t). Only `read` touches its voxels.
+
+    It takes NumPy's basic indexing: whole numbers, slices with any step, `...` and None. A window
+    that does not fit is an error. The affine follows the crop, as does a `MetaTensor`'s.
+
+    Example:
+        >>> from trainrig.datasets.bids import BIDSDataset, BIDSReference
+        >>> records = BIDSDataset.open("study").records(BIDSReference(suffix="T1w"))
+        >>> windows = records.select(lambda record: record["T1w"].random_window(i=8, j=8, k=4))
+        >>> windows.read([0])[0].shape
+        (8, 8, 4)
+    """
 
     __slots__ = ("_origin", "_plan")
 
@@ -182,7 +193,10 @@ class LazyTensor:
         return self._then(copy, waits=callable(other._plan))
 
     def bound_to_mask(self, mask: "LazyTensor", margin: int = 0) -> "LazyTensor":
-        """Crop to the box around the non-zero voxels of `mask`, widened by `margin` voxels."""
+        """Crop to the box around the non-zero voxels of `mask`, widened by `margin` voxels.
+
+        A process reads each mask once for this, as soon as `shape` or `affine` is asked for.
+        """
         self._require_grid_of(mask)
         if margin < 0:
             raise PlanError(f"got {margin}, but a margin cannot be negative.", "margin")

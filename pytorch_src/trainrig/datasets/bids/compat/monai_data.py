@@ -13,9 +13,16 @@ from trainrig.datasets.bids.index import BIDSReference, ReturnType
 
 
 class MONAIDataset(Dataset):
-    """A record set as a `monai.data.Dataset`. Tensors come as `LoadImaged` would give them.
+    """A record set, `records`, as a `monai.data.Dataset` with MONAI's `transform`.
 
-    `data` holds the untransformed items, for MONAI's other data sets to wrap.
+    Its images are float32 `MetaTensor`s, as after `LoadImaged`. Cut windows with `select` first,
+    and only those are read. `data` holds the untransformed items, for MONAI's other data sets.
+
+    Example:
+        >>> from trainrig.datasets.bids import BIDSDataset, BIDSReference, MONAIDataset
+        >>> records = BIDSDataset.open("study").records(BIDSReference(suffix="T1w"))
+        >>> type(MONAIDataset(records)[0]["T1w"]).__name__
+        'MetaTensor'
     """
 
     def __init__(

@@ -100,7 +100,18 @@ class BIDSRecord(Mapping[str, Any]):
 
 @dataclass(eq=False, repr=False)
 class RecordSet:
-    """Records in the order of their keys. Make one with `BIDSDataset.records`."""
+    """Records in the order of their keys. Make one with `BIDSDataset.records`.
+
+    `key` names the entities that tell them apart. Random windows follow from the seed, the epoch,
+    the record's key and the reference's name.
+
+    Example:
+        >>> from trainrig.datasets.bids import BIDSDataset, BIDSReference
+        >>> records = BIDSDataset.open("study").records(BIDSReference(suffix="T1w"))
+        >>> corners = records.select(lambda record: record["T1w"][:8, :8, :8])
+        >>> next(iter(corners.loader(batch_size=4))).shape
+        torch.Size([4, 8, 8, 8])
+    """
 
     key: tuple[str, ...]
     """The entities that tell one record from another."""
@@ -143,7 +154,11 @@ class RecordSet:
         )
 
     def select(self, fn: Callable[[Any], Any], seed: int | None = 0) -> Self:
-        """Return a record set whose values are `fn(record)`. With `seed=None`, no draw repeats."""
+        """Return a record set whose values are `fn(record)`. With `seed=None`, no draw repeats.
+
+        `fn` gets a mapping by name, which also has `key` and `files`. It returns any nesting of
+        dicts, lists and tuples. Under `spawn` and `forkserver`, it must be importable by name.
+        """
         if seed is not None:
             require_whole(seed, "seed", below=SEEDS)
         return self._changed(functions=(*self.functions, fn), seed=seed)
@@ -157,7 +172,10 @@ class RecordSet:
         self.clock.set(epoch)
 
     def read(self, indices: Iterable[int] | None = None, stack: bool = False) -> Any:
-        """Read a list of the records' values as NumPy arrays or, with `stack`, one batch."""
+        """Read a list of the records' values as NumPy arrays or, with `stack`, one batch.
+
+        In a batch, objects, bytes and text stay in lists.
+        """
         chosen = range(len(self)) if indices is None else indices
         return self.read_in_epoch(chosen, self.epoch, np.empty if stack else None)
 
@@ -175,8 +193,15 @@ class RecordSet:
     ) -> "RecordLoader":
         """Return an iterable of whole batches, for `DataLoader(loader, batch_size=None)`.
 
-        Each process reads up to `in_flight` batches at once, and reuses up to `slots` buffers for
-        each image. Ranks, by default those of `torch.distributed`, share each batch.
+        The batches hold tensors, and are the same for any workers and start method.
+
+        Args:
+            in_flight: How many batches a process reads at once, in threads. More helps with slow
+                disks and uncached `.nii.gz` files.
+            slots: How many buffers a process reuses for each image. One is reused only when no view
+                of its batch is left, so a kept batch is never overwritten.
+            rank: With `world_size`, by default from `torch.distributed`. Ranks share each batch,
+                and one that a short batch leaves out repeats a record.
         """
         from trainrig.datasets.bids.compat.batches import RecordLoader
 
@@ -225,7 +250,17 @@ def _whole_file(file: BIDSFile, kind: ReturnType) -> Any:
 
 
 class BIDSDataset(BIDSIndex):
-    """A BIDS folder whose images and tables can be joined into records."""
+    """A BIDS folder whose images and tables can be joined into records.
+
+    It indexes the file names below `root`, and warns of images whose names are not BIDS. A file
+    has `path`, `entities`, its inherited `metadata`, and `nearest(".bval")` or
+    `nearest(".tsv", "events")`. Inflated `.nii.gz` files may take up `cache_gb` of the cache.
+
+    Example:
+        >>> from trainrig.datasets.bids import BIDSDataset
+        >>> BIDSDataset.open("study").values("subject")
+        ['01', '02', '03', '04']
+    """
 
     def __init__(self, root: str | os.PathLike[str], *, cache_gb: float = CACHE_GB) -> None:
         if not cache_gb >= 0:
@@ -247,10 +282,22 @@ class BIDSDataset(BIDSIndex):
         relations: str | Iterable[str] | None = None,
         as_text: str | Iterable[str] = (),
     ) -> RecordSet:
-        """Join one image per reference and one value per field, on the entities of `key`.
+        """Join one image per reference and one value per field into a `RecordSet`, sorted by key.
 
-        Fields are columns of `relations`, and may also be given among the references. Those in
-        `as_text` are not read as numbers.
+        Two candidates for one file or value are always an error, which names them.
+
+        Args:
+            *references: A `BIDSReference` for each image. One that lacks an entity is shared: one
+                T1w joins all tasks of its session. Fields may be given here too.
+            fields: Columns, such as `age`, `participants.age`, or `bold:scans.acq_time` to say
+                whose row is meant. A bare name must be in only one of `relations`.
+            key: The entities that tell records apart. By default they are the subject and each
+                entity that varies within a reference.
+            missing: A record that lacks a file or a value (`n/a` or an empty cell) is dropped with
+                a warning or, with `"error"`, refused. The record set's `dropped` counts such
+                records, and its `incomplete` explains each.
+            relations: The tables in which fields are looked for.
+            as_text: Fields that are not read as numbers.
         """
         if missing not in ("drop", "error"):
             raise ConfigError(f"got {missing!r}, but expected 'drop' or 'error'.", "missing")

@@ -97,7 +97,19 @@ class _Shards:
 class Dataset(Generic[T]):
     """The samples in a shard, a folder, a glob or a brace pattern: `Dataset[T](source)`.
 
-    Without a type, samples are `DictSample`s.
+    Without a type, samples are `DictSample`s, whose arrays stay bytes. `url` is another name for
+    `source`, and `metadata_url` is kept but never fetched. The first use, other than `head`, reads
+    the headers of all tars. From 16 MiB of shards on, each one's index is cached until it changes.
+
+    `filter`, `map` and `as_type` give lazy views. `len` and `select` of a filtered view cost one
+    pass, once.
+
+    Example:
+        >>> from trainrig.datasets import shards
+        >>> _ = shards.write_samples(({"n": n} for n in range(5)), "numbers.tar")
+        >>> odd = shards.Dataset("numbers.tar").filter(lambda sample: sample.n % 2)
+        >>> [batch.n for batch in odd.ordered(batch_size=8)]
+        [[1, 3]]
     """
 
     def __init__(
@@ -184,10 +196,11 @@ class Dataset(Generic[T]):
         rank: int = 0,
         world_size: int = 1,
     ) -> Stream:
-        """Return every sample once, in an order that `seed` and `epoch` decide, or else a new one.
+        """Return every sample once, in an order that `seed` and `epoch` decide.
 
-        The shuffle covers the whole data set, so the two buffer sizes have no effect. With
-        `shuffle_block`, runs of that many neighbours stay together, which suits slow disks.
+        Without a seed, each call and each pass has a new order. With one, `set_epoch(n)` on the
+        result changes it. The shuffle covers the whole data set, so the two buffer sizes have no
+        effect. With `shuffle_block`, runs of that many neighbours stay together, for slow disks.
         """
         return self._stream(
             batch_size=batch_size,

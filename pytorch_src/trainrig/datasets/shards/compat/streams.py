@@ -21,6 +21,13 @@ class SampleBatch(Generic[T]):
     """A batch of samples with an attribute per field: arrays stacked, anything else as a list.
 
     `batch["name"]` gives the same, and also serves a field that is itself called `samples`.
+
+    Example:
+        >>> from trainrig.datasets import shards
+        >>> data = shards.write_samples([{"worn": True}, {"worn": False}], "two.tar")
+        >>> batch = next(iter(data.ordered(batch_size=2)))
+        >>> batch.worn, len(batch.samples)
+        ([True, False], 2)
     """
 
     def __init__(self, samples: Iterable[T]) -> None:
