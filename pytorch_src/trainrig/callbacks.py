@@ -37,7 +37,7 @@ class Run(Protocol):
         """The last finished epoch's line of `metrics.jsonl`. Empty before there is one."""
 
     def log(self, name: str, value: SupportsFloat) -> None:
-        """Put a number into this epoch's line of `metrics.jsonl`. The last one given counts."""
+        """Put a finite number into this epoch's line of `metrics.jsonl`. The last one counts."""
 
     def stop(self) -> None:
         """End the training on all ranks after this step. The run is validated and finished."""
@@ -61,7 +61,10 @@ class Callback:
     """
 
     def on_train_start(self, run: Run) -> None:
-        """Called before the first step. On a resume too, where `load_state_dict` follows it."""
+        """Called before the first step. On a resume too, where `load_state_dict` follows it.
+
+        `run.step` is then the step that is resumed at.
+        """
 
     def on_before_step(self, run: Run) -> None:
         """Called when the gradients are summed and clipped, before the optimizer uses them."""
