@@ -28,6 +28,21 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class Windowing:
+    """How records were cut from long recordings. All sizes count samples."""
+
+    size: int
+    stride: int
+    baseline: int = 0
+    """How many samples at the start of each recording are its normal state, if any."""
+    period: float | None = None
+    """The usual time from one sample to the next, in `unit`. None without times or a rate."""
+    unit: str = ""
+    is_dated: bool = False
+    """Whether the times are dates, which batches hold as seconds since 1970."""
+
+
+@dataclass(frozen=True)
 class Field:
     """Describes one named value of a record, such as a curve, an image or a table's cell.
 
@@ -68,6 +83,8 @@ class Field:
     """Whether resampling to fewer rows keeps the peaks and dips that fall between the new rows."""
     constants: tuple[tuple[str, float], ...] = ()
     """Named numbers that the data states for all records, such as each isolated atom's energy."""
+    windowing: Windowing | None = None
+    """Set if each record is a window of a long recording."""
 
     @classmethod
     def of_column(cls, name: str, values: np.ndarray, unit: str = "") -> Self:
@@ -114,14 +131,18 @@ class Field:
         return [self.channels.index(name) for name in names]
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        stored = asdict(self)
+        if not self.windowing:
+            del stored["windowing"]
+        return stored
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         tuples = {key: tuple(stored[key]) for key in ("shape", "channels", "units")}
         tuples["constants"] = tuple(map(tuple, stored.get("constants", ())))
         axis = Axis(**stored["axis"]) if stored["axis"] else None
-        return cls(**{**stored, **tuples, "axis": axis})
+        windowing = Windowing(**stored["windowing"]) if "windowing" in stored else None
+        return cls(**{**stored, **tuples, "axis": axis, "windowing": windowing})
 
 
 Fields = Mapping[str, Field]
@@ -129,6 +150,11 @@ Fields = Mapping[str, Field]
 
 def has_volumes(fields: Fields) -> bool:
     return any(field.level == "voxel" for field in fields.values())
+
+
+def windowing_of(fields: Iterable[Field]) -> Windowing | None:
+    """Return how the records with these fields were cut, or None if they are no windows."""
+    return next((field.windowing for field in fields if field.windowing), None)
 
 
 def as_text(values: Sequence[str]) -> np.ndarray:

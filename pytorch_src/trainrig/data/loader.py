@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self
@@ -22,6 +22,9 @@ from trainrig.data.selection import Selection, select
 from trainrig.data.source import Source
 from trainrig.data.splits import Split, all_indices, split_records
 from trainrig.data.transform import Augmentation
+from trainrig.data.window_records import WindowRecords
+from trainrig.data.window_splits import copies_of_windows, split_windows
+from trainrig.data.windows import WindowSource
 from trainrig.data.workers import Workers
 from trainrig.errors import ConfigError
 
@@ -194,7 +197,7 @@ class Loader(LoaderHooks):
     @cached_property
     def assigned(self) -> dict[str, np.ndarray]:
         """The source's indices in each split, as far as that is known without reading a record."""
-        return split_records(self.source, self.selection.usable, self.options)
+        return draw_splits(self.source, self.selection.usable, self.options)
 
     @property
     def records(self) -> Records:
@@ -333,7 +336,7 @@ def draft_pipeline(loader: Loader, names: Sequence[str]) -> Pipeline:
 def for_training(
     opened: Loader,
     recipe: Recipe | None = None,
-    columns: Sequence[str] = (),
+    columns: Collection[str] = (),
     held_out: np.ndarray | None = None,
 ) -> Loader:
     """Split and prepare the source of `opened`, and return a loader over the training records.
@@ -342,25 +345,48 @@ def for_training(
     The records that the mask `held_out` marks are only tested on.
     """
     source, options, selection = opened.source, opened.options, opened.selection
-    draw = partial(split_records, source, selection.usable, options, held_out)
+    draw = partial(draw_splits, source, selection.usable, options, held_out)
     indices = opened.assigned if held_out is None else draw()
     used = np.sort(all_indices(indices))
     recipe = replace(recipe or opened.draft_recipe, spans={})
-    records = Records(source, recipe, opened.names, used, options)
-
-    # Numbers follow the order in which a split is drawn, so that sorting a table changes nothing.
-    order = source.split_order()
-    compared = order[np.isin(order, records.valid(used), kind="table")]
-    copies = np.argsort(order)
-    firsts = compared[find_copies(records, compared)]
-    copies[compared] = copies[firsts]
-    if (firsts != compared).any() and not options.allow_leaks:
+    records = _records_class(source)(source, recipe, opened.names, used, options)
+    copies = _copies_among(records, used)
+    if np.bincount(copies).max() > 1 and not options.allow_leaks:
         indices = draw(copies)
     split = Split(selection, indices, copies)
     records = settle(records, split, columns)
     if opened.limits_length and recipe.targets:
         records.recipe = replace(records.recipe, spans=_spans(records, records.valid(used)))
     return opened._over(split, records)
+
+
+def draw_splits(
+    source: Source,
+    usable: np.ndarray,
+    options: LoaderOptions,
+    held_out: np.ndarray | None = None,
+    copies: np.ndarray | None = None,
+) -> dict[str, np.ndarray]:
+    """Return the indices in each split: by `split_windows` for windows, else `split_records`."""
+    if isinstance(source, WindowSource):
+        return split_windows(source, usable, options, held_out, copies)
+    return split_records(source, usable, options, held_out, copies)
+
+
+def _records_class(source: Source) -> type[Records]:
+    return WindowRecords if isinstance(source, WindowSource) else Records
+
+
+def _copies_among(records: Records, used: np.ndarray) -> np.ndarray:
+    """Return a number for each of the source's records, which it shares only with its copies."""
+    if isinstance(records.source, WindowSource):
+        return copies_of_windows(records.source)
+    # Numbers follow the order in which a split is drawn, so that sorting a table changes nothing.
+    order = records.source.split_order()
+    compared = order[np.isin(order, records.valid(used), kind="table")]
+    copies = np.argsort(order)
+    copies[compared] = copies[compared[find_copies(records, compared)]]
+    return copies
 
 
 def _spans(records: Records, indices: np.ndarray) -> dict[str, tuple[float, float]]:
@@ -375,10 +401,11 @@ def _spans(records: Records, indices: np.ndarray) -> dict[str, tuple[float, floa
 
 
 def for_inference(
-    opened: Loader, split: Split, recipe: Recipe, targets: Sequence[str], columns: Sequence[str]
+    opened: Loader, split: Split, recipe: Recipe, targets: Sequence[str], columns: Collection[str]
 ) -> Loader:
     """Return a loader over the split `all`, in order and prepared by `recipe` as it is."""
     names = [*recipe.inputs, *targets]
     recipe = recipe if opened.limits_length else replace(recipe, spans={})
-    records = Records(opened.source, recipe, names, split.indices["all"], opened.options, targets)
+    source, indices = opened.source, split.indices["all"]
+    records = _records_class(source)(source, recipe, names, indices, opened.options, targets)
     return opened._over(split, settle(records, split, columns))._in_order("all")

@@ -161,6 +161,11 @@ class Recipe:
     spans: Mapping[str, Sequence[float]] = field(default_factory=dict)
     """For each curve whose length is limited, the shortest and the longest span in training."""
 
+    @property
+    def unfitted(self) -> Self:
+        """The recipe without its last step, which brings curves to one length."""
+        return replace(self, lengths={}, padded=False)
+
     def build_transforms(self) -> list[Transform]:
         return [
             build(spec, Transform, f"data_loader.args.transforms.{position}")

@@ -29,7 +29,7 @@ def _splitmix_of_rows(columns: Sequence[np.ndarray], rows: np.ndarray) -> np.nda
     for column in columns:
         values = dates_as_seconds(column[rows])
         digests ^= _of_texts(values) if values.dtype.kind in "UO" else _of_numbers(values)
-        _mix(digests)
+        mix(digests)
     return digests
 
 
@@ -59,12 +59,12 @@ def _of_texts(values: np.ndarray) -> np.ndarray:
         return np.array([by_text[text] for text in texts], np.uint64)
     width = values.dtype.itemsize // 4
     points = np.ascontiguousarray(values, f"<U{width}").view("<u4").reshape(len(values), width)
-    weights = _mix(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
+    weights = mix(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
     parts = np.array_split(points, 1 + points.size // _CHARACTERS_AT_ONCE)
     return np.concatenate([part @ weights for part in parts])
 
 
-def _mix(state: np.ndarray) -> np.ndarray:
+def mix(state: np.ndarray) -> np.ndarray:
     """Scramble in place with SplitMix64's output function, which loses no information."""
     state += np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -74,7 +74,7 @@ def _mix(state: np.ndarray) -> np.ndarray:
     return state
 
 
-def settle(records: "Records", split: Split, carried: Sequence[str] = ()) -> "Records":
+def settle(records: "Records", split: Split, carried: Collection[str] = ()) -> "Records":
     """Bring the records of a split to their final shape, and return them.
 
     Lengths that the recipe leaves open are fitted to the training records. Those of the columns
@@ -123,8 +123,7 @@ class Records:
         self.columns = self._prepare_columns(whole, names)
         self._stored = [name for name in names if name not in self.columns]
         # Records are cached at their own lengths first, which training and inference then share.
-        unfitted = replace(recipe, lengths={}, padded=False)
-        self._reader = Reader(source, Pipeline(unfitted, self._available, self._stored))
+        self._reader = Reader(source, Pipeline(recipe.unfitted, self._available, self._stored))
         self._fitting: Sequence[FitLength] = ()
         """What is left to do to cached records, if there was no room to cache them fitted."""
 
@@ -133,9 +132,7 @@ class Records:
         for index in indices[np.isin(indices, np.array(list(source.damaged), int))].tolist():
             self._note_damage(index, f"{source.locate(index)}: {source.damaged[index]}")
         self._check_columns(indices, optional)
-        to_read = indices.tolist() if self._stored else []
-        self._serve(self._open(self._reader, to_read), to_read)
-        self._digests = np.append(self._store.digests, b"")[self._row]
+        self._load(indices)
 
     @property
     def is_packed(self) -> bool:
@@ -153,9 +150,7 @@ class Records:
     def digests(self, indices: np.ndarray, row_hash: str = ROW_HASH) -> np.ndarray:
         """Return (records, 2) as uint64: digests of the fields, or 0, and of the columns."""
         columns = [self.source.columns[n] for n in sorted(self.raw) if n in self.source.columns]
-        of_fields = (
-            from_hex(self._digests[indices]) if self._stored else np.zeros(len(indices), "u8")
-        )
+        of_fields = self._digests_of_fields(indices) if self._stored else np.zeros(len(indices), "u8")
         return np.stack([of_fields, ROW_HASHES[row_hash](columns, indices)], axis=1)
 
     def fit_lengths(self, lengths: dict[str, int], indices: np.ndarray) -> None:
@@ -189,7 +184,7 @@ class Records:
                 require_one_shape(name, shapes, ids)
                 self.fields[name] = replace(field, shape=tuple(shapes[0].tolist()))
 
-    def carry(self, names: Sequence[str]) -> None:
+    def carry(self, names: Collection[str]) -> None:
         """Add to each batch those of the columns `names` that the data has."""
         for name in names:
             if name in self.source.columns and name not in self.fields:
@@ -220,6 +215,15 @@ class Records:
             return gathered
         ids = self.source.ids[indices].tolist()
         return gathered | stack(self.read(indices), ids, self._reader.pipeline.fields)
+
+    def _load(self, indices: np.ndarray) -> None:
+        """Read the records, or find them in the cache."""
+        to_read = indices.tolist() if self._stored else []
+        self._serve(self._open(self._reader, to_read), to_read)
+        self._digests = np.append(self._store.digests, b"")[self._row]
+
+    def _digests_of_fields(self, indices: np.ndarray) -> np.ndarray:
+        return from_hex(self._digests[indices])
 
     def _prepare_columns(self, whole: Pipeline, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Those of `names` that can be made from whole columns, with their masks."""

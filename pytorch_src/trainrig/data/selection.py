@@ -45,7 +45,7 @@ def select(
     """Filter the records. One without a file is absent only if a `needed` value is in files."""
     if source.unreadable and options.on_error == "raise":
         raise refuse_damage(source.unreadable[0])
-    wanted = matching_rows(where, source.columns, len(source))
+    wanted = matching_rows(where, source.deciding(where), len(source))
     wanted[list(source.damaged)] = True  # Nobody can tell whether they would pass.
     needs_files = not set(needed) <= source.columns.keys()
     usable = wanted & source.present() if needs_files else wanted

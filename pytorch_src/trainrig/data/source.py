@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from trainrig.data.field import Field, Fields, Record, describe_missing
-from trainrig.data.record_table import RecordTable
+from trainrig.data.field import Field, Fields, Record, Windowing, describe_missing
+from trainrig.data.record_table import RecordTable, Where
 
 SPLITS = ("train", "val", "test")
 
@@ -94,6 +94,18 @@ class Source(ABC):
     def split_order(self) -> np.ndarray:
         """Return the indices in the format's own order, over which a random split is drawn."""
         return self.record_table.split_order()
+
+    # Where records are windows of long recordings, as in `WindowSource`.
+
+    windowing: Windowing | None = None
+
+    def deciding(self, where: Where | None) -> Mapping[str, np.ndarray]:
+        """Return the columns to test the conditions `where` on."""
+        return self.columns
+
+    def predictable(self) -> np.ndarray:
+        """Return whether each record can be given a prediction. The others can only train."""
+        return np.ones(len(self), bool)
 
     # Absent and damaged records, and how messages name them.
 

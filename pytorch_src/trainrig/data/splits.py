@@ -52,7 +52,7 @@ def split_records(
     held_out = np.zeros(len(source), bool) if held_out is None else held_out & usable
     order = source.split_order()
     pool = order[(usable & ~held_out)[order]]
-    groups = _codes(source, options.split_by, "split_by") if options.split_by else copies
+    groups = codes_of(source, options.split_by, "split_by") if options.split_by else copies
     if options.split_in_order:
         splits = _split_in_order(source, pool, groups, options)
     else:
@@ -81,7 +81,7 @@ def _split_by_marks_or_chance(
     classes = _classes_to_stratify(source, options)
 
     def draw(share: float, key: str) -> tuple[np.ndarray, np.ndarray]:
-        wanted, units = _count(share, pool, groups, options, key), _units(pool, groups)
+        wanted, units = count_of(share, pool, groups, options, key), _units(pool, groups)
         taken = draw_at_random(units, wanted, options.split_seed)
         if classes is not None and (
             options.stratify != "auto" or _misses_a_class(classes[pool], taken)
@@ -104,8 +104,8 @@ def _split_by_marks_or_chance(
         is_kept = (marks == "val") & (share == "official" and not has_folds)
         pool = _without_tested_groups(source, pool, test, is_kept, options.split_by)
     if has_folds:
-        strata = _target_classes(source, options) if classes is None else classes
-        val, train = _fold(pool, groups, strata, options)
+        strata = target_classes(source, options) if classes is None else classes
+        val, train = take_fold(pool, groups, strata, options)
     elif share == "official":
         if not (marks != "").any():
             raise ConfigError(
@@ -149,7 +149,7 @@ def _split_in_order(
         ("test", "test_split", options.test_split or DEFAULT_TEST_SHARE),
         ("val", "validation_split", validation),
     ):
-        taken = draw_latest(_units(pool, moments), _count(share, pool, moments, options, setting))
+        taken = draw_latest(_units(pool, moments), count_of(share, pool, moments, options, setting))
         splits[split], pool = pool[taken], pool[~taken]
     return {"train": pool, "val": splits["val"], "test": splits["test"]}
 
@@ -161,7 +161,7 @@ def _column(source: Source, name: str, key: str) -> np.ndarray:
     return source.columns[name]
 
 
-def _codes(source: Source, name: str, key: str) -> np.ndarray:
+def codes_of(source: Source, name: str, key: str) -> np.ndarray:
     """Number a column's distinct values from 0, and return each record's number."""
     return np.unique(_column(source, name, key), return_inverse=True)[1]
 
@@ -173,7 +173,7 @@ def _units(pool: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
     return np.unique(groups[pool], return_inverse=True)[1]
 
 
-def _count(
+def count_of(
     share: float, pool: np.ndarray, groups: np.ndarray | None, options: LoaderOptions, key: str
 ) -> int:
     """Return the number of records that `share` of the pool comes to, if some are left over."""
@@ -188,7 +188,7 @@ def _count(
     return wanted
 
 
-def _target_classes(source: Source, options: LoaderOptions) -> np.ndarray | None:
+def target_classes(source: Source, options: LoaderOptions) -> np.ndarray | None:
     """Return each record's class number, if the first target is a column of few values."""
     target = next(iter(options.target_names), "")
     if target not in source.columns:
@@ -202,8 +202,8 @@ def _classes_to_stratify(source: Source, options: LoaderOptions) -> np.ndarray |
     if not options.stratify:
         return None
     if isinstance(options.stratify, str) and options.stratify != "auto":
-        return _codes(source, options.stratify, "stratify")
-    classes = _target_classes(source, options)
+        return codes_of(source, options.stratify, "stratify")
+    classes = target_classes(source, options)
     if classes is None and options.stratify != "auto":
         raise ConfigError(
             "the target is no column of classes. Name the column to go by, as in stratify=label.",
@@ -219,7 +219,7 @@ def _misses_a_class(classes: np.ndarray, taken: np.ndarray) -> bool:
     return bool(lacking.any()) and np.count_nonzero(totals > 1) <= taken.sum()
 
 
-def _fold(
+def take_fold(
     pool: np.ndarray, groups: np.ndarray | None, classes: np.ndarray | None, options: LoaderOptions
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the records of the chosen fold, and those of the others."""
