@@ -11,12 +11,13 @@ from trainrig.config.factory import build, parameters
 from trainrig.config.layers import lay_over
 from trainrig.config.schema import InferConfig
 from trainrig.data import Loader, Record, Source
-from trainrig.data.field import dates_as_seconds
-from trainrig.data.loader import for_inference, for_training
+from trainrig.data.field import dates_as_seconds, is_missing
+from trainrig.data.loader import draw_splits, for_inference, for_training
 from trainrig.data.location import DATA_DIR_KEY
 from trainrig.data.record_table import matching_rows
 from trainrig.data.selection import Selection, select
-from trainrig.data.splits import Split, split_records
+from trainrig.data.splits import Split
+from trainrig.data.windows import WindowSource
 from trainrig.errors import ConfigError, DamagedRecordError, DataError, TrainrigError
 from trainrig.formatting import counted, listed
 from trainrig.predictor import Predictor
@@ -81,7 +82,7 @@ def choose_records(
     if is_drawn_anew:
         held_out = hooks.held_out(predictor.task, source)
         if is_new:
-            drawn = split_records(source, selection.usable, opened.options, held_out)
+            drawn = draw_splits(source, selection.usable, opened.options, held_out)
         else:  # As a training with these options would, which keeps copies together.
             drawn = for_training(opened, recipe, held_out=held_out).assigned
         run = RecordInventory.of_splits(source, drawn)
@@ -90,7 +91,8 @@ def choose_records(
         split = next((name for name in ("test", "val") if run.sizes[name]), "all")
     chosen = np.ones(len(source), bool) if split == "all" else _in_split(source, split, run, is_new)
     if run and not is_new and not is_drawn_anew:
-        _warn_of_drift(source, selection, run, split)
+        _warn_of_drift(source, selection, run, split, [n for n in targets if n in source.columns])
+    chosen &= source.predictable()
     if not (chosen & selection.usable).any():
         raise DataError(f"There is no {split} record to predict for.")
 
@@ -151,6 +153,8 @@ def warn_of_overlap(
 
 
 def _has_all(source: Source, names: set[str]) -> bool:
+    if source.windowing and any(is_missing(source.columns[n]).all() for n in names & {*source.columns}):
+        return False  # Such as the remaining life of machines that are still running.
     in_files = names - source.columns.keys()
     return not in_files or (bool(source.present().any()) and in_files <= source.fields.keys())
 
@@ -183,11 +187,15 @@ def _in_split(source: Source, split: str, run: RecordInventory | None, is_new: b
     return chosen
 
 
-def _warn_of_drift(source: Source, selection: Selection, run: RecordInventory, split: str) -> None:
+def _warn_of_drift(source: Source, selection: Selection, run: RecordInventory, split: str, targets: Sequence[str]) -> None:
     is_gone = find_ids(run.ids, source.ids[~selection.absent]) < 0
     if len(gone := run.ids[is_gone & run.in_split(split)]):
         log.warning(f"Vanished since the run: {counted(len(gone), 'record')} ({listed(gone)}).")
-    new = source.ids[selection.usable & (find_ids(source.ids, run.ids) < 0)]
+    is_new = selection.usable & (find_ids(source.ids, run.ids) < 0)
+    if isinstance(source, WindowSource):  # The windows between two splits were never in one.
+        is_new &= ~np.isin(source.owners, source.owners[~is_new]) & source.predictable()
+        is_new &= ~np.any([is_missing(source.columns[n]) for n in targets], axis=0)
+    new = source.ids[is_new]
     if len(new := new[find_ids(new, np.array(list(run.passed_over))) < 0]):
         fate = "" if split == "all" else " They are in none of its splits; split=all includes them."
         log.warning(f"Appeared since the run: {counted(len(new), 'record')} ({listed(new)}).{fate}")

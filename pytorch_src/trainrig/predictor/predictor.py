@@ -15,9 +15,10 @@ from trainrig.config import factory
 from trainrig.config.schema import Spec
 from trainrig.data import Batch, Field, Loader, Record
 from trainrig.data.batch import stack
-from trainrig.data.field import TEXT, has_volumes
+from trainrig.data.field import TEXT, has_volumes, windowing_of
 from trainrig.data.plan import in_batches
 from trainrig.data.recipe import Pipeline, Recipe
+from trainrig.data.windows import places_in
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import listed
 from trainrig.models.base import Model
@@ -164,13 +165,13 @@ class Predictor(nn.Module):
         """Yield each batch on the predictor's device, the model's output, and that decoded."""
         if self.training:
             self.eval()
-        device = self.device
+        device, windowing = self.device, windowing_of(self.recipe.raw.values())
         for batch in batches:
             batch = batch if device.type == "cpu" else batch.to(device)
             with torch.no_grad(), _seeded(device):
                 output = self(batch)
                 outputs = self.decode(output, batch)
-            yield batch, output, outputs
+            yield batch, output, places_in(batch, windowing) | outputs if windowing else outputs
 
     def model_inputs(self, batch: Batch) -> list[Any]:
         """Return the model's arguments for a batch: its scaled inputs, unless the task differs."""

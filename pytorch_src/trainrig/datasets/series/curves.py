@@ -17,6 +17,9 @@ from trainrig.io.tables import Kind, ReadOptions, Table, folded, open_table
 SIGNAL, TIME, VALUE = "signal", "time", "value"
 """The field of the curves, and the names of a time and of a lone channel that have no other."""
 TableLayout = Literal["auto", "long", "row_per_record", "column_per_record", "tags"]
+LABEL_WORDS = {"label", "class", "target", "y", "result", "ok", "nok", "fault", "anomaly", "defect"}
+LIFE = re.compile(r"(.*_)?(rul|remaining_(useful_)?life|time_to_failure)(_.*)?")
+"""The name of a column or a file that says how long a machine has left."""
 T = TypeVar("T")
 NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 _WITH_UNIT = re.compile(r"(.*\S)\s*(?:[(\uff08](.+)[)\uff09]|\[(.+)\])")
@@ -48,6 +51,8 @@ class Reading:
     options: ReadOptions = field(default_factory=ReadOptions)
     named: Sequence[str] = ()
     """The columns that the config uses as a record's values. They are no channels by default."""
+    is_long: bool = False
+    """Whether the files are long recordings, in which no value may depend on a later one."""
 
     @property
     def curve(self) -> list[str]:

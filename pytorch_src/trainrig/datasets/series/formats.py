@@ -13,6 +13,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -58,10 +59,9 @@ def read_npz(path: Path, options: ReadOptions) -> Iterator[Variable]:
 
 
 def read_mat(path: Path, options: ReadOptions) -> Iterator[Variable]:
-    import h5py
     from scipy.io import loadmat, whosmat
 
-    if h5py.is_hdf5(path):  # Version 7.3.
+    if is_hdf5(path):  # Version 7.3.
         yield from read_hdf5(path, options)
         return
     _require_size(path, sum(8 * math.prod(shape) for _, shape, _ in whosmat(path)))
@@ -79,8 +79,19 @@ def read_json(path: Path, options: ReadOptions) -> Iterator[Variable]:
     yield from (replace(variable, name="_".join(variable.name.split())) for variable in found)
 
 
-def read_hdf5(path: Path, options: ReadOptions) -> Iterator[Variable]:
-    """Attributes are scalars in the group of the dataset or group that has them."""
+def is_hdf5(path: Path) -> bool:
+    import h5py
+
+    return suffix_of(path) in (".h5", ".hdf5", ".mat") and h5py.is_hdf5(path)
+
+
+def read_hdf5(
+    path: Path, options: ReadOptions, cut: Callable[[Any], np.ndarray] = itemgetter(())
+) -> Iterator[Variable]:
+    """Attributes are scalars in the group of the dataset or group that has them.
+
+    `cut` reads a dataset, or a part of it.
+    """
     import h5py
 
     from trainrig.data.hdf5 import all_datasets
@@ -95,7 +106,7 @@ def read_hdf5(path: Path, options: ReadOptions) -> Iterator[Variable]:
                     yield Variable(key, value, group=owner.name.strip("/"))
         for dataset in datasets:
             group, _, name = dataset.name.strip("/").rpartition("/")
-            values = dataset[()]
+            values = cut(dataset)
             names, units = (np.ravel(dataset.attrs.get(k, ())) for k in ("columns", "units"))
             if dataset.attrs.get("MATLAB_class") == b"char":
                 yield Variable(name, "".join(map(chr, values.ravel())), group=group)

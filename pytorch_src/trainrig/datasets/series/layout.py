@@ -12,12 +12,12 @@ from trainrig.data.location import DATA_DIR_KEY, given_or_demo
 from trainrig.data.options import ARGS
 from trainrig.data.record_table import SPLIT_SPELLINGS
 from trainrig.datasets.series import demo, ucr
-from trainrig.datasets.series.curves import Reading
+from trainrig.datasets.series.curves import LIFE, Reading
 from trainrig.datasets.series.formats import READERS, suffix_of
 from trainrig.datasets.series.recordings import read_recording
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed
-from trainrig.io.tables import Table, canonical_id, is_table
+from trainrig.io.tables import Table, canonical_id, folded, is_table, open_text
 from trainrig.io.tables.log import log_files
 
 FEW_FILES = 20
@@ -42,6 +42,8 @@ class Layout:
     """Files that could hold samples, but do not fit the pattern or hold only metadata."""
     unnamed_folders: str | None = None
     """If several levels of folders could be the `label`, so that none is: a sentence on that."""
+    life_files: Sequence[Path] = ()
+    """Files such as `RUL.txt`, which say how long machines lived on after their recordings."""
 
 
 def find_layout(
@@ -68,8 +70,10 @@ def find_layout(
         return Layout(location, archive, records)
 
     everything = [path for path in _files_in(place) if path != records]
+    lives = [path for path in everything if reading.is_long and _gives_life(path)]
+    everything = [path for path in everything if path not in lives] or everything
     root = place.parent if everything == [place] else place
-    beside = [path for path in _tables_in(location) if path != records]
+    beside = [path for path in _tables_in(location) if path not in (records, *lives)]
     readable = [path for path in everything if is_table(path) or suffix_of(path) in READERS]
     if pattern and (matched := _matching(pattern, everything, root)):
         files = list(matched)
@@ -99,10 +103,28 @@ def find_layout(
     parts, unnamed = {path: matched[path] for path in files if matched}, None
     if not matched:
         parts, unnamed = _folder_columns(files, root, nested)
+        for path, split in _splits_in_names(files).items() if reading.is_long else ():
+            parts[path].setdefault("split", split)
     ids = _unique_ids({path: parts[path].pop("id", "") or _stem(path) for path in files}, root)
     others = sorted(set(readable) - {*files, records})
     columns = parts if any(parts.values()) else {}
-    return Layout(location, files, records, ids, columns, others, unnamed)
+    return Layout(location, files, records, ids, columns, others, unnamed, lives)
+
+
+def _gives_life(path: Path) -> bool:
+    """Return whether a file is named for the remaining life, and has one value on a line."""
+    if not LIFE.fullmatch(folded(_stem(path))) or suffix_of(path) not in (".csv", *PLAIN_TEXT):
+        return False
+    with open_text(path) as file:
+        return not re.search(r"[\s,;]", file.readline().strip())
+
+
+def _splits_in_names(files: Sequence[Path]) -> dict[Path, str]:
+    """Return each file's split, if all are named for one, as `train_1.txt` and `test_1.txt` are."""
+    words = {path: set(re.split("[^a-z]+", _stem(path).casefold())) for path in files}
+    found = {path: {SPLIT_SPELLINGS[w] for w in words[path] & SPLIT_SPELLINGS.keys()} for path in files}
+    splits = {path: named.pop() for path, named in found.items() if len(named) == 1}
+    return splits if len(splits) == len(files) and {"train"} < set(splits.values()) else {}
 
 
 def _files_in(place: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -273,7 +295,8 @@ def _table_among(files: Sequence[Path], beside: Sequence[Path], reading: Reading
                 raise
     headers = Counter(frozenset(table.names) for table in opened.values())
     odd = [path for path, table in opened.items() if headers[frozenset(table.names)] == 1]
-    nameless = [path for path in odd if not opened[path].id_column]
+    # Long recordings need no ids, and may well differ in their labels.
+    nameless = [path for path in odd if not opened[path].id_column and not reading.is_long]
     key, lacked = f"{ARGS}.id_column", f"the column '{reading.id_names[0]}'"
     if len(files) == len(nameless) == 2 and (shared := frozenset.intersection(*headers)):
         names = " nor ".join(path.name for path in odd)

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveFloat
+import pydantic
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from trainrig.config import Spec
 from trainrig.data import Loader
@@ -16,6 +17,7 @@ from trainrig.datasets.series.curves import SIGNAL, Reading, TableLayout
 from trainrig.datasets.series.layout import find_layout
 from trainrig.datasets.series.source import SeriesSource
 from trainrig.datasets.series.steps import Precision, RepeatedTimes
+from trainrig.datasets.series.windows import Cutting, SeriesWindows
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted, listed, suggestion
 from trainrig.io.tables import Kind, Mark, ReadOptions
@@ -30,10 +32,15 @@ class SeriesDataLoader(Loader):
     `data_dir` is a table of samples, a file that is one record, a UCR `.tsv` or `.ts`, or a folder
     of those at any depth. `channels` defaults to the numbers that vary within a record, other than
     the id and the time. docs/formats/series.md describes the files and every argument.
+
+    With `window`, the curves are long recordings, and each window of one is a record.
+    docs/reference/recordings.md describes the arguments for those.
     """
 
-    source: SeriesSource
-    tied_to_data = ("samples", "table", "sheet")
+    source: SeriesSource | SeriesWindows
+    series: SeriesSource
+    """The curves or the recordings. Without `window`, it is the source."""
+    tied_to_data = ("samples", "table", "sheet", "life_left")
     settled_by_training = (
         "channels",
         "time",
@@ -42,6 +49,9 @@ class SeriesDataLoader(Loader):
         "fill_missing",
         "keep_extremes",
         "precision",
+        "window",
+        "baseline",
+        "remaining_life",
     )
 
     def __init__(
@@ -72,6 +82,14 @@ class SeriesDataLoader(Loader):
         column_names: list[str] | None = None,
         decimal_mark: Mark | dict[str, Mark] | None = None,
         thousands_mark: Mark | dict[str, Mark] | None = None,
+        window: Annotated[int, pydantic.Field(ge=2)] | Literal["auto"] | None = None,
+        stride: PositiveInt | Literal["auto"] = "auto",
+        labels: str | list[str] | None = None,
+        baseline: Annotated[int, pydantic.Field(ge=2)] | None = None,
+        remaining_life: PositiveInt | None = None,
+        life_left: NonNegativeFloat | str | None = "auto",
+        sample_period: PositiveFloat | Literal["auto"] | None = "auto",
+        max_step: PositiveFloat | Literal["auto"] | None = "auto",
         **options: Any,
     ) -> None:
         given, names = self.Options.parse(options, ARGS), as_list(channels)
@@ -80,6 +98,14 @@ class SeriesDataLoader(Loader):
             raise ConfigError(
                 "name each once, and neither the id nor the time.", f"{ARGS}.channels"
             )
+        named = [*_record_values(given), *as_list(labels)]
+        if window is None and (stride != "auto" or baseline or remaining_life):
+            raise ConfigError(
+                "stride, baseline and remaining_life need it: a number of samples, or auto.",
+                f"{ARGS}.window",
+            )
+        if window and (both := sorted(set(names) & set(named))):
+            raise ConfigError(f"'{both[0]}' is a label, and so no channel.", f"{ARGS}.channels")
         reading = Reading(
             id_names=[id_column] if id_column else ["id", "index"],
             channels=names,
@@ -100,16 +126,26 @@ class SeriesDataLoader(Loader):
                 decimal_mark=decimal_mark,
                 thousands_mark=thousands_mark,
             ),
-            named=_record_values(given),
+            named=named,
+            is_long=window is not None,
         )
         files = find_layout(data_dir, samples, table, reading, pattern, nested)
-        source = SeriesSource(files, reading, units or {})
+        self.series = source = SeriesSource(files, reading, units or {}, precision)
         curves = source.curves
         if not source.table and (named := [n for n in reading.named if n in curves.no_columns]):
             raise DataError(curves.no_columns[named[0]])
         if unknown := sorted((units or {}).keys() - {*curves.units, curves.ordered_by}):
             advice = suggestion(unknown[0], curves.units)
             raise ConfigError(f"there is no channel {listed(unknown)}. {advice}", f"{ARGS}.units")
+
+        if window:
+            cutting = Cutting(
+                window, stride, baseline, remaining_life, life_left, sample_period, max_step, fill_missing
+            )
+            windows = SeriesWindows(source, cutting, is_centred=bool(given.target_names))
+            self._settled = windows.settled_args
+            super().__init__(windows, **options | {"inputs": _inputs(given)})
+            return
 
         if precision == "auto":
             precision = "float64" if source.needs_float64() else "float32"
@@ -138,8 +174,13 @@ class SeriesDataLoader(Loader):
     records_in = staticmethod(requests.records_in)
     as_trained = staticmethod(requests.with_signal)
 
+    def places(self) -> dict[str, Any]:
+        windowing = self.source.windowing
+        sizes = {"window": windowing.size, "stride": windowing.stride} if windowing else {}
+        return super().places() | sizes
+
     def args_for_other_data(self) -> dict[str, Any]:
-        source, curves = self.source, self.source.curves
+        source, curves = self.series, self.series.curves
         texts = [name for name in self.records.raw if name in source.columns]
         kinds = {name: "text" for name in texts if source.columns[name].dtype.kind in "UO"}
         channels = source.reading.patterns or curves.channels
@@ -152,10 +193,15 @@ class SeriesDataLoader(Loader):
         return args | self._settled | ({"time": curves.time} if curves.time else {})
 
     def warn_of_traps(self) -> None:
-        source, curves = self.source, self.source.curves
+        source, curves = self.series, self.series.curves
+        if isinstance(self.source, SeriesWindows):
+            self.source.describe(self.selection.usable, self.options.target_names)
+            self.warn_at_inference()
+            return
         if len(curves.ids) == 1:
             raise DataError(
-                f"All of {curves.files[0]} is one record, which is too few to train on. If it "
+                f"All of {curves.files[0]} is one record, which is too few to train on. If it is a "
+                f"long recording, cut it into windows with {ARGS}.window=auto. If it "
                 f"holds several, name the column of their ids in {ARGS}.id_column, or set "
                 f"{ARGS}.layout to row_per_record or column_per_record."
             )
@@ -173,7 +219,7 @@ class SeriesDataLoader(Loader):
             )
 
     def warn_at_inference(self) -> None:
-        if files := self.source.layout.passed_over:
+        if files := self.series.layout.passed_over:
             names = listed((os.path.relpath(file, self.source.location) for file in files), 5)
             log.warning(f"Not read as curves: {counted(len(files), 'file')} ({names}).")
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from fractions import Fraction
@@ -30,8 +30,15 @@ SHORT = 20
 
 def read_recording(path: Path, reading: Reading) -> Rows:
     """Read a file in one of the formats of `READERS`."""
+    return rows_of(path, variables_of(path, reading), reading)
+
+
+def variables_of(
+    path: Path, reading: Reading, read: Callable[..., Iterator[Variable]] | None = None
+) -> list[Variable]:
+    """Return what `read`, or else the format's own reader, finds. Any failure is a `DataError`."""
     try:
-        variables = list(READERS[suffix_of(path)](path, reading.options))
+        return list((read or READERS[suffix_of(path)])(path, reading.options))
     except DamagedRecordError as error:
         raise DataError(f"{path}: {error}") from error
     except (TrainrigError, ModuleNotFoundError):
@@ -39,7 +46,6 @@ def read_recording(path: Path, reading: Reading) -> Rows:
     except Exception as error:  # Each library has its own, and none lists them.
         kind = suffix_of(path)[1:].upper()
         raise DataError(f"{path} is damaged or no {kind} file ({error}).") from error
-    return rows_of(path, variables, reading)
 
 
 def rows_of(path: Path, variables: Sequence[Variable], reading: Reading) -> Rows:
@@ -75,8 +81,8 @@ def stated_rate(scalars: Mapping[str, Any]) -> float | None:
     return None
 
 
-def at_rate(rows: Rows, rate: float) -> Rows:
-    """Return the rows of one record, resampled from their own rate to another."""
+def at_rate(rows: Rows, rate: float, labels: Collection[str] = ()) -> Rows:
+    """Return one record's rows at another rate. `labels` take the value of the nearest row."""
     if not rows.rate or abs(rows.rate / rate - 1) < 1e-6:
         return rows
     from scipy.signal import resample_poly  # It filters out what the lower rate cannot hold.
@@ -87,7 +93,7 @@ def at_rate(rows: Rows, rate: float) -> Rows:
     count = (len(rows) - 1) * up // down + 1
     nearest = np.rint(np.arange(count) * down / up).astype(int)
     columns = {name: values[nearest] for name, values in rows.columns.items()}
-    for name in columns.keys() - set(time_names(rows.units)):
+    for name in columns.keys() - {*time_names(rows.units), *labels}:
         if (values := rows.columns[name]).dtype.kind in "iuf" and np.ptp(values):
             level = values.mean()  # The filter's ripple would otherwise grow with an offset.
             columns[name] = level + resample_poly(values - level, up, down, padtype="line")[:count]
@@ -151,8 +157,11 @@ def _on_one_axis(path: Path, arrays: Mapping[str, Variable], reading: Reading) -
     """Choose the channels, and give them one set of rows."""
     clocks = _clocks(path, arrays, reading)
     names = list(reading.channels) or _default_channels(path, arrays, clocks)
+    between = _held if reading.is_long else np.interp
     replace(reading, time=None).require_curve(path, arrays, "channel")
     channels = {name: _as_numbers(path, name, arrays[name], reading) for name in names}
+    labels = [n for n in reading.named if reading.is_long and n in arrays and n not in clocks]
+    channels |= {name: arrays[name] for name in labels}
     used = {name: _clock_of(channel, clocks, reading.time) for name, channel in channels.items()}
     if not any(channel.rate or channel.times is not None for channel in channels.values()):
         # The config may name several groups' times at once, by their own name.
@@ -170,9 +179,9 @@ def _on_one_axis(path: Path, arrays: Mapping[str, Variable], reading: Reading) -
             columns[time], units[time] = clocks[clock].value, clocks[clock].unit
         return Rows(columns, units, channels=names, rate=rate)
 
-    stamps = {name: _times_of(channels[name], clocks.get(used[name])) for name in names}
+    stamps = {name: _times_of(channels[name], clocks.get(used[name])) for name in channels}
     if any(len(times) != len(columns[name]) for name, times in stamps.items()):
-        sizes = listed(f"{n} has {len(arrays[n].value):,}" for n in (*names, *clocks))
+        sizes = listed(f"{n} has {len(arrays[n].value):,}" for n in (*channels, *clocks))
         raise DataError(
             f"the channels of {path} differ in length: {sizes}. It does not give the rate or the "
             "times of each."
@@ -180,24 +189,33 @@ def _on_one_axis(path: Path, arrays: Mapping[str, Variable], reading: Reading) -
     if reading.time or any(used.values()) or not all(kind[3] for kind in kinds):
         time, axis = reading.time or TIME, _common_times(list(stamps.values()))
         unit = next((clocks[name].unit for name in used.values() if name), "s")
-        columns = _interpolated(columns, stamps, axis) | {time: axis}
+        columns = _interpolated(columns, stamps, axis, between) | {time: axis}
         return Rows(columns, units | {time: unit}, channels=names, time=time)
     rate = max(channel.rate or 0 for channel in channels.values())
     count = round(max(times[-1] for times in stamps.values()) * rate) + 1
     require_size(path, 8 * count * len(names), 0, "would take, at one rate,")
-    columns = _interpolated(columns, stamps, np.arange(count) / rate)
+    columns = _interpolated(columns, stamps, np.arange(count) / rate, between)
     return Rows(columns, units, channels=names, rate=rate)
 
 
+def _held(axis: np.ndarray, times: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return the latest of `values` at each time of `axis`, as a live system would know it."""
+    slack = 1e-6 * np.ptp(times) / len(times)  # Times that are computed from rates are inexact.
+    return values[(times.searchsorted(axis + slack, "right") - 1).clip(min=0)]
+
+
 def _interpolated(
-    columns: Mapping[str, np.ndarray], stamps: Mapping[str, np.ndarray], axis: np.ndarray
+    columns: Mapping[str, np.ndarray],
+    stamps: Mapping[str, np.ndarray],
+    axis: np.ndarray,
+    between: Callable[..., np.ndarray],
 ) -> dict[str, np.ndarray]:
     """Return each column at the times `axis`. Beyond its own `stamps` it keeps its end values."""
     found = dict(columns)
     for name, times in stamps.items():
         if not np.array_equal(times, axis):
             order = np.argsort(times, kind="stable")
-            found[name] = np.interp(axis, times[order], columns[name][order])
+            found[name] = between(axis, times[order], columns[name][order])
     return found
 
 

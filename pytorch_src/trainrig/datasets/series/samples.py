@@ -11,7 +11,7 @@ import pyarrow as pa
 from trainrig.data.field import is_missing
 from trainrig.data.options import ARGS
 from trainrig.data.record_table import comparable
-from trainrig.datasets.series.curves import SIGNAL, Curves, Reading, Rows
+from trainrig.datasets.series.curves import LABEL_WORDS, SIGNAL, Curves, Reading, Rows
 from trainrig.datasets.series.formats import READERS, suffix_of, text_of
 from trainrig.datasets.series.layout import Layout
 from trainrig.datasets.series.recordings import at_rate, read_recording, stated_rate
@@ -24,7 +24,6 @@ from trainrig.io.tables.file import TableFile
 
 MOST_HELD_BYTES = 2**30
 """Files of one record each that are larger in all are read twice, and not kept in memory."""
-_LABELS = {"label", "class", "target", "y", "result", "ok", "nok", "fault", "anomaly", "defect"}
 
 
 def read_curves(layout: Layout, reading: Reading) -> Curves:
@@ -52,7 +51,7 @@ def read_curves(layout: Layout, reading: Reading) -> Curves:
             # A flat channel looks like a record's value, and only the other files can tell.
             clocks = set() if with_columns else {first.time, first.ordered_by}
             is_bare = first.columns.keys() <= clocks
-            if is_bare and not ((with_columns and part.metadata) or _stated_id(part, reading)):
+            if is_bare and not ((with_columns and part.metadata) or stated_id(part, reading)):
                 parts, sample, failures = dict.fromkeys(files, Rows({}, {})), first, []
                 break
             if is_bare and sum(file.stat().st_size for file in files) > MOST_HELD_BYTES:
@@ -60,23 +59,23 @@ def read_curves(layout: Layout, reading: Reading) -> Curves:
         parts[path] = Rows({}, {}, metadata=part.metadata) if sample else part
     if not parts:
         raise failures[0]
-    names = {path: _stated_id(part, reading) or layout.ids[path] for path, part in parts.items()}
+    names = {path: stated_id(part, reading) or layout.ids[path] for path, part in parts.items()}
     ids, keys = _named_after([path for path in parts if parts[path].ids is None], names)
     if sample:
         curves = replace(sample, ids=ids, keys=keys, files=[*parts], values=None, columns={})
     else:
         curves = _joined(parts, names, reading, layout.columns)
-    columns = _all_columns(curves, parts, layout, reading)
+    columns = all_columns(curves, parts, layout, reading)
     return replace(curves, columns=columns, unreadable=[str(error) for error in failures])
 
 
-def _stated_id(rows: Rows, reading: Reading) -> str:
+def stated_id(rows: Rows, reading: Reading) -> str:
     """Return the file's scalar that `id_column` names, if there is one."""
     wanted = [folded(name) for name in reading.id_names]  # The default has two, and so fits none.
     return next((text_of(v) for name, v in rows.metadata.items() if [folded(name)] == wanted), "")
 
 
-def _all_columns(
+def all_columns(
     curves: Curves, parts: Mapping[Path, Rows], layout: Layout, reading: Reading
 ) -> dict[str, np.ndarray]:
     """Return the records' columns: from their rows, their files' scalars and their paths."""
@@ -103,7 +102,7 @@ def read_curve(path: Path, reading: Reading, curves: Curves) -> np.ndarray:
 def one_curve(path: Path, rows: Rows, reading: Reading, units: Mapping[str, str]) -> np.ndarray:
     """Return the rows of one record as (samples, channels). `units` has each channel's unit."""
     read = _joined({path: rows}, {path: path.stem}, reading)
-    _require_units(path, read.units, units)
+    require_units(path, read.units, units)
     if len(read.ids) > 1:
         raise DataError(f"it holds the records {listed(read.ids)}, unlike other files.")
     assert read.values is not None
@@ -208,7 +207,7 @@ class _AllRows:
                     f"{path} lacks the column '{name}' of {self.paths[0].name}. {ARGS}.channels "
                     "chooses the channels, and may give a shell pattern for each."
                 )
-            _require_units(path, part.units, {name: self.first.units[name]})
+            require_units(path, part.units, {name: self.first.units[name]})
         columns = [part.columns[name] for part in self.parts.values()]
         if len({column.dtype.kind in "biuf" for column in columns}) > 1:
             columns = [column.astype(str) for column in columns]
@@ -364,12 +363,12 @@ def _default_channels(
         if reading.constant_channels
         and (values == values[0]).all()
         and values.dtype.kind in "if"
-        and not _LABELS & set(folded(name).split("_"))
+        and not LABEL_WORDS & set(folded(name).split("_"))
     }
     return [name for name in numbers if name not in per_record or name in resting] or numbers
 
 
-def _require_units(path: Path, found: Mapping[str, str], wanted: Mapping[str, str]) -> None:
+def require_units(path: Path, found: Mapping[str, str], wanted: Mapping[str, str]) -> None:
     for name, unit in wanted.items():
         if unit and found[name] not in ("", unit):
             raise DataError(f"{path} has '{name}' in {found[name]}, and other files in {unit}.")

@@ -36,12 +36,10 @@ def read_sheet(path: Path, reading: Reading, with_columns: bool, is_alone: bool)
     """
     table = reading.open(path)
     headers = _by_name(table, reading)
-    clocks = [reading.time] if reading.time else time_names({n: u for n, (_, u) in headers.items()})
-    time = next((n for n in clocks if n in headers and n not in reading.channels), None)
+    time = _time_among(headers, reading)
     layout = _layout_of(table, headers, time, reading, is_alone)
     if layout == "long":
-        rows = _read_long(table, headers, reading, with_columns)
-        return replace(rows, metadata=table.metadata, other_data=table.notation_of(table.names))
+        return rows_of_long_table(table, reading, with_columns)
     # The other layouts are folded from all of the columns.
     as_long = replace(reading, channels=(), patterns={}, time=reading.time and time)
     rows = _read_long(table, headers, as_long, True, keeps_ids=layout == "row_per_record")
@@ -66,6 +64,22 @@ def read_sheet(path: Path, reading: Reading, with_columns: bool, is_alone: bool)
     # A wide table of a few new records could not be told by its form.
     found = table.notation_of(table.names) | ({} if layout == "tags" else {"layout": layout})
     return replace(rows, metadata=table.metadata, other_data=found)
+
+
+def is_long_table(table: Table, reading: Reading) -> bool:
+    """Return whether a table of long recordings, or its first piece, has a row for each sample."""
+    headers = _by_name(table, reading)
+    return _layout_of(table, headers, _time_among(headers, reading), reading, True) == "long"
+
+
+def rows_of_long_table(table: Table, reading: Reading, with_columns: bool) -> Rows:
+    rows = _read_long(table, _by_name(table, reading), reading, with_columns)
+    return replace(rows, metadata=table.metadata, other_data=table.notation_of(table.names))
+
+
+def _time_among(headers: Headers, reading: Reading) -> str | None:
+    clocks = [reading.time] if reading.time else time_names({n: u for n, (_, u) in headers.items()})
+    return next((n for n in clocks if n in headers and n not in reading.channels), None)
 
 
 def _by_name(table: Table, reading: Reading) -> Headers:
@@ -102,7 +116,8 @@ def _layout_of(
         changes = tags[order][1:] != tags[order][:-1]
         is_inside = table.keys[order][1:] == table.keys[order][:-1] if table.id_column else True
         return "tags" if (changes & is_inside).any() or reading.channels else "long"
-    if not numbered_runs(headers):
+    # Numbered columns beside many rows of a long recording are its sensors.
+    if not numbered_runs(headers) or (reading.is_long and (time or len(table) > len(headers))):
         return "long"
     if table.id_column is None:
         is_wide = is_alone and time and len(reading.channels) < 2
@@ -294,7 +309,7 @@ def _from_tags(path: Path, rows: Rows, time: str | None, reading: Reading) -> Ro
         merged = np.bincount(samples, values, len(firsts)) / counts.clip(min=1)
         if reading.repeated_times == "last":
             merged[samples] = values
-        columns[name] = _between(merged, counts > 0, seconds, record[firsts])
+        columns[name] = _between(merged, counts > 0, seconds, record[firsts], reading.is_long)
     ids = [None if part is None else part[firsts] for part in (rows.ids, rows.keys)]
     units = {name: units.get(name, rows.units.get(name, "")) for name in columns}
     return Rows(columns, units, ids[0], ids[1], channels=list(places), time=time)
@@ -323,15 +338,18 @@ def _tags_in(
 
 
 def _between(
-    values: np.ndarray, is_given: np.ndarray, times: np.ndarray, record: np.ndarray
+    values: np.ndarray, is_given: np.ndarray, times: np.ndarray, record: np.ndarray, holds: bool
 ) -> np.ndarray:
-    """Interpolate within each record over the values not given. One with none at all gets NaN."""
+    """Interpolate within each record over the values not given. One with none at all gets NaN.
+
+    If it `holds`, a value stands until the next one.
+    """
     rows = np.arange(len(values))
     before = np.maximum.accumulate(np.where(is_given, rows, 0))
     after = np.minimum.accumulate(np.where(is_given, rows, rows[-1])[::-1])[::-1]
     has_before, has_after = (is_given[near] & (record[near] == record) for near in (before, after))
     before, after = np.where(has_before, before, after), np.where(has_after, after, before)
     gap = times[after] - times[before]
-    share = np.divide(times - times[before], gap, out=np.zeros(len(rows)), where=gap > 0)
+    share = np.divide(times - times[before], gap, out=np.zeros(len(rows)), where=(gap > 0) & (not holds))
     filled = values[before] + share * (values[after] - values[before])
     return np.where(has_before | has_after, filled, np.nan)

@@ -10,18 +10,18 @@ from trainrig.data import Field, Record, Source
 from trainrig.data.location import is_demo
 from trainrig.data.record_table import RecordTable
 from trainrig.datasets.series import ucr
-from trainrig.datasets.series.curves import SIGNAL, Reading
+from trainrig.datasets.series.curves import SIGNAL, Curves, Reading
 from trainrig.datasets.series.layout import Layout
 from trainrig.datasets.series.log import read_log
+from trainrig.datasets.series.long_recordings import read_long_recordings
 from trainrig.datasets.series.samples import read_curve, read_curves
+from trainrig.datasets.series.steps import needs_float64
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.io.files import stamp_of
 from trainrig.io.tables import is_log, open_table
 from trainrig.io.tables.typed import find_parts
 
 RECORDS_TO_PROBE = 4
-MOST_OFFSET = 1000
-"""At this many times its range from 0, float32 still resolves a channel to 1 part in 10,000."""
 
 
 class SeriesSource(Source):
@@ -32,13 +32,16 @@ class SeriesSource(Source):
 
     unlisted_noun = "curve"
 
-    def __init__(self, layout: Layout, reading: Reading, units: Mapping[str, str]) -> None:
+    def __init__(self, layout: Layout, reading: Reading, units: Mapping[str, str], precision: str = "auto") -> None:
         self.location, self.layout, self.reading = layout.location, layout, reading
         self.synthetic = is_demo(layout.location)
         parts = (find_parts(path) if path.is_dir() else [path] for path in layout.samples)
         # Taken before the samples are read, so that a later edit cannot pass for what is in memory.
         stamps = [(file, stamp_of(file)) for files in parts for file in files]
-        if is_log(layout.location):
+        curves: Curves
+        if reading.is_long:
+            curves = read_long_recordings(layout, reading, precision)
+        elif is_log(layout.location):
             curves = read_log(layout, reading)
         elif len(layout.samples) <= 2 and all(map(ucr.is_ucr, layout.samples)):
             text_labels = reading.kinds.get(ucr.LABEL) == "text"
@@ -80,9 +83,7 @@ class SeriesSource(Source):
         present = np.flatnonzero(self.present())
         for index in present[:: max(1, len(present) // RECORDS_TO_PROBE)].tolist():
             with suppress(DamagedRecordError):
-                samples = self.read(index, [SIGNAL])[SIGNAL][:, bool(self.curves.time) :]
-                low, high = (f.reduce(samples, initial=np.nan) for f in (np.fmin, np.fmax))
-                if (np.abs(high) > MOST_OFFSET * np.where(high > low, high - low, 1)).any():
+                if needs_float64(self.read(index, [SIGNAL])[SIGNAL][:, bool(self.curves.time) :]):
                     return True
         return False
 

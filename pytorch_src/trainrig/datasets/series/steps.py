@@ -20,6 +20,14 @@ Precision = Literal["float32", "float64"]
 MOST_BATCHED_ROWS = 2**13
 EVEN_ENOUGH = 1e-3
 """Steps that differ by less than this share of their mean are left as they are."""
+MOST_OFFSET = 1000
+"""At this many times its range from 0, float32 still resolves a channel to 1 part in 10,000."""
+
+
+def needs_float64(samples: np.ndarray) -> bool:
+    """Return whether float32 would blur a channel that varies little beside its size."""
+    low, high = (f.reduce(samples.astype(float), initial=np.nan) for f in (np.fmin, np.fmax))
+    return bool((np.abs(high) > MOST_OFFSET * np.where(high > low, high - low, 1)).any())
 
 
 class EvenSteps(TensorTransform):

@@ -1,6 +1,6 @@
 """Tables in CSV, Parquet, JSON Lines and Excel files, read into NumPy columns. Not public."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from trainrig.errors import DataError
@@ -11,7 +11,7 @@ from trainrig.io.tables.file import Kind, Mark, ReadOptions, TableFile, is_gzip,
 from trainrig.io.tables.first_rules import FirstRulesTable
 from trainrig.io.tables.header import folded
 from trainrig.io.tables.log import LogFile, is_log, log_holds_curves
-from trainrig.io.tables.sheets import WORKBOOK_SUFFIXES, DelimitedFile, WorkbookFile
+from trainrig.io.tables.sheets import WORKBOOK_SUFFIXES, DelimitedFile, WorkbookFile, width_without_header
 from trainrig.io.tables.table import Table
 from trainrig.io.tables.typed import (
     JSON_LINES_SUFFIXES,
@@ -31,9 +31,11 @@ __all__ = [
     "canonical_id",
     "find_parts",
     "folded",
+    "headerless_width",
     "is_log",
     "is_table",
     "log_holds_curves",
+    "open_pieces",
     "open_table",
     "open_text",
     "read_cell",
@@ -76,6 +78,23 @@ def open_table(
     if landmarks is None:
         table.require(id_names[:1], "id_column")
     return table
+
+
+def open_pieces(
+    path: Path, id_names: Sequence[str], kinds: Mapping[str, Kind], options: ReadOptions, cells: int
+) -> Iterator[Table]:
+    """Yield a table of samples in pieces of about so many `cells`. Ids may repeat or be absent.
+
+    A workbook and JSON Lines come as one piece.
+    """
+    for piece in _open_file(path, id_names, [], options).pieces(cells):
+        yield Table(piece, id_names, kinds, (), False, options)
+
+
+def headerless_width(path: Path, options: ReadOptions) -> int:
+    """Return the number of columns of a text file that starts with numbers, and else 0."""
+    is_text = path.is_file() and _suffix(path) not in SUFFIXES[2:]
+    return width_without_header(path, options.encoding) if is_text else 0
 
 
 def read_table(

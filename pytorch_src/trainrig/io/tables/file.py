@@ -149,6 +149,10 @@ class TableFile(ABC):
     def locate(self, row: int) -> str:
         """Name the file and the line or row, for messages."""
 
+    def pieces(self, cells: int) -> Iterator["TableFile"]:
+        """Yield the rows in files of about so many `cells` each, if the format can be read so."""
+        yield self
+
     def is_typed(self, place: int) -> bool:
         """Return whether the format tells text from numbers, so that the text `12` stays text."""
         return False

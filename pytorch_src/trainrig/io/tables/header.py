@@ -114,7 +114,7 @@ def _header_line(
     )
     if matches:
         return best
-    if is_open and not _is_record(guess):
+    if is_open and not is_record(guess):
         return guess
     first = lines[0].separator.join(lines[0].cells)
     missing = f"column '{landmarks[0]}'" if landmarks else "names of the columns"
@@ -159,7 +159,7 @@ def _end_of_metadata(lines: Sequence[Line]) -> int:
         rest = rest[1:]
     if rest[0].filled > 2 or not rest[0].cells[0]:
         is_wider = all(len(line.cells) > len(block[-1].cells) for line in rest[:2])
-        is_header = not _is_record(rest[0]) if is_wider else not rest[0].has_values
+        is_header = not is_record(rest[0]) if is_wider else not rest[0].has_values
         has_units = len(rest) > 1 and _starts_with_units(rest) and not is_wider
         return rest[0].number if is_header and not has_units and len(rest) > 1 else 0
     # In a table of two columns, the header is the last line of words above rows of numbers.
@@ -170,7 +170,7 @@ def _end_of_metadata(lines: Sequence[Line]) -> int:
     return block[-1].number if is_numeric and is_named and block[-1].number > 2 else 0
 
 
-def _is_record(line: Line) -> bool:
+def is_record(line: Line) -> bool:
     """Return whether all cells are numbers, other than those that count columns or wavelengths."""
     cells = [cell for cell in line.cells if cell]
     if not all(map(_NUMBER.fullmatch, cells)):

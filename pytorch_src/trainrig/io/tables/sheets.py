@@ -1,6 +1,8 @@
 """The formats that are a grid of text below a header: CSV files and Excel workbooks."""
 
+import copy
 import csv
+import io
 import itertools
 import re
 import warnings
@@ -8,10 +10,10 @@ import zipfile
 from bisect import bisect, bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from datetime import datetime, time, timedelta
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -29,12 +31,13 @@ from trainrig.io.tables.file import (
     require_size,
     require_unpacked_size,
 )
-from trainrig.io.tables.header import MOST_TITLE_LINES, Line, find_header, folded
+from trainrig.io.tables.header import MOST_TITLE_LINES, Line, find_header, folded, is_record
 from trainrig.io.tables.numbers import NO_VALUE, plain_decimal_mark
 
 SEPARATORS = ",;\t|"
 ROWS_FOR_DECIMALS = 1000
 ROWS_AT_ONCE = 20_000
+CHARACTERS_PER_CELL = 8
 _NULLS = sorted({spell(word) for word in NO_VALUE for spell in (str, str.upper, str.title)})
 
 
@@ -45,6 +48,9 @@ class DelimitedFile(TableFile):
     slower `csv` module, since Arrow would misread a space before a quote, refuse a spare separator
     at the end of some rows, and let an unclosed quote swallow the rest of the file.
     """
+
+    _body: str | None = None
+    """In a piece of the file: its text, from the line `_start` on."""
 
     def __init__(
         self,
@@ -92,14 +98,38 @@ class DelimitedFile(TableFile):
             first = itertools.islice(rows, ROWS_FOR_DECIMALS)
             return [cell.strip() for _, cells in first for cell in cells]
 
+    def pieces(self, cells: int) -> Iterator[TableFile]:
+        if not self._start:
+            yield self
+            return
+        size, line = CHARACTERS_PER_CELL * cells, self._start
+        with self._text_from(line) as file:
+            body = _whole_rows(file, size)
+            while body:
+                following = _whole_rows(file, size)
+                if len(following) < size / 2:  # A few rows alone would not show their kinds.
+                    body, following = body + following, ""
+                piece = copy.copy(self)
+                piece._body, piece._start = body, line
+                yield piece
+                body, line = following, line + body.count("\n")
+
+    @contextmanager
+    def _text_from(self, line: int) -> Iterator[IO[str]]:
+        if self._body is not None:
+            yield io.TextIOWrapper(io.BytesIO(self._body.encode()), "utf-8")
+            return
+        with open_text(self.path, self._encoding) as file:
+            for _ in range(line - 1):
+                file.readline()
+            yield file
+
     def _filled_lines(self) -> np.ndarray | None:
         """Return which lines of the body hold a value, or None if Arrow would misread quotes."""
         padding = f'{self.separator}" \t\n\N{NO-BREAK SPACE}'
         spaced_quote = re.compile(f'[{self.separator}\n] +"')
         filled: list[bool] = []
-        with open_text(self.path, self._encoding) as file:
-            for _ in range(self._start - 1):
-                file.readline()
+        with self._text_from(self._start) as file:
             while lines := file.readlines(2**18):
                 text = "".join(["\n", *lines])
                 if "\0" in text:
@@ -133,14 +163,14 @@ class DelimitedFile(TableFile):
         return None
 
     def _parse(self, width: int, types: dict[str, pa.DataType], mark: str) -> pa.Table:
-        is_spaced = self.separator == " "
-        with self._single_spaced() if is_spaced else open_bytes(self.path) as file:
+        text = self._single_spaced() if self.separator == " " else self._body
+        with open_bytes(self.path) if text is None else pa.BufferReader(text.encode()) as file:
             return arrow_csv.read_csv(
                 file,
                 arrow_csv.ReadOptions(
                     use_threads=False,  # They would hold the whole file in memory, and break forks.
-                    skip_rows=self._start - 1,
-                    encoding="utf-8" if is_spaced else self._encoding,
+                    skip_rows=self._start - 1 if text is None else 0,
+                    encoding=self._encoding if text is None else "utf-8",
                     column_names=[str(place) for place in range(width)],
                 ),
                 arrow_csv.ParseOptions(delimiter=self.separator, ignore_empty_lines=False),
@@ -153,10 +183,10 @@ class DelimitedFile(TableFile):
                 ),
             )
 
-    def _single_spaced(self) -> pa.NativeFile:
-        """Return the text with one space between cells, since Arrow knows no runs of them."""
-        with open_text(self.path, self._encoding) as file:
-            return pa.BufferReader("\n".join([*(" ".join(n.split()) for n in file), ""]).encode())
+    def _single_spaced(self) -> str:
+        """Return the rows with one space between cells, since Arrow knows no runs of them."""
+        with self._text_from(self._start) as file:
+            return "\n".join([*(" ".join(line.split()) for line in file), ""])
 
     def _read_by_row(self, places: Sequence[int]) -> list[pa.ChunkedArray]:
         width, lines = len(self.header), []
@@ -177,8 +207,8 @@ class DelimitedFile(TableFile):
 
     def _rows(self, first: int) -> Iterator[tuple[int, list[str]]]:
         """Yield each row that is not empty, from line `first` on, with the line where it starts."""
-        with open_text(self.path, self._encoding) as file:
-            body: Iterator[str] = itertools.islice(file, first - 1, None)
+        with self._text_from(first) as file:
+            body: Iterator[str] = file
             if self.separator == " ":
                 body = (f"{line.strip()}\n" for line in body)
             # Unless it is strict, a quote that is never closed swallows all the rows after it.
@@ -193,6 +223,25 @@ class DelimitedFile(TableFile):
                 raise DataError(
                     f"{self.path}, line {line}: {error}. Check the row's quotes."
                 ) from None
+
+
+def width_without_header(path: Path, encoding: str) -> int:
+    """Return the number of cells in a file's first line if they are all numbers, and else 0."""
+    with open_text(path, encoding) as file:
+        top = list(itertools.islice(file, MOST_TITLE_LINES))
+    first = next((line for line in _readings(top, ()) if line.filled), None)
+    return first.filled if first and is_record(first) else 0
+
+
+def _whole_rows(file: IO[str], size: int) -> str:
+    """Read about `size` characters, up to the end of a line that lies outside any quotes."""
+    text = file.read(size) + file.readline()
+    if text.count('"') % 2:
+        for line in itertools.islice(file, MOST_TITLE_LINES):
+            text += line
+            if line.count('"') % 2:
+                break
+    return text
 
 
 def _readings(top: Sequence[str], column_names: Sequence[str]) -> list[Line]:

@@ -134,6 +134,32 @@ class ParquetFile(TableFile):
         part = int(self._ends.searchsorted(row, side="right"))
         return f"{self.parts[part]}, row {row - (self._ends[part - 1] if part else 0) + 1}"
 
+    def pieces(self, cells: int) -> Iterator[TableFile]:
+        size, rows = max(1, cells // len(self.header)), 0
+        for part in self.parts:
+            with _opened(part) as file:
+                rows += file.metadata.num_rows
+        if rows <= size:
+            yield self
+            return
+        _Budget(self.path, sum(part.stat().st_size for part in self.parts)).spend(
+            8 * rows * len(self.header), f"declares {rows:,} rows, or"
+        )
+        for part in self.parts:
+            with _opened(part, buffer_size=2**20, pre_buffer=False) as file:
+                first, count, index = 0, file.metadata.num_rows, _index_of(file)
+                even = -(-count // max(1, count // size))
+                for batch in file.iter_batches(max(even, 1), use_threads=False):
+                    table = flattened(pa.table(batch))
+                    columns = dict(zip(table.column_names, table.columns, strict=True))
+                    for key, value in self._keys_of(part).items():
+                        columns.setdefault(key, pa.repeat(value, len(table)))
+                    for name, steps in index.items():
+                        if steps is not None:
+                            columns[name] = pa.array(steps[first : first + len(table)])
+                    yield _ParquetPiece(self, part, first, pa.table(columns))
+                    first += len(table)
+
     def is_typed(self, place: int) -> bool:
         return self.header[place] not in self._keys
 
@@ -178,6 +204,30 @@ class ParquetFile(TableFile):
         return pa.table(columns).slice(0, min(most, rows))
 
 
+class _ParquetPiece(TableFile):
+    """Some rows of the file `part` of a table, from the row `first` on."""
+
+    def __init__(self, whole: ParquetFile, part: Path, first: int, rows: pa.Table) -> None:
+        self.path, self.header_place, self.header = whole.path, whole.header_place, whole.header
+        self._whole, self._part, self._first, self._rows = whole, part, first, rows
+        if absent := [name for name in self.header if name not in rows.column_names]:
+            raise DataError(f"{part} lacks the column '{absent[0]}' of {whole.parts[0].name}.")
+
+    def read(self, places: Sequence[int], numeric: Collection[int]) -> list[pa.ChunkedArray]:
+        for name in (names := [self.header[place] for place in places]):
+            require_readable(self.path, name, self._rows[name].type)
+        return [self._rows[name] for name in names]
+
+    def locate(self, row: int) -> str:
+        return f"{self._part}, row {self._first + row + 1}"
+
+    def is_typed(self, place: int) -> bool:
+        return self._whole.is_typed(place)
+
+    def is_list(self, place: int) -> bool:
+        return self._whole.is_list(place)
+
+
 class _Budget:
     """Counts the bytes that the columns unpack to, before they are unpacked."""
 
@@ -190,10 +240,10 @@ class _Budget:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+def _opened(path: Path, **options: Any) -> Iterator[pq.ParquetFile]:
     try:
         # In nanoseconds, Spark's timestamps would wrap around after the year 2262.
-        with pq.ParquetFile(path, coerce_int96_timestamp_unit="us") as file:
+        with pq.ParquetFile(path, coerce_int96_timestamp_unit="us", **options) as file:
             yield file
     except DataError:
         raise

@@ -1,0 +1,123 @@
+"""Which columns of long recordings are the id, the time, the labels and the channels."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from trainrig.data.field import is_missing
+from trainrig.data.options import ARGS
+from trainrig.datasets.series.curves import LABEL_WORDS, LIFE, SIGNAL, Reading, Rows
+from trainrig.datasets.series.formats import READERS, suffix_of
+from trainrig.datasets.series.pieces import read_pieces
+from trainrig.datasets.series.times import time_names
+from trainrig.errors import DataError
+from trainrig.formatting import listed
+from trainrig.io.tables import folded, headerless_width
+
+MOST_CLASSES = 50
+_MORE_LABEL_WORDS = {"changepoint", "failure", "attack", "outlier", "anomalous", "faulty", "normal"}
+_NUMBERED_PREFIX = re.compile(r"[A-Za-z]*\d{2,}_")
+
+
+def with_roles(path: Path, reading: Reading, is_alone: bool) -> Reading:
+    """Return `reading` with all that it left open settled by the start of one file.
+
+    That is the names of columns without a header, the id, the time, the channels and the labels.
+    """
+    is_table = suffix_of(path) not in READERS
+    if is_table and not reading.options.column_names and reading.layout in ("auto", "long"):
+        names = [f"column_{n + 1}" for n in range(headerless_width(path, reading.options))]
+        reading = replace(reading, options=replace(reading.options, column_names=tuple(names)))
+    rows = next(read_pieces(path, reading, is_alone))
+    time = reading.time or rows.time or (_clock(rows, reading) if reading.finds_time else None)
+    if time and is_table and rows.ids is None and (id := _id_by_restarts(rows, time, reading)):
+        reading = replace(reading, id_names=[id])
+        rows = next(read_pieces(path, reading, is_alone))
+
+    others = [name for name in rows.columns if name not in (time, *reading.channels)]
+    labels = [*reading.named, *(name for name in others if is_label(name, rows.columns[name]))]
+    numbers = [n for n in rows.channels or others if rows.columns[n].dtype.kind in "biuf"]
+    channels = reading.channels or [name for name in numbers if name not in labels]
+    if not channels:
+        raise DataError(
+            f"{path} has no column of numbers for the field '{SIGNAL}'. Its columns are: "
+            f"{listed(rows.columns)}. {ARGS}.channels names them."
+        )
+    if not is_table and not reading.channels and (patterns := _without_prefix(channels)):
+        reading, channels = replace(reading, patterns=patterns), list(patterns)
+    rate = rows.rate if reading.sample_rate == "auto" else reading.sample_rate
+    notation = {name: found for name, found in rows.other_data.items() if name != "layout"}
+    return replace(
+        reading,
+        channels=channels,
+        time=time,
+        finds_time=False,
+        sample_rate=None if time else rate,
+        named=list(dict.fromkeys(labels)),
+        options=replace(reading.options, **notation),
+    )
+
+
+def is_label(name: str, values: np.ndarray) -> bool:
+    """Return whether a column plainly is a label: by its name, and by having few whole values.
+
+    >>> is_label("fault_code", np.array([0, 0, 3])), is_label("y", np.array([0.2, -0.1, 0.4]))
+    (True, False)
+    """
+    spelled = folded(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name))
+    if LIFE.fullmatch(spelled) or spelled == "split":
+        return True
+    words = {word.removesuffix("s") for word in spelled.split("_")} | {*spelled.split("_")}
+    words |= {spelled.replace("_", "")}
+    if not words & (LABEL_WORDS | _MORE_LABEL_WORDS) or values.dtype.kind not in "biuf":
+        return False
+    given = values[~is_missing(values)]
+    is_steady = 2 * np.count_nonzero(given[1:] != given[:-1]) <= len(given)
+    is_axis = "y" in words and not is_steady  # A coarse sensor has few values too, but jitters.
+    return not is_axis and not (given % 1).any() and len(np.unique(given)) <= MOST_CLASSES
+
+
+def _clock(rows: Rows, reading: Reading) -> str | None:
+    """Return the column of times: by its name, or one of dates, or else one that counts up."""
+    free = {n: v for n, v in rows.columns.items() if n not in (*reading.channels, *reading.named)}
+    order = slice(None) if rows.keys is None else rows.keys.argsort(kind="stable")
+    is_inside = True if rows.keys is None else rows.keys[order][1:] == rows.keys[order][:-1]
+    dates = [name for name, values in free.items() if values.dtype.kind == "M"]
+    for name in (*(n for n in time_names(rows.units) if n in free), *dates):
+        values = free[name][order]
+        if values.dtype.kind in "iufM" and ((values[1:] != values[:-1]) & is_inside).any():
+            return name
+    for name, values in free.items():
+        steps = np.diff(values[order]) if values.dtype.kind in "iuf" else np.zeros(0)
+        if 10 * np.count_nonzero(steps == 1) > 9 * len(rows):
+            if not ((steps < 0) & is_inside).any() or _id_by_restarts(rows, name, reading):
+                return name
+    return None
+
+
+def _id_by_restarts(rows: Rows, time: str, reading: Reading) -> str | None:
+    """Return the column that takes a new value exactly where the time starts again."""
+    times = rows.columns[time]
+    restarts = np.flatnonzero(times[1:] < times[:-1])
+    if rows.ids is not None or not 0 < 4 * len(restarts) < len(rows):
+        return None
+    for name, values in rows.columns.items():
+        is_free = name not in (time, *reading.channels, *reading.named)
+        if is_free and np.array_equal(np.flatnonzero(values[1:] != values[:-1]), restarts):
+            if len(np.unique(values)) == len(restarts) + 1:
+                return name
+    return None
+
+
+def _without_prefix(channels: Sequence[str]) -> dict[str, str]:
+    """Return a pattern for each channel, if all start with one number, as a recorder's runs do.
+
+    So `run017_speed` is the channel `speed`, which the next file calls `run018_speed`.
+    """
+    match = _NUMBERED_PREFIX.match(channels[0])
+    if not match or not all(name.startswith(match[0]) for name in channels):
+        return {}
+    return {name[match.end() :]: f"*_{name[match.end() :]}" for name in channels}
