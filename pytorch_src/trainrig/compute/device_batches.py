@@ -117,6 +117,8 @@ def _resident_bytes(loader: Loader, predictor: Predictor) -> float:
         if not predictor.takes_steps:
             return math.inf  # With no step to take, encoding in advance would be wasted.
         return len(loader.indices) * (raw_and_scaled * sum(sizes) + 4 * model.encoded_size)
+    if loader.source.windowing:
+        return math.inf  # Copies of windows would take many times the room of their recordings.
     one_hot = [len(predictor.scaling.categories(name) or ()) for name in predictor.recipe.inputs]
     return raw_and_scaled * len(loader.indices) * (sum(sizes) + sum(one_hot))
 

@@ -150,7 +150,9 @@ class Records:
     def digests(self, indices: np.ndarray, row_hash: str = ROW_HASH) -> np.ndarray:
         """Return (records, 2) as uint64: digests of the fields, or 0, and of the columns."""
         columns = [self.source.columns[n] for n in sorted(self.raw) if n in self.source.columns]
-        of_fields = self._digests_of_fields(indices) if self._stored else np.zeros(len(indices), "u8")
+        of_fields = (
+            self._digests_of_fields(indices) if self._stored else np.zeros(len(indices), "u8")
+        )
         return np.stack([of_fields, ROW_HASHES[row_hash](columns, indices)], axis=1)
 
     def fit_lengths(self, lengths: dict[str, int], indices: np.ndarray) -> None:

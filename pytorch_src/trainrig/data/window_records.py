@@ -16,7 +16,7 @@ VALUES_AT_ONCE = 2**20
 
 
 class WindowRecords(Records):
-    """The records of a `WindowSource`. A batch is one gather, unless a transform changes the signal.
+    """The records of a `WindowSource`. A batch is one gather, unless it has to be transformed.
 
     Batches also carry where each window lies and, for a model without a target, its baseline.
     """

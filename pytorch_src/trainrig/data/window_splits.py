@@ -151,7 +151,7 @@ class _Draw:
         return pool[taken], rest
 
     def _groups(self) -> np.ndarray:
-        """Number the units that stay on one side: by `split_by`, or recordings with their copies."""
+        """Number what stays on one side: groups of `split_by`, or a recording with its copies."""
         source, owners = self.source, self.source.owners
         if self.options.split_by:
             return splits.codes_of(source, self.options.split_by, "split_by")

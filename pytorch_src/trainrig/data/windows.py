@@ -21,7 +21,7 @@ BASELINE = "baseline"
 
 @dataclass(frozen=True)
 class Runs:
-    """A value for each sample, kept once for each run of equal ones. Run n begins at `starts[n]`."""
+    """A value for each sample, kept once for each run of equal ones. Runs begin at `starts`."""
 
     starts: np.ndarray
     values: np.ndarray
@@ -176,7 +176,9 @@ class WindowSource(Source):
         for name, condition in where.items() if isinstance(where, Mapping) else ():
             if runs := labels.get(name):
                 values = runs.values
-                breaks = ~matching_rows({name: condition}, {name: values}, len(values), strict=False)
+                breaks = ~matching_rows(
+                    {name: condition}, {name: values}, len(values), strict=False
+                )
                 first = runs.number_at(self.last_rows - self.windowing.size + 1)
                 chosen = last = runs.number_at(self.last_rows)
                 for kind in (is_missing(values), breaks & ~is_missing(values)):

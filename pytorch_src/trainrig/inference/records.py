@@ -153,7 +153,9 @@ def warn_of_overlap(
 
 
 def _has_all(source: Source, names: set[str]) -> bool:
-    if source.windowing and any(is_missing(source.columns[n]).all() for n in names & {*source.columns}):
+    if source.windowing and any(
+        is_missing(source.columns[n]).all() for n in names & {*source.columns}
+    ):
         return False  # Such as the remaining life of machines that are still running.
     in_files = names - source.columns.keys()
     return not in_files or (bool(source.present().any()) and in_files <= source.fields.keys())
@@ -187,7 +189,9 @@ def _in_split(source: Source, split: str, run: RecordInventory | None, is_new: b
     return chosen
 
 
-def _warn_of_drift(source: Source, selection: Selection, run: RecordInventory, split: str, targets: Sequence[str]) -> None:
+def _warn_of_drift(
+    source: Source, selection: Selection, run: RecordInventory, split: str, targets: Sequence[str]
+) -> None:
     is_gone = find_ids(run.ids, source.ids[~selection.absent]) < 0
     if len(gone := run.ids[is_gone & run.in_split(split)]):
         log.warning(f"Vanished since the run: {counted(len(gone), 'record')} ({listed(gone)}).")

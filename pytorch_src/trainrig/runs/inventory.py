@@ -151,6 +151,8 @@ def account(loader: Loader) -> dict[str, Any]:
     source, selection = loader.source, loader.selection
     unused = selection.usable.copy()
     unused[all_indices(loader.assigned)] = False
+    between = int(unused.sum()) if source.windowing else 0
+    unused &= not source.windowing  # That some windows part the splits is no cause for a warning.
     marks = source.own_split() if unused.any() else None
     return {
         "location": source.location and str(source.location),
@@ -167,7 +169,9 @@ def account(loader: Loader) -> dict[str, Any]:
         "skipped_records": {str(source.ids[i]): why for i, why in loader.records.damage.items()},
         "unreadable": list(source.unreadable),
         "files_without_a_row": list(source.unlisted),
-    } | ({} if source.unlisted_noun == "file" else {"unlisted_noun": source.unlisted_noun})
+        **({} if source.unlisted_noun == "file" else {"unlisted_noun": source.unlisted_noun}),
+        **({"windows_in_no_split": between} if source.windowing else {}),
+    }
 
 
 def in_words(counts: Mapping[str, int]) -> str:

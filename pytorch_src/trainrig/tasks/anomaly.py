@@ -60,7 +60,7 @@ class Anomaly(Task, Exportable):
     ) -> None:
         super().__init__()
         self.normal, self.false_alarm_rate = normal or {}, false_alarm_rate
-        self.columns, self.trusted = list(self.normal), trusted
+        self.columns, self.trusted = self.normal, trusted
 
     def held_out(self, source: Source) -> np.ndarray | None:
         if not self.normal:
@@ -68,7 +68,8 @@ class Anomaly(Task, Exportable):
         absent = [name for name in self.normal if name not in source.columns]
         if absent and (cause := source.explain_missing(absent[0])):
             raise ConfigError(cause, NORMAL_KEY)
-        is_normal = matching_rows(self.normal, source.columns, len(source), key=NORMAL_KEY)
+        columns = source.deciding(self.normal)
+        is_normal = matching_rows(self.normal, columns, len(source), key=NORMAL_KEY)
         if not is_normal.any():
             raise ConfigError(f"none of {counted(len(source), source.noun)} meets it.", NORMAL_KEY)
         return ~is_normal

@@ -3,7 +3,7 @@
 A task has a role if it has the member that the role names. Only `Exportable` is inherited from.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -22,8 +22,11 @@ Passes = Mapping[str, Callable[[], Iterable[Outputs]]]
 
 @runtime_checkable
 class ReadsColumns(Protocol):
-    columns: Sequence[str]
-    """Table columns that batches should carry for the task's own use, where the data has them."""
+    columns: Collection[str]
+    """Table columns that batches should carry for the task's own use, where the data has them.
+
+    If it maps them to conditions, a window carries the value that `Source.deciding` gives.
+    """
 
 
 @runtime_checkable
@@ -32,7 +35,7 @@ class HoldsOut(Protocol):
         """Return a mask of the records that must never train or validate, but are always tested."""
 
 
-def columns_for(task: Task) -> Sequence[str]:
+def columns_for(task: Task) -> Collection[str]:
     return task.columns if isinstance(task, ReadsColumns) else ()
 
 

@@ -88,7 +88,7 @@ def _latest(
 ) -> dict[str, Any]:
     """Score the latest records by a model that is fitted anew to earlier ones."""
     name = time_column(_columns(loader), predictor.recipe.inputs)
-    if name is None or loader.options.split_in_order:
+    if name is None or loader.options.split_in_order or loader.source.windowing:
         return {}
     times = dates_as_seconds(loader.source.columns[name]).astype(float)
     if times[loader.splits[split]].min() > times[loader.splits["train"]].max():

@@ -122,7 +122,9 @@ def _gives_life(path: Path) -> bool:
 def _splits_in_names(files: Sequence[Path]) -> dict[Path, str]:
     """Return each file's split, if all are named for one, as `train_1.txt` and `test_1.txt` are."""
     words = {path: set(re.split("[^a-z]+", _stem(path).casefold())) for path in files}
-    found = {path: {SPLIT_SPELLINGS[w] for w in words[path] & SPLIT_SPELLINGS.keys()} for path in files}
+    found = {
+        path: {SPLIT_SPELLINGS[w] for w in words[path] & SPLIT_SPELLINGS.keys()} for path in files
+    }
     splits = {path: named.pop() for path, named in found.items() if len(named) == 1}
     return splits if len(splits) == len(files) and {"train"} < set(splits.values()) else {}
 

@@ -140,7 +140,14 @@ class SeriesDataLoader(Loader):
 
         if window:
             cutting = Cutting(
-                window, stride, baseline, remaining_life, life_left, sample_period, max_step, fill_missing
+                window,
+                stride,
+                baseline,
+                remaining_life,
+                life_left,
+                sample_period,
+                max_step,
+                fill_missing,
             )
             windows = SeriesWindows(source, cutting, is_centred=bool(given.target_names))
             self._settled = windows.settled_args

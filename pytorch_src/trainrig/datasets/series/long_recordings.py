@@ -3,7 +3,7 @@
 import itertools
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
@@ -34,13 +34,13 @@ MOST_HELD_BYTES = 2**26
 class LongCurves(Curves):
     """Long recordings. `values` has the model's precision, and holds the channels alone."""
 
-    reading: Reading = Reading()
+    reading: Reading = field(default_factory=Reading)
     """The user's options, with what the first file has settled."""
     times: np.ndarray | None = None
     """One for each sample, in float64. Dates are seconds since 1970."""
     time_unit: str = ""
     is_dated: bool = False
-    labels: Mapping[str, Runs] | None = None
+    labels: Mapping[str, Runs] = field(default_factory=dict)
     """The columns that are no channels, and vary within a recording."""
 
 
@@ -128,7 +128,9 @@ class _Tape:
         empty = np.array([np.nan] if kinds <= set("biuf") else [""])
         empty = empty.astype("datetime64[us]") if kinds == {"M"} else empty
         parts = [found.get(first) or Runs(np.array([first]), empty) for first, _ in self._labels]
-        values = [part.values.astype(str) if empty.dtype.kind == "U" else part.values for part in parts]
+        values = [
+            part.values.astype(str) if empty.dtype.kind == "U" else part.values for part in parts
+        ]
         joined = Runs.of(np.concatenate(values))
         return Runs(np.concatenate([part.starts for part in parts])[joined.starts], joined.values)
 
@@ -171,7 +173,9 @@ class _Files:
         ids, keys, files, owners = self._recordings(layout, times, starts, counts)
         offsets = pointers(np.bincount(owners, counts).astype(np.int64))
         by_owner = owners.argsort(kind="stable")
-        order = _order(starts[by_owner], counts[by_owner], len(samples), offsets, times, self._dated)
+        order = _order(
+            starts[by_owner], counts[by_owner], len(samples), offsets, times, self._dated
+        )
 
         channels = list(self.reading.channels)
         parameters = _parameters(samples, starts, counts, owners) if finds_parameters else {}
@@ -256,7 +260,9 @@ class _Files:
             low, high = periods.setdefault(key, {}).get(path, (np.inf, -np.inf))
             periods[key][path] = min(low, own.min()), max(high, own.max())
         if not all(_goes_on(by_file, layout) for by_file in periods.values()):
-            ids = keys = np.array([f"{layout.ids[p]}/{id}" for p, id in zip(paths, ids, strict=True)])
+            ids = keys = np.array(
+                [f"{layout.ids[p]}/{id}" for p, id in zip(paths, ids, strict=True)]
+            )
         _, seen, owners = np.unique(keys, return_index=True, return_inverse=True)
         firsts, owners = np.unique(seen[owners], return_inverse=True)
         return ids[firsts], keys[firsts], [paths[first] for first in firsts], owners
@@ -308,7 +314,9 @@ def _parameters(
     places = np.flatnonzero((values != values[0]).any(axis=0))
     for start, count, owner in zip(starts, counts, owners, strict=True):
         if len(places):
-            is_steady = (samples[start : start + count, places] == values[owner, places]).all(axis=0)
+            is_steady = (samples[start : start + count, places] == values[owner, places]).all(
+                axis=0
+            )
             places = places[is_steady]
     is_all = len(places) == samples.shape[1]
     # Through text, a float32 becomes the number that the file had.

@@ -92,9 +92,9 @@ def _clock(rows: Rows, reading: Reading) -> str | None:
             return name
     for name, values in free.items():
         steps = np.diff(values[order]) if values.dtype.kind in "iuf" else np.zeros(0)
-        if 10 * np.count_nonzero(steps == 1) > 9 * len(rows):
-            if not ((steps < 0) & is_inside).any() or _id_by_restarts(rows, name, reading):
-                return name
+        counts = 10 * np.count_nonzero(steps == 1) > 9 * len(rows)
+        if counts and (not ((steps < 0) & is_inside).any() or _id_by_restarts(rows, name, reading)):
+            return name
     return None
 
 
@@ -106,9 +106,9 @@ def _id_by_restarts(rows: Rows, time: str, reading: Reading) -> str | None:
         return None
     for name, values in rows.columns.items():
         is_free = name not in (time, *reading.channels, *reading.named)
-        if is_free and np.array_equal(np.flatnonzero(values[1:] != values[:-1]), restarts):
-            if len(np.unique(values)) == len(restarts) + 1:
-                return name
+        fits = is_free and np.array_equal(np.flatnonzero(values[1:] != values[:-1]), restarts)
+        if fits and len(np.unique(values)) == len(restarts) + 1:
+            return name
     return None
 
 

@@ -350,6 +350,8 @@ def _between(
     has_before, has_after = (is_given[near] & (record[near] == record) for near in (before, after))
     before, after = np.where(has_before, before, after), np.where(has_after, after, before)
     gap = times[after] - times[before]
-    share = np.divide(times - times[before], gap, out=np.zeros(len(rows)), where=(gap > 0) & (not holds))
+    share = np.divide(
+        times - times[before], gap, out=np.zeros(len(rows)), where=(gap > 0) & (not holds)
+    )
     filled = values[before] + share * (values[after] - values[before])
     return np.where(has_before | has_after, filled, np.nan)

@@ -32,7 +32,9 @@ class SeriesSource(Source):
 
     unlisted_noun = "curve"
 
-    def __init__(self, layout: Layout, reading: Reading, units: Mapping[str, str], precision: str = "auto") -> None:
+    def __init__(
+        self, layout: Layout, reading: Reading, units: Mapping[str, str], precision: str = "auto"
+    ) -> None:
         self.location, self.layout, self.reading = layout.location, layout, reading
         self.synthetic = is_demo(layout.location)
         parts = (find_parts(path) if path.is_dir() else [path] for path in layout.samples)

@@ -1,4 +1,4 @@
-"""Long recordings cut into windows: their size and stride, where gaps end them, and what is left."""
+"""Long recordings cut into windows: their size and stride, and where gaps end them."""
 
 import itertools
 import math
@@ -125,7 +125,9 @@ class SeriesWindows(WindowSource):
         return self._series.explain_missing(name)
 
 
-def windowing_of_options(cutting: Cutting, rate: float | None, unit: str, is_dated: bool) -> Windowing:
+def windowing_of_options(
+    cutting: Cutting, rate: float | None, unit: str, is_dated: bool
+) -> Windowing:
     period = 1 / rate if rate else cutting.sample_period
     assert "auto" not in (cutting.window, cutting.stride, period)
     sizes = int(cutting.window), int(cutting.stride), cutting.baseline or 0
@@ -206,8 +208,8 @@ class Stretch:
         if period and isinstance(usual, float) and not 1 / OTHER_PACE < period / usual < OTHER_PACE:
             unit = f" {windowing.unit}".rstrip()
             return (
-                f"has a sample every {period:g}{unit}, and the others every {usual:g}{unit}, so its "
-                f"windows would span another time. {ARGS}.sample_period=null accepts that."
+                f"has a sample every {period:g}{unit}, and the others every {usual:g}{unit}, so "
+                f"its windows would span another time. {ARGS}.sample_period=null accepts that."
             )
         return ""
 
@@ -266,7 +268,7 @@ def _recordings_of(series: SeriesSource, curves: LongCurves) -> tuple[Recordings
         samples=curves.values,
         described=replace(series.fields[SIGNAL], dtype=curves.values.dtype.name),
         times=curves.times,
-        labels=curves.labels or {},
+        labels=curves.labels,
         columns=columns,
         files=curves.files,
     )

@@ -11,7 +11,12 @@ from trainrig.io.tables.file import Kind, Mark, ReadOptions, TableFile, is_gzip,
 from trainrig.io.tables.first_rules import FirstRulesTable
 from trainrig.io.tables.header import folded
 from trainrig.io.tables.log import LogFile, is_log, log_holds_curves
-from trainrig.io.tables.sheets import WORKBOOK_SUFFIXES, DelimitedFile, WorkbookFile, width_without_header
+from trainrig.io.tables.sheets import (
+    WORKBOOK_SUFFIXES,
+    DelimitedFile,
+    WorkbookFile,
+    width_without_header,
+)
 from trainrig.io.tables.table import Table
 from trainrig.io.tables.typed import (
     JSON_LINES_SUFFIXES,
