@@ -31,7 +31,8 @@ def split_windows(
     """Return the sorted indices of `train`, `val` and `test`, as `split_records` does.
 
     A window whose target is not known is in no split. With a baseline and nothing else that says
-    what is normal, the baselines train and the rest is tested.
+    what is normal, the baselines train and the rest is tested. A window that ends within its
+    baseline never validates or tests.
     """
     for name in options.target_names:
         usable = usable & ~is_missing(source.columns[name]) if name in source.columns else usable
@@ -45,6 +46,7 @@ def split_windows(
         usable = is_baseline.copy()
         usable[later] = True
         marks = np.where(is_baseline, "", "test")
+        options = options.model_copy(update={"validation_split": 0})
     held_out = np.zeros(len(source), bool) if held_out is None else held_out & usable
 
     if options.split_in_order:
@@ -105,8 +107,8 @@ class _Draw:
         if len(test) and options.test_split:
             raise ConfigError("the data marks its own test records.", f"{ARGS}.test_split")
         if not len(test):
-            share = options.test_split or splits.DEFAULT_TEST_SHARE
-            test, pool = self._take(pool, groups, classes, share, "test_split")
+            tested = options.test_split or splits.DEFAULT_TEST_SHARE
+            test, pool = self._take(pool, groups, classes, tested, "test_split")
         if options.split_by and not options.allow_leaks:
             pool = pool[~np.isin(groups[pool], groups[test])]
 

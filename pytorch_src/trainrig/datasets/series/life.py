@@ -28,7 +28,7 @@ def life_left_of(
     count = len(recordings.names)
     if isinstance(given, int | float):
         return np.full(count, float(given))
-    if given in recordings.columns:
+    if given is not None and given in recordings.columns:
         if recordings.columns[given].dtype.kind not in "iuf":
             raise ConfigError(f"the column '{given}' does not hold numbers.", KEY)
         return recordings.columns[given].astype(float)
@@ -37,8 +37,9 @@ def life_left_of(
     is_tested = np.array([SPLIT_SPELLINGS.get(mark.casefold()) == "test" for mark in marks])
     life = np.where(is_tested | (given is None), np.nan, 0.0)
     files = series.layout.life_files
-    if given not in (None, "auto"):
-        folder = series.location if series.location.is_dir() else series.location.parent
+    if given and given != "auto":
+        place = series.layout.location
+        folder = place if place.is_dir() else place.parent
         if not (files := [folder / given])[0].is_file():
             raise ConfigError(f"'{given}' is neither a number, a column nor a file.", KEY)
     if files:

@@ -50,7 +50,8 @@ def read_long_recordings(layout: Layout, reading: Reading, precision: str) -> Lo
         found = ucr.read_ucr(layout.samples, reading.channels, False)
         assert found.values is not None
         values = found.values.astype("float32" if precision == "auto" else precision)
-        return LongCurves(**vars(found) | {"values": values}, reading=reading)
+        reading = replace(reading, channels=found.channels)
+        return LongCurves(**vars(replace(found, values=values)), reading=reading)
     files, failures, is_alone = None, [], len(layout.samples) == 1
     for path in layout.samples:
         try:

@@ -25,7 +25,8 @@ GAP_STEPS = 5.5
 OTHER_PACE, STEPS_FOR_PACE = 1.9, 50
 """A recording whose usual step is this many times longer or shorter has another sample rate."""
 ROWS_AT_ONCE, ROWS_TO_PROBE = 2**18, 2**14
-SHORTEST, LONGEST, FAST = 4, 2048, 1000
+SHORTEST, FOR_PROCESS, FOR_VIBRATION, LONGEST = 4, 32, 1024, 2048
+FAST_SECONDS = 1e-3
 DENSE_VALUES, MOST_WINDOWS = 2**23, 250_000
 _SETTLED = ("window", "stride", "sample_period", "max_step")
 
@@ -55,7 +56,7 @@ class SeriesWindows(WindowSource):
         self._series, self.location, self.synthetic = series, series.location, series.synthetic
         self._reading = curves.reading
         recordings, is_listed = _recordings_of(series, curves)
-        self.cutting = cutting = _settled(cutting, recordings, curves.rate)
+        self.cutting = cutting = _settled(cutting, recordings, curves.rate, curves.time_unit)
         """With plain numbers in place of `auto`."""
         windowing = windowing_of_options(cutting, curves.rate, curves.time_unit, curves.is_dated)
 
@@ -275,7 +276,9 @@ def _recordings_of(series: SeriesSource, curves: LongCurves) -> tuple[Recordings
     return recordings, rows >= 0
 
 
-def _settled(cutting: Cutting, recordings: Recordings, rate: float | None) -> Cutting:
+def _settled(
+    cutting: Cutting, recordings: Recordings, rate: float | None, time_unit: str
+) -> Cutting:
     """Replace each `auto` by a number. No label has a say in that."""
     period = step = None
     if recordings.times is not None:
@@ -287,7 +290,8 @@ def _settled(cutting: Cutting, recordings: Recordings, rate: float | None) -> Cu
         cutting = replace(cutting, max_step=step and float(f"{GAP_STEPS * step:.6g}"))
     lengths = np.diff(recordings.offsets)
     if cutting.window == "auto":
-        cutting = replace(cutting, window=_window_for(recordings, cutting.baseline, rate))
+        pace = 1 / rate if rate else period if time_unit == "s" else None
+        cutting = replace(cutting, window=_window_for(recordings, cutting.baseline, pace))
     if cutting.stride == "auto":
         cutting = replace(cutting, stride=stride_for(int(lengths.sum()), int(cutting.window)))
     return cutting
@@ -307,16 +311,17 @@ def _usual_steps(times: list[np.ndarray]) -> tuple[float | None, float | None]:
     return float(f"{period:.6g}"), step
 
 
-def _window_for(recordings: Recordings, baseline: int | None, rate: float | None) -> int:
-    """Return a power of two: long for a spectrum if the signal oscillates, and else short.
+def _window_for(recordings: Recordings, baseline: int | None, seconds: float | None) -> int:
+    """Return a power of two: long enough for a spectrum of vibration, and short for a process.
 
-    Every recording gets many windows, and so does a baseline.
+    It spans a few cycles of any oscillation, but every recording and baseline holds many windows.
+    `seconds` is the time between samples, if that is known.
     """
     lengths = np.diff(recordings.offsets)
     start = recordings.offsets[lengths.argmax()]
     cycle = _cycle(recordings.samples[start : start + min(lengths.max(), ROWS_TO_PROBE)])
-    wanted = LONGEST / 2 if rate and rate >= FAST else 32
-    wanted = min(max(wanted, 16 * cycle, 256 * bool(cycle)), LONGEST)
+    is_vibration = seconds <= FAST_SECONDS if seconds else bool(cycle)
+    wanted = min(max(FOR_VIBRATION if is_vibration else FOR_PROCESS, 4 * cycle), LONGEST)
     typical = np.median(lengths)
     most = min(typical / (5 if len(lengths) >= 20 else 20), (baseline or np.inf) / 10)
     most = min(most, lengths[lengths >= typical / 10].min())
