@@ -1,7 +1,6 @@
 """Long recordings cut into windows: their size and stride, and where gaps end them."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -312,7 +311,7 @@ def _usual_steps(times: list[np.ndarray]) -> tuple[float | None, float | None]:
 
 
 def _window_for(recordings: Recordings, baseline: int | None, seconds: float | None) -> int:
-    """Return a power of two: long enough for a spectrum of vibration, and short for a process.
+    """Return a size that is long enough for a spectrum of vibration, and short for a process.
 
     It spans a few cycles of any oscillation, but every recording and baseline holds many windows.
     `seconds` is the time between samples, if that is known.
@@ -323,9 +322,9 @@ def _window_for(recordings: Recordings, baseline: int | None, seconds: float | N
     is_vibration = seconds <= FAST_SECONDS if seconds else bool(cycle)
     wanted = min(max(FOR_VIBRATION if is_vibration else FOR_PROCESS, 4 * cycle), LONGEST)
     typical = np.median(lengths)
-    most = min(typical / (5 if len(lengths) >= 20 else 20), (baseline or np.inf) / 10)
+    most = min(typical / (5 if len(lengths) >= 20 else 20), (baseline or lengths.sum()) / 32)
     most = min(most, lengths[lengths >= typical / 10].min())
-    return 2 ** int(math.log2(max(min(wanted, most), SHORTEST)))
+    return int(max(min(wanted, most), SHORTEST))
 
 
 def _cycle(samples: np.ndarray) -> float:
