@@ -23,5 +23,10 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 __getattr__ = lazy_names(
-    __name__, Run=".api", train=".api", build_loader=".data", load_model=".predictor"
+    __name__,
+    Run=".api",
+    train=".api",
+    build_loader=".data",
+    load_model=".predictor",
+    sklearn=".sklearn",
 )
