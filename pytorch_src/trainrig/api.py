@@ -2,35 +2,28 @@
 
 import io
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial, reduce
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hydra.core.override_parser.types import Override
-
-from trainrig.compute.process import borrowed_process
-from trainrig.config.compose import Composition, ConfigSource
-from trainrig.config.files import read_settings
+from trainrig.compute.process import borrowed_process, scratch_folder
 from trainrig.config.layers import lay_over
-from trainrig.config.overrides import as_layers, as_overrides, parse_overrides, peek
+from trainrig.config.overrides import as_layers, as_overrides, parse_overrides
 from trainrig.config.schema import InferConfig
 from trainrig.errors import ConfigError, RunError
 from trainrig.formatting import measured, one_line, suggestion
 from trainrig.io.files import absolute
-from trainrig.runs.folder import DATA_COPY, RECORD, REPORT, Folder
-from trainrig.terminal import log, short
+from trainrig.runs.folder import RECORD, REPORT, Folder
+from trainrig.terminal import short
 from trainrig.training.launch import launch
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-    from trainrig.datasets.memory import MemoryTable
     from trainrig.inference.frames import Inference
 
 PathLike = str | os.PathLike[str]
@@ -88,16 +81,18 @@ def train(
     is_in_memory = not isinstance(data, str | os.PathLike | None)
     with ExitStack() as stack:
         # A cache entry for a copy that no other run reads would only be one more copy.
-        cache = stack.enter_context(_scratch()) if is_in_memory else None
+        cache = stack.enter_context(scratch_folder()) if is_in_memory else None
         stack.enter_context(borrowed_process(verbose=verbose, cache=cache))
-        typed = parse_overrides(overrides)
         if is_in_memory:
-            options = stack.enter_context(_saved_in_new_run(source, typed, settings))
-        else:
-            for key in ("target", "normal"):
-                if hasattr(settings.get(key), "cumsum") and settings[key].ndim:  # Not an Index.
-                    raise ConfigError("for data in a file, name a column instead.", key)
-            options = [*typed, *as_overrides(_plain(settings))]
+            from trainrig.training.data_copy import as_table, copied_into_run
+
+            table, settings = as_table(settings)
+        for key in ("target", "normal"):
+            if hasattr(settings.get(key), "cumsum") and settings[key].ndim:  # An array, no Index.
+                raise ConfigError("for data in a file, name a column instead.", key)
+        options = [*parse_overrides(overrides), *as_overrides(_plain(settings))]
+        if is_in_memory:
+            options = stack.enter_context(copied_into_run(table, source, options))
         command = ["trainrig.train", *overrides]
         return Run(launch(source, options, command).path, trust=True)
 
@@ -163,7 +158,7 @@ class Run:
             >>> run.predict(curves[[0, 19]])["prediction"].tolist()
             ['low', 'high']
         """
-        with _scratch() as scratch, borrowed_process(cache=_cache_for(data, scratch)):
+        with scratch_folder() as scratch, borrowed_process(cache=_cache_for(data, scratch)):
             return self._applied(data, settings, scratch).as_frame()
 
     def plot(self, data: Any = None, *, title: str | None = None, **settings: Any) -> "Figure":
@@ -181,7 +176,7 @@ class Run:
             >>> X = np.random.default_rng(0).normal(size=(100, 2))
             >>> trainrig.train(data=X, report=False, verbose=False).plot().savefig("scores.png")
         """
-        with _scratch() as scratch, borrowed_process(cache=_cache_for(data, scratch)):
+        with scratch_folder() as scratch, borrowed_process(cache=_cache_for(data, scratch)):
             import matplotlib
 
             from trainrig.report.page import STYLE
@@ -236,101 +231,32 @@ class Run:
                 rows[split, f"baseline: {name.replace('_', ' ')}"] = metrics
         table = pd.DataFrame(list(rows.values()), pd.Index(list(rows))).filter(regex="^(?!loss)")
         place = self.path / REPORT if (self.path / REPORT).is_file() else self.path
+        lines = "".join(f"<p>{escape(line)}</p>" for line in record.get("summary", ()))
         warnings = "".join(f"<li>{escape(text)}</li>" for text in record.get("warnings", ()))
         return (
             # The classes keep a notebook from setting a label between dollar signs as a formula.
             '<div class="tex2jax_ignore mathjax_ignore">'
-            f"<p><strong>{escape(_outcome(record))}</strong></p>"
+            f"<p><strong>{escape(_outcome(record, with_score=not lines))}</strong></p>{lines}"
             f"{table.to_html(float_format=measured, na_rep='', border=0) if table.size else ''}"
             f"{f'<p>Warnings:</p><ul>{warnings}</ul>' if warnings else ''}"
             f"<p><code>{escape(str(short(place)))}</code></p></div>"
         )
 
 
-def _outcome(record: Mapping[str, Any]) -> str:
-    """Say what a run is and how it did, as in `Rocket for 'label', accuracy 0.9 on 30 ...`."""
+def _outcome(record: Mapping[str, Any], *, with_score: bool = True) -> str:
+    """Say what a run is and how it did, as in `Regression of 'y' by TabM, mae 0.9 on ...`."""
     config, score = record["config"], record["score"]
     target = config["data_loader"]["args"].get("target")
-    what = f"{config['model']['type']} for {repr(target) if target else config['task']['type']}"
+    task, model = (config[key]["type"] for key in ("task", "model"))
+    what = f"{task} of {target!r} by {model}" if target else f"{task} by {model}"
     if record["status"] != "finished":
         return f"{what}, {record['status']}"
     split, found = next(iter(record["scores"].items()))
-    if (value := found["metrics"].get(score["name"])) is None:
+    if (value := found["metrics"].get(score["name"])) is None or not with_score:
         return f"{what}, fitted to {record['data']['records']['train']:,} records"
     kind = f"synthetic {split}" if record["data"]["synthetic"] else split
     value = measured(value, score["unit"])
     return f"{what}, {score['name']} {value} on {found['records']:,} {kind} records"
-
-
-@contextmanager
-def _saved_in_new_run(
-    config: ConfigSource, typed: Sequence[Override], settings: Mapping[str, Any]
-) -> Iterator[list[Override]]:
-    """Make the run's folder, save the data there, and yield the overrides that train on that.
-
-    If the run does not begin, nothing is left behind.
-    """
-    table, settings = _as_table(settings)
-    overrides = [*typed, *as_overrides(_plain(settings))]
-    if peek(overrides, "resume"):
-        raise ConfigError("a resumed run reads its own copy of the data. Leave this out.", "data")
-    written = read_settings(config) if isinstance(config, Path) else dict(config or {})
-    is_stored = "format_version" in written
-    layers = [written | {"run_dir": None} if is_stored else written, *as_layers(overrides)]
-    place = {"run_dir": None, "runs_dir": "runs", "name": "python"}
-    place = {key: reduce(lay_over, layers, place).get(key) for key in place}
-    place = Composition([(None, place)]).settings()
-    parent = Path(str(place["runs_dir"]), str(place["name"]))
-    given = place["run_dir"] and str(place["run_dir"])
-    wanted = absolute(given or parent)
-    missing = [folder for folder in (wanted, *wanted.parents) if not folder.exists()]
-    run = Folder.create(given, parent, "training").path
-    try:
-        (run / DATA_COPY).mkdir(mode=0o700)  # The data may have come from a place with a password.
-    except OSError as error:
-        raise RunError(f"Cannot create {run / DATA_COPY}: {error.strerror}.") from error
-    try:
-        file = table.write(run / DATA_COPY)
-        log.info(f"The run keeps a copy of the data in {short(file.parent)}.")
-        # A stored config, or a trained model, already says how its data is read.
-        form = {} if is_stored or peek(overrides, "init_from") else table.options
-        yield [*as_overrides(form), *overrides, *as_overrides({"data": file, "run_dir": run})]
-    finally:
-        if not (run / RECORD).exists():
-            shutil.rmtree(run / DATA_COPY)
-            for folder in missing if given else [run, *missing]:
-                if not any(folder.iterdir()):
-                    folder.rmdir()
-
-
-def _as_table(settings: Mapping[str, Any]) -> tuple["MemoryTable", dict[str, Any]]:
-    """Return the data as one table, and the other options with its columns' names for arrays."""
-    from trainrig.datasets.memory import MemoryTable
-
-    options = dict(settings)
-    data, values = options.pop("data"), None
-    if isinstance(data, tuple):
-        if len(data) != 2 or options.get("target") is not None:
-            raise ConfigError("a tuple is (X, y), and then there is no other target.", "data")
-        data, values = data
-    table = MemoryTable.of(data)
-    if (inputs := options.get("inputs")) is not None:
-        names = [inputs] if isinstance(inputs, str | int) else inputs
-        options["inputs"] = [table.names_in(name) for name in names]
-    if (target := options.get("target")) is not None:
-        options["target"] = table.names_in(target)
-        values = None if options["target"] else target
-    if values is not None:
-        table, names = table.with_values(values, "target")
-        options["target"] = names[0] if len(names) == 1 else names
-    if isinstance(normal := options.get("normal"), Mapping):
-        options["normal"] = {table.names_in(name): value for name, value in normal.items()}
-    elif normal is not None:
-        table, names = table.with_values(normal, "normal", ["normal"])
-        if table.frame[names[0]].dtype.kind != "b":
-            raise ConfigError("give a condition, or True or False for each record.", "normal")
-        options["normal"] = {names[0]: True}
-    return table, options
 
 
 def _plain(value: Any, key: str = "") -> Any:
@@ -352,13 +278,6 @@ def _plain(value: Any, key: str = "") -> Any:
         "{'module': ..., 'type': ..., 'args': {...}}.",
         key,
     )
-
-
-@contextmanager
-def _scratch() -> Iterator[Path]:
-    # Windows cannot delete a cache file that is still mapped.
-    with tempfile.TemporaryDirectory(prefix="trainrig-", ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
 
 
 def _cache_for(data: Any, scratch: Path) -> Path | None:

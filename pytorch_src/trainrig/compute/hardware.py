@@ -15,8 +15,6 @@ from trainrig.formatting import counted
 from trainrig.io.allocation import usable_cores
 from trainrig.terminal import log
 
-_THREADS_OF_MACHINE = torch.get_num_threads()  # Before one job of a sweep sets it for the next.
-
 
 def choose_device(accelerator: str, ranks: Ranks) -> torch.device:
     """Return this rank's device. With `auto`, all ranks take the CPU if CUDA fails on any."""
@@ -55,7 +53,7 @@ def _start_cuda(device: torch.device) -> str | None:
 def use_threads(threads: int | None, ranks: Ranks) -> int:
     """Set and return the number of threads. By default the ranks share their cores."""
     sharing = 1 if ranks.is_task else ranks.local_count
-    threads = threads or max(1, min(_THREADS_OF_MACHINE, usable_cores()) // sharing)
+    threads = threads or max(1, min(torch.get_num_threads(), usable_cores()) // sharing)
     torch.set_num_threads(threads)
     return threads
 

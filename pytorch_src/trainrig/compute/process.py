@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
@@ -38,6 +39,14 @@ def borrowed_process(*, verbose: bool = False, cache: Path | None = None) -> Ite
                 if advice := missing_extra(error):
                     raise ConfigError(advice) from error
                 raise
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yield a new folder that only this user can read, and delete it afterwards."""
+    # Windows cannot delete a cache file that is still mapped.
+    with tempfile.TemporaryDirectory(prefix="trainrig-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
 
 
 @contextmanager

@@ -15,7 +15,6 @@ from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted, listed, quoted
 from trainrig.io.files import atomic_file
 
-FILE = "data.parquet"
 SHAPES = "A 2-D array is a table. A 3-D array or a list of arrays is curves of (samples, channels)."
 
 
@@ -113,8 +112,8 @@ class MemoryTable:
                 raise ConfigError(f"the data has another column '{name}'. Rename one.", key)
         return replace(self, frame=self.frame.assign(**added)), list(names)
 
-    def write(self, folder: Path) -> Path:
-        """Save the table in `folder`, as `DataFrame.to_parquet` would, and return the file."""
+    def write(self, path: Path) -> None:
+        """Save the table as `DataFrame.to_parquet` would, but also where that would refuse."""
         frame = self.frame
         if frame.empty:
             raise DataError(f"The data is empty: it has the shape {frame.shape}.")
@@ -129,9 +128,8 @@ class MemoryTable:
                 f"A column holds values of mixed or unknown types ({'; '.join(error.args)}). "
                 "Convert it, as with pandas.to_numeric or astype(str), or drop it."
             ) from error
-        with atomic_file(folder / FILE) as file:
+        with atomic_file(path) as file:
             pq.write_table(table, file)
-        return folder / FILE
 
 
 def as_frame(data: Any) -> pd.DataFrame | None:

@@ -23,6 +23,7 @@ from trainrig.inference.predictions import columns_of
 from trainrig.inference.run import predict_all, training_of, use_hardware, warn_before
 from trainrig.predictor import Predictor
 from trainrig.predictor.evaluation import Evaluation
+from trainrig.runs.folder import DATA_FILE
 from trainrig.runs.inventory import account
 
 
@@ -56,7 +57,8 @@ def infer_in_memory(
         if _is_pair(data) and predictor.recipe.targets:
             table, _ = table.with_values(data[1], "target", predictor.recipe.targets)
         args = args | ({} if table.lengths is None else {"layout": "long"})
-        data = table.write(scratch)
+        data = scratch / DATA_FILE
+        table.write(data)
     place = None if data is None else os.fspath(data)
     config = config.model_copy(update={"data": place, "data_loader": Overrides(args=args)})
 

@@ -32,8 +32,8 @@ from trainrig.terminal import command_to_type, short
 
 RECORD, CONFIG, METRICS, REPORT = "run.json", "config.yaml", "metrics.jsonl", "report.html"
 STEPS, LOCK, CHECKPOINTS = "steps.jsonl", ".lock", "checkpoints"
-DATA_COPY = "data_copy"
-"""The folder in which `trainrig.train` saves data from memory, just before the run begins."""
+DATA_COPY, DATA_FILE = "data_copy", "data.parquet"
+"""The folder and the file in which `trainrig.train` saves data from memory, before a run begins."""
 START_AGAIN = "The same command starts it again."
 SECONDS_FOR_A_KILLED_RUN_TO_END = 2
 
@@ -86,6 +86,12 @@ class Folder:
     def has_checkpoint(self) -> bool:
         """Whether there is a checkpoint to resume from."""
         return any((self.path / CHECKPOINTS).glob("step-*.pt"))
+
+    @property
+    def own_data(self) -> dict[str, str]:
+        """The loader's arguments for the run's copy of its data, which moves with it, or none."""
+        file = self.path / DATA_COPY / DATA_FILE
+        return {"data_dir": str(file)} if file.is_file() else {}
 
     def has_no_result(self, kind: str) -> bool:
         """Return whether this is an unfinished inference, or a training that has saved nothing."""

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning_fabric.loggers import Logger
 
 from trainrig.compute import hardware
@@ -111,6 +112,7 @@ class _Job(ExitStack):
         self._resume, self._command, self._ranks = resume, command, ranks
         advice = resume.way_on if resume else lambda: START_AGAIN
         self._stop: StopRequest = self.enter_context(stoppable(advice, impatient=ranks.count == 1))
+        self.callback(torch.set_num_threads, torch.get_num_threads())  # For a sweep's next job.
         self._at_last = self.enter_context(ExitStack())
         self.warnings = self.enter_context(collected_warnings())
 
@@ -274,7 +276,9 @@ def _report(
         (run.path / REPORT).unlink(missing_ok=True)  # It would be of the run before its resume.
 
     log.info(f"{loop.outcome() if loop else 'The model was fitted in one call.'}\n")
-    for line in summary(predictor.task, run.record, name, shown, loader.source):
+    lines = summary(predictor.task, run.record, name, shown, loader.source)
+    run.note(summary=lines)
+    for line in lines:
         log.info(line)
     if config.report:
         log.info(f"Report: {short(run.path / REPORT)}")

@@ -69,7 +69,8 @@ class Resumed(Start):
         else:
             require_trust(self.checkpoint["predictor"], self.run.path)
         self._is_fine_tuned = config.init_from is not None
-        return config
+        loader = config.data_loader.with_args(**self.run.own_data)
+        return config.model_copy(update={"data_loader": loader})
 
     def recipe(self, opened: Loader) -> Recipe | None:
         stored = self.checkpoint["predictor"]["recipe"]
