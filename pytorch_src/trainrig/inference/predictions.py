@@ -1,7 +1,7 @@
 """`predictions.csv`, and `predictions.npz` for what is not a scalar."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,7 @@ def columns_of(ids: Sequence[int | str], outputs: Outputs) -> dict[str, np.ndarr
 
 def write_predictions(folder: Path, ids: Sequence[int | str], outputs: Outputs) -> None:
     scalars = columns_of(ids, outputs)
-    header = list(map(inert, scalars))
-    write_csv(folder / TABLE, itertools.chain([header], _rows(list(scalars.values()))))
+    write_columns(folder / TABLE, scalars)
 
     arrays: dict[str, Any] = {}
     for name, values in outputs.items():
@@ -36,6 +35,12 @@ def write_predictions(folder: Path, ids: Sequence[int | str], outputs: Outputs) 
     if arrays:
         with atomic_file(folder / ARRAYS) as file:
             np.savez(file, id=np.array(ids), **arrays)
+
+
+def write_columns(path: Path, columns: Mapping[str, np.ndarray]) -> None:
+    """Write a CSV file in which no text is taken for a formula."""
+    header = list(map(inert, columns))
+    write_csv(path, itertools.chain([header], _rows(list(columns.values()))))
 
 
 def _rows(columns: Sequence[np.ndarray]) -> Iterator[tuple[str, ...]]:

@@ -67,15 +67,15 @@ def apply(
 
 def combine(task: Task, results: Sequence[BatchResult]) -> Evaluation:
     """Add up the batches in order, so that it makes no difference which process ran which."""
-    tally = _added(result.tally for result in results)
-    losses = _added(result.loss for result in results)
+    tally = added(result.tally for result in results)
+    losses = added(result.loss for result in results)
     count = losses["loss"][1] if losses else 0
     return Evaluation(
         ids=[id for result in results for id in result.ids],
         metrics=(metrics_of(task, tally) if tally else {})
         | {name: total / count for name, (total, _) in losses.items() if count},
         baselines={
-            name: metrics_of(task, _added(result.baselines[name] for result in results))
+            name: metrics_of(task, added(result.baselines[name] for result in results))
             for name in results[0].baselines
         },
         outputs=join_outputs([result.outputs for result in results]),
@@ -128,10 +128,10 @@ def refuse_unseen_inputs(predictor: Predictor, loader: Loader, indices: np.ndarr
         log.warning(warning)
 
 
-def _added(tallies: Iterable[Tally]) -> Tally:
-    added: Tally = {}
+def added(tallies: Iterable[Tally]) -> Tally:
+    sums: Tally = {}
     for tally in tallies:
         for name, (total, count) in tally.items():
-            so_far = added.get(name)
-            added[name] = (so_far[0] + total, so_far[1] + count) if so_far else (total, count)
-    return added
+            so_far = sums.get(name)
+            sums[name] = (so_far[0] + total, so_far[1] + count) if so_far else (total, count)
+    return sums

@@ -1,19 +1,23 @@
 """The report that sets runs side by side."""
 
 import textwrap
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from trainrig.formatting import counted
+import numpy as np
+
+from trainrig.formatting import counted, measured
 from trainrig.report import figures
 from trainrig.report.page import Page
-from trainrig.runs.comparison import Comparison
+from trainrig.runs.comparison import Comparison, Table
 from trainrig.runs.inventory import SYNTHETIC
-from trainrig.tasks import Chart
+from trainrig.tasks.base import Chart, Listing
 
 COLOURS = 10
 """In Matplotlib's cycle. Further runs are drawn in grey."""
 LABEL_WIDTH = 48
+MOST_LISTED = 200
 
 
 def report_on_comparison(comparison: Comparison, path: Path) -> None:
@@ -26,6 +30,32 @@ def report_on_comparison(comparison: Comparison, path: Path) -> None:
         warnings=[SYNTHETIC] * synthetic + comparison.cautions(),
         tables=comparison.tables(),
         charts=lambda: _learning_curves(comparison),
+    ).write(path)
+
+
+def report_on_pairs(
+    verdicts: Sequence[str],
+    findings: Sequence[str],
+    warnings: Sequence[str],
+    scores: Table,
+    disputed: Mapping[str, np.ndarray],
+    path: Path,
+) -> None:
+    """Write the report on runs that were scored on the same records."""
+    columns = (values[:MOST_LISTED].tolist() for values in disputed.values())
+    rows = [
+        [measured(cell) if isinstance(cell, float) else cell for cell in row]
+        for row in zip(*columns, strict=True)
+    ]
+    note = f"The first {len(rows):,} of {len(disputed['id']):,}. disagreements.csv has them all."
+    Page(
+        title="Comparison on the same records",
+        lead=" ".join(verdicts),
+        synthetic=SYNTHETIC in warnings,
+        findings=findings,
+        warnings=warnings,
+        tables={"Scores": scores} if scores.rows else {},
+        charts=lambda: [Listing("Where they disagree", note, list(disputed), rows)] if rows else [],
     ).write(path)
 
 
