@@ -138,6 +138,11 @@ def _keep_pooled_errors(stored: Stored, *_: Any) -> None:
             _pin(spec, ["Curves", "Regression"], pool_units=True)
 
 
+def _keep_even_intervals(stored: Stored, *_: Any) -> None:
+    """Version 1 gave every record an interval of the same width."""
+    _pin(stored, ["Multi", "Regression"], adaptive=False)
+
+
 def _keep_drawn_split(stored: Stored, *_: Any) -> None:
     """Version 1 drew a split with no regard to copies, and trained on groups that were tested."""
     loader = stored.get("data_loader")
@@ -219,6 +224,7 @@ _PARTS_1_TO_2 = [
     _keep_drawn_split,
     _keep_residual_score,
     _keep_pooled_errors,
+    _keep_even_intervals,
     _make_the_detector_a_model,
 ]
 

@@ -12,6 +12,7 @@ from trainrig.models.mlp import MLP
 from trainrig.models.residual_unet import ResidualUNet
 from trainrig.models.rocket import Rocket
 from trainrig.models.tabm import TabM
+from trainrig.models.trees import TabMWithTrees, Trees
 
 if TYPE_CHECKING:
     from trainrig.models.potential import Potential
@@ -28,6 +29,8 @@ __all__ = [
     "ResidualUNet",
     "Rocket",
     "TabM",
+    "TabMWithTrees",
+    "Trees",
     "UNet",
     "ViewDetector",
 ]

@@ -22,6 +22,10 @@ class Examples(Protocol):
     class_outputs: list[slice]
     """Which of the model's outputs are the logits of each target that has classes."""
 
+    @property
+    def validation(self) -> "Examples | None":
+        """The validation records in the same form, if there are any."""
+
     def inputs(self, at: np.ndarray) -> Iterator[list[Any]]:
         """Yield the model's inputs, batch by batch."""
 
@@ -80,6 +84,9 @@ class Model(nn.Module, ABC):
     def adapt(self, examples: Examples) -> None:
         """Learn from the records of a run with `init_from`. By default it is fitted anew."""
         self.fit(examples)
+
+    def finish(self, examples: Examples) -> None:
+        """Fit what needs the trained weights. It is called after the last step, if there is one."""
 
     def encode(self, *inputs: Any) -> list[Any]:
         """Do the part of the work that no gradient step changes. `forward` takes its result."""

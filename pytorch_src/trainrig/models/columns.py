@@ -1,6 +1,6 @@
 """Turning a table's columns into what a network can use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -49,14 +49,19 @@ class Columns(nn.Module):
 
     def fit(self, examples: Examples) -> None:
         """Fit what is not fitted yet. Weights taken over from another run go with their bins."""
+        batches = examples.inputs(np.arange(examples.count))
+        self.fit_to((table for *_, table in batches), examples.count)
+
+    def fit_to(self, tables: Iterable[Tensor], count: int) -> None:
+        """Do as `fit` does, for `tables` that have `count` rows in all."""
         counts, numbers = torch.zeros_like(self.row_of_code), []
-        share = QUANTILE_SAMPLE / examples.count
-        for *_, table in examples.inputs(np.arange(examples.count)):
+        share = QUANTILE_SAMPLE / count
+        for table in tables:
             codes = self._codes(table).flatten()
             counts.index_add_(0, codes, torch.ones_like(codes))
             numbers.append(table[torch.rand(len(table)) < share][:, self.numbers_at])
         if not self.slopes.any():
-            for column, values in enumerate(torch.cat(numbers).T.numpy()):
+            for column, values in enumerate(torch.cat(numbers).T.cpu().numpy()):
                 self._fit_number(column, values[~np.isnan(values)])
         if not self.row_of_code.any():
             self._fit_categories(counts)
@@ -84,6 +89,10 @@ class Columns(nn.Module):
     def rows(self, table: Tensor) -> Tensor:
         """(batch, category columns): each category's row, below `row_count`."""
         return self.row_of_code[self._codes(table)]
+
+    def ranks(self, table: Tensor) -> Tensor:
+        """(batch, category columns): 1 for a column's commonest category, and 0 for a rare one."""
+        return self.rows(table) - self.row_of_code[self.first_code - 1]
 
     def _codes(self, table: Tensor) -> Tensor:
         return table.index_select(1, self.categories_at).long() + self.first_code

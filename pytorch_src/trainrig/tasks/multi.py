@@ -38,10 +38,12 @@ class Multi(Task, Exportable):
         coverage: Share | None = None,
         calibrated: bool = False,
         loss: Spec | None = None,
+        adaptive: bool = True,
     ) -> None:
         super().__init__()
         self.classes, self.weights = classes, weights or {}
         self.coverage, self.calibrated, self.number_loss = coverage, calibrated, loss
+        self.adaptive = adaptive
 
     def class_targets(self, targets: Sequence[str], source: Source) -> list[str]:
         """Return the targets that need a category scaler. Text has one in any case."""
@@ -64,7 +66,7 @@ class Multi(Task, Exportable):
             head = self.by_target[target.name] = (
                 Classification(calibrated=self.calibrated)
                 if is_class
-                else Regression(self.number_loss, self.coverage)
+                else Regression(self.number_loss, self.coverage, adaptive=self.adaptive)
             )
             head.names_its_targets = True
             head.fitted = self.fitted[target.name] = dict(self.fitted.get(target.name, {}))

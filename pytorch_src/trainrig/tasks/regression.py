@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
 from trainrig.config.schema import Spec
@@ -14,6 +14,7 @@ from trainrig.data import Batch, Field
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed, measured, percent
+from trainrig.tasks import spread
 from trainrig.tasks.base import Outputs, Problem, Tally
 from trainrig.tasks.head import Head, require_width
 from trainrig.tasks.hooks import Passes, means_of
@@ -24,6 +25,8 @@ FEW_VALUES = 10
 MOST_TARGETS_CALIBRATED_UNASKED = 8
 MOST_CHANNELS_APART = 32
 METRICS = ("mae", "rmse", "coverage", "interval_width")
+SPREAD_TABLE = "spread_table"
+"""An output only while calibrating: what a record's `Spread` is a function of."""
 PREDICTED = ("prediction", "prediction_low", "prediction_high")
 
 
@@ -33,17 +36,23 @@ class Regression(Head):
     With several targets, outputs and metrics carry each one's name, as in `mae_width`; plain
     `mae` is that of the first. So it is with channels in different units, unless `pool_units`
     averages over them. `coverage` adds `prediction_low` and `prediction_high`: a conformal
-    interval that holds that share of the targets, from the errors on validation records.
+    interval that holds that share of the targets, from the errors on validation records. If it
+    is `adaptive`, a scalar's interval is wider for the kinds of record that had larger errors.
     """
 
     score = "mae"
     adjustable: ClassVar[Sequence[str]] = ("coverage",)
 
     def __init__(
-        self, loss: Spec | None = None, coverage: Share | None = None, pool_units: bool = False
+        self,
+        loss: Spec | None = None,
+        coverage: Share | None = None,
+        pool_units: bool = False,
+        adaptive: bool = True,
     ) -> None:
         super().__init__(loss)
-        self.coverage, self.pool_units = coverage, pool_units
+        self.coverage, self.pool_units, self.adaptive = coverage, pool_units, adaptive
+        self._is_calibrating = False
 
     def setup(self, problem: Problem) -> None:
         super().setup(problem)
@@ -64,6 +73,11 @@ class Regression(Head):
         self.sizes = [math.prod(shape) for shape in self.shapes]
         self.mean: Tensor
         self.register_buffer("mean", torch.zeros(sum(self.sizes), dtype=torch.float64))
+        scalars = [field for field in problem.inputs if not field.shape]
+        self._spread_inputs = scalars if len(scalars) <= spread.MOST_INPUTS else []
+        self.spreads = nn.ModuleDict(
+            {at: self._new_spread() for at in self.fitted.get("spreads", ())}
+        )
 
     @property
     def out_features(self) -> int:
@@ -82,6 +96,7 @@ class Regression(Head):
             counts += (~np.isnan(values)).sum(axis=0)
         self.mean = torch.from_numpy(totals / np.maximum(counts, 1))
         self.fitted["error_tails"] = {}
+        self._keep_spreads({})
         if 0 < len(labels) <= min(FEW_VALUES, counts[0] / 4):
             name = self.targets[0].name
             advice = (
@@ -99,12 +114,23 @@ class Regression(Head):
         if not (self.coverage or is_cheap) or ("val" not in passes and self._error_tails):
             return
         split = "val" if "val" in passes else "train"
-        errors: dict[str, list[np.ndarray]] = {}
+        self._is_calibrating = self.adaptive and is_cheap
+        found: dict[int, list[tuple[np.ndarray, np.ndarray | None]]] = {}
         for outputs in passes[split]():
-            for target in self.targets:
-                if (found := self._errors(outputs, target)) is not None:
-                    errors.setdefault(target.name, []).append(np.abs(found).ravel())
-        tails = {name: tail_of(np.concatenate(parts)) for name, parts in errors.items()}
+            for at, target in enumerate(self.targets):
+                if (errors := self._errors(outputs, target)) is not None:
+                    part = np.abs(errors).ravel(), outputs.get(self.key(SPREAD_TABLE, target))
+                    found.setdefault(at, []).append(part)
+        self._is_calibrating = False
+        tails, spreads = {}, {}
+        for at, parts in found.items():
+            sizes = np.concatenate([part for part, _ in parts])
+            if tables := [table for _, table in parts if table is not None]:
+                fitted = self._new_spread()
+                if (relative := fitted.fit(np.concatenate(tables), sizes)) is not None:
+                    spreads[str(at)], sizes = fitted.to(self.mean.device), relative
+            tails[self.targets[at].name] = tail_of(sizes)
+        self._keep_spreads(spreads)
         self.fitted["error_tails"] = {name: tail for name, tail in tails.items() if tail["count"]}
         self.fitted["calibrated_on"] = split
 
@@ -132,15 +158,22 @@ class Regression(Head):
                     outputs[key] = to_numpy(predicted[key])
             if target.name in batch:
                 outputs[self.key("target", target)] = self.measured(target, batch)
+        for target, scaled in zip(self.targets, self._split(output), strict=True):
+            if self._is_calibrating and not target.shape:
+                outputs[self.key(SPREAD_TABLE, target)] = to_numpy(
+                    self._spread_table(scaled, batch)
+                )
         return outputs
 
     def graph_outputs(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
         outputs = {}
-        for target, scaled in zip(self.targets, self._split(output), strict=True):
+        for at, (target, scaled) in enumerate(zip(self.targets, self._split(output), strict=True)):
             predicted = self.problem.scales.unscale(target.name, scaled)
             outputs[self.key("prediction", target)] = predicted
             if self.coverage and target.name in self._error_tails:
                 margin = self._margin(target.name, self.coverage).value
+                if str(at) in self.spreads:
+                    margin = margin * self.spreads[str(at)](self._spread_table(scaled, batch))
                 outputs[self.key("prediction_low", target)] = predicted - margin
                 outputs[self.key("prediction_high", target)] = predicted + margin
         return outputs
@@ -269,6 +302,21 @@ class Regression(Head):
     def _margin(self, target: str, coverage: float) -> Threshold:
         """Return the absolute error that the share `coverage` of the targets stay within."""
         return Threshold.of({self.fitted["calibrated_on"]: self._error_tails[target]}, 1 - coverage)
+
+    def _new_spread(self) -> spread.Spread:
+        categories = self.problem.scales.categories
+        return spread.Spread([len(categories(field.name) or ()) for field in self._spread_inputs])
+
+    def _keep_spreads(self, spreads: Mapping[str, spread.Spread]) -> None:
+        """They are named by their target's place, since its name need not be a module's."""
+        self.spreads = nn.ModuleDict(spreads)
+        self.fitted.pop("spreads", None)
+        self.fitted |= {"spreads": list(spreads)} if spreads else {}
+
+    def _spread_table(self, scaled: Tensor, batch: Batch) -> Tensor:
+        """Return (batch, columns): the scaled prediction, and the inputs that are scalars."""
+        inputs = [self.problem.scales.scale(field.name, batch) for field in self._spread_inputs]
+        return torch.stack([column.float() for column in (scaled, *inputs)], dim=1)
 
     def _errors(self, outputs: Outputs, target: Field) -> np.ndarray | None:
         """Return prediction less target, or None if the outputs lack either."""

@@ -76,6 +76,14 @@ def adapt_model(predictor: Predictor, loader: Loader) -> None:
         predictor.model.adapt(TrainingExamples(predictor, loader))
 
 
+@torch.no_grad()
+def finish_model(predictor: Predictor, loader: Loader, seed: int) -> None:
+    """Let a model that has taken its steps fit the rest. A resumed run draws the same numbers."""
+    if isinstance(predictor.model, Model):
+        torch.manual_seed(seed)
+        predictor.model.eval().finish(TrainingExamples(predictor, loader))
+
+
 def calibrate(predictor: Predictor, loader: Loader) -> None:
     """Fit the task's thresholds, intervals and temperature to the finished model."""
 
@@ -96,16 +104,22 @@ def splits_of(loader: Loader, *names: str) -> dict[str, Loader]:
 class TrainingExamples:
     """The `Examples` that a `Model` is fitted to: the training records of `loader`, unaugmented."""
 
-    def __init__(self, predictor: Predictor, loader: Loader) -> None:
-        self._predictor, self._loader = predictor, _plain(loader)
+    def __init__(self, predictor: Predictor, loader: Loader, split: str = "train") -> None:
+        self._predictor, self._loader = predictor, _plain(loader, split)
         self._batch_size = _fitting_size(loader)
-        self.count = len(loader.indices)
+        self.count = len(self._loader.indices)
         self.class_outputs: list[slice] = []
         start, recipe = 0, predictor.recipe
         for name in recipe.targets:
             classes = len(predictor.scaling.categories(name) or ())
             self.class_outputs += [slice(start, start + classes)] if classes else []
             start += classes or int(np.prod(recipe.fields[name].shape))  # type: ignore[arg-type]
+
+    @property
+    def validation(self) -> "TrainingExamples | None":
+        if self._loader.split == "val" or not len(self._loader.splits["val"]):
+            return None
+        return TrainingExamples(self._predictor, self._loader, "val")
 
     def inputs(self, at: np.ndarray) -> Iterator[list[Any]]:
         return map(self._predictor.model_inputs, self._batches(at))
@@ -182,8 +196,8 @@ def _fitting_batches(loader: Loader) -> Iterator[Batch]:
     return plain.batches(in_batches(plain.indices, _fitting_size(loader)))
 
 
-def _plain(loader: Loader) -> Loader:
-    plain = loader.subset("train")
+def _plain(loader: Loader, split: str = "train") -> Loader:
+    plain = loader.subset(split)
     assert plain is not None
     return plain
 

@@ -20,6 +20,7 @@ from trainrig.formatting import counted
 from trainrig.models.rocket import MOST_IN_MEMORY
 from trainrig.tasks import Anomaly, Task
 from trainrig.tasks.energy import EnergyAndForces
+from trainrig.tasks.hooks import has_class_targets
 from trainrig.tasks.segmentation import Segmentation
 from trainrig.transforms import fill_for
 
@@ -65,8 +66,11 @@ class Facts:
 
 RESPONSES = 5 * 10**9
 """Kernels times positions times records, at most: the work of one pass over the series."""
-ROWS_SEEN = 8 * 10**6
-"""Records times epochs, for a large table."""
+EPOCHS_BY_ROOT = 5000
+"""A table's epochs, times the square root of its records."""
+FEWEST_FOR_TREES = 500
+MOST_OUTPUTS = 32
+"""Each class and each number needs trees of its own."""
 SOLVED_TASKS = ("Classification", "Regression", "Multi")
 ASKS_FOR_STEPS = (
     *("optimizer", "lr_scheduler", "callbacks", "trainer.epochs", "trainer.early_stopping"),
@@ -120,11 +124,7 @@ def series(facts: Facts) -> Plan:
     kernels = kernels if facts.records() <= MOST_IN_MEMORY else 1536
     positions = _within(RESPONSES // (max(records + facts.records("test"), 1) * kernels), 256, 2048)
     # Least squares stands in for the loss of our own plain tasks, unless steps are asked for.
-    takes_steps = (
-        facts.task.__name__ not in SOLVED_TASKS
-        or bool(facts.config.task.args.get("loss"))
-        or any(key in facts.set_by_user for key in ASKS_FOR_STEPS)
-    )
+    takes_steps = not _is_plain(facts) or any(key in facts.set_by_user for key in ASKS_FOR_STEPS)
     model = _model("Rocket", kernels=kernels, positions=positions, train_head=takes_steps)
     settings = {"model": model, **_any_cell(facts)}
     if records <= MOST_IN_MEMORY:
@@ -137,16 +137,17 @@ def series(facts: Facts) -> Plan:
 
 
 def table(facts: Facts) -> Plan:
-    """TabM, larger and with finer bins for more records, and with less for each of many columns."""
+    """TabM, larger for more records and narrower for many columns, with trees if they can help."""
     records = facts.records()
     columns = sum(math.prod(size or 1 for size in field.shape) for field in facts.inputs) or 1
     batch_size = _within(2 ** round(math.log2(records / 20 + 1)), 64, 512)
-    epochs = _within(ROWS_SEEN // max(records, 1), 10, 250)
+    epochs = _within(round(EPOCHS_BY_ROOT / max(records, 1) ** 0.5), 10, 250)
     if "trainer.epochs" in facts.set_by_user:
         epochs = facts.config.trainer.epochs
+    has_trees = _is_plain(facts) and records >= FEWEST_FOR_TREES and _outputs(facts) <= MOST_OUTPUTS
     model = _model(
-        "TabM",
-        hidden=[128, 128] if records < 2000 else [192, 192, 192],
+        "TabMWithTrees" if has_trees else "TabM",
+        hidden=[128, 128] if records < 2000 else [128 if records < 30_000 else 192] * 3,
         embedding=_within(512 // columns, 2, 8 if records < 2000 else 16),
         bins=_within(min(records // 100, 4096 // columns), 8, 64),
     )
@@ -167,6 +168,23 @@ def table(facts: Facts) -> Plan:
             "trainer.early_stopping": max(epochs // 3, 10),
         },
     )
+
+
+def _is_plain(facts: Facts) -> bool:
+    """Whether the task asks for classes or numbers, by its own loss."""
+    return facts.task.__name__ in SOLVED_TASKS and not facts.config.task.args.get("loss")
+
+
+def _outputs(facts: Facts) -> int:
+    """Return how many classes and numbers are predicted, as far as the columns tell."""
+    names, columns = facts.loader.options.target_names, facts.loader.source.columns
+    fields, count = draft_pipeline(facts.loader, names).fields, 0
+    for field in (fields[name] for name in names):
+        if field.name in columns and (field.dtype == TEXT or has_class_targets(facts.task)):
+            count += len(np.unique(columns[field.name][facts.loader.assigned["train"]]))
+        else:
+            count += math.prod(size or MOST_OUTPUTS + 1 for size in field.shape)
+    return count
 
 
 def _within(value: int, low: int, high: int) -> int:

@@ -30,7 +30,7 @@ from trainrig.tasks.hooks import unit_of
 from trainrig.terminal import collected_warnings, log, short
 from trainrig.training.checkpoints import load_checkpoint, save_checkpoint, snapshot
 from trainrig.training.fine_tuning import FineTuned
-from trainrig.training.fit import calibrate, splits_of
+from trainrig.training.fit import calibrate, finish_model, splits_of
 from trainrig.training.leaks import find_leaks
 from trainrig.training.logs import Tracking, logging_to
 from trainrig.training.loop import DivergedError, Loop, choose_monitor
@@ -88,6 +88,8 @@ def _train(
         if ranks.is_first and (tensors or not ending):
             # Calibrate and save, with the model as inference will load it.
             predictor = storage.restore(storage.describe(predictor), tensors).to(device)
+            if loop and not ending:
+                finish_model(predictor, loader, config.seed)
             calibrate(predictor, loader)
             storage.save_model(predictor, run.path / "model")
             kept = {"monitor": monitor.key, "maximised": monitor.maximised}

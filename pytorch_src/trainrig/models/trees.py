@@ -1,0 +1,175 @@
+"""Boosted trees as a model: alone, and averaged with TabM."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from trainrig.errors import ConfigError
+from trainrig.formatting import counted
+from trainrig.models.base import Examples, Model
+from trainrig.models.columns import Columns
+from trainrig.models.forest import BINS, Forest, Rows
+from trainrig.models.tabm import TabM
+from trainrig.models.window_features import window_features
+from trainrig.terminal import log
+
+MOST_CELLS = 2 * 10**7
+"""The trees learn from a sample of the records if those have more features than this in all."""
+MIXTURES = 4
+RECORDS_FOR_MIXING = 256
+HELD_BACK = 0.15
+
+
+class Trees(Model):
+    """Gradient-boosted trees on table columns, and on the level, trend and spectrum of series.
+
+    A column's 254 commonest categories are told apart. Series with several channels
+    also get their main mixtures as channels, since related sensors say more together. Validation
+    records choose the size and the number of the trees, within a `budget` of about that many
+    seconds of one core.
+    """
+
+    mixing: Tensor
+
+    def __init__(
+        self,
+        out_features: PositiveInt,
+        columns: Sequence[NonNegativeInt] = (),
+        series: Sequence[Sequence[PositiveInt]] = (),
+        budget: PositiveFloat = 30,
+    ) -> None:
+        super().__init__()
+        if any(len(shape) != 2 for shape in series):
+            raise ValueError("it takes table columns and series, and no images. Try model=auto.")
+        self.budget, self.out_features, self.series_count = budget, out_features, len(series)
+        self.columns = Columns(columns, 1, BINS - 1) if columns else None
+        self.forest = Forest()
+        channels = series[0][0] if series else 0
+        mixtures = min(MIXTURES, channels // 2)
+        self.register_buffer("mixing", torch.zeros(mixtures, channels, dtype=torch.float64))
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        """Each series and then the table, to (batch, out_features)."""
+        if not self.forest.tree_count:  # No target was known, or all had one class.
+            return inputs[0].new_zeros(inputs[0].shape[0], self.out_features)
+        with torch.autocast(inputs[0].device.type, enabled=False):
+            return self.forest(self._features(inputs))
+
+    def fit(self, examples: Examples) -> None:
+        order = torch.randperm(examples.count).numpy()
+        if examples.targets(order[:1]).shape[1] != self.out_features:
+            raise ConfigError("trees predict classes and numbers. This task needs more.", "model")
+        if self.columns:
+            self.columns.fit(examples)
+        self._fit_mixing(next(examples.inputs(order[:RECORDS_FOR_MIXING]))[0])
+        most = max(1000, MOST_CELLS // self._features(next(examples.inputs(order[:1]))).shape[1])
+        if stopping := examples.validation:
+            held = torch.randperm(stopping.count).numpy()
+        else:  # The last records, since neighbours in time would be too easy.
+            is_held = (order >= (1 - HELD_BACK) * examples.count) & (examples.count > 50)
+            order, held = order[~is_held], order[is_held]
+        training = self._rows(examples, np.sort(order[:most]))
+        validation = Rows(*(part[:0] for part in training))
+        if len(held):
+            validation = self._rows(stopping or examples, np.sort(held[: most // 4]))
+        categorical = len(self.columns.sizes) if self.columns else 0
+        self.forest.grow(training, validation, categorical, examples.class_outputs, self.budget)
+
+    def _features(self, inputs: Sequence[Tensor]) -> Tensor:
+        """In float64, so that the other records of a batch cannot round one across a threshold."""
+        series = [values.double() for values in inputs[: self.series_count]]
+        series += [self.mixing @ series[0]] if len(self.mixing) else []
+        parts = [window_features(values).float() for values in series]
+        if self.columns:
+            numbers = inputs[-1].index_select(1, self.columns.numbers_at)
+            parts = [self.columns.ranks(inputs[-1]).float(), numbers, *parts]
+        return torch.cat(parts, dim=1)
+
+    def _fit_mixing(self, series: Tensor) -> None:
+        """The principal components of the channels."""
+        if len(self.mixing):
+            vectors = torch.linalg.eigh(series.double().transpose(0, 1).flatten(1).cov())[1]
+            self.mixing.copy_(vectors.T[-len(self.mixing) :])
+
+    def _rows(self, examples: Examples, at: np.ndarray) -> Rows:
+        table = torch.cat([self._features(inputs) for inputs in examples.inputs(at)])
+        parts = table, examples.targets(at), _class_weights(examples, at, self.out_features)
+        return Rows(*(part.cpu().numpy() for part in parts))
+
+
+def _class_weights(examples: Examples, at: np.ndarray, width: int) -> Tensor:
+    """Return (records, outputs): what the task's loss weighs each record by, read off its slope."""
+    targets = examples.targets(at)
+    weights = torch.ones_like(targets)
+    with torch.enable_grad():
+        outputs = targets.new_zeros(len(at), width).requires_grad_()
+        slopes = torch.autograd.grad(examples.loss(at)(outputs), outputs)[0].abs()
+    for classes in examples.class_outputs:
+        sizes = slopes[:, classes].sum(dim=1, keepdim=True)
+        weights[:, classes] = sizes / sizes.mean().clamp(min=1e-30)
+    return weights
+
+
+class TabMWithTrees(TabM):
+    """A weighted mean of `TabM`, whose arguments it takes, and of `Trees`, which have `budget`.
+
+    The steps train TabM alone. Then the trees are grown, and validation records choose their
+    share: none, all, or some between. The two err in different ways, so that is mostly a half.
+    """
+
+    SHARES = (0, 0.25, 0.5, 0.75, 1)
+    PULL = 8
+    """Makes the share a half, unless the validation records give evidence for another."""
+    share: Tensor
+
+    def __init__(
+        self,
+        columns: Sequence[NonNegativeInt],
+        out_features: PositiveInt,
+        budget: PositiveFloat = 30,
+        **network: Any,
+    ) -> None:
+        super().__init__(columns, out_features, **network)
+        self._new_trees = partial(Trees, out_features, columns, budget=budget)
+        self.trees = self._new_trees()
+        self.register_buffer("share", torch.zeros(()))
+
+    def forward(self, table: Tensor) -> Tensor:
+        if self.training:
+            self.share.zero_()  # Trees from `init_from` have no say in which epoch is best.
+        outputs = super().forward(table)
+        if not self.trees.forest.tree_count or (
+            not torch.compiler.is_exporting() and not self.share
+        ):
+            return outputs
+        return outputs + self.share * (self.trees(table) - outputs)
+
+    def finish(self, examples: Examples) -> None:
+        validation = examples.validation
+        if not validation:
+            self.trees = self._new_trees().to(self.share.device)
+            return
+        grown = self._new_trees().to(self.share.device)
+        grown.fit(examples)
+        candidates = [grown, self.trees] if self.trees.forest.tree_count else [grown]
+        at = np.unique(np.linspace(0, validation.count - 1, 20_000).astype(int))
+        tables, loss = [table for (table,) in validation.inputs(at)], validation.loss(at)
+        network = torch.cat([TabM.forward(self, table) for table in tables])
+        costs = {}
+        for trees in candidates:
+            difference = torch.cat([trees(table) for table in tables]) - network
+            for share in self.SHARES:
+                # The negative log-likelihood, but for a constant, if the errors were normal.
+                fit = len(at) / 2 * math.log(float(loss(network + share * difference)) + 1e-30)
+                costs[trees, share] = fit + self.PULL * (share - 0.5) ** 2
+        trees, share = min(costs, key=costs.__getitem__)
+        self.trees = trees if share else self._new_trees().to(self.share.device)
+        self.share.fill_(share)
+        trees_grown = counted(trees.forest.tree_count, "boosted tree")
+        log.info(f"Validation gives {trees_grown} a share of {share:.0%}, and TabM the rest.")
