@@ -98,7 +98,7 @@ def test_class_weights_reach_the_trees():
 
 @pytest.mark.slow
 def test_trees_repeat_resume_export_and_fine_tune(trained):
-    assert "repeats" in run("verify", trained).ok().out
+    assert "the same, to the byte" in run("verify", trained).ok().out
     before = weights(trained)
     run("train", f"resume={trained}").ok()
     assert weights(trained) == before

@@ -124,12 +124,12 @@ class Regression(Head):
         self._is_calibrating = False
         tails, spreads = {}, {}
         for at, parts in found.items():
-            sizes = np.concatenate([part for part, _ in parts])
+            errors = np.concatenate([part for part, _ in parts])
             if tables := [table for _, table in parts if table is not None]:
                 fitted = self._new_spread()
-                if (relative := fitted.fit(np.concatenate(tables), sizes)) is not None:
-                    spreads[str(at)], sizes = fitted.to(self.mean.device), relative
-            tails[self.targets[at].name] = tail_of(sizes)
+                if (relative := fitted.fit(np.concatenate(tables), errors)) is not None:
+                    spreads[str(at)], errors = fitted.to(self.mean.device), relative
+            tails[self.targets[at].name] = tail_of(errors)
         self._keep_spreads(spreads)
         self.fitted["error_tails"] = {name: tail for name, tail in tails.items() if tail["count"]}
         self.fitted["calibrated_on"] = split

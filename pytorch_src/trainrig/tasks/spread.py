@@ -49,7 +49,7 @@ class Spread(nn.Module):
             return None
         rows, errors = torch.from_numpy(table[known]), errors[known].astype(float)
         self.columns.fit_to([rows], len(rows))
-        typical = errors.clip(max=np.quantile(errors, 0.99) or None).mean()
+        typical = errors.clip(max=np.quantile(errors, 0.99) or np.inf).mean()
         features, sizes = self._features(rows).double(), torch.from_numpy(errors / typical)
         edges = np.linspace(0, len(rows), FOLDS + 1).astype(int).tolist()
 

@@ -144,10 +144,11 @@ def table(facts: Facts) -> Plan:
     epochs = _within(round(EPOCHS_BY_ROOT / max(records, 1) ** 0.5), 10, 250)
     if "trainer.epochs" in facts.set_by_user:
         epochs = facts.config.trainer.epochs
+    is_large = records >= 30_000  # Below that, a step is too small for threads to share.
     has_trees = _is_plain(facts) and records >= FEWEST_FOR_TREES and _outputs(facts) <= MOST_OUTPUTS
     model = _model(
         "TabMWithTrees" if has_trees else "TabM",
-        hidden=[128, 128] if records < 2000 else [128 if records < 30_000 else 192] * 3,
+        hidden=[128, 128] if records < 2000 else [192 if is_large else 128] * 3,
         embedding=_within(512 // columns, 2, 8 if records < 2000 else 16),
         bins=_within(min(records // 100, 4096 // columns), 8, 64),
     )
@@ -166,7 +167,8 @@ def table(facts: Facts) -> Plan:
             "callbacks.average": {"type": "EMA", "args": {"decay": 0.99}},
             "trainer.epochs": epochs,
             "trainer.early_stopping": max(epochs // 3, 10),
-        },
+        }
+        | ({} if is_large else {"trainer.threads": 1}),
     )
 
 
