@@ -98,7 +98,8 @@ def _description_differences(old: Path, new: Path) -> list[str]:
     before, now = (storage.upgraded(f, (f / WEIGHTS).read_bytes())[0] for f in (old, new))
     # A later release may fit more than the one that stored the run.
     now["task_fitted"] = {name: now["task_fitted"].get(name) for name in before["task_fitted"]}
-    keys = [key for key in ("task_fitted", "scaling") if before.get(key) != now[key]]
+    fitted = ["task_fitted", "scaling", *before.keys() & {"reference"}]
+    keys = [key for key in fitted if before.get(key) != now.get(key)]
     return [f"Result: {key} in model/{DESCRIPTION} differs." for key in keys]
 
 
@@ -174,7 +175,8 @@ def _repeat_inference(
     from trainrig.inference.run import infer
 
     here = {"out": str(scratch / "inference"), "report": False, "trust": trust}
-    settings = folder.record["config"] | here
+    # An inference that does not name `drift` was made before there was any.
+    settings = {"drift": False} | folder.record["config"] | here
     model = Path(settings["run"], *folder.record["model"].get("members", [])[:1])
     stored = storage.read_description(model)["data_loader"]["args"]
     settings["data_loader"]["args"] |= _no_cache(stored)

@@ -180,6 +180,7 @@ class InferConfig(Settings):
     runs_dir: Text | None = None
     out: Text | None = None
     report: bool = True
+    drift: bool = True
     trust: bool = False
     data_loader: Overrides = pydantic.Field(default_factory=Overrides)
     task: Overrides = pydantic.Field(default_factory=Overrides)

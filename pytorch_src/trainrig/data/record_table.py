@@ -1,6 +1,7 @@
 """The table of a data set's records: their ids, their columns, and the file that holds each."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -24,6 +25,7 @@ SPLIT_SPELLINGS = {
     "test": "test",
     "testing": "test",
 }
+MOST_UNUSED, MOST_UNDATED = 32, 0.1
 _BOUNDS = {"min": np.greater_equal, "max": np.less_equal}
 _SWITCH_WORDS = {"yes": True, "true": True, "no": False, "false": False}
 
@@ -91,6 +93,24 @@ class RecordTable:
         if self.table:
             self.table.refuse_doubts(name)
         return self.columns[name]
+
+    def date_column(self) -> str | None:
+        """Return the name of the first column that has a date for nearly every record.
+
+        Of a table's columns that nothing else has needed, only the first few are read for this.
+        """
+        lazy = [name for name in self.columns if self.table and name in self.table.names]
+        unread = [name for name in lazy if self.table and name not in self.table.loaded]
+        with suppress(DataError):  # A column that nobody uses may be unreadable.
+            if self.table:
+                self.table.load(unread[:MOST_UNUSED])
+        passed_over = set(unread[MOST_UNUSED:])
+        for name in (name for name in self.columns if name not in passed_over):
+            with suppress(DataError):
+                values = self.columns[name]
+                if values.dtype.kind == "M" and np.isnat(values).mean() <= MOST_UNDATED:
+                    return name
+        return None
 
     def split_order(self) -> np.ndarray:
         """Return the indices in the order over which a random split is drawn."""

@@ -21,10 +21,12 @@ from trainrig.errors import ConfigError, DataError
 from trainrig.inference import records
 from trainrig.inference.predictions import columns_of
 from trainrig.inference.run import predict_all, training_of, use_hardware, warn_before
+from trainrig.monitoring.drift import Drift
 from trainrig.predictor import Predictor
 from trainrig.predictor.evaluation import Evaluation
 from trainrig.runs.folder import DATA_FILE
 from trainrig.runs.inventory import account
+from trainrig.terminal import log
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,14 @@ class Inference:
     predictor: Predictor
     loader: Loader
     found: Evaluation
+    drift: Drift | None
     index: pd.Index | None
     """The labels of the caller's rows, if each record is a row of a DataFrame."""
 
     def as_frame(self) -> pd.DataFrame:
-        """Return the columns of `predictions.csv`, in their own types."""
+        """Return the columns of `predictions.csv`, in their own types, and any drift in `attrs`."""
         frame = pd.DataFrame(columns_of(self.found.ids, self.found.outputs), self.index)
+        frame.attrs = {"drift": self.drift.to_json()} if self.drift else {}
         # pandas refuses to sort or merge by a name that is both a column's and the index's.
         return frame.rename_axis([None if name in frame else name for name in frame.index.names])
 
@@ -67,11 +71,13 @@ def infer_in_memory(
     _, loader = records.choose_records(config, predictor, opened, trained_on)
     use_hardware(config, predictor, device, Ranks())
     warn_before(predictor, loader, account(loader))
-    found = predict_all(predictor.to(device), loader, None, Ranks(), StopRequest())
+    found, drift = predict_all(config, predictor.to(device), loader, None, Ranks(), StopRequest())
+    if drift and drift.found:
+        log.warning(drift.message)
     index = None
     if table is not None and isinstance(loader, TableDataLoader):
         index = table.frame.index[loader.indices]
-    return Inference(predictor, loader, found, index)
+    return Inference(predictor, loader, found, drift, index)
 
 
 def _is_pair(data: Any) -> bool:

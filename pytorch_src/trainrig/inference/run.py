@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainrig.compute import hardware
@@ -23,6 +24,8 @@ from trainrig.inference import records
 from trainrig.inference.predictions import TABLE, write_predictions
 from trainrig.io.allocation import usable_cores
 from trainrig.io.files import absolute, write_json
+from trainrig.monitoring.drift import Drift, Monitor
+from trainrig.monitoring.reference import times_of, without_classes
 from trainrig.predictor import Predictor, evaluation, storage
 from trainrig.predictor.ensemble import Ensemble, members_of
 from trainrig.predictor.ranges import RangeWatch
@@ -62,7 +65,9 @@ def _adjusted(predictor: Predictor, overrides: Mapping[str, Any]) -> Predictor:
     for name, value in overrides.items():
         if name not in adjustable and value != task.args.get(name):
             raise ConfigError(records.SETTLED, f"task.args.{name}")
-    return storage.with_specs(predictor, task=task.with_args(**overrides))
+    adjusted = storage.with_specs(predictor, task=task.with_args(**overrides))
+    adjusted.reference = without_classes(adjusted.reference)
+    return adjusted
 
 
 def use_hardware(
@@ -115,9 +120,9 @@ def _infer(config: InferConfig, row_hash: str, command: list[str], ranks: Ranks)
             stack.enter_context(stop.explained(folder.way_on))
             inventory.write(folder.path)
         folder = ranks.from_first(folder)
-        found = predict_all(predictor.to(device), loader, folder, ranks, stop)
+        found, drift = predict_all(config, predictor.to(device), loader, folder, ranks, stop)
         if ranks.is_first:
-            _write(folder, predictor, loader, found, split, warnings)
+            _write(folder, predictor, loader, found, drift, split, warnings)
         return folder
 
 
@@ -145,15 +150,26 @@ def warn_before(predictor: Predictor, loader: Loader, data: dict[str, Any]) -> N
 
 
 def predict_all(
-    predictor: Predictor, loader: Loader, folder: Folder | None, ranks: Ranks, stop: StopRequest
-) -> evaluation.Evaluation:
-    """Ranks take whole batches in turn, so that their number changes nothing."""
+    config: InferConfig,
+    predictor: Predictor,
+    loader: Loader,
+    folder: Folder | None,
+    ranks: Ranks,
+    stop: StopRequest,
+) -> tuple[evaluation.Evaluation, Drift | None]:
+    """Return the predictions with their scores and, for new data, the verdict on drift.
+
+    Ranks take whole batches in turn, so that their number changes nothing.
+    """
     plan, watch = ranks.my_turns(loader.plan()), RangeWatch(predictor.ranges, loader.fields)
-    done = itertools.count(1)
+    monitor = Monitor(predictor) if config.drift and config.data is not None else None
+    done, rows = itertools.count(1), []
 
     def on_batch(batch: Batch, outputs: Outputs) -> None:
         if folder and isinstance(predictor.task, hooks.WritesRecords):
             predictor.task.write_batch(folder.path, loader.source, batch, outputs)
+        if monitor:
+            rows.append(monitor.measure(batch, outputs))
         update(next(done))
         stop.check()
 
@@ -163,12 +179,16 @@ def predict_all(
         else:
             batches = DeviceBatches(loader, predictor).batches(plan)
         mine = evaluation.apply(predictor, watch.over(batches), full=True, on_batch=on_batch)
-    results, watches = zip(*ranks.gather((mine, watch)), strict=True)
+    results, watches, measured = zip(*ranks.gather((mine, watch, rows)), strict=True)
     for other in watches[1:]:
         watches[0].merge(other)
     for warning in watches[0].warnings():
         log.warning(warning)
-    return evaluation.combine(predictor.task, evaluation.interleave(results))
+    found = evaluation.combine(predictor.task, evaluation.interleave(results))
+    if not (monitor and ranks.is_first):
+        return found, None
+    times = times_of(loader) if monitor.width else None
+    return found, monitor.judge(np.concatenate(evaluation.interleave(measured)), times)
 
 
 def _write(
@@ -176,6 +196,7 @@ def _write(
     predictor: Predictor,
     loader: Loader,
     found: evaluation.Evaluation,
+    drift: Drift | None,
     split: str,
     warnings: Sequence[str],
 ) -> None:
@@ -189,13 +210,20 @@ def _write(
         from trainrig.report.condensation import write_figures
 
         write_figures(task, folder.path / "figures", found.ids, found.outputs, synthetic)
-    write_json(folder.path / "metrics.json", more | found.scores() | {"synthetic": synthetic})
+    metrics = more | found.scores() | {"synthetic": synthetic}
+    write_json(
+        folder.path / "metrics.json", metrics | ({"drift": drift.to_json()} if drift else {})
+    )
     if record["config"]["report"]:
+        from trainrig.report.drift import drift_section
         from trainrig.report.run import report_on
 
-        report_on(folder, task, loader.source, {split: found}, warnings)
+        sections = [drift_section(drift)] if drift else []
+        report_on(folder, task, loader.source, {split: found}, warnings, sections=sections)
     for line in summary(task, record, split, found, loader.source):
         log.info(line)
+    if drift:
+        log.info(drift.message)
     log.info(f"Predictions: {short(folder.path / TABLE)}")
     if record["config"]["report"]:
         log.info(f"Report: {short(folder.path / REPORT)}")

@@ -52,7 +52,7 @@ class Ensemble(Predictor):
         self._registered = nn.ModuleList(self.members)
         self.recipe, self.specs, self.ranges = lead.recipe, lead.specs, lead.ranges
         self.scaling, self.model, self.task = lead.scaling, lead.model, lead.task
-        self.about, self._has_cautioned = lead.about, False
+        self.about, self.reference, self._has_cautioned = lead.about, lead.reference, False
 
     def prepare(self, record: Any) -> Record:
         each = [member.prepare(record) for member in self.members]

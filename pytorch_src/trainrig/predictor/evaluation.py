@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from trainrig.predictor.predictor import Predictor, join_outputs, require_number
 from trainrig.tasks.base import Outputs, Tally, Task
 from trainrig.tasks.hooks import Reduces, metrics_of
 from trainrig.terminal import log
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -100,7 +102,7 @@ def try_out(predictor: Predictor, batches: Iterable[Batch]) -> Evaluation:
         ) from error
 
 
-def interleave(by_rank: Sequence[Sequence[BatchResult]]) -> list[BatchResult]:
+def interleave(by_rank: Sequence[Sequence[T]]) -> list[T]:
     """Put back in order the batches that ranks took in turn."""
     count = sum(map(len, by_rank))
     return [by_rank[n % len(by_rank)][n // len(by_rank)] for n in range(count)]

@@ -1,7 +1,7 @@
 """The Predictor: the one way from a raw record to a prediction."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -64,6 +64,8 @@ class Predictor(nn.Module):
         self.scaling = Scaling(recipe, scalers)
         self.task = factory.build(task, Task, "task")
         self.ranges: Ranges = {}
+        self.reference: dict[str, Any] = {}
+        """The summary of its training records by which drift is judged, as JSON values."""
         self._pipelines: dict[frozenset[str], Pipeline] = {}
         self._has_cautioned = False
         self.about: dict[str, Any] = {}
@@ -274,7 +276,10 @@ def _converted(values: Any, field: Field) -> np.ndarray:
 
 
 def predict_raw(
-    predictor: Predictor, records: Any, batch_size: int = 64
+    predictor: Predictor,
+    records: Any,
+    batch_size: int = 64,
+    on_batch: Callable[[Batch, Outputs], None] | None = None,
 ) -> tuple[Outputs, list[str]]:
     """Return the predictions for one raw record or several, and the warnings about their values."""
     prepared = _prepared(predictor, records)
@@ -282,7 +287,12 @@ def predict_raw(
     plan = in_batches(list(range(len(prepared))), 1 if has_volumes(fields) else batch_size)
     batches = (predictor.collate([prepared[place] for place in ids], ids) for ids in plan)
     watch = RangeWatch(predictor.ranges, fields)
-    found = join_outputs([outputs for _, _, outputs in predictor.decoded(watch.over(batches))])
+    parts = []
+    for batch, _, decoded in predictor.decoded(watch.over(batches)):
+        parts.append(decoded)
+        if on_batch:
+            on_batch(batch, decoded)
+    found = join_outputs(parts)
     require_numbers(range(len(prepared)), found)
     outputs = {name: values for name, values in found.items() if name not in DRAWINGS}
     names = [name for name in predictor.recipe.inputs if fields[name].dtype == TEXT]

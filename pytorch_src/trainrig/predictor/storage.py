@@ -38,6 +38,7 @@ def describe(predictor: Predictor) -> dict[str, Any]:
         },
         "recipe": predictor.recipe.to_json(),
         "ranges": predictor.ranges,
+        **({"reference": predictor.reference} if predictor.reference else {}),
     }
 
 
@@ -62,6 +63,7 @@ def restore(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Pr
         predictor.scaling.by_name[name].fitted = dict(scaling[name]["fitted"])
     predictor.task.fitted = dict(description["task_fitted"])
     predictor.ranges, predictor.about = description["ranges"], dict(description["about"])
+    predictor.reference = description.get("reference", {})
     with torch.random.fork_rng(devices=[]):
         predictor.assemble(Spec.parse(description["model"]))
     load_tensors(predictor, tensors)

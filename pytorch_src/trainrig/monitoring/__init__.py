@@ -1,0 +1,1 @@
+"""A model after its training: whether its data drifts, and what records turned out to be."""
