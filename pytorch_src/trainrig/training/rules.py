@@ -72,6 +72,7 @@ FEWEST_FOR_TREES = 500
 MOST_OUTPUTS = 32
 """Each class and each number needs trees of its own."""
 SOLVED_TASKS = ("Classification", "Regression", "Multi")
+ROCKET_STEPS = {"optimizer.args.lr": 2e-4, "trainer.epochs": 100, "trainer.early_stopping": 20}
 ASKS_FOR_STEPS = (
     *("optimizer", "lr_scheduler", "callbacks", "trainer.epochs", "trainer.early_stopping"),
     *("model.args.train_head", "data_loader.args.augment"),
@@ -91,6 +92,8 @@ def choose(facts: Facts) -> Plan:
         return potential(facts)
     if levels - {"record", "row"}:
         raise ConfigError("auto has no rule for these inputs. Leave it to the preset.", "model")
+    if facts.loader.source.windowing:
+        return windows(facts)
     return series(facts) if "row" in levels else table(facts)
 
 
@@ -124,16 +127,28 @@ def series(facts: Facts) -> Plan:
     kernels = kernels if facts.records() <= MOST_IN_MEMORY else 1536
     positions = _within(RESPONSES // (max(records + facts.records("test"), 1) * kernels), 256, 2048)
     # Least squares stands in for the loss of our own plain tasks, unless steps are asked for.
-    takes_steps = not _is_plain(facts) or any(key in facts.set_by_user for key in ASKS_FOR_STEPS)
+    takes_steps = _needs_steps(facts)
     model = _model("Rocket", kernels=kernels, positions=positions, train_head=takes_steps)
     settings = {"model": model, **_any_cell(facts)}
     if records <= MOST_IN_MEMORY:
         settings["trainer.threads"] = 1  # The work comes in pieces too small to share.
     if takes_steps:
-        settings |= {"optimizer.args.lr": 2e-4, "trainer.epochs": 100, "trainer.early_stopping": 20}
+        settings |= ROCKET_STEPS
     elif records < 1000 and facts.records("test") and not _needs_validation(facts):
         settings["data_loader.args.validation_split"] = 0  # Leave-one-out does its job.
     return Plan(reason, settings)
+
+
+def windows(facts: Facts) -> Plan:
+    """Trees on each window's level, trend and spectrum. They stop by validation windows.
+
+    Leave-one-out would not do, since a window's neighbours hold most of its samples.
+    """
+    reason = counted(facts.records(), "training window")
+    if _needs_steps(facts) or _outputs(facts) > MOST_OUTPUTS:
+        options = {"model": _model("Rocket", kernels=1536, positions=256, train_head=True)}
+        return Plan(reason, options | ROCKET_STEPS | _any_cell(facts))
+    return Plan(reason, {"model": _model("Trees"), "trainer.threads": 1, **_any_cell(facts)})
 
 
 def table(facts: Facts) -> Plan:
@@ -175,6 +190,10 @@ def table(facts: Facts) -> Plan:
 def _is_plain(facts: Facts) -> bool:
     """Whether the task asks for classes or numbers, by its own loss."""
     return facts.task.__name__ in SOLVED_TASKS and not facts.config.task.args.get("loss")
+
+
+def _needs_steps(facts: Facts) -> bool:
+    return not _is_plain(facts) or any(key in facts.set_by_user for key in ASKS_FOR_STEPS)
 
 
 def _outputs(facts: Facts) -> int:
