@@ -159,7 +159,7 @@ def _on_one_axis(path: Path, arrays: Mapping[str, Variable], reading: Reading) -
     names = list(reading.channels) or _default_channels(path, arrays, clocks)
     between = _held if reading.is_long else np.interp
     replace(reading, time=None).require_curve(path, arrays, "channel")
-    channels = {name: _as_numbers(path, name, arrays[name], reading) for name in names}
+    channels = {name: as_numbers(path, name, arrays[name], reading) for name in names}
     labels = [n for n in reading.named if reading.is_long and n in arrays and n not in clocks]
     channels |= {name: arrays[name] for name in labels}
     used = {name: _clock_of(channel, clocks, reading.time) for name, channel in channels.items()}
@@ -294,7 +294,7 @@ def _is_mostly_numbers(values: np.ndarray) -> bool:
     return 2 * sum(bool(NUMBER.fullmatch(text)) for text in first) > len(first)
 
 
-def _as_numbers(path: Path, name: str, channel: Variable, reading: Reading) -> Variable:
+def as_numbers(path: Path, name: str, channel: Variable, reading: Reading) -> Variable:
     values, options = channel.value, reading.options
     if values.dtype.kind == "U":
         values = np.where(np.isin(values, ["", "None", *options.missing_texts]), "nan", values)
