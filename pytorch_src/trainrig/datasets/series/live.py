@@ -82,7 +82,7 @@ def windows_in(
     """
     windowing = signal.windowing
     assert windowing
-    record = _as_mapping(given)
+    record = as_mapping(given)
     new, times = _samples_and_times(record, signal, args)
     state = State(0, first_end(windowing), new[:0], times if times is None else times[:0], new[:0])
     if record.get(STATE) is not None:
@@ -144,7 +144,7 @@ def _checksum(content: bytes, signal: Field) -> bytes:
     return zlib.crc32(content, zlib.crc32(shape.encode())).to_bytes(4)
 
 
-def _as_mapping(given: Any) -> dict[str, Any]:
+def as_mapping(given: Any) -> dict[str, Any]:
     """Return a stretch's parts by name: channels, or else `signal` as an array, and any others."""
     if isinstance(given, str | Path):
         raise DamagedRecordError("give a recording's values, not its path. infer.py reads files.")
@@ -157,7 +157,7 @@ def _as_mapping(given: Any) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         return {SIGNAL: given}
     record = {str(name): value for name, value in given.items()}
-    return _as_mapping(record.pop(SIGNAL)) | record if SIGNAL in record else record
+    return as_mapping(record.pop(SIGNAL)) | record if SIGNAL in record else record
 
 
 def _samples_and_times(

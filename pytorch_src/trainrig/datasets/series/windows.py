@@ -26,7 +26,7 @@ OTHER_PACE, STEPS_FOR_PACE = 1.9, 50
 ROWS_AT_ONCE, ROWS_TO_PROBE = 2**18, 2**14
 SHORTEST, FOR_PROCESS, FOR_VIBRATION, LONGEST = 4, 32, 1024, 2048
 FAST_SECONDS = 1e-3
-DENSE_VALUES, MOST_WINDOWS = 2**23, 250_000
+DENSE_SAMPLES, DENSE_VALUES, PLENTY_OF_WINDOWS = 60_000, 2**23, 30_000
 _SETTLED = ("window", "stride", "sample_period", "max_step")
 
 
@@ -287,12 +287,14 @@ def _settled(
         cutting = replace(cutting, sample_period=period)
     if cutting.max_step == "auto":
         cutting = replace(cutting, max_step=step and float(f"{GAP_STEPS * step:.6g}"))
-    lengths = np.diff(recordings.offsets)
     if cutting.window == "auto":
         pace = 1 / rate if rate else period if time_unit == "s" else None
         cutting = replace(cutting, window=_window_for(recordings, cutting.baseline, pace))
     if cutting.stride == "auto":
-        cutting = replace(cutting, stride=stride_for(int(lengths.sum()), int(cutting.window)))
+        stride = stride_for(
+            len(recordings.samples), int(cutting.window), bool(cutting.remaining_life)
+        )
+        cutting = replace(cutting, stride=stride)
     return cutting
 
 
@@ -343,12 +345,15 @@ def _cycle(samples: np.ndarray) -> float:
     return 3 * float(np.median(dips.argmax(axis=0)[oscillates]))
 
 
-def stride_for(samples: int, window: int) -> int:
-    """Return 1 for short recordings, and else a quarter of the window, or more if they are huge.
+def stride_for(samples: int, window: int, has_life: bool = False) -> int:
+    """Return 1 for few samples, and else from a quarter of the window to all of it, as they grow.
 
-    >>> stride_for(20_000, 30), stride_for(1_000_000, 256), stride_for(10_000_000, 32)
+    A remaining life is wanted at a recording's very last sample, so it keeps 1 for longer.
+
+    >>> stride_for(20_000, 30), stride_for(1_000_000, 256), stride_for(1_000_000, 32)
     (1, 64, 32)
     """
-    if samples * window <= DENSE_VALUES and samples <= MOST_WINDOWS:
+    leeway = 10 if has_life else 1
+    if samples <= leeway * min(DENSE_SAMPLES, DENSE_VALUES / window):
         return 1
-    return min(max(window // 4, -(-samples // MOST_WINDOWS)), window)
+    return min(max(window // 4, -(-samples // PLENTY_OF_WINDOWS)), window)

@@ -1,0 +1,4 @@
+.PHONY: bench-recordings
+
+bench-recordings: $(INSTALLED)
+	$(BIN)/python benchmarks/recordings.py $(ARGS)
