@@ -94,9 +94,7 @@ def main() -> int:
             costs.append(cost)
     start_up, tenth, whole = (cost.cpu_seconds for cost in costs)
     share = (tenth - start_up) / (whole - start_up)
-    print(
-        f"\nA tenth of the samples takes {tenth / whole:.0%} of the time, or {share:.0%} after start-up."
-    )
+    print(f"\nA tenth takes {tenth / whole:.0%} of the time, or {share:.0%} after start-up.")
     return print_targets(
         {
             f"Under {MOST_SECONDS} CPU seconds": whole < MOST_SECONDS,

@@ -115,7 +115,9 @@ def save(frame, path):
         frame.to_csv(path, index=False, sep=" " if path.suffix == ".txt" else ",")
 
 
-@pytest.mark.parametrize("suffix", "csv csv.gz txt parquet jsonl npz mat json h5".split())
+@pytest.mark.parametrize(
+    "suffix", ["csv", "csv.gz", "txt", "parquet", "jsonl", "npz", "mat", "json", "h5"]
+)
 def test_each_format_gives_the_same_windows_in_pieces_and_from_a_mapped_file(suffix, monkeypatch):
     monkeypatch.setattr(pieces, "CELLS_AT_ONCE", 400)
     monkeypatch.setattr(pieces, "SHORT", 64)

@@ -25,6 +25,7 @@ from trainrig.models.base import Model
 from trainrig.predictor.cells import as_cell
 from trainrig.predictor.ranges import Ranges, RangeWatch
 from trainrig.predictor.scaling import Scaling
+from trainrig.predictor.stream import Stream, stretch_loaders
 from trainrig.scalers.affine import AffineScaler, FixedScaler, is_constant
 from trainrig.tasks.base import Outputs, Problem, Tally, Task
 from trainrig.tasks.head import loss_terms
@@ -204,12 +205,40 @@ class Predictor(nn.Module):
         Returns:
             An array in the data's units for each output, named as in `predictions.csv`.
         """
-        outputs, warnings = predict_raw(self, records, batch_size)
+        if windowing_of(self.recipe.raw.values()):
+            outputs, warnings, _ = predict_stretches(self, records, batch_size)
+        else:
+            outputs, warnings = predict_raw(self, records, batch_size)
         cautions = [] if self._has_cautioned else self.cautions()
         self._has_cautioned = True
         for warning in (*cautions, *warnings):
             log.warning(warning)
         return outputs
+
+    def stream(self, name: str = "0", state: str | None = None) -> Stream:
+        """Begin a recording that is fed piece by piece, to a model that was trained on windows.
+
+        Args:
+            name: What the predictions call the recording.
+            state: The `state` of an earlier stream, to go on where that left off.
+
+        Example:
+            >>> import numpy as np, trainrig
+            >>> samples = np.random.default_rng(0).normal(size=(2000, 2))
+            >>> np.savetxt("pump.csv", samples, delimiter=",", header="flow,load", comments="")
+            >>> loader = {"args": {"window": 10, "stride": 10}}
+            >>> run = trainrig.train(data="pump.csv", data_loader=loader, report=False, verbose=False)
+            >>> stream = trainrig.load_model(run.path).stream("pump")
+            >>> [stream.predict(piece)["end"].tolist() for piece in np.split(samples[:30], [7, 25])]
+            [[], [9, 19], [29]]
+        """
+        if not windowing_of(self.recipe.raw.values()):
+            raise DataError("This model was not trained on windows, so it takes whole records.")
+        return Stream(partial(predict_stretches, self), self.recipe.raw, name, state)
+
+    def batches(self, loader: Loader, plan: Sequence[np.ndarray]) -> Iterator[Batch]:
+        """Yield a batch of the loader's records for each entry of `plan`, as it takes them."""
+        return loader.batches(plan)
 
     def _encoded_inputs(self, batch: Batch) -> list[Tensor]:
         inputs: list[Tensor] = []
@@ -314,6 +343,38 @@ def _prepared(predictor: Predictor, records: Any) -> list[Record]:
     if any(record.keys() != prepared[0].keys() for record in prepared):
         raise DataError("Some records have targets and some do not. Predict for them apart.")
     return prepared
+
+
+def predict_stretches(
+    predictor: Predictor,
+    records: Any,
+    batch_size: int = 64,
+    on_batch: Callable[[Batch, Outputs], None] | None = None,
+) -> tuple[Outputs, list[str], list[str]]:
+    """Return the predictions for the windows of one stretch or several, warnings, and each state.
+
+    There are no outputs at all if no window ends in any of them.
+    """
+    recipe, args = predictor.recipe, predictor.specs["data_loader"].args
+    stretches = list(stretch_loaders(records, recipe, args, batch_size))
+    if not stretches:
+        raise DataError("There is no record to predict for.")
+    loaders = [loader for loader, _ in stretches if loader]
+    states = [state for _, state in stretches]
+    if not loaders:
+        return {}, [], states
+    if len({frozenset(loader.fields) for loader in loaders}) > 1:
+        raise DataError("Some records have times and some do not. Predict for them apart.")
+    batches = (batch for loader in loaders for batch in predictor.batches(loader, loader.plan()))
+    watch, ids, parts = RangeWatch(predictor.ranges, recipe.fields), [], []
+    for batch, _, decoded in predictor.decoded(watch.over(batches)):
+        ids += batch.ids
+        parts.append(decoded)
+        if on_batch:
+            on_batch(batch, decoded)
+    found = join_outputs(parts)
+    require_numbers(ids, found)
+    return {name: found[name] for name in found if name not in DRAWINGS}, watch.warnings(), states
 
 
 def join_outputs(parts: Sequence[Outputs]) -> Outputs:

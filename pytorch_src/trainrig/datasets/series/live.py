@@ -1,4 +1,4 @@
-"""Stretches of a recording that are handed to `predict` or the server, and what one leaves the next.
+"""Stretches of a recording that are handed to `predict` or the server.
 
 What a stretch leaves is its `state`: a text that the caller keeps, and sends with the next one. So
 a model holds nothing of any caller, and a recording in pieces has the windows of the whole.

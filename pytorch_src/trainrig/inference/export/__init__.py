@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainrig.data import Record, Transform
+from trainrig.data.field import windowing_of
 from trainrig.data.recipe import FitLength
 from trainrig.errors import RunError
 from trainrig.inference.export.agreement import check, example_feed
@@ -30,6 +31,11 @@ def export(
     task = predictor.task
     if not isinstance(task, Exportable):
         raise RunError(f"A model with the task {type(task).__name__} cannot be exported to ONNX.")
+    if (windowing := windowing_of(predictor.recipe.raw.values())) and windowing.baseline:
+        raise RunError(
+            "A model with data_loader.args.baseline cannot be exported to ONNX, since a graph sees "
+            "one window and not the start of its recording. Serve it, or train it without one."
+        )
     graph = _graph(predictor, raw)
     model = trace(graph, example_feed(predictor, graph.interface))
     description = _describe(graph, [entry.name for entry in model.graph.output])
