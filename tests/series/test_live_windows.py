@@ -50,7 +50,9 @@ def regressor(tmp_path_factory):
 @pytest.fixture(scope="module")
 def detector(tmp_path_factory):
     home = tmp_path_factory.mktemp("detector")
-    return train_on(home, "task=anomaly", "task.args.normal={wear:{max:0.7}}", baseline=60)
+    return train_on(
+        home, "task=anomaly", "task.args.normal={wear:{max:0.7}}", baseline=60, labels="wear"
+    )
 
 
 @pytest.fixture(params=["regressor", "detector"])
@@ -164,7 +166,7 @@ def test_an_exported_graph_takes_one_window_and_a_baseline_is_refused(regressor,
     assert np.allclose(found[0], load_model(regressor).predict(samples)["prediction"], atol=1e-5)
     refused = run("export", detector, "include_records=true")
     assert refused.status == 2
-    assert "baseline cannot be exported" in refused.stderr
+    assert "baseline cannot be exported" in refused.err
 
 
 @pytest.mark.slow

@@ -227,7 +227,7 @@ class Predictor(nn.Module):
             >>> samples = np.random.default_rng(0).normal(size=(2000, 2))
             >>> np.savetxt("pump.csv", samples, delimiter=",", header="flow,load", comments="")
             >>> loader = {"args": {"window": 10, "stride": 10}}
-            >>> run = trainrig.train(data="pump.csv", data_loader=loader, report=False, verbose=False)
+            >>> run = trainrig.train(data="pump.csv", data_loader=loader, verbose=False)
             >>> stream = trainrig.load_model(run.path).stream("pump")
             >>> [stream.predict(piece)["end"].tolist() for piece in np.split(samples[:30], [7, 25])]
             [[], [9, 19], [29]]
@@ -366,14 +366,13 @@ def predict_stretches(
     if len({frozenset(loader.fields) for loader in loaders}) > 1:
         raise DataError("Some records have times and some do not. Predict for them apart.")
     batches = (batch for loader in loaders for batch in predictor.batches(loader, loader.plan()))
-    watch, ids, parts = RangeWatch(predictor.ranges, recipe.fields), [], []
+    watch, parts = RangeWatch(predictor.ranges, recipe.fields), []
     for batch, _, decoded in predictor.decoded(watch.over(batches)):
-        ids += batch.ids
         parts.append(decoded)
         if on_batch:
             on_batch(batch, decoded)
     found = join_outputs(parts)
-    require_numbers(ids, found)
+    require_numbers([id for loader in loaders for id in loader.ids], found)
     return {name: found[name] for name in found if name not in DRAWINGS}, watch.warnings(), states
 
 

@@ -12,9 +12,9 @@ from trainrig.data.loader import for_inference
 from trainrig.data.recipe import Recipe
 from trainrig.data.selection import Selection
 from trainrig.data.splits import Split
-from trainrig.data.windows import PLACES, RECORDING, TIMES
+from trainrig.data.windows import PLACES, RECORDING
 from trainrig.datasets.series.curves import SIGNAL
-from trainrig.datasets.series.live import STATE, as_mapping, windows_in
+from trainrig.datasets.series.live import STATE, State, as_mapping, windows_in
 from trainrig.datasets.series.requests import records_in
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.predictor.cells import as_cell
@@ -90,6 +90,7 @@ class Stream:
         shape = max(windowing.size, windowing.baseline), signal.channel_count
         columns = {n: np.ravel(record[n])[0] for n in self._raw if n in record and n != SIGNAL}
         outputs = self._predict([columns | {SIGNAL: np.random.RandomState(0).randn(*shape)}])[0]
-        times = np.zeros(0, "datetime64[us]" if windowing.is_dated else float)
-        untimed = {name: values[:0] for name, values in outputs.items()}
-        return untimed | (dict.fromkeys(TIMES, times) if windowing.period else {})
+        if State.of_text(self.state, signal, windowing).times is not None:
+            times = np.zeros(0, "datetime64[us]" if windowing.is_dated else float)
+            outputs = dict.fromkeys(PLACES, times) | outputs
+        return {name: values[:0] for name, values in outputs.items()}
