@@ -26,7 +26,13 @@ from trainrig.predictor import storage
 from trainrig.predictor.storage import DESCRIPTION, WEIGHTS
 from trainrig.predictor.user_code import edited_files, use_saved_code
 from trainrig.runs.folder import CONFIG, LOCK, METRICS, RECORD, Folder, software
-from trainrig.runs.inventory import DIGESTS_FILE, SPLITS_FILE, RecordInventory
+from trainrig.runs.inventory import (
+    DIGESTS_FILE,
+    SPLITS_FILE,
+    RecordInventory,
+    account,
+    changed_feedback,
+)
 from trainrig.terminal import is_log_shown, log, show_log
 
 
@@ -162,7 +168,7 @@ def _repeat_training(run: Folder, scratch: Path, findings: Findings, trust: bool
         recipe = Recipe.from_json(described["recipe"])
     loader = preparation.split(config, opened, recipe)
     stored = RecordInventory.read(run)
-    if not _same_data(stored, RecordInventory.of(loader, stored.row_hash), findings):
+    if not _same_data(run, RecordInventory.of(loader, stored.row_hash), account(loader), findings):
         return None
     log.info("The records are the same. Training again...")
     with _quiet_and_cold(scratch):
@@ -183,7 +189,7 @@ def _repeat_inference(
     inventory = RecordInventory.read(folder)
     with _quiet_and_cold(None):
         again = infer(InferConfig.parse(settings), inventory.row_hash)
-    _same_data(inventory, RecordInventory.read(again), findings)
+    _same_data(folder, RecordInventory.read(again), again.record["data"], findings)
     return again
 
 
@@ -192,8 +198,11 @@ def _no_cache(args: dict[str, Any]) -> dict[str, Any]:
     return {"cache": False} if "cache" in args else {}
 
 
-def _same_data(stored: RecordInventory, now: RecordInventory, findings: Findings) -> bool:
-    changes = stored.changes_in(now)
+def _same_data(
+    stored: Folder, now: RecordInventory, data: dict[str, Any], findings: Findings
+) -> bool:
+    changes = changed_feedback(stored.record["data"], data)
+    changes += RecordInventory.read(stored).changes_in(now)
     findings.differences += [f"Data: {change}." for change in changes]
     return not changes
 

@@ -1,8 +1,9 @@
 """The table of a data set's records: their ids, their columns, and the file that holds each."""
 
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -30,6 +31,22 @@ _BOUNDS = {"min": np.greater_equal, "max": np.less_equal}
 _SWITCH_WORDS = {"yes": True, "true": True, "no": False, "false": False}
 
 
+VERDICT, GOOD, BAD = "verdict of the feedback", 1, -1
+"""The column that feedback for a detector adds, and its values. 0 is no feedback."""
+
+
+@dataclass(frozen=True)
+class Amendment:
+    """What a file of feedback changes about the records."""
+
+    columns: Mapping[str, np.ndarray]
+    """They replace the data's columns of those names, or are added to them."""
+    withheld: np.ndarray
+    """Whether each record is left out, as if it did not pass `where`."""
+    account: Mapping[str, Any]
+    """The file's `location`, a `digest` of what it says, and more, as JSON values."""
+
+
 @dataclass(frozen=True)
 class RecordTable:
     """All that is known of the records before one is read. Every array has a value per record.
@@ -49,6 +66,7 @@ class RecordTable:
     """Each record's place in `files`, or -1 if it has no file."""
     unlisted: Sequence[str] = ()
     """The files that no row of the table names."""
+    amendment: Amendment | None = None
 
     @classmethod
     def of_table(cls, table: "Table", columns: Mapping[str, np.ndarray] | None = None) -> Self:
@@ -73,7 +91,7 @@ class RecordTable:
         if table is None:
             return cls(ids, columns or {}, ids, None, files, np.arange(len(ids)))
         table.refuse_totals()
-        numbers = _places(*comparable(table.keys, keys))
+        numbers = places_among(table.keys, keys)
         if len(table) and len(ids) and (numbers < 0).all():
             raise DataError(
                 f"No id in {table.path} ({listed(table.ids, 3)}) matches one in the data's files "
@@ -83,6 +101,11 @@ class RecordTable:
         strays = np.setdiff1d(np.arange(len(ids)), numbers).tolist()
         unlisted = [str(files[number]) for number in strays]
         return cls(table.ids, joined, table.keys, table, files, numbers, unlisted)
+
+    def amended(self, amendment: Amendment) -> Self:
+        # A chain leaves the columns of a table unread until they are needed.
+        columns: Any = ChainMap(dict(amendment.columns), self.columns)  # type: ignore[arg-type]
+        return replace(self, columns=columns, amendment=amendment)
 
     def present(self) -> np.ndarray:
         """Return whether each record has its file."""
@@ -155,8 +178,9 @@ def comparable(*keys: np.ndarray) -> list[np.ndarray]:
     return [part if is_whole else part.astype(str) for part in keys]
 
 
-def _places(keys: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """Return the place of each of `keys` in `among`, or -1."""
+def places_among(keys: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Return the place of each of `keys` in `among`, or -1. The id 7 is the id "7"."""
+    keys, among = comparable(keys, among)
     if not len(among):
         return np.full(len(keys), -1)
     order = np.argsort(among)

@@ -12,6 +12,7 @@ from trainrig.data.field import TEXT, Field, Fields, Record, dates_as_seconds, i
 from trainrig.data.options import LoaderOptions
 from trainrig.data.reader import Reader, digest_of
 from trainrig.data.recipe import FAR, FitLength, Pipeline, Prepared, Recipe
+from trainrig.data.record_table import VERDICT
 from trainrig.data.source import Source
 from trainrig.data.splits import Split, all_indices
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
@@ -187,8 +188,8 @@ class Records:
                 self.fields[name] = replace(field, shape=tuple(shapes[0].tolist()))
 
     def carry(self, names: Collection[str]) -> None:
-        """Add to each batch those of the columns `names` that the data has."""
-        for name in names:
+        """Add to each batch those of the columns `names` that the data has, and any feedback."""
+        for name in (*names, VERDICT):
             if name in self.source.columns and name not in self.fields:
                 self.columns[name] = dates_as_seconds(self.source.columns[name])
                 self.fields[name] = self.source.column_fields()[name]

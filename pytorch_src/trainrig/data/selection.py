@@ -46,6 +46,8 @@ def select(
     if source.unreadable and options.on_error == "raise":
         raise refuse_damage(source.unreadable[0])
     wanted = matching_rows(where, source.deciding(where), len(source))
+    if amendment := source.record_table.amendment:
+        wanted &= ~amendment.withheld
     wanted[list(source.damaged)] = True  # Nobody can tell whether they would pass.
     needs_files = not set(needed) <= source.columns.keys()
     usable = wanted & source.present() if needs_files else wanted

@@ -154,6 +154,7 @@ def account(loader: Loader) -> dict[str, Any]:
     between = int(unused.sum()) if source.windowing else 0
     unused &= not source.windowing  # That some windows part the splits is no cause for a warning.
     marks = source.own_split() if unused.any() else None
+    amendment = source.record_table.amendment
     return {
         "location": source.location and str(source.location),
         "synthetic": source.synthetic,
@@ -171,7 +172,15 @@ def account(loader: Loader) -> dict[str, Any]:
         "files_without_a_row": list(source.unlisted),
         **({} if source.unlisted_noun == "file" else {"unlisted_noun": source.unlisted_noun}),
         **({"windows_in_no_split": between} if source.windowing else {}),
+        **({"feedback": dict(amendment.account)} if amendment else {}),
     }
+
+
+def changed_feedback(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Return a phrase if the feedback in two accounts differs."""
+    old, new = (data.get("feedback", {}) for data in (before, now))
+    is_same = old.get("digest") == new.get("digest")
+    return [] if is_same else [f"the feedback in {(new or old)['location']} has changed"]
 
 
 def in_words(counts: Mapping[str, int]) -> str:

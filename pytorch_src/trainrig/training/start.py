@@ -11,18 +11,18 @@ from trainrig.errors import ConfigError, DataError
 from trainrig.predictor import Predictor, storage
 from trainrig.predictor.user_code import use_saved_code
 from trainrig.runs.folder import Folder
-from trainrig.runs.inventory import RecordInventory
+from trainrig.runs.inventory import RecordInventory, account, changed_feedback
 from trainrig.training import fit
 from trainrig.training.preparation import completed
 
 HARMLESS = (
-    *("runs_dir", "run_dir", "report", "trust", "logger"),
+    *("runs_dir", "run_dir", "report", "trust", "logger", "feedback"),
     *("trainer.keep_checkpoints", "trainer.resident_gb", "trainer.log_every_steps"),
     *("trainer.checkpoint_every_steps", "trainer.checkpoint_every_seconds"),
     *(f"data_loader.args.{key}" for key in ("data_dir", "paths", "num_workers")),
     *(f"data_loader.args.{key}" for key in ("start_method", "cache", "cache_gb", "allow_leaks")),
 )
-"""Options that do not change a result. The data and its split are checked by their content."""
+"""Options that do not change a result. Data, splits and feedback are checked by their content."""
 CHANGEABLE = (
     *("trainer.epochs", "trainer.early_stopping"),
     *("trainer.devices", "trainer.threads", "trainer.accelerator", "trainer.compile"),
@@ -122,7 +122,8 @@ def _changed_options(
 
 def _require_same_data(run: Folder, loader: Loader) -> None:
     stored = RecordInventory.read(run)
-    if changes := stored.changes_in(RecordInventory.of(loader, stored.row_hash)):
+    changes = changed_feedback(run.record["data"], account(loader))
+    if changes := changes + stored.changes_in(RecordInventory.of(loader, stored.row_hash)):
         raise DataError(
             f"The data differs from what the run began with: {'; '.join(changes)}. To train on "
             f"from its model with the data as it is now, use init_from={run.path}."

@@ -50,11 +50,10 @@ class TableSource(Source):
 
     def column_fields(self) -> dict[str, Field]:
         """Describe the columns that have been read, so that no other needs to be."""
-        loaded = self.table.loaded
         return {
-            n: Field.of_column(n, loaded[n], self.table.units.get(n, ""))
+            n: Field.of_column(n, self.columns[n], self.table.units.get(n, ""))
             for n in self.columns
-            if n in loaded
+            if n in self.table.loaded or n not in self.table.names
         }
 
     def present(self) -> np.ndarray:
