@@ -167,6 +167,17 @@ def test_each_layout_gives_the_windows_of_a_file_for_each_recording(form, monkey
         assert np.array_equal(windows[columns["recording"] == str(id)].ravel(), frame["b"])
 
 
+@pytest.mark.parametrize(("name", "by_time"), [("Machine ID", False), ("x", False), ("x", True)])
+def test_the_column_that_tells_recordings_apart_is_found(name, by_time):
+    frames = {id: recording(60, seed) for seed, id in enumerate(["p7", "p8", "p9"])}
+    long = pd.concat(frames, names=[name, None]).reset_index(name)
+    long = long.drop(columns="time") if name != "x" else long
+    long = long.sort_values("time", kind="stable") if by_time else long
+    source = opened(written(all=long)).source
+    for id, frame in frames.items():
+        assert np.array_equal(source.samples(id), frame[["a", "b"]])
+
+
 def test_a_tag_that_is_logged_seldom_keeps_its_value_until_the_next():
     fast = pd.DataFrame({"time": range(20), "tag": "fast", "value": np.arange(20) / 2})
     slow = pd.DataFrame({"time": [0, 10], "tag": "slow", "value": [1.5, 9.5]})
@@ -286,6 +297,9 @@ def test_remaining_life_is_unknown_for_test_recordings_unless_a_file_gives_it():
     assert columns["train_a/1"].tolist() == [25] * 6 + list(range(24, -1, -1))
     assert columns["test_a/1"].isna().all()
     assert all(name.startswith("train_a/") for name in recordings_in(loader, "test"))
+
+    with pytest.raises(DataError, match="not known to end in a failure"):
+        len(opened("data/test_a.csv", remaining_life=25, target="remaining_life"))
 
     Path("data/RUL_a.txt").write_text("7\n30\n")
     loader = opened(remaining_life=25, target="remaining_life")

@@ -36,11 +36,12 @@ def split_windows(
     """
     for name in options.target_names:
         usable = usable & ~is_missing(source.columns[name]) if name in source.columns else usable
-    if not usable.any():
-        raise DataError(f"No window has a value of '{options.target_names[0]}'.")
-    marks = source.own_split()
-    marks = np.full(len(source), "") if marks is None else marks
-    if held_out is None and source.windowing.baseline and not options.target_names:
+        if not usable.any():
+            raise DataError(f"No window can be learned from: {source.explain_empty(name)}")
+    own = source.own_split()
+    marks = np.full(len(source), "") if own is None else own
+    is_told = held_out is not None or own is not None or options.test_split or options.target_names
+    if source.windowing.baseline and not is_told:
         is_baseline = usable & (source.columns[END] < source.windowing.baseline)
         later = _apart(source, np.flatnonzero(usable), np.flatnonzero(is_baseline))
         usable = is_baseline.copy()

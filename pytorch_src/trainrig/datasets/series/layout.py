@@ -119,13 +119,16 @@ def _gives_life(path: Path) -> bool:
         return not re.search(r"[\s,;]", file.readline().strip())
 
 
+def split_in_name(path: Path) -> str | None:
+    """Return the split that a file is named for, as `test_1.txt` is."""
+    words = set(re.split("[^a-z]+", _stem(path).casefold()))
+    named = {SPLIT_SPELLINGS[word] for word in words & SPLIT_SPELLINGS.keys()}
+    return named.pop() if len(named) == 1 else None
+
+
 def _splits_in_names(files: Sequence[Path]) -> dict[Path, str]:
-    """Return each file's split, if all are named for one, as `train_1.txt` and `test_1.txt` are."""
-    words = {path: set(re.split("[^a-z]+", _stem(path).casefold())) for path in files}
-    found = {
-        path: {SPLIT_SPELLINGS[w] for w in words[path] & SPLIT_SPELLINGS.keys()} for path in files
-    }
-    splits = {path: named.pop() for path, named in found.items() if len(named) == 1}
+    """Return each file's split, if all are named for one, and some train and some do not."""
+    splits = {path: split for path in files if (split := split_in_name(path))}
     return splits if len(splits) == len(files) and {"train"} < set(splits.values()) else {}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from trainrig.data.options import ARGS
 from trainrig.data.record_table import SPLIT_SPELLINGS
 from trainrig.data.windows import Recordings
+from trainrig.datasets.series.layout import split_in_name
 from trainrig.datasets.series.source import SeriesSource
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted
@@ -35,7 +36,9 @@ def life_left_of(
 
     marks = recordings.columns.get("split", np.full(count, "")).astype(str).tolist()
     is_tested = np.array([SPLIT_SPELLINGS.get(mark.casefold()) == "test" for mark in marks])
-    life = np.where(is_tested | (given is None), np.nan, 0.0)
+    # One file of test recordings has no column `split`, but is no more likely to end in failures.
+    is_cut_short = is_tested | [split_in_name(file) == "test" for file in series.curves.files]
+    life = np.where(is_cut_short | (given is None), np.nan, 0.0)
     files = series.layout.life_files
     if given and given != "auto":
         place = series.layout.location

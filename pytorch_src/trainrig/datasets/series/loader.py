@@ -34,7 +34,7 @@ class SeriesDataLoader(Loader):
     the id and the time. docs/formats/series.md describes the files and every argument.
 
     With `window`, the curves are long recordings, and each window of one is a record.
-    docs/reference/recordings.md describes the arguments for those.
+    docs/reference/windows.md describes the arguments for those.
     """
 
     source: SeriesSource | SeriesWindows
@@ -180,6 +180,10 @@ class SeriesDataLoader(Loader):
 
     records_in = staticmethod(requests.records_in)
     as_trained = staticmethod(requests.with_signal)
+
+    def gains_from_workers(self) -> bool:
+        """A batch of windows is one gather, which costs less than handing it over."""
+        return not self.source.windowing or bool(self.options.augment or self.options.transforms)
 
     def places(self) -> dict[str, Any]:
         windowing = self.source.windowing

@@ -170,6 +170,7 @@ class _Files:
 
     def as_curves(self, layout: Layout, finds_parameters: bool) -> LongCurves:
         samples, times, labels = self._tape.finished()
+        labels = {name: runs for name, runs in labels.items() if name not in self._restless}
         starts, counts = (np.concatenate([getattr(s, n) for s in self._spans]) for n in _EXTENTS)
         ids, keys, files, owners = self._recordings(layout, times, starts, counts)
         offsets = pointers(np.bincount(owners, counts).astype(np.int64))

@@ -19,6 +19,9 @@ from trainrig.io.tables import folded, headerless_width
 
 MOST_CLASSES = 50
 _MORE_LABEL_WORDS = {"changepoint", "failure", "attack", "outlier", "anomalous", "faulty", "normal"}
+_ID_NAME = re.compile(
+    r"(recording|machine|unit|engine|asset|device|(simulation_)?run)(_(id|name|number|nr|no))?"
+)
 _NUMBERED_PREFIX = re.compile(r"[A-Za-z]*\d{2,}_")
 
 
@@ -33,9 +36,11 @@ def with_roles(path: Path, reading: Reading, is_alone: bool) -> Reading:
         reading = replace(reading, options=replace(reading.options, column_names=tuple(names)))
     rows = next(read_pieces(path, reading, is_alone))
     time = reading.time or rows.time or (_clock(rows, reading) if reading.finds_time else None)
-    if time and is_table and rows.ids is None and (id := _id_by_restarts(rows, time, reading)):
+    lacks_id = is_table and rows.ids is None and len(reading.id_names) > 1
+    if lacks_id and (id := _id_among(rows, time, reading, is_alone)):
         reading = replace(reading, id_names=[id])
         rows = next(read_pieces(path, reading, is_alone))
+        time = time or (_clock(rows, reading) if reading.finds_time else None)
 
     others = [name for name in rows.columns if name not in (time, *reading.channels)]
     labels = [*reading.named, *(name for name in others if is_label(name, rows.columns[name]))]
@@ -67,7 +72,7 @@ def is_label(name: str, values: np.ndarray) -> bool:
     >>> is_label("fault_code", np.array([0, 0, 3])), is_label("y", np.array([0.2, -0.1, 0.4]))
     (True, False)
     """
-    spelled = folded(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name))
+    spelled = _spelled(name)
     if LIFE.fullmatch(spelled) or spelled == "split":
         return True
     words = {word.removesuffix("s") for word in spelled.split("_")} | {*spelled.split("_")}
@@ -88,28 +93,53 @@ def _clock(rows: Rows, reading: Reading) -> str | None:
     dates = [name for name, values in free.items() if values.dtype.kind == "M"]
     for name in (*(n for n in time_names(rows.units) if n in free), *dates):
         values = free[name][order]
-        if values.dtype.kind in "iufM" and ((values[1:] != values[:-1]) & is_inside).any():
+        varies = len(rows) < 2 or ((values[1:] != values[:-1]) & is_inside).any()
+        if values.dtype.kind in "iufM" and varies:
             return name
     for name, values in free.items():
         steps = np.diff(values[order]) if values.dtype.kind in "iuf" else np.zeros(0)
-        counts = 10 * np.count_nonzero(steps == 1) > 9 * len(rows)
-        if counts and (not ((steps < 0) & is_inside).any() or _id_by_restarts(rows, name, reading)):
+        if 10 * np.count_nonzero(steps == 1) > 9 * len(rows):
             return name
     return None
 
 
-def _id_by_restarts(rows: Rows, time: str, reading: Reading) -> str | None:
-    """Return the column that takes a new value exactly where the time starts again."""
-    times = rows.columns[time]
-    restarts = np.flatnonzero(times[1:] < times[:-1])
-    if rows.ids is not None or not 0 < 4 * len(restarts) < len(rows):
+def _id_among(rows: Rows, time: str | None, reading: Reading, is_alone: bool) -> str | None:
+    """Return the column that tells the recordings of a table apart, though it is not called `id`.
+
+    It is named for a machine or a run, or takes a new value exactly where the time starts again,
+    or it is text that tells apart the rows of each time.
+    """
+    free = {
+        name: values
+        for name, values in rows.columns.items()
+        if name not in (time, *reading.channels, *reading.named)
+        and not is_missing(values).any()
+        and (values.dtype.kind in "iUO" or (values.dtype.kind == "f" and not (values % 1).any()))
+    }
+    changes = {name: np.flatnonzero(values[1:] != values[:-1]) for name, values in free.items()}
+    for name in free:
+        if _ID_NAME.fullmatch(_spelled(name)) and (is_alone or len(changes[name])):
+            return name
+    if not time:
         return None
-    for name, values in rows.columns.items():
-        is_free = name not in (time, *reading.channels, *reading.named)
-        fits = is_free and np.array_equal(np.flatnonzero(values[1:] != values[:-1]), restarts)
-        if fits and len(np.unique(values)) == len(restarts) + 1:
+    times = rows.columns[time]
+    restarts, moments = (
+        np.flatnonzero(times[1:] < times[:-1]),
+        np.unique(times, return_inverse=True)[1],
+    )
+    for name, values in free.items():
+        kinds, codes = np.unique(values, return_inverse=True)
+        in_turn = len(kinds) == len(restarts) + 1 and np.array_equal(changes[name], restarts)
+        is_text = values.dtype.kind in "UO" and 2 * moments.max() < len(rows) + 1
+        side_by_side = is_text and len(np.unique(moments * len(kinds) + codes)) == len(rows)
+        if 1 < len(kinds) < len(rows) / 4 and (in_turn or side_by_side):
             return name
     return None
+
+
+def _spelled(name: str) -> str:
+    """Return a name's words in lower case, joined by underscores: `faultCode` is `fault_code`."""
+    return folded(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name))
 
 
 def _without_prefix(channels: Sequence[str]) -> dict[str, str]:

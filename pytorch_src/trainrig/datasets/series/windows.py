@@ -99,6 +99,8 @@ class SeriesWindows(WindowSource):
         windowing, reading, recordings = self.windowing, self._reading, self.recordings
         axis = f", over '{reading.time}'" if reading.time else ""
         log.info(f"Channels: {listed(reading.channels)}{axis}")
+        if len(reading.id_names) == 1:
+            log.info(f"Recordings: one for each '{reading.id_names[0]}'")
         if recordings.labels:
             log.info(f"Labels, and no channels: {listed(recordings.labels)}")
         log.info(
@@ -108,14 +110,16 @@ class SeriesWindows(WindowSource):
         for name in self.columns.keys() & set(targets):
             if (is_unknown := is_missing(self.columns[name]) & usable).any():
                 names = listed(recordings.names[np.unique(self.owners[is_unknown])], 3)
-                cause = (
-                    f" They are not known to have run to failure; {ARGS}.life_left says how long "
-                    "they went on."
-                )
-                log.warning(
-                    f"Left out for want of a '{name}': {counted(int(is_unknown.sum()), 'window')} "
-                    f"of {names}.{cause * (name == LIFE_COLUMN)}"
-                )
+                count = counted(int(is_unknown.sum()), "window")
+                log.warning(f"Left out: {count} of {names}, where {self.explain_empty(name)}")
+
+    def explain_empty(self, name: str) -> str:
+        if name != LIFE_COLUMN or not self.cutting.remaining_life:
+            return f"'{name}' is empty."
+        return (
+            f"'{name}' is unknown, since the recording is not known to end in a failure. "
+            f"{ARGS}.life_left says how long it went on, such as 0."
+        )
 
     def explain_missing(self, name: str) -> str | None:
         if name in self.signal.channels:
