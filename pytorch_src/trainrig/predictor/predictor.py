@@ -315,18 +315,10 @@ def predict_raw(
     fields = predictor.recipe.fields
     plan = in_batches(list(range(len(prepared))), 1 if has_volumes(fields) else batch_size)
     batches = (predictor.collate([prepared[place] for place in ids], ids) for ids in plan)
-    watch = RangeWatch(predictor.ranges, fields)
-    parts = []
-    for batch, _, decoded in predictor.decoded(watch.over(batches)):
-        parts.append(decoded)
-        if on_batch:
-            on_batch(batch, decoded)
-    found = join_outputs(parts)
-    require_numbers(range(len(prepared)), found)
-    outputs = {name: values for name, values in found.items() if name not in DRAWINGS}
+    outputs, warnings = _predicted(predictor, batches, on_batch)
     names = [name for name in predictor.recipe.inputs if fields[name].dtype == TEXT]
     texts = {name: np.array([str(record[name]) for record in prepared]) for name in names}
-    return outputs, [*watch.warnings(), *predictor.scaling.unseen_warnings(texts)]
+    return outputs, [*warnings, *predictor.scaling.unseen_warnings(texts)]
 
 
 def _prepared(predictor: Predictor, records: Any) -> list[Record]:
@@ -366,14 +358,23 @@ def predict_stretches(
     if len({frozenset(loader.fields) for loader in loaders}) > 1:
         raise DataError("Some records have times and some do not. Predict for them apart.")
     batches = (batch for loader in loaders for batch in predictor.batches(loader, loader.plan()))
-    watch, parts = RangeWatch(predictor.ranges, recipe.fields), []
+    return *_predicted(predictor, batches, on_batch), states
+
+
+def _predicted(
+    predictor: Predictor,
+    batches: Iterable[Batch],
+    on_batch: Callable[[Batch, Outputs], None] | None,
+) -> tuple[Outputs, list[str]]:
+    """Return the outputs for all batches, and the warnings about values far outside training's."""
+    watch, parts = RangeWatch(predictor.ranges, predictor.recipe.fields), []
     for batch, _, decoded in predictor.decoded(watch.over(batches)):
+        require_numbers(batch.ids, decoded)
         parts.append(decoded)
         if on_batch:
             on_batch(batch, decoded)
     found = join_outputs(parts)
-    require_numbers([id for loader in loaders for id in loader.ids], found)
-    return {name: found[name] for name in found if name not in DRAWINGS}, watch.warnings(), states
+    return {name: found[name] for name in found if name not in DRAWINGS}, watch.warnings()
 
 
 def join_outputs(parts: Sequence[Outputs]) -> Outputs:
