@@ -20,7 +20,8 @@ from trainrig.terminal import explain, print_error, show_log
 __all__ = ["main"]
 
 COMMANDS = {
-    "train": "train a model from a config, sweep over several, or resume a run",
+    "train": "train a model on data or from a config, sweep over several, or resume a run",
+    "init": "write the config for a file or folder of data, to edit",
     "infer": "apply a trained model to records",
     "check": "show what a config would read, without training",
     "demo": "write synthetic data in a format's own layout",
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if os.environ.get("TRAINRIG_TRACEBACK"):
             raise
         return explain(error)
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         if advice := missing_extra(error):
             return explain(ConfigError(advice))
         raise

@@ -1,6 +1,6 @@
 """Show what a config would read: fields, shapes, units, splits, and what is absent.
 
-It takes the settings of `trainrig train`. With deep=true it reads every byte of every record,
+It takes the options of `trainrig train`. With deep=true it reads every byte of every record,
 checks the archives' checksums, and lists all that is damaged.
 """
 
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainrig.cli.arguments import PresetParser
-from trainrig.config.compose import UserSettings, asks_for_plan, compose_training
+from trainrig.config.compose import UserSettings, asks_for_plan
 from trainrig.config.factory import build
 from trainrig.config.overrides import as_switch, parse_overrides, take
 from trainrig.config.schema import TrainConfig
@@ -22,6 +22,7 @@ from trainrig.errors import DamagedRecordError
 from trainrig.formatting import counted, listed
 from trainrig.runs.inventory import SYNTHETIC, in_words
 from trainrig.terminal import log, print_table, progress_bar
+from trainrig.training.launch import composed
 
 MOST_DAMAGE_SHOWN = MOST_FIELDS_SHOWN = 100
 
@@ -32,10 +33,10 @@ def main(arguments: Sequence[str]) -> int:
     given = parser.parse_intermixed_args(arguments)
     overrides = parse_overrides(given.overrides)
     deep = as_switch(take(overrides, "deep"), "deep")
-    composition = compose_training(given.config, overrides)
+    composition = composed(given.config, overrides)
     with composition.naming_files():
         config = TrainConfig.parse(settings := composition.settings())
-        if asks_for_plan(settings):
+        if composition.follows_data or asks_for_plan(settings):
             from trainrig.training.plan import planned
             from trainrig.training.preparation import open_loader
 

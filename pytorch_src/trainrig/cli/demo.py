@@ -5,6 +5,7 @@ from importlib import import_module
 
 from trainrig.cli.arguments import Parser
 from trainrig.config.formats import FORMATS
+from trainrig.config.overrides import as_argument
 from trainrig.errors import RunError
 from trainrig.io.files import absolute
 from trainrig.runs.folder import Folder
@@ -22,11 +23,13 @@ def main(arguments: Sequence[str]) -> int:
     entry = FORMATS[given.format]
     size = {} if given.records is None else {"records": given.records}
     Folder.refuse_used(given.folder)
+    demo = import_module(str(entry.demo))
     try:
-        import_module(str(entry.demo)).write_demo(given.folder, seed=given.seed, **size)
+        demo.write_demo(given.folder, seed=given.seed, **size)
     except OSError as error:
         raise RunError(f"Cannot write in {given.folder}: {error.strerror}.") from error
-    settings = f"data={short(given.folder)}", entry.demo_job or f"data_loader={entry.preset}"
+    jobs = [as_argument(*job) for job in getattr(demo, "JOBS", {}).values()]
+    settings = [f"data={short(given.folder)}", *jobs[:1]]
     log.info(f"Wrote synthetic data to {short(given.folder)}")
     log.info(f"Next: {command_to_type('train', *settings)}")
     return 0

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
@@ -13,9 +14,10 @@ from trainrig.cli.compare import show
 from trainrig.compute.ranks import joined
 from trainrig.compute.signals import refuse_after_stop
 from trainrig.config import presets
-from trainrig.config.compose import chooses_preset, compose_training
+from trainrig.config.compose import UserSettings, chooses_preset, compose_training
 from trainrig.config.overrides import parse_overrides, peek, take, with_credentials_aside
 from trainrig.config.presets import multirun
+from trainrig.config.schema import SHORT_KEYS
 from trainrig.errors import ConfigError, Stopped, TrainrigError
 from trainrig.formatting import counted, without_credentials
 from trainrig.io.files import absolute, write_text
@@ -35,7 +37,7 @@ def sweep(file: Path | None, overrides: list[Override]) -> int:
     overrides = [with_credentials_aside(override) for override in overrides]
     fixed = [o for o in overrides if not o.is_sweep_override() and not o.is_hydra_override()]
     swept = [o for o in overrides if o.is_sweep_override() or o.is_hydra_override()]
-    settings = compose_training(file, fixed).settings()
+    settings = _shared_settings(file, fixed, swept)
     is_tuning = peek(swept, "hydra/sweeper") == "optuna"
     if is_tuning:
         from trainrig.cli import optuna_sweeper
@@ -102,6 +104,19 @@ def _job(file: Path | None, fixed: Sequence[str], folder: Path, by_loss: bool, _
         write_text(folder / FAILED.format(hydra.job.num), without_credentials(f"{name}: {error}\n"))
         return math.nan
     return Metric.objective(record, by_loss).value(record)
+
+
+def _shared_settings(
+    file: Path | None, fixed: Sequence[Override], swept: Sequence[Override]
+) -> dict[str, Any]:
+    """Return the options of all jobs. Where their data chooses the loader, it names the sweep."""
+    composition = compose_training(file, fixed)
+    settings = composition.settings()
+    is_open = composition.follows_data or any(o.key_or_group in SHORT_KEYS for o in swept)
+    is_named = "name" in UserSettings(composition) or "data_loader" in composition.chosen_groups
+    if is_open and not is_named:
+        settings["name"] = Path(str(settings["data_loader"]["args"].get("data_dir") or "data")).stem
+    return settings
 
 
 def _new_home(settings: dict[str, object]) -> Path:

@@ -1,10 +1,14 @@
 """Train a model.
 
-train.py data_loader=rddac_force data_loader.args.data_dir=PATH
+train.py data=parts.csv target=grade
+train.py data=curves/ 'normal={result:OK}'
+train.py data_loader=rddac_force data=PATH
 train.py -c experiment.yaml optimizer.args.lr=3e-4
 train.py -m optimizer.args.lr=1e-3,1e-2 seed=0,1,2
 train.py resume=RUN [trainer.epochs=N]
-train.py init_from=RUN data_loader.args.data_dir=PATH
+train.py init_from=RUN data=PATH
+
+With data=, the loader, the id, the task and the model follow from the data, unless they are named.
 """
 
 from collections.abc import Sequence

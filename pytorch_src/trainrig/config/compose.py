@@ -22,8 +22,8 @@ from trainrig.config.factory import find_class, parameters, untrusted_modules
 from trainrig.config.files import read_settings
 from trainrig.config.formats import FORMATS
 from trainrig.config.layers import flatten, lay_over
-from trainrig.config.overrides import as_layers, nested, peek, take
-from trainrig.config.schema import Spec
+from trainrig.config.overrides import as_layers, as_overrides, nested
+from trainrig.config.schema import SHORT_KEYS, Spec
 from trainrig.errors import ConfigError
 from trainrig.formatting import suggestion
 
@@ -40,12 +40,16 @@ Choices = dict[str, str | None]
 ConfigSource = Path | Mapping[str, Any] | None
 """A YAML or JSON file, or a mapping with the content of one."""
 
-SHORT_KEYS = {
-    "data": "data_loader.args.data_dir",
-    "target": "data_loader.args.target",
-    "inputs": "data_loader.args.inputs",
-    "normal": "task.args.normal",
-}
+
+@dataclass(frozen=True)
+class Finding:
+    """An option that follows from the data, by its dotted key or its group of presets."""
+
+    key: str
+    value: Any
+    reason: str = ""
+    is_default: bool = False
+    """Whether the loader comes to the same by itself, so that the value is only shown."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,11 @@ class Composition:
     """How many of the layers, from the lowest, are presets."""
     chosen_groups: Collection[str] = ()
     """The groups whose preset the user named."""
+    origin: tuple[ConfigSource, Sequence[Override]] = (None, ())
+    """What the user gave."""
+    follows_data: bool = False
+    """Whether the options that are left open follow from the data, as a short key asks."""
+    findings: Sequence[Finding] = ()
 
     def settings(self) -> dict[str, Any]:
         """Merge the layers. The credentials of URLs come out hidden, as `credentials` explains."""
@@ -69,6 +78,13 @@ class Composition:
         hidden = set_aside(_resolved(merged) if self.interpolate else merged)
         restored(hidden)  # Credentials that are lacking should stop a resume before it begins.
         return hidden
+
+    def with_findings(self, found: Sequence[Finding]) -> "Composition":
+        """Compose again, as if the user had also typed what has been `found`."""
+        findings, (config, overrides) = [*self.findings, *found], self.origin
+        added = as_overrides({f.key: f.value for f in findings if not f.is_default})
+        again = compose_training(config, [*added, *overrides]) if found else self
+        return replace(again, origin=self.origin, follows_data=True, findings=findings)
 
     def with_defaults(self, settings: dict[str, Any]) -> "Composition":
         """Lay `settings` over the presets, except for groups whose preset the user named."""
@@ -94,20 +110,20 @@ class Composition:
 def compose_training(config: ConfigSource, overrides: Sequence[Override]) -> Composition:
     """Gather the layers of a training. A run's own config is complete, and gets no presets."""
     typed, values = _split_choices(overrides)
-    file = config if isinstance(config, Path) else None
-    settings = _read(file, "train") if file else deepcopy(dict(config or {}))
-    short = {key: settings.pop(key) for key in SHORT_KEYS if key in settings}
-    typed_short = {k: take(values, k) for k in SHORT_KEYS if peek(values, k) is not None}
-    command_line = [(None, layer) for layer in [_spelled_out(typed_short), *as_layers(values)]]
+    if isinstance(config, Path):
+        file, settings = config, _read(config, "train")
+    else:
+        file, settings = None, deepcopy(dict(config or {}))
+    # In the file and on the command line alike, the short keys lie below the long ones.
+    written = [nested(long, settings.pop(k)) for k, long in SHORT_KEYS.items() if k in settings]
+    short = [replace(o, key_or_group=long) for o in values if (long := _long_key(o.key_or_group))]
+    values = [*short, *(o for o in values if not _long_key(o.key_or_group))]
+    command_line = [(None, layer) for layer in as_layers(values)]
     if "format_version" in settings:
-        return Composition([*_frozen_layers(file, settings, typed), *command_line], False)
+        frozen = _frozen_layers(file, settings, typed)
+        return Composition([*frozen, *((file, layer) for layer in written), *command_line], False)
 
     choices = _take_choices(settings, file) | typed
-    settings = lay_over(_spelled_out(short), settings)
-    if given := short | typed_short:
-        is_table = Path(str(given.get("data"))).is_file()
-        choices.setdefault("data_loader", "table" if is_table else "series")
-        choices.setdefault("task", "regression" if given.get("target") else "anomaly")
     if not choices.keys() & {"data_loader", "experiment"}:
         named = flatten(reduce(lay_over, [settings, *as_layers(values)])).get("data_loader.type")
         if named:
@@ -119,7 +135,13 @@ def compose_training(config: ConfigSource, overrides: Sequence[Override]) -> Com
         # `model=fcn` on the command line must not be undone by the file's other model.
         if _type_of(settings[group]) not in (None, _type_of(chosen.get(group))):
             del settings[group]
-    return Composition([*below, (file, settings), *command_line], True, len(below), [*choices])
+    return Composition(
+        [*below, (file, reduce(lay_over, [*written, settings])), *command_line],
+        preset_count=len(below),
+        chosen_groups=[*choices],
+        origin=(config, overrides),
+        follows_data=bool(written or short),
+    )
 
 
 def compose_inference(file: Path | None, overrides: Sequence[Override]) -> Composition:
@@ -135,9 +157,10 @@ def chooses_preset(override: Override) -> bool:
     return override.key_or_group in presets.groups() and not is_block
 
 
-def _spelled_out(short: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the nested options for which short keys stand."""
-    return reduce(lay_over, (nested(SHORT_KEYS[key], value) for key, value in short.items()), {})
+def _long_key(key: str) -> str | None:
+    """Return the dotted key for which a short one stands, or None if `key` is not short."""
+    first, dot, rest = key.partition(".")
+    return f"{SHORT_KEYS[first]}{dot}{rest}" if first in SHORT_KEYS else None
 
 
 def _resolved(settings: dict[str, Any]) -> dict[str, Any]:
@@ -303,7 +326,7 @@ class UserSettings:
     """
 
     def __init__(self, composition: Composition) -> None:
-        self._composition = composition
+        self.composition = composition
         self._presets = composition.layers[: composition.preset_count]
         self._groups = set(composition.chosen_groups) - {"data_loader"}
         for path, _ in self._presets:
@@ -319,7 +342,7 @@ class UserSettings:
         """Return the composition with the nested settings `plan` in their place."""
         kept = {k: v for k, v in plan.items() if not (k in WHOLE_GROUPS and k in self._groups)}
         layers = [*self._presets, (None, kept), *self._layers]
-        return Composition(layers, self._composition.interpolate)
+        return Composition(layers, self.composition.interpolate)
 
     @cached_property
     def _layers(self) -> list[tuple[Path | None, dict[str, Any]]]:
@@ -328,7 +351,7 @@ class UserSettings:
             for path, layer in self._presets
             if path and (path.parent.name in self._groups or _is_written_by_user(path))
         ]
-        written = self._composition.layers[len(self._presets) :]
+        written = self.composition.layers[len(self._presets) :]
         return [(path, _without_auto(layer)) for path, layer in [*chosen, *written]]
 
 

@@ -13,7 +13,7 @@ import pydantic
 from trainrig.config.credentials import restored
 from trainrig.config.formats import MODULE_ALIASES, missing_extra
 from trainrig.config.imports import digest_of_source, file_of, source_of
-from trainrig.config.schema import Spec, explain
+from trainrig.config.schema import Settings, Spec, explain
 from trainrig.errors import ConfigError, TrainrigError
 from trainrig.formatting import listed, suggestion
 
@@ -44,7 +44,7 @@ def build(
         return cls(*positional, **args)
     except TrainrigError:
         raise
-    except (TypeError, ValueError, ModuleNotFoundError) as cause:
+    except (TypeError, ValueError, ImportError) as cause:
         message = missing_extra(cause) or f"{spec.type} cannot be built: {cause}"
         raise ConfigError(message, f"{key}.args") from cause
 
@@ -151,6 +151,11 @@ def _checked_args(cls: type, spec: Spec, key: str, supplied: Collection[str]) ->
     for name, parameter in known.items():
         if parameter.default is parameter.empty and name not in {*spec.args, *supplied}:
             raise ConfigError(f"{spec.type} needs this argument.", f"{key}.args.{name}")
+    # A loader's constructor may read or write its data before it checks the shared options.
+    if _is_subclass(options := getattr(cls, "Options", None), Settings) and options:
+        own = () if _is_ours(cls) else inspect.signature(cls).parameters
+        shared = {n: v for n, v in spec.args.items() if n in options.model_fields and n not in own}
+        options.parse(shared, f"{key}.args").check()
     return {
         name: _converted(value, _expected_type(cls, known.get(name), value), f"{key}.args.{name}")
         for name, value in spec.args.items()

@@ -66,6 +66,15 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings or {}
 
 
+def read_block(text: str) -> Any:
+    """Return the list or mapping in `text`, or None. Unlike Hydra, this takes `{Maß (mm):ok}`."""
+    spaced = re.sub(r"""("[^"]*"|'[^']*')|:(?=[^\s/])""", lambda found: found[1] or ": ", text)
+    try:
+        return _parse_yaml(spaced if text.startswith("{") else text)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return None
+
+
 def depth_of(value: object) -> int:
     """Return how deeply lists and mappings are nested in `value`."""
     if not isinstance(value, dict | list):
@@ -79,6 +88,10 @@ def to_yaml(settings: object) -> str:
     class Dumper(yaml.SafeDumper):
         def ignore_aliases(self, data: object) -> bool:
             return True
+
+        def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> Any:
+            # Only double quotes keep each kind of line break as it is.
+            return super().represent_scalar(tag, value, style if value.isprintable() else '"')
 
     # Text that only our reader would take for a number has to be quoted too.
     for tag, pattern in _Loader.yaml_implicit_resolvers[None]:

@@ -1,6 +1,7 @@
 """The one table, outside `datasets/` and `configs/`, that knows the built-in formats."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 
 @dataclass(frozen=True)
@@ -11,8 +12,10 @@ class Format:
     """The `data_loader` preset under a file that names this class and chooses no preset."""
     demo: str | None = None
     """The module whose `write_demo` makes synthetic data."""
-    demo_job: str | None = None
-    """The short key that says what to learn from that data, where the preset does not."""
+    manifest: tuple[str, str] | None = None
+    """A file that marks a folder as being in this format, and a pattern that its start holds."""
+    files: str | None = None
+    """A pattern of the names of this format's files, in lower case."""
     packages: tuple[str, ...] = ()
     """What it imports from the extra of the format's name."""
     dialect: str | None = None
@@ -22,16 +25,20 @@ class Format:
 
 
 FORMATS = {
-    "croissant": Format("CroissantDataLoader", "croissant"),
     "rddac": Format(
         "RDDACDataLoader",
         "rddac_force",
         demo="trainrig.datasets.rddac.demo",
+        manifest=("process_parameters.csv", "blankholder_force.*oil_type"),
+    ),
+    "croissant": Format(
+        "CroissantDataLoader", "croissant", manifest=("metadata.json", "mlcommons.org/croissant")
     ),
     "nps": Format(
         "NPSDataLoader",
         "nps_hits",
         demo="trainrig.datasets.nps.demo",
+        files=r"hits\.npy",
         packages=("sklearn", "torch_geometric"),
         dialect="trainrig.datasets.nps.compat.dialect",
         dialect_keys=("arch", "n_gpu", "save_dir", "model_pth", "inference"),
@@ -40,32 +47,35 @@ FORMATS = {
         "AtomicDataLoader",
         "atomic",
         demo="trainrig.datasets.atomic.demo",
+        manifest=("zarr.json", "zarr_format"),
+        files=r"(?!thumbs).*\.((ext)?xyz|traj|db|cif|zarr)(\.(gz|bz2|xz))?",
         packages=("ase", "periodictable", "torch_geometric", "vesin", "zarr"),
     ),
     "shards": Format(
         "ShardDataLoader",
         "shards",
         demo="trainrig.datasets.shards.demo",
+        files=r".*\.(tar(\.(gz|bz2|xz|zst))?|tgz)",
         packages=("msgpack",),
     ),
     "bids": Format(
         "BIDSDataLoader",
         "bids",
         demo="trainrig.datasets.bids.demo",
+        manifest=("dataset_description.json", "BIDSVersion"),
+        files=r".*\.nii(\.gz)?",
         packages=("bidsschematools", "monai", "nibabel"),
     ),
     "table": Format(
         "TableDataLoader",
         "table",
         demo="trainrig.datasets.table.demo",
-        demo_job="target=grade",
         packages=("openpyxl",),
     ),
     "series": Format(
         "SeriesDataLoader",
         "series",
         demo="trainrig.datasets.series.demo",
-        demo_job="normal={result:OK}",
     ),
     "torch_dataset": Format("TorchDatasetLoader", "torch_dataset"),
 }
@@ -83,10 +93,13 @@ EXTRAS = {name: entry.packages for name, entry in FORMATS.items()} | {
 
 
 def missing_extra(error: BaseException) -> str | None:
-    """How to install the package that `error` misses, if one of our extras has it."""
+    """Say how to install or upgrade the package that `error` misses, if an extra of ours has it."""
     package = str(getattr(error, "name", "")).split(".")[0]
     extras = [name for name, packages in EXTRAS.items() if package in packages]
-    if not isinstance(error, ModuleNotFoundError) or not extras:
+    if not isinstance(error, ImportError) or not extras:
         return None
     commands = " or ".join(f"pip install '.[{extra}]'" for extra in extras)
-    return f"The package {package} is not installed. In trainrig's folder, run: {commands}"
+    advice = f"In trainrig's folder, run: {commands}"
+    if find_spec(package) is None:
+        return f"The package {package} is not installed. {advice}"
+    return f"The package {package} is installed, but too old or damaged ({error}). {advice}"

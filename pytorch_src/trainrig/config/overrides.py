@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
 from pathlib import PurePath
@@ -12,11 +13,13 @@ from hydra.core.override_parser.types import Override, OverrideType, Quote, Quot
 from hydra.errors import HydraException
 
 from trainrig.config.credentials import set_aside
-from trainrig.config.files import MAX_DEPTH
+from trainrig.config.files import MAX_DEPTH, read_block
 from trainrig.errors import ConfigError
 from trainrig.formatting import without_credentials
 
 PATH_KEYS = {"data_dir", "run_dir", "runs_dir", "run", "data", "out", "resume", "init_from"}
+_WORD = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_/][\w/.-]*", re.IGNORECASE | re.ASCII)
+"""Text that needs no quotes."""
 DELETE = object()
 """The value that `~key` gives its key. It removes the key from the layers below."""
 
@@ -101,13 +104,18 @@ def with_credentials_aside(override: Override) -> Override:
     return _parse(f"{key}={','.join(map(_as_typed, values))}", sweep=True)
 
 
+def as_argument(key: str, value: Any) -> str:
+    """Return `key=value` as one would type it, before any quoting for the shell."""
+    return f"{key}={_as_typed(value)}"
+
+
 def _as_typed(value: Any) -> str:
     """Write a value in Hydra's grammar."""
     if isinstance(value, dict):
         return "{" + ",".join(f"{name}:{_as_typed(inner)}" for name, inner in value.items()) + "}"
     if isinstance(value, list):
         return f"[{','.join(map(_as_typed, value))}]"
-    if isinstance(value, str):
+    if isinstance(value, str) and not _WORD.fullmatch(value):
         return QuotedString(value, Quote.single).with_quotes()
     return "null" if value is None else str(value)
 
@@ -115,10 +123,11 @@ def _as_typed(value: Any) -> str:
 def _parse(argument: str, sweep: bool) -> Override:
     parser = OverridesParser.create()
     key, _, value = argument.partition("=")
-    as_text = f"{key}={_as_typed(value)}"
+    as_text = f"{key}={QuotedString(value, Quote.single).with_quotes()}"
     is_plain = not value.startswith(("'", '"', "[", "{")) and value != "null"
     is_plain |= key.endswith(".pattern") and value.startswith("{")  # As in {label}/{id}.csv.
-    is_path = key.split(".")[-1].lstrip("+") in PATH_KEYS and not (sweep and "," in value)
+    is_name = key.split(".")[-1].lstrip("+") in PATH_KEYS and not (sweep and "," in value)
+    is_name |= key.lstrip("+") == "target" and "," not in value  # A column may be called 2024.
     if "=" not in argument and not argument.startswith("~"):
         raise ConfigError(f"'{argument}' is not of the form key=value. A file needs -c before it.")
     nesting = accumulate((letter in "[{") - (letter in "]}") for letter in value)
@@ -127,10 +136,12 @@ def _parse(argument: str, sweep: bool) -> Override:
             f"'{without_credentials(argument)[:40]}...' is nested over {MAX_DEPTH} deep."
         )
     try:
-        return parser.parse_overrides([as_text if is_path and is_plain else argument])[0]
+        return parser.parse_overrides([as_text if is_name and is_plain else argument])[0]
     except HydraException as error:
         if is_plain and value and argument != as_text:
             return _parse(as_text, sweep)
+        if value.startswith(("[", "{")) and (block := read_block(value)) is not None:
+            return replace(_parse(f"{key}=[]", sweep), _value=block, input_line=argument)
         reason = str(error).splitlines()[0]
         advice = ' In a list, quote names as in [a,"b (kg)"].' if value.startswith("[") else ""
         raise ConfigError(f"Cannot understand '{argument}': {reason}.{advice}") from None

@@ -17,6 +17,17 @@ Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is
 Patterns = Annotated[list[str], BeforeValidator(lambda p: [p] if isinstance(p, str) else p or [])]
 
 
+SHORT_KEYS = {
+    "data": "data_loader.args.data_dir",
+    "normal": "task.args.normal",
+    **{
+        key: f"data_loader.args.{key}"
+        for key in ("target", "inputs", "window", "stride", "baseline", "remaining_life")
+    },
+}
+"""The keys of a training that stand for longer ones. No run stores them."""
+
+
 class Settings(pydantic.BaseModel):
     """A block of settings that refuses unknown keys."""
 
@@ -32,13 +43,20 @@ class Settings(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             raise explain(error, key) from None
 
+    def check(self) -> None:
+        """Raise `ConfigError` for options that are each valid, but do not go together."""
+
     @pydantic.model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, settings: Any) -> Any:
         for name in settings if isinstance(settings, Mapping) else ():
             if name not in cls.model_fields:
-                raise UnknownKey(name, f"unknown key. {suggestion(name, cls.model_fields)}")
+                raise UnknownKey(name, f"unknown key. {cls.advice_on(name)}")
         return settings
+
+    @classmethod
+    def advice_on(cls, unknown: str) -> str:
+        return suggestion(unknown, cls.model_fields)
 
 
 class UnknownKey(ValueError):
@@ -161,6 +179,14 @@ class TrainConfig(Settings):
     logger: Spec | None = None
     callbacks: Annotated[dict[str, CallbackSpec], BeforeValidator(_without_nulls)] = {}
     trainer: TrainerConfig = pydantic.Field(default_factory=TrainerConfig)
+
+    @classmethod
+    def advice_on(cls, unknown: str) -> str:
+        """Whoever knows the short keys may well type any other option without its block."""
+        if unknown in TrainerConfig.model_fields:
+            return f"Did you mean 'trainer.{unknown}'?"
+        advice = suggestion(unknown, [*cls.model_fields, *SHORT_KEYS])
+        return f"{advice} An option of the loader is written data_loader.args.{unknown}."
 
 
 class Overrides(Settings):

@@ -5,8 +5,11 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from trainrig.config.factory import complete
 from trainrig.config.schema import Seed, Settings, Spec
 from trainrig.data.record_table import Where
+from trainrig.data.transform import Transform
+from trainrig.errors import ConfigError
 
 ARGS = "data_loader.args"
 CACHE_GB = 20.0
@@ -45,6 +48,20 @@ class LoaderOptions(Settings):
     start_method: Literal["fork", "forkserver", "spawn"] | None = None
     cache: bool = True
     cache_gb: NonNegativeFloat = CACHE_GB
+
+    def check(self) -> None:
+        """Refuse all that is wrong whatever the data, so that none is read or written for it."""
+        if both := set(self.input_names) & set(self.target_names):
+            raise ConfigError(f"'{both.pop()}' is an input too.", f"{ARGS}.target")
+        if self.split_in_order and (self.folds or self.stratify not in (None, False, "auto")):
+            message = "a split in order cannot have folds or be stratified."
+            raise ConfigError(message, f"{ARGS}.split_in_order")
+        if self.fold is not None and self.folds is None:
+            raise ConfigError("fold needs folds, the number of folds.", f"{ARGS}.folds")
+        if self.folds and (self.fold is None or self.fold >= self.folds):
+            raise ConfigError(f"choose a fold from 0 to {self.folds - 1}.", f"{ARGS}.fold")
+        for position, spec in enumerate(self.transforms):
+            complete(spec, Transform, f"{ARGS}.transforms.{position}")
 
     @property
     def input_names(self) -> list[str]:

@@ -12,10 +12,10 @@ from trainrig.config.compose import (
     chooses_preset,
     compose_training,
 )
-from trainrig.config.factory import require_trust
+from trainrig.config.factory import find_class, parameters, require_trust
 from trainrig.config.files import read_settings
-from trainrig.config.overrides import as_switch, peek, take
-from trainrig.config.schema import TrainConfig
+from trainrig.config.overrides import as_overrides, as_switch, peek, take
+from trainrig.config.schema import Spec, TrainConfig
 from trainrig.errors import ConfigError, RunError
 from trainrig.io.files import absolute
 from trainrig.runs.folder import CONFIG, Folder
@@ -43,7 +43,9 @@ def launch(
     if stored and not trusted:
         require_trust(read_settings(stored), stored)
 
-    composition = compose_training(stored or file, overrides)
+    if stored and not run:
+        overrides = [*_untied(stored, overrides), *overrides]
+    composition = composed(stored or file, overrides)
     if not run and composition.interpolate:
         composition = _with_trained_parts(composition)
     with composition.naming_files():
@@ -56,6 +58,32 @@ def launch(
 
         users = None if run else choices_to_plan_for(config, composition)
         return train(config, run, users, command)
+
+
+def composed(config: ConfigSource, overrides: Sequence[Override]) -> Composition:
+    """Gather the layers of a training. With a short key, the data's files choose the loader."""
+    composition = compose_training(config, overrides)
+    if not composition.interpolate:  # A run's own config is complete.
+        return composition
+    with composition.naming_files():
+        loader = TrainConfig.parse(composition.settings()).data_loader
+        if not composition.follows_data and loader.args.get("data_dir") is not None:
+            return composition
+        from trainrig import survey
+
+        return survey.before_opening(composition)
+
+
+def _untied(stored: Path, overrides: Sequence[Override]) -> list[Override]:
+    """With `init_from=RUN data=PATH`, unset the options that picked out that run's own data."""
+    if peek(overrides, "data") is None:
+        return []
+    from trainrig.data import Loader
+
+    spec = Spec.parse(read_settings(stored).get("data_loader"), "data_loader")
+    loader = find_class(spec, Loader, "data_loader")
+    tied = {key: p.default for key, p in parameters(loader).items() if key in loader.tied_to_data}
+    return as_overrides({f"data_loader.args.{key}": tied[key] for key in tied.keys() & spec.args})
 
 
 def _with_trained_parts(composition: Composition) -> Composition:

@@ -1,18 +1,20 @@
-"""Turning `model=auto` into plain options, before a training starts."""
+"""Turning the short keys and `model=auto` into plain options, before a training starts."""
 
 import logging
 import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from trainrig import survey
 from trainrig.config.compose import Composition, UserSettings, asks_for_plan
 from trainrig.config.factory import build, find_class, require_trust
 from trainrig.config.layers import flatten, lay_over
 from trainrig.config.overrides import nested
-from trainrig.config.schema import TrainConfig
+from trainrig.config.schema import Spec, TrainConfig
 from trainrig.data import Loader
 from trainrig.formatting import listed
 from trainrig.predictor import storage
@@ -25,35 +27,60 @@ MOST_SHOWN = 40
 
 
 def choices_to_plan_for(config: TrainConfig, composition: Composition) -> UserSettings | None:
-    """Return what the user chose, if the rest is for `model=auto` to choose.
-
-    That is also so where only a preset chose a network, and the task needs a detector.
-    """
+    """Return what the user chose, if the rest follows from the data or is for `model=auto`."""
     users = UserSettings(composition)
+    return users if composition.follows_data or _needs_plan(config, users) else None
+
+
+def _needs_plan(config: TrainConfig, users: UserSettings) -> bool:
+    """Whether the model is `auto`, or only a preset chose a network where a detector is needed."""
     if asks_for_plan(config.model_dump()):
-        return users
+        return True
     if config.task.module != "trainrig.tasks":  # Other code is not imported before it is trusted.
-        return None
-    needs_detector = issubclass(find_class(config.task, Task, "task"), Anomaly)
-    return users if needs_detector and "model" not in users else None
+        return False
+    return issubclass(find_class(config.task, Task, "task"), Anomaly) and "model" not in users
+
+
+def opened(composition: Composition) -> tuple[Composition, Draft]:
+    """Open the data, and print the options that follow from it. Return those and the loader."""
+    config, users = TrainConfig.parse(composition.settings()), UserSettings(composition)
+    args = reading_args(config, users) if _needs_plan(config, users) else {}
+    survey.show(shown := composition.findings)
+    draft = _draft(config.data_loader.with_args(**args), config.seed)
+    if composition.follows_data:
+        composition = survey.after_opening(composition, draft.loader)
+    survey.show(composition.findings[len(shown) :])
+    return composition, draft
+
+
+def _draft(spec: Spec, seed: int) -> Draft:
+    with _held_warnings([]) as warnings:
+        return Draft(spec, build(spec, Loader, "data_loader", offered={"seed": seed}), warnings)
 
 
 def planned(config: TrainConfig, users: UserSettings) -> tuple[TrainConfig, Draft]:
-    """Apply the rules to the data, and print what they chose. Return the opened data too."""
+    """Settle all that the data decides, and print what was chosen. Return the opened data too."""
     trained = storage.read_description(config.init_from) if config.init_from else None
+    trust = {"trust": config.trust}
     if trained and not config.trust:
         require_trust(trained, Path(str(config.init_from)))
-    spec = config.data_loader.with_args(**reading_args(config, users))
-    with _held_warnings() as warnings:
-        loader = build(spec, Loader, "data_loader", offered={"seed": config.seed})
-        plan = choose(Facts(config, users, loader, trained))
+    composition, draft = opened(users.composition)
+    config, users = TrainConfig.parse(composition.settings() | trust), UserSettings(composition)
+    if not _needs_plan(config, users):
+        return config, draft
+    # The inputs of a format with any fields are known only now. Opening such data reads no record.
+    names = {key: config.data_loader.args.get(key) for key in ("inputs", "target")}
+    if any(draft.spec.args.get(key) != value for key, value in names.items()):
+        draft = _draft(draft.spec.with_args(**names), config.seed)
+    with _held_warnings(list(draft.warnings)) as warnings:
+        plan = choose(Facts(config, users, draft.loader, trained))
     chosen = reduce(lay_over, (nested(*entry) for entry in plan.settings.items()), {})
     if trained:
         chosen["model"] = trained["model"]
         chosen.pop("scaling", None)
     result = users.over(chosen).settings()
     _show(plan.reason, flatten(chosen), flatten(result))
-    return TrainConfig.parse(result | {"trust": config.trust}), Draft(spec, loader, warnings)
+    return TrainConfig.parse(result | trust), replace(draft, warnings=warnings)
 
 
 def _show(reason: str, chosen: Mapping[str, Any], final: Mapping[str, Any]) -> None:
@@ -62,7 +89,7 @@ def _show(reason: str, chosen: Mapping[str, Any], final: Mapping[str, Any]) -> N
     lines = textwrap.wrap(listed(kept, MOST_SHOWN), 96, break_long_words=False)
     log.info("\n  ".join([f"model=auto chose, for {reason}:", *lines]))
     if replaced := [key for key, value in shown.items() if final.get(key) != value]:
-        log.info(f"  Your own settings replace its {listed(replaced)}.")
+        log.info(f"  Your own options replace its {listed(replaced)}.")
 
 
 def _in_brief(value: Any) -> str:
@@ -74,9 +101,8 @@ def _in_brief(value: Any) -> str:
 
 
 @contextmanager
-def _held_warnings() -> Iterator[list[str]]:
-    """Collect warnings and show none, since the plan may open the data in another way."""
-    held: list[str] = []
+def _held_warnings(held: list[str]) -> Iterator[list[str]]:
+    """Add warnings to `held` and show none, since the plan may open the data in another way."""
 
     def is_shown(record: logging.LogRecord) -> bool:
         if record.levelno >= logging.WARNING:

@@ -8,6 +8,8 @@ from trainrig.data.location import start_demo
 
 CACHED_NAME = "series-synthetic-v1"
 DEFAULT_RECORDS, FEWEST_RECORDS, MOST_RECORDS = 720, 10, 100_000
+JOBS = {"Anomaly": ("normal", {"result": "OK"}), "Classification": ("target", "fault")}
+"""The short key that says what each task learns here. The first task is the default."""
 FAULTS = ("crack", "burr", "loose_fit", "not_seated")
 FAULT_EVERY = 12
 TIME = np.arange(100) / 50

@@ -10,6 +10,12 @@ from trainrig.data.location import start_demo
 
 CACHED_NAME = "table-synthetic-v1"
 DEFAULT_RECORDS, FEWEST_RECORDS, MOST_RECORDS = 600, 10, 10**7
+JOBS = {
+    "Classification": ("target", "grade"),
+    "Regression": ("target", "weight"),
+    "Anomaly": ("normal", {"grade": "good"}),
+}
+"""The short key that says what each task learns here. The first task is the default."""
 FLOW_OF_MATERIAL = {"ABS": 0.0, "PC": -0.8, "PP": 0.8}
 
 

@@ -15,7 +15,16 @@ from trainrig.datasets.table import demo
 from trainrig.datasets.table.source import TableSource
 from trainrig.errors import ConfigError
 from trainrig.formatting import listed, suggestion
-from trainrig.io.tables import Kind, Mark, ReadOptions, Table, is_log, is_table, open_table
+from trainrig.io.tables import (
+    Kind,
+    Mark,
+    ReadOptions,
+    Table,
+    find_parts,
+    is_log,
+    is_table,
+    open_table,
+)
 from trainrig.terminal import log
 from trainrig.transforms import fills_for
 
@@ -104,7 +113,7 @@ def _find_table(data_dir: str | Path | None) -> Path:
     ]
     if len(exported or tables) == 1:
         return (exported or tables)[0]
-    if not is_table(path):
+    if not is_table(path) or not {*exported} <= {*find_parts(path)}:
         found = listed(table.name for table in tables)
         raise ConfigError(f"name one table. Those in {path} are: {found}.", DATA_DIR_KEY)
     return path
