@@ -11,6 +11,7 @@ from trainrig.terminal import log
 
 SYNTHETIC_MARK = "SYNTHETIC.txt"
 """The file that demo data holds, to say what it is."""
+_NOT_MEASURED = "Nothing here was measured."
 DATA_DIR_KEY = f"{ARGS}.data_dir"
 """Inference knows by this key that an error is about the place of the data."""
 
@@ -45,12 +46,13 @@ def start_demo(folder: Path, about: str, records: int, fewest: int, most: int) -
     if not fewest <= records <= most:
         raise ConfigError(f"This demo data has {fewest} to {most:,} records, not {records:,}.")
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / SYNTHETIC_MARK).write_text(about, encoding="utf-8")
+    (folder / SYNTHETIC_MARK).write_text(f"{about} {_NOT_MEASURED}\n", encoding="utf-8")
 
 
 def is_demo(location: Path) -> bool:
-    """Return whether a folder, or the folder of a file, is marked as synthetic."""
-    return ((location if location.is_dir() else location.parent) / SYNTHETIC_MARK).exists()
+    """Return whether a folder, or the folder of a file, holds the note of `start_demo`."""
+    note = (location if location.is_dir() else location.parent) / SYNTHETIC_MARK
+    return note.is_file() and _NOT_MEASURED.encode() in note.read_bytes()
 
 
 def require_inside(path: str, owner: str) -> None:

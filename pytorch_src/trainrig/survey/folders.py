@@ -276,7 +276,11 @@ def _joined_by(listing: Path, others: Sequence[Path], question: Question) -> lis
         return [*found, id_found(names[0], "its values are the files' names"), *_times(looked_at)]
     groupings = [g for g in looked_at[0].groupings() if folded(g.name) == folded(names[0])]
     clock = groupings[0].clock if groupings else None
-    return [*found, id_found(names[0], "it is the column that they share"), *time_found(looked_at[0], clock)]
+    return [
+        *found,
+        id_found(names[0], "it is the column that they share"),
+        *time_found(looked_at[0], clock),
+    ]
 
 
 def _first_rows(tables: Sequence[Path], question: Question) -> list[FirstRows]:

@@ -19,8 +19,8 @@ TIME = np.arange(100) / 50
 def write_demo(folder: Path, records: int = DEFAULT_RECORDS, seed: int = 0) -> None:
     """Write a CSV file of samples for each part, and `parts.csv`, which says which are faulty."""
     about = (
-        "Synthetic curves of a press fit. Nothing here was measured.\n"
-        f"One part in {FAULT_EVERY} has a planted fault, which parts.csv names.\n"
+        "Synthetic curves of a press fit.\n"
+        f"One part in {FAULT_EVERY} has a planted fault, which parts.csv names."
     )
     start_demo(folder, about, records, FEWEST_RECORDS, MOST_RECORDS)
     random = np.random.RandomState(seed)

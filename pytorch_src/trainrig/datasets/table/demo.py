@@ -22,8 +22,8 @@ FLOW_OF_MATERIAL = {"ABS": 0.0, "PC": -0.8, "PP": 0.8}
 def write_demo(folder: Path, records: int = DEFAULT_RECORDS, seed: int = 0) -> None:
     """Write `parts.csv`, with the class `grade` and the number `weight` to predict."""
     about = (
-        "A synthetic table of injection-moulded parts. Nothing here was measured.\n"
-        "Melt that flows too little gives a short shot, and melt that flows too well gives flash.\n"
+        "A synthetic table of injection-moulded parts.\n"
+        "Melt that flows too little gives a short shot, and melt that flows too well gives flash."
     )
     start_demo(folder, about, records, FEWEST_RECORDS, MOST_RECORDS)
     random = np.random.RandomState(seed)
