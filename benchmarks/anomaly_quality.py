@@ -22,7 +22,7 @@ import torch
 from scipy.io import loadmat
 from scipy.spatial.distance import cdist
 from sklearn.covariance import LedoitWolf
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import adjusted_rand_score, roc_auc_score
 
 from measure import describe_machine
 from trainrig.datasets.series import SeriesDataLoader
@@ -249,8 +249,63 @@ def growth(*_: Path) -> bool:
     return bool(is_linear.all())
 
 
+def similar(data: Path, scratch: Path) -> bool:
+    """How often the nearest fault is of a flagged fault's own kind, and the report's kinds.
+
+    The demo's kinds are planted. A screw's kind is the step in which its run stopped, and only
+    the faults of its test split count. The peer compares the curves themselves.
+    """
+
+    def command(*arguments: object) -> None:
+        line = [sys.executable, "-m", "trainrig", *map(str, arguments)]
+        subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
+
+    def outlines(folder: Path, **options: object) -> pd.DataFrame:
+        source, at = SeriesDataLoader(folder, **options).source, np.linspace(0, 1, 128)
+        curves = (source.read(n, ["signal"])["signal"] for n in range(len(source)))
+        rows = [curve[(at * (len(curve) - 1)).astype(int)].T.ravel() for curve in curves]
+        return pd.DataFrame(rows, source.ids.astype(str))
+
+    def judged(name: str, run: Path, known: pd.DataFrame, new: pd.DataFrame, *more: str) -> bool:
+        """`known` and `new` hold each fault's outline and, last, its `kind`, by its id."""
+        command("infer", f"run={run}", *more, f"out={run / 'out'}")
+        found = pd.read_csv(run / "out" / "predictions.csv", dtype=str).set_index("id")
+        new = new[found["is_anomaly"][new.index] == "True"]
+        scale = known.iloc[:, :-1].std().replace(0, 1)
+        distances = cdist(new.iloc[:, :-1] / scale, known.iloc[:, :-1] / scale)
+        distances[distances == 0] = np.inf
+        nearest = found["nearest_fault"][new.index], known.index[distances.argmin(axis=1)]
+        ours, peer = (new["kind"] == known["kind"][ids].to_numpy() for ids in nearest)
+        by_kind = (f"{same.groupby(new['kind']).mean().mean():.1%}" for same in (ours, peer))
+
+        page = (run / "out" / "report.html").read_text(encoding="utf-8")
+        listing = page.partition("<h2>Flagged records")[2].partition("</table>")[0]
+        kinds = pd.Series(dict(re.findall(r"<tr><td>(\w+)<.*?<td>yes</td><td>(\d*)", listing)))
+        agreement = adjusted_rand_score(new["kind"], kinds[new.index])
+        cells = share(ours), share(peer), *by_kind, len(set(kinds) - {""}), f"{agreement:.2f}"
+        return row(name, *cells, met=ours.mean() >= 0.9)
+
+    header("Data", "Same kind", "Peer", "Mean over kinds", "Peer", "Kinds", "Rand index", "90%")
+    train, faults = ["train", "data_loader=series", "task=anomaly", "report=false"], []
+    for seed, records in enumerate((720, 2400)):
+        command("demo", "series", scratch / f"demo-{seed}", "--records", records, "--seed", seed)
+        kinds = pd.read_csv(scratch / f"demo-{seed}" / "parts.csv", index_col="id")["fault"]
+        faults.append(outlines(scratch / f"demo-{seed}").assign(kind=kinds).query("kind != 'none'"))
+    run, folder = scratch / "similar-demo", f"data_loader.args.data_dir={scratch / 'demo-0'}"
+    command(*train, folder, SCREW[0], f"run_dir={run}")
+    met = judged("Synthetic press fits", run, faults[0], faults[1], f"data={scratch / 'demo-1'}")
+
+    run, folder = scratch / "similar-screw", f"data_loader.args.data_dir={data / 'screw'}"
+    command(*train, folder, *SCREW, f"run_dir={run}")
+    runs = pd.read_csv(data / "screw" / "runs.csv", dtype=str).set_index("run")
+    curves = outlines(data / "screw", id_column="run", channels=["angle", "torque"])
+    known = curves.assign(kind=runs["steps"]).loc[runs.index[runs["result"] != "OK"]]
+    return judged("Screws", run, known, known[runs["split"][known.index] == "test"]) and met
+
+
 PARTS = {
-    part.__name__: part for part in (unscrewing, screw, dirty, bearings, ucr, channels, growth)
+    part.__name__: part
+    for part in (unscrewing, screw, dirty, bearings, ucr, channels, growth, similar)
 }
 
 

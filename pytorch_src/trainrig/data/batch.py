@@ -17,6 +17,10 @@ _EVEN_OUT = (
 )
 
 
+class Position(int):
+    """The id of a record that came without one: its place among those of one call."""
+
+
 class Batch(Protocol):
     """What the engine needs of a batch. A PyG batch with `ids` meets it."""
 

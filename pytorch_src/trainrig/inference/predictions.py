@@ -10,6 +10,7 @@ import numpy as np
 from trainrig.formatting import inert
 from trainrig.io.files import atomic_file, write_csv
 from trainrig.tasks import Outputs
+from trainrig.tasks.inspection import SIGNATURE
 
 TABLE, ARRAYS = "predictions.csv", "predictions.npz"
 CELLS_AT_ONCE = 2**17
@@ -30,7 +31,7 @@ def write_predictions(folder: Path, ids: Sequence[int | str], outputs: Outputs) 
         if values.dtype == object:
             arrays[name] = np.concatenate(values.tolist())
             arrays[f"{name}_offsets"] = np.cumsum([0, *map(len, values)])
-        elif name not in scalars:
+        elif name not in scalars and name != SIGNATURE:
             arrays[name] = values
     if arrays:
         with atomic_file(folder / ARRAYS) as file:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from trainrig.config import factory
 from trainrig.config.schema import Spec
 from trainrig.data import Batch, Field, Loader, Record
-from trainrig.data.batch import stack
+from trainrig.data.batch import Position, stack
 from trainrig.data.field import TEXT, has_volumes, windowing_of
 from trainrig.data.plan import in_batches
 from trainrig.data.recipe import Pipeline, Recipe
@@ -313,7 +313,8 @@ def predict_raw(
     """Return the predictions for one raw record or several, and the warnings about their values."""
     prepared = _prepared(predictor, records)
     fields = predictor.recipe.fields
-    plan = in_batches(list(range(len(prepared))), 1 if has_volumes(fields) else batch_size)
+    positions = list(map(Position, range(len(prepared))))
+    plan = in_batches(positions, 1 if has_volumes(fields) else batch_size)
     batches = (predictor.collate([prepared[place] for place in ids], ids) for ids in plan)
     outputs, warnings = _predicted(predictor, batches, on_batch)
     names = [name for name in predictor.recipe.inputs if fields[name].dtype == TEXT]

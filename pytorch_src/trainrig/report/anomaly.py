@@ -1,6 +1,6 @@
 """What a report shows of curves and of a detector's verdicts: figures, and lists of records."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from trainrig.report.figures import BLUE, GREY, RED, head_charts, new_axes, with
 from trainrig.report.summary import with_planted
 from trainrig.tasks import Curves
 from trainrig.tasks.base import Chart, Listing, Outputs, Sketch
-from trainrig.tasks.inspection import PLANTED, Inspection, known
+from trainrig.tasks.inspection import NEAREST, PLANTED, Inspection, known
 from trainrig.tasks.threshold import area_under, roc_curve
 
 MOST_LISTED = 10_000
@@ -50,11 +50,11 @@ def verdicts(
     source: Source,
     ids: Sequence[Any],
     outputs: Outputs,
-    columns: Sequence[str] = (),
+    columns: Iterable[str] = (),
 ) -> list[Chart | Listing]:
     """Return the charts and lists. The lists show the table's `columns` and its first date."""
     assert inspection.threshold
-    table, when = _table(source, ids, columns)
+    table, when = table_of(source, ids, columns)
     outputs = with_planted(source, ids, outputs)
     if PLANTED in outputs:
         table["planted"] = outputs[PLANTED]
@@ -81,12 +81,12 @@ def verdicts(
 
 
 def suspect_list(
-    inspection: Inspection, source: Source, suspects: Evaluation, columns: Sequence[str] = ()
+    inspection: Inspection, source: Source, suspects: Evaluation, columns: Iterable[str] = ()
 ) -> Listing:
     """List the records that were said to be normal, but were set aside."""
     outputs, ids = suspects.outputs, suspects.ids
     groups = outputs["group"]
-    table = _table(source, ids, columns)[0] | {"split": outputs["split"]}
+    table = table_of(source, ids, columns)[0] | {"split": outputs["split"]}
     table["group"] = np.where(groups > 0, groups.astype(str), "")
     note = "They were said to be normal, but stand out so far that the detector was fitted without "
     note += "them. Those that are alike form a group. To make a good record and its whole group "
@@ -96,8 +96,8 @@ def suspect_list(
     return _listing("Suspects", note, inspection, ids, outputs, table, ranked)
 
 
-def _table(
-    source: Source, ids: Sequence[Any], columns: Sequence[str]
+def table_of(
+    source: Source, ids: Sequence[Any], columns: Iterable[str]
 ) -> tuple[dict[str, np.ndarray], tuple[str, np.ndarray] | None]:
     """Return the first column of dates and the `columns` for these records, and that one alone."""
     order = np.argsort(source.ids)
@@ -123,10 +123,15 @@ def _listing(
         cells[name] = np.char.replace(texts, "T", " ") if values.dtype.kind == "M" else texts
     cells["anomaly score"] = [measured(score) for score in outputs["anomaly_score"][shown]]
     cells["flagged"] = np.where(outputs["is_anomaly"][shown], "yes", "no").tolist()
+    if "kind" in outputs and outputs["kind"].any():
+        cells["kind"] = [kind or "" for kind in outputs["kind"][shown].tolist()]
     if "worst_channel" in outputs:
         cells["worst channel"] = outputs["worst_channel"][shown].tolist()
     if "worst_view" in outputs:
         cells["worst view"] = [_view(inspection, outputs, record) for record in shown]
+    for name in NEAREST:
+        if name in outputs and (outputs[name][shown] != "").any():
+            cells[name.replace("_", " ")] = outputs[name][shown].tolist()
     note = f"{counted(len(records), 'record')}, highest score first. {note}"
     if len(records) > MOST_LISTED:
         note += f" The first {MOST_LISTED:,} are listed; an inference's predictions.csv has all."
@@ -243,7 +248,7 @@ def _panels(
     for axes, record in zip(
         figure.subplots(1, len(records), squeeze=False)[0], records, strict=True
     ):
-        _panel(axes, inspection, outputs, record)
+        draw_record(axes, inspection, outputs, record)
         verdict = "flagged" if outputs["is_anomaly"][record] else "not flagged"
         score = measured(outputs["anomaly_score"][record])
         axes.set_title(f"{str(ids[record])[:30]}: score {score}, {verdict}")
@@ -251,7 +256,8 @@ def _panels(
     return figure
 
 
-def _panel(axes: Axes, inspection: Inspection, outputs: Outputs, record: int) -> None:
+def draw_record(axes: Axes, inspection: Inspection, outputs: Outputs, record: int) -> None:
+    """Draw a record's worst channel over its nearest normal curves."""
     *others, own = lines_of(outputs, record)
     for place, line in enumerate(others):
         axes.plot(*line, color=BLUE, lw=1, alpha=0.7, label=None if place else "nearest normal")

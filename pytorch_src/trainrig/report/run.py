@@ -10,8 +10,15 @@ from trainrig.predictor.evaluation import Evaluation
 from trainrig.report import anomaly, condensation, figures, segmentation
 from trainrig.report.figures import worst_errors
 from trainrig.report.importance import importance_chart
+from trainrig.report.kinds import kinds_section, with_kinds
 from trainrig.report.page import Page, Section
-from trainrig.report.summary import baseline_name, records_scored, score_table, summary
+from trainrig.report.summary import (
+    baseline_name,
+    records_scored,
+    score_table,
+    summary,
+    with_planted,
+)
 from trainrig.runs.folder import REPORT, Folder
 from trainrig.runs.inventory import in_words
 from trainrig.tasks import Anomaly, Chart, Curves, Listing, Outputs, Task
@@ -43,13 +50,17 @@ def report_on(
         )
         for name, found in evaluations.items()
     }
+    outputs = shown.outputs
+    if isinstance(task, Anomaly | Curves):
+        outputs = with_kinds(with_planted(source, shown.ids, outputs))
+        sections = [*sections, *kinds_section(task.inspection, source, shown.ids, outputs)]
 
     def charts() -> list[Chart | Listing]:
         curves = _learning_curves(folder, task, evaluations.get("val")) if is_training else []
         own = [
             *task.details(source, shown.ids, shown.outputs),
             *task.charts(shown.ids, shown.outputs),
-            *predictions_drawn(task, source, shown.ids, shown.outputs),
+            *predictions_drawn(task, source, shown.ids, outputs),
         ]
         if suspects and isinstance(task, Anomaly | Curves):
             own.insert(0, anomaly.suspect_list(task.inspection, source, suspects, task.columns))

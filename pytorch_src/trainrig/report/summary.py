@@ -176,6 +176,7 @@ def score_table(task: Task, record: Mapping[str, Any], split: str, scores: Score
     if learned and learned["split"] == split:
         methods[f"baseline: {learned['name']}"] = learned["metrics"]
     methods |= {f"baseline: {baseline_name(key)}": own for key, own in scores["baselines"].items()}
+    methods = {method: own for method, own in methods.items() if own}
 
     leading = [key for key in (*ASKED_FOR, task.score) if key in metrics]
     others = [key for key in metrics if key.partition("_")[0] != "loss"]

@@ -156,7 +156,7 @@ class Curves(Regression):
             return outputs | trusted
         if self.detector:
             measured = self._from_outputs(outputs)
-            return outputs | self.inspection.outputs(self.detector(measured), measured)
+            return outputs | self.inspection.outputs(self.detector(measured), measured, batch.ids)
         by_channel = self.channel_scores(outputs)
         scores = by_channel.max(axis=1)
         outputs |= {"anomaly_score": scores, "is_anomaly": is_above(scores, threshold.value)}

@@ -1,7 +1,8 @@
 """A detector's verdicts in the data's own terms, and set against what is known of the records."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,18 @@ from trainrig.models.detector.features import Measured, stretches
 from trainrig.models.detector.suspects import MOST_FAULTS
 from trainrig.models.detector.views import VIEWS
 from trainrig.tasks.base import Outputs, Problem
+from trainrig.tasks.catalogue import Catalogue, looks, signatures
 from trainrig.tasks.threshold import Threshold, roc_auc, tail_of
 
 DRAWN_ROWS = 512
 DRAWN_NEIGHBOURS = 3
-DRAWINGS = ("worst_curve", "worst_curve_span", "nearest_curves", "nearest_curves_span")
+LOOK, SIGNATURE = "record_look", "record_signature"
+"""The outputs by which records are compared with each other. No file gets them."""
+DRAWINGS = ("worst_curve", "worst_curve_span", "nearest_curves", "nearest_curves_span", SIGNATURE)
 """The outputs that are there to be drawn. They show training records, so `predict` omits them."""
+NEAREST = ("nearest_normal", "nearest_fault")
 MOST_SCORES = 20_000
-NORMAL_SCORES, FENCE, SUSPECTS = "normal_scores", "fence", "suspects"
+NORMAL_SCORES, FENCE, SUSPECTS, CATALOGUE = "normal_scores", "fence", "suspects", "known_records"
 """Keys of a task's `fitted`."""
 PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "µs": 1e6, "min": 1 / 60, "h": 1 / 3600}
 
@@ -42,12 +47,15 @@ class Inspection:
         self.field, self.rate, self._fitted = field, rate, fitted
         self.extent = recipe.fields[field.extent] if recipe and field.extent else None
         self.padded = bool(recipe and recipe.padded)
+        self._catalogue = Catalogue(fitted[CATALOGUE]) if CATALOGUE in fitted else None
+        self._gives_looks = False
         self._find_threshold()
 
     def reset(self) -> None:
         """Forget the scores that another fit of the detector gave."""
-        for key in (NORMAL_SCORES, FENCE, SUSPECTS):
+        for key in (NORMAL_SCORES, FENCE, SUSPECTS, CATALOGUE):
             self._fitted.pop(key, None)
+        self._catalogue = None
         self._find_threshold()
 
     def screen(self, found: Screening) -> None:
@@ -78,6 +86,23 @@ class Inspection:
         tail = tail_of(np.sort(scores)[ranks.numpy()], whole=True)
         self._fitted[NORMAL_SCORES] = self._fitted.get(NORMAL_SCORES, {}) | {split: tail}
         self._find_threshold()
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Add `LOOK` to the outputs for a while. It is too large to keep for every record."""
+        self._catalogue, self._gives_looks = None, True
+        try:
+            yield
+        finally:
+            self._gives_looks = False
+
+    def keep(
+        self, normal: tuple[Sequence[Any], np.ndarray], faults: tuple[Sequence[Any], np.ndarray]
+    ) -> None:
+        """Keep known records to name as the nearest: (ids, `LOOK`) and (ids, `SIGNATURE`)."""
+        shape = self.field.shape[0] or 1, self.field.channel_count
+        self._catalogue = Catalogue.of(normal, faults, shape)
+        self._fitted[CATALOGUE] = self._catalogue.stored
 
     def cautions(self) -> list[str]:
         return self.threshold.cautions(threshold_name(self.rate)) if self.threshold else []
@@ -129,14 +154,32 @@ class Inspection:
             columns["worst_band_from"], columns["worst_band_to"] = band.unbind(dim=1)
         return columns
 
-    def outputs(self, found: Verdict | Tensor, batch: Measured) -> Outputs:
-        """Return those columns as arrays, with their labels, and what a report draws."""
+    def outputs(self, found: Verdict | Tensor, batch: Measured, ids: Sequence[Any] = ()) -> Outputs:
+        """Return those columns as arrays, the nearest known records, and what a report draws."""
         outputs = {name: to_numpy(values) for name, values in self.tensors(found, batch).items()}
         if not isinstance(found, Verdict):
             return outputs
         for name in self.labels.keys() & outputs.keys():
             outputs[name] = np.array(self.labels[name])[outputs[name]]
+        if found.symptoms and self.threshold:
+            outputs |= self._likeness(found, batch, ids, np.flatnonzero(outputs["is_anomaly"]))
         return outputs | (self._drawings(found, batch) if self.has_axis else {})
+
+    def _likeness(
+        self, verdict: Verdict, batch: Measured, ids: Sequence[Any], flagged: np.ndarray
+    ) -> Outputs:
+        """Each record's signature and, for the `flagged` ones, the nearest known records."""
+        signature = signatures(verdict)
+        outputs = {SIGNATURE: signature.astype(np.float16)}
+        if self._gives_looks:
+            outputs[LOOK] = looks(batch)
+        if not self._catalogue:
+            return outputs
+        nearest = np.full((2, len(ids)), "", object)
+        if len(flagged):
+            own = [ids[record] for record in flagged], looks(batch)[flagged], signature[flagged]
+            nearest[:, flagged] = self._catalogue.nearest(*own)
+        return outputs | dict(zip(NEAREST, nearest.astype(str), strict=True))
 
     def _find_threshold(self) -> None:
         tails, fence = self._fitted.get(NORMAL_SCORES), self._fitted.get(FENCE, math.inf)

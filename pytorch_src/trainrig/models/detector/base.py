@@ -34,6 +34,10 @@ class Verdict(NamedTuple):
     """The view in which the record is most unusual, as an index into `VIEWS`."""
     band: Tensor | None = None
     """(records, 2): the frequencies to blame in cycles per row, or NaN for another view."""
+    symptoms: Sequence[Tensor] = ()
+    """How the record departs from normal, with signs: each is (records, ...), in normal spreads."""
+    distances: Tensor | None = None
+    """(records, ...): the standardised distances that make up the score."""
 
 
 class Screening(NamedTuple):

@@ -163,7 +163,9 @@ class DistanceDetector(Detector):
         channel, first, last = worst_stretch(residual, standard.roughness, standard.size)
         curves = in_channel((neighbours * self.normal.channel_spread).flatten(1, 2), channel)
         curves = curves.unflatten(1, neighbours.shape[1:3])
-        return Verdict(self._score(distances), channel, first, last, curves, durations)
+        symptoms = [outline - neighbours.mean(dim=1), standard.texture, standard.size]
+        score = self._score(distances)
+        return Verdict(score, channel, first, last, curves, durations, symptoms=symptoms)
 
     def _score(self, distances: Tensor) -> Tensor:
         return ((distances - self.centre) / self.scale).mean(dim=1)

@@ -151,12 +151,14 @@ class ViewDetector(Detector):
             is_joint = worst.new_tensor([distance.aspect == "joint" for distance in used])[worst]
             farthest = found.differences["joint"].square().sum(dim=1).argmax(dim=1)
             channel = farthest.where(is_joint > 0, channel)
+        symptoms = list(found.differences.values())
         if "values" in found.departure:  # A table has no stretch to blame, and no curve to draw.
             none = torch.zeros_like(channel)
-            return Verdict(score, channel, none, none, none, none, view)
+            return Verdict(score, channel, none, none, none, none, view, None, symptoms, standard)
         band = _worst_band(found, channel) / frame_rows(measured.curves.shape[1])
         band = band.where(view[:, None] == VIEWS.index("spectrum"), torch.nan)
-        return Verdict(score, channel, *self._worst_stretch(found, channel, measured), view, band)
+        stretch = self._worst_stretch(found, channel, measured)
+        return Verdict(score, channel, *stretch, view, band, symptoms, standard)
 
     def from_mean(self, measured: Measured) -> Tensor:
         departure = self.normal.departure(Profile.of(measured), measured.parameters)

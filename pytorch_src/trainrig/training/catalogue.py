@@ -1,0 +1,63 @@
+"""The choice of the normal records and known faults that a finished detector keeps by their ids."""
+
+import numpy as np
+
+from trainrig.data import Loader
+from trainrig.data.plan import in_batches
+from trainrig.predictor import Predictor
+from trainrig.tasks import Anomaly, Curves, Outputs
+from trainrig.tasks.catalogue import MOST_RECORDS
+from trainrig.tasks.hooks import held_out
+from trainrig.tasks.inspection import LOOK, SIGNATURE, known
+
+BATCH_VALUES = 2**17
+
+
+def keep_known_records(predictor: Predictor, loader: Loader) -> None:
+    """Give a calibrated detector its `Catalogue`. Any other model is left as it is.
+
+    Normal are the training records that are neither suspects nor flagged. Faults are those that
+    the data names, or that were planted in synthetic data. They are only read, and train nothing.
+    """
+    task, source = predictor.task, loader.source
+    # A model that is said to hold no records may be passed on unasked, so it must get none.
+    if not (isinstance(task, Anomaly | Curves) and predictor.holds_records):
+        return
+    inspection = task.inspection
+    rows, channels = inspection.field.shape[0] or 1, inspection.field.channel_count
+
+    def scored(split: str, is_wanted: np.ndarray) -> tuple[np.ndarray, Outputs]:
+        """Return the indices and some outputs of a random sample of records, in random order."""
+        subset, random = loader.subset(split), np.random.RandomState(0)
+        if not (subset and is_wanted[subset.indices].any()):
+            return np.zeros(0, int), {}
+        indices = random.permutation(subset.indices[is_wanted[subset.indices]])[:MOST_RECORDS]
+        plan = in_batches(indices, int(np.clip(BATCH_VALUES // (rows * channels), 1, 512)))
+        parts = [
+            {name: outputs[name] for name in (LOOK, SIGNATURE, "is_anomaly")}
+            | {"is_fault": known(outputs)[1]}
+            for _, _, outputs in predictor.decoded(subset.batches(plan))
+            if SIGNATURE in outputs
+        ]
+        names = parts[0] if parts else ()
+        return indices, {name: np.concatenate([part[name] for part in parts]) for name in names}
+
+    is_planted = np.isin(source.ids, list(source.planted_faults))
+    is_named = held_out(task, source)
+    is_wanted = is_planted if is_named is None else is_planted | is_named
+    is_clean = ~is_planted
+    if suspects := (inspection.suspects or {}).get("train"):
+        is_clean[loader.splits["train"][np.array(suspects)[:, 0]]] = False
+    with inspection.collecting():
+        normal, of_normal = scored("train", is_clean)
+        faults, of_faults = scored("test", is_wanted)
+    if not of_normal or (flagged := of_normal["is_anomaly"]).all():
+        return
+    signatures = of_normal[SIGNATURE][:0]
+    if of_faults:  # A record whose label is empty is held out too, but is no known fault.
+        is_fault = of_faults["is_fault"] | is_planted[faults]
+        faults, signatures = faults[is_fault], of_faults[SIGNATURE][is_fault]
+    inspection.keep(
+        (source.ids[normal[~flagged]].tolist(), of_normal[LOOK][~flagged]),
+        (source.ids[faults].tolist(), signatures),
+    )
