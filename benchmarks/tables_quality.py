@@ -17,10 +17,12 @@ from measure import describe_machine
 from training_runs import (
     SHARED_DATA,
     metrics_on_test,
+    predictions,
     print_header,
     print_row,
     print_targets,
     read_json,
+    seconds_of,
     train,
 )
 
@@ -63,19 +65,28 @@ def boosted(table: pd.DataFrame, target: str, run: Path, metric: str) -> tuple[f
 
 def housing(scratch: Path) -> dict[str, bool]:
     file, target, run = SHARED_DATA / "housing/housing.csv", "median_house_value", scratch / "run"
-    data = [f"data_loader.args.data_dir={file}", f"data_loader.args.target={target}"]
-    seconds = train(run, *AUTO, *data, "task.args.coverage=0.9")
-    metrics, (peer, peer_seconds) = (
-        metrics_on_test(run),
-        boosted(pd.read_csv(file), target, run, "rmse"),
-    )
-    scores = [f"{metrics['rmse']:,.0f}", f"{peer:,.0f}"]
+    seconds = train(run, f"data={file}", f"target={target}", "task.args.coverage=0.9")
+    rmse = metrics_on_test(run)["rmse"]
+    peer, peer_seconds = boosted(pd.read_csv(file), target, run, "rmse")
+    start_up = seconds_of("-c", f"import lightgbm, pandas; pandas.read_csv({str(file)!r})")
+    scores = [f"{rmse:,.0f}", f"{peer:,.0f}"]
     print_row("housing", "RMSE", *scores, f"{seconds:.0f} s", f"{peer_seconds:.1f} s")
-    covered = f"Intervals at 0.9 cover {metrics['coverage']:.1%} of housing's test rows"
+    ratio = seconds / (start_up + peer_seconds)
+
+    test, validation = (predictions(run, split) for split in ("test", "val"))
+    is_inside = test["target"].between(test["prediction_low"], test["prediction_high"])
+    by_fifth = is_inside.groupby(pd.qcut(test["prediction"], 5), observed=True).mean()
+    width = (test["prediction_high"] - test["prediction_low"]).mean()
+    even = 2 * (validation["prediction"] - validation["target"]).abs().quantile(0.9)
+    shares = ", ".join(f"{share:.1%}" for share in by_fifth)
     return {
-        "Housing within 1% of LightGBM": metrics["rmse"] <= 1.01 * peer,
-        "Housing in under 400 s": seconds < 400,
-        f"{covered}, and should cover 88% to 92%": 0.88 <= metrics["coverage"] <= 0.92,
+        "Housing's RMSE at most 44,800": rmse <= 44_800,
+        f"Housing takes {ratio:.1f} times LightGBM's whole script, at most 4": ratio <= 4,
+        f"Its 90% intervals cover {is_inside.mean():.1%}, within 2 points": (
+            0.88 <= is_inside.mean() <= 0.92
+        ),
+        f"By fifth of the prediction they cover {shares}, at least 85%": by_fifth.min() >= 0.85,
+        f"They are {width:,.0f} wide, and one width for all is {even:,.0f}": width < even,
     }
 
 

@@ -7,16 +7,31 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
-def train(run: Path, *settings: str) -> float:
-    """Train into `run` with a cold cache. Return the processor seconds, start-up included."""
+def seconds_of(*arguments: str, **environment: str) -> float:
+    """Run Python with `arguments`. Return its processor seconds, start-up included."""
     before = os.times()
-    command = [sys.executable, "-m", "trainrig", "train", *settings, f"run_dir={run}"]
-    environment = os.environ | {"TRAINRIG_CACHE": f"{run}.cache"}
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
+    command = [sys.executable, *arguments]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | environment)
     return sum(os.times()[2:4]) - sum(before[2:4])
+
+
+def train(run: Path, *options: str) -> float:
+    """Train into `run` with a cold cache. Return the processor seconds, start-up included."""
+    command = ["-m", "trainrig", "train", *options, f"run_dir={run}"]
+    return seconds_of(*command, TRAINRIG_CACHE=f"{run}.cache")
+
+
+def predictions(run: Path, split: str) -> pd.DataFrame:
+    """Return what `infer` predicts for one split of the run's own data."""
+    out = run / f"on_{split}"
+    options = [f"run={run}", f"split={split}", f"out={out}", "report=false"]
+    seconds_of("-m", "trainrig", "infer", *options, TRAINRIG_CACHE=f"{run}.cache")
+    return pd.read_csv(out / "predictions.csv")
 
 
 def read_json(path: Path) -> Any:

@@ -8,7 +8,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 
 import trainrig
 from support import infer, read_json, run, train, weights
-from trainrig.models.forest import Forest, Rows
+from trainrig.models.forest import Forest, Layout, Rows
 
 
 def table(count, seed=0):
@@ -79,7 +79,11 @@ def test_the_forest_predicts_what_scikit_learn_does(monkeypatch):
     classes = (cells[:, 0] % 2 + (cells[:, 1] > 6) + np.isnan(cells[:, 2])).astype(int) % 3
     rows = Rows(cells, np.eye(3)[classes], np.ones((900, 3)))
     forest = Forest()
-    forest.grow(*(Rows(*(p[:n] for p in rows)) for n in (600, 0)), 1, [slice(0, 3)], budget=0.1)
+    forest.grow(
+        *(Rows(*(p[:n] for p in rows)) for n in (600, 0)),
+        Layout(1, np.arange(3), [slice(0, 3)]),
+        budget=0.1,
+    )
     expected = fitted[-1].decision_function(cells)
     np.testing.assert_allclose(forest(torch.from_numpy(cells)), expected, atol=1e-5)
     assert (expected.argmax(axis=1) == classes)[:600].mean() > 0.9

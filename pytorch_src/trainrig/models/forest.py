@@ -16,7 +16,7 @@ BINS = 255
 MOST_DEPTH = 12
 LEAVES = (4, 12, 36, 108)
 """The sizes of tree that are tried, in this order, while each beats the one before."""
-RECORDS_A_LEAF = 150
+RECORDS_A_LEAF, FULL_LEAF = 150, 150
 TRIAL_RATE = 0.3
 LEAF_COST, VALUE_COST = 5e-5, 5e-9
 """What a tree costs, in seconds of one core: for each leaf, and for each cell of the table."""
@@ -33,6 +33,17 @@ class Rows(NamedTuple):
     """(records, outputs): numbers and one-hot classes, with NaN where unknown."""
     weights: np.ndarray
     """(records, outputs): how much each target counts."""
+
+
+class Layout(NamedTuple):
+    """What the columns and the outputs are."""
+
+    categorical: int
+    """How many columns hold categories."""
+    core: np.ndarray
+    """The columns, with all those of categories, that may do better without the others."""
+    classes: Sequence[slice]
+    """The outputs of each target that has classes. Any other output is a number."""
 
 
 class Tree(NamedTuple):
@@ -95,21 +106,14 @@ class Forest(nn.Module):
         leaves = self.value.index_select(0, node).reshape(-1, self.tree_count)
         return leaves @ self.outputs + self.start
 
-    def grow(
-        self,
-        training: Rows,
-        validation: Rows,
-        categorical: int,
-        classes: Sequence[slice],
-        budget: float,
-    ) -> None:
-        """Boost trees for each slice of `classes` and each other output, until `validation` stalls.
+    def grow(self, training: Rows, validation: Rows, layout: Layout, budget: float) -> None:
+        """Boost trees for each target, until the loss on `validation` stalls.
 
-        The first `categorical` columns hold categories. `budget` is in seconds of one core, as
-        the costs above estimate them. No clock is read.
+        `budget` is in seconds of one core, as the costs above estimate them. No clock is read.
         """
         from threadpoolctl import threadpool_limits
 
+        categorical, _, classes = layout
         edges = np.array([_edges(values) for values in training.table.T])
         edges[:categorical] = np.arange(BINS)
         training, validation = (_binned(rows, edges) for rows in (training, validation))
@@ -117,7 +121,7 @@ class Forest(nn.Module):
         numbers = np.setdiff1d(np.arange(len(start)), np.r_[(*classes, slice(0))])
         budget /= len(numbers) + sum(_trees_for(at.stop - at.start) for at in classes)
         for at in [*classes, *(slice(number, number + 1) for number in numbers)]:
-            booster = _Booster(training, validation, categorical, at, at in classes, budget)
+            booster = _Booster(training, validation, layout, at, at in classes, budget)
             # Threads would wait for each other more than they would work on trees this small.
             with threadpool_limits(1, "openmp"):
                 start[at], grown = booster.trees()
@@ -179,13 +183,20 @@ def _trees_for(classes: int) -> int:
     return 1 if classes == 2 else classes
 
 
+class _Shape(NamedTuple):
+    leaves: int
+    leaf_records: int
+    """The fewest records in a leaf."""
+    columns: np.ndarray
+
+
 @dataclass(frozen=True)
 class _Booster:
     """Grows the trees of one target, the outputs `at`. Each tree of a round has `budget`."""
 
     training: Rows
     validation: Rows
-    categorical: int
+    layout: Layout
     at: slice
     has_classes: bool
     budget: float
@@ -204,7 +215,8 @@ class _Booster:
         if usable.any():
             data |= {"X_val": table[usable], "y_val": target[usable]}
             data["sample_weight_val"] = weights[usable]
-        fitted = self._fit(data, self._best_size(data), rate=0.05, share=0.7)
+        shape = self._best_shape(data)
+        fitted = self._fit(data, shape, rate=0.05, share=0.7)
 
         # scikit-learn has no public way to its trees. A test compares ours with its predictions.
         rounds = fitted._predictors
@@ -212,9 +224,9 @@ class _Booster:
             rounds = rounds[: max(1, int(fitted.validation_score_.argmax()))]
         outputs = outputs[-_trees_for(len(outputs)) :]
         start[outputs] = fitted._baseline_prediction[0]
-        seen = [np.unique(codes).astype(int) for codes in data["X"].T[: self.categorical]]
+        seen = [np.unique(codes).astype(int) for codes in data["X"].T[: self.layout.categorical]]
         return start, [
-            Tree(self.at.start + output, tree.nodes, _sets(tree, seen))
+            _tree(tree, self.at.start + output, shape.columns, seen)
             for trees in rounds
             for output, tree in zip(outputs, trees, strict=True)
         ]
@@ -225,36 +237,52 @@ class _Booster:
         target = targets[known].argmax(axis=1) if self.has_classes else targets[known, 0]
         return rows.table if known.all() else rows.table[known], target, weights[known]
 
-    def _best_size(self, data: dict[str, np.ndarray]) -> int:
-        """Small trees find effects that add up, and large ones interactions. Fast fits tell."""
+    def _best_shape(self, data: dict[str, np.ndarray]) -> _Shape:
+        """Try one change at a time in fast fits, and keep those that help on validation records.
+
+        Small trees find effects that add up, and large ones interactions. Full leaves and few
+        columns help where records repeat each other, as overlapping windows do.
+        """
+        records, columns = data["X"].shape
+        best = _Shape(LEAVES[0], int(np.clip(records // 50, 1, 20)), np.arange(columns))
         if "X_val" not in data:
-            return LEAVES[0]
-        best, best_score = LEAVES[0], -np.inf
-        for leaves in (n for n in LEAVES if n * RECORDS_A_LEAF <= len(data["X"])):
-            score = self._fit(data, leaves, TRIAL_RATE, share=0.1).validation_score_.max()
-            if score <= best_score:
-                break
-            best, best_score = leaves, score
+            return best
+
+        def score(shape: _Shape) -> float:
+            return self._fit(data, shape, TRIAL_RATE, share=0.06).validation_score_.max()
+
+        steps: list[list[dict[str, Any]]] = [
+            [{"columns": self.layout.core}] * (len(self.layout.core) < columns),
+            [{"leaf_records": FULL_LEAF}] * (records >= 50 * FULL_LEAF),
+            [{"leaves": n} for n in LEAVES[1:] if records >= n * RECORDS_A_LEAF],
+        ]
+        best_score = score(best) if any(steps) else 0
+        for changes in steps:
+            for change in changes:
+                if (found := score(best._replace(**change))) <= best_score:
+                    break
+                best, best_score = best._replace(**change), found
         return best
 
-    def _fit(self, data: dict[str, np.ndarray], leaves: int, rate: float, share: float) -> Any:
+    def _fit(self, data: dict[str, np.ndarray], shape: _Shape, rate: float, share: float) -> Any:
         """Where `share` of the budget allows few rounds, each takes a larger step than `rate`."""
         from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
+        data = data | {key: data[key][:, shape.columns] for key in data if key.startswith("X")}
         records, columns = data["X"].shape
-        cost = LEAF_COST * leaves + VALUE_COST * records * columns
+        cost = LEAF_COST * shape.leaves + VALUE_COST * records * columns
         rounds = int(np.clip(share * self.budget / cost, 20, 2000 if "X_val" in data else 100))
         rate = min(max(rate, 15 / rounds), 0.4)
         kind = HistGradientBoostingClassifier if self.has_classes else HistGradientBoostingRegressor
         return kind(
             learning_rate=rate,
             max_iter=rounds,
-            max_leaf_nodes=leaves,
+            max_leaf_nodes=shape.leaves,
             max_depth=MOST_DEPTH,
-            min_samples_leaf=int(np.clip(records // 50, 1, 20)),
+            min_samples_leaf=shape.leaf_records,
             l2_regularization=1.0,
             max_features=float(np.clip(2 / columns**0.5, 0.2, 0.6)),
-            categorical_features=np.arange(columns) < self.categorical,
+            categorical_features=np.arange(columns) < self.layout.categorical,
             early_stopping="X_val" in data,
             n_iter_no_change=round(2.5 / rate),
             tol=1e-5,
@@ -262,7 +290,7 @@ class _Booster:
         ).fit(**data)
 
 
-def _sets(tree: Any, seen: Sequence[np.ndarray]) -> np.ndarray:
+def _tree(tree: Any, output: int, columns: np.ndarray, seen: Sequence[np.ndarray]) -> Tree:
     """scikit-learn numbers the codes that it has `seen`, and takes any other for an empty cell."""
     nodes = tree.nodes[_has_set(tree.nodes)]
     words = tree.raw_left_cat_bitsets[nodes["bitset_idx"]].astype("<u4")
@@ -271,4 +299,5 @@ def _sets(tree: Any, seen: Sequence[np.ndarray]) -> np.ndarray:
     for column in np.unique(nodes["feature_idx"]):
         at = np.flatnonzero(nodes["feature_idx"] == column)
         sets[np.ix_(at, seen[column])] = bits[at, : len(seen[column])]
-    return sets.astype(bool)
+    tree.nodes["feature_idx"] = columns[tree.nodes["feature_idx"]]
+    return Tree(output, tree.nodes, sets.astype(bool))

@@ -14,9 +14,9 @@ from trainrig.errors import ConfigError
 from trainrig.formatting import counted
 from trainrig.models.base import Examples, Model
 from trainrig.models.columns import Columns
-from trainrig.models.forest import BINS, Forest, Rows
+from trainrig.models.forest import BINS, Forest, Layout, Rows
 from trainrig.models.tabm import TabM
-from trainrig.models.window_features import window_features
+from trainrig.models.window_features import level, spectrum, trend
 from trainrig.terminal import log
 
 MOST_CELLS = 2 * 10**7
@@ -68,7 +68,8 @@ class Trees(Model):
         if self.columns:
             self.columns.fit(examples)
         self._fit_mixing(next(examples.inputs(order[:RECORDS_FOR_MIXING]))[0])
-        most = max(1000, MOST_CELLS // self._features(next(examples.inputs(order[:1]))).shape[1])
+        first = next(examples.inputs(order[:1]))
+        most = max(1000, MOST_CELLS // self._features(first).shape[1])
         if stopping := examples.validation:
             held = torch.randperm(stopping.count).numpy()
         else:  # The last records, since neighbours in time would be too easy.
@@ -79,17 +80,30 @@ class Trees(Model):
         if len(held):
             validation = self._rows(stopping or examples, np.sort(held[: most // 4]))
         categorical = len(self.columns.sizes) if self.columns else 0
-        self.forest.grow(training, validation, categorical, examples.class_outputs, self.budget)
+        core = np.arange(self._parts(first)[0].shape[1])
+        layout = Layout(categorical, core, examples.class_outputs)
+        self.forest.grow(training, validation, layout, self.budget)
 
     def _features(self, inputs: Sequence[Tensor]) -> Tensor:
-        """In float64, so that the other records of a batch cannot round one across a threshold."""
+        return torch.cat(self._parts(inputs), dim=1)
+
+    def _parts(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return the table with each channel's mean and trend, and then the noisier features.
+
+        They are found in float64, lest the size of a batch round one across a threshold.
+        """
         series = [values.double() for values in inputs[: self.series_count]]
         series += [self.mixing @ series[0]] if len(self.mixing) else []
-        parts = [window_features(values).float() for values in series]
+        core, others = [], []
         if self.columns:
-            numbers = inputs[-1].index_select(1, self.columns.numbers_at)
-            parts = [self.columns.ranks(inputs[-1]).float(), numbers, *parts]
-        return torch.cat(parts, dim=1)
+            table = inputs[-1]
+            core += [self.columns.ranks(table), table.index_select(1, self.columns.numbers_at)]
+        for values in series:
+            levels = level(values)
+            core += [levels[..., 0], trend(values)]
+            others += [levels[..., 1:], spectrum(values)]
+        core, others = ([part.flatten(1).float() for part in parts] for parts in (core, others))
+        return [torch.cat(core, dim=1), *others]
 
     def _fit_mixing(self, series: Tensor) -> None:
         """The principal components of the channels."""

@@ -15,11 +15,6 @@ STEPS_PER_BAND = 16
 """A window has a band for this many of its steps, since the power of a narrow band is noisy."""
 
 
-def window_features(windows: Tensor) -> Tensor:
-    """Return (batch, channels * features): the level, the trend and the spectrum."""
-    return torch.cat([level(windows), trend(windows), spectrum(windows)], dim=2).flatten(1)
-
-
 def level(windows: Tensor) -> Tensor:
     """Return the mean, the standard deviation, the lowest, the highest and the last value."""
     mean = windows.mean(dim=2)
