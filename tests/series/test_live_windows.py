@@ -50,9 +50,7 @@ def regressor(tmp_path_factory):
 @pytest.fixture(scope="module")
 def detector(tmp_path_factory):
     home = tmp_path_factory.mktemp("detector")
-    return train_on(
-        home, "task=anomaly", "task.args.normal={wear:{max:0.7}}", baseline=60, labels="wear"
-    )
+    return train_on(home, "task=anomaly", "task.args.normal={wear:{max:0.7}}", baseline=60)
 
 
 @pytest.fixture(params=["regressor", "detector"])

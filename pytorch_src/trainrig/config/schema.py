@@ -180,6 +180,19 @@ class TrainConfig(Settings):
     callbacks: Annotated[dict[str, CallbackSpec], BeforeValidator(_without_nulls)] = {}
     trainer: TrainerConfig = pydantic.Field(default_factory=TrainerConfig)
 
+    @pydantic.model_validator(mode="after")
+    def _name_labels(self) -> Self:
+        """Tell a loader of windows which columns `normal` names, lest they become channels."""
+        loader, normal = self.data_loader, self.task.args.get("normal")
+        if loader.type != "SeriesDataLoader" or not loader.args.get("window"):
+            return self
+        labels = loader.args.get("labels") or []
+        labels = [labels] if isinstance(labels, str) else labels
+        if not (isinstance(normal, Mapping) and isinstance(labels, list)):
+            return self
+        labels = [*labels, *(name for name in normal if name not in labels)]
+        return self.model_copy(update={"data_loader": loader.with_args(labels=labels)})
+
     @classmethod
     def advice_on(cls, unknown: str) -> str:
         """Whoever knows the short keys may well type any other option without its block."""
