@@ -154,7 +154,8 @@ def compose_inference(file: Path | None, overrides: Sequence[Override]) -> Compo
 def chooses_preset(override: Override) -> bool:
     """Return whether `override` names a preset, as `model=fcn` does, rather than a value."""
     is_block = not override.is_sweep_override() and isinstance(override.value(), dict)
-    return override.key_or_group in presets.groups() and not is_block
+    key = override.key_or_group
+    return not is_block and "." not in key and key in presets.groups()  # The last reads folders.
 
 
 def _long_key(key: str) -> str | None:

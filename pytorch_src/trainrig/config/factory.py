@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Collection, Iterable, Mapping
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -112,9 +113,10 @@ def require_trust(settings: object, origin: Path) -> None:
 
 def parameters(cls: type) -> dict[str, inspect.Parameter]:
     """Return the named arguments of `cls`, with those that its `**kwargs` hands on to its bases."""
-    return _signature(cls)[0]
+    return dict(_signature(cls)[0])
 
 
+@cache  # A wide table has a transform for each column, and each is built many times.
 def _signature(cls: type) -> tuple[dict[str, inspect.Parameter], bool]:
     """Return the named arguments, and whether any other name is taken too."""
     found: dict[str, inspect.Parameter] = {}
@@ -177,14 +179,19 @@ def _expected_type(cls: type, parameter: inspect.Parameter | None, value: Any) -
 def _converted(value: Any, expected: Any, key: str) -> Any:
     if expected is Any:
         return value
-    config = pydantic.ConfigDict(arbitrary_types_allowed=True)
     try:
-        converted = pydantic.TypeAdapter(expected, config=config).validate_python(value)
+        converted = _checker(expected, repr(expected)).validate_python(value)
     except pydantic.ValidationError as error:
         raise explain(error, key) from None
     if isinstance(value, bool) and not isinstance(converted, bool):
         raise ConfigError(f"got {value}, but this is not a switch.", key)
     return converted
+
+
+@cache
+def _checker(expected: Any, spelled: str) -> pydantic.TypeAdapter[Any]:
+    """`spelled` keeps `int | str` apart from `str | int`, which is equal but converts otherwise."""
+    return pydantic.TypeAdapter(expected, config=pydantic.ConfigDict(arbitrary_types_allowed=True))
 
 
 def look_in_working_folder(name: str = "") -> None:
