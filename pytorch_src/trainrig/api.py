@@ -141,7 +141,7 @@ class Run:
         """Return the predictions for `data`, with the columns of `predictions.csv`.
 
         The rows of a DataFrame keep their index, so a column can be assigned back to it. Nothing
-        is written to the run.
+        is written to the run. `attrs["drift"]` says whether the data differs from training's.
 
         Args:
             data: Anything that `trainrig.train` takes as `data`. An array has the model's inputs

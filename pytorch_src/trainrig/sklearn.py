@@ -94,7 +94,7 @@ class _Estimator(BaseEstimator):
         X = X if self._takes_curves else self._as_table(X, is_fit=False)
         # Training may skip or filter records, but each must get a prediction.
         args = {"on_error": "raise", "where": None}
-        config = InferConfig.parse({"run": "", "data_loader": {"args": args}})
+        config = InferConfig.parse({"run": "", "drift": False, "data_loader": {"args": args}})
         with scratch_folder() as folder, borrowed_process(cache=folder / "cache"):
             from trainrig.inference.frames import infer_in_memory
 

@@ -15,7 +15,7 @@ import safetensors.torch
 
 from trainrig.config.factory import require_trust
 from trainrig.config.files import read_settings
-from trainrig.config.layers import differences
+from trainrig.config.layers import differences, lay_over
 from trainrig.config.schema import InferConfig, TrainConfig
 from trainrig.data.recipe import Recipe
 from trainrig.errors import DataError, RunError
@@ -156,7 +156,7 @@ def _repeat_training(run: Folder, scratch: Path, findings: Findings, trust: bool
             changes.append("That stretched the learning-rate schedule, unlike in an unbroken run.")
         findings.circumstances += [f"At a resume at step {resume['step']}: {c}" for c in changes]
     here = {"run_dir": str(scratch / "run"), "report": False, "logger": None, "trust": trust}
-    config = TrainConfig.parse(settings | here)
+    config = TrainConfig.parse(lay_over(settings | here, {"data_loader": {"args": run.own_data}}))
 
     uncached = config.data_loader.with_args(**_no_cache(config.data_loader.args))
     _, opened = preparation.open_loader(config.model_copy(update={"data_loader": uncached}))

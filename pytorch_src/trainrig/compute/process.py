@@ -2,6 +2,7 @@
 
 import logging
 import os
+import random
 import sys
 import tempfile
 import threading
@@ -55,6 +56,7 @@ def _python_state_kept() -> Iterator[None]:
 
     environment, path = dict(os.environ), list(sys.path)
     resolvers, handlers = dict(BaseContainer._resolvers), list(logging.root.handlers)
+    drawn = random.getstate()  # No run draws from it, but rich does as it is imported.
     try:
         with warnings.catch_warnings():
             yield
@@ -63,5 +65,6 @@ def _python_state_kept() -> Iterator[None]:
             del os.environ[name]
         os.environ.update(environment)
         sys.path[:] = path
+        random.setstate(drawn)
         BaseContainer._resolvers = resolvers
         logging.root.handlers[:] = handlers

@@ -89,8 +89,15 @@ class MemoryTable:
     ) -> tuple[Self, list[str]]:
         """Add the option `key`, which has a value or a row for each record, as columns.
 
-        Returns their names too. Values go by position, whatever their index.
+        Returns their names too. Values go by position, whatever their index. For recordings that
+        are cut into windows, they may be a list with an array of each one's samples.
         """
+        is_list = self.lengths is not None and isinstance(values, list) and holds_curves(values)
+        if is_list and np.array_equal(list(map(len, values)), self.lengths):
+            table, names = replace(self, lengths=None).with_values(
+                np.concatenate(values), key, names
+            )
+            return replace(table, lengths=self.lengths), names
         if not isinstance(values, pd.Series | pd.DataFrame):
             values = _as_array(values)
             if values.ndim not in (1, 2):

@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Override
 
 from trainrig.config.compose import Composition, ConfigSource
 from trainrig.config.files import read_settings
-from trainrig.config.layers import lay_over
+from trainrig.config.layers import flatten, lay_over
 from trainrig.config.overrides import as_layers, as_overrides, peek
 from trainrig.datasets.memory import MemoryTable
 from trainrig.errors import ConfigError, RunError
@@ -21,6 +21,7 @@ from trainrig.io.files import absolute, atomic_file
 from trainrig.io.tables import folded, open_table
 from trainrig.predictor import storage
 from trainrig.runs.folder import DATA_COPY, DATA_FILE, RECORD, Folder
+from trainrig.survey.folders import OF_WINDOWS
 from trainrig.terminal import log, short
 
 PLACE = {"run_dir": None, "runs_dir": "runs", "name": "python"}
@@ -84,7 +85,7 @@ def copied_into_run(
         table.write(file)
         log.info(f"The run keeps a copy of the data in {short(file.parent)}.")
         # A stored config, or a trained model, already says how its data is read.
-        form = {} if is_stored or peek(overrides, "init_from") else table.options
+        form = {} if is_stored or merged.get("init_from") else _form_of(table, merged)
         yield [*as_overrides(form), *overrides, *as_overrides({"data": file, "run_dir": run})]
         _empty_unused_columns(Folder(run), file)
     finally:
@@ -93,6 +94,17 @@ def copied_into_run(
             for folder in missing if given else [run, *missing]:
                 if not any(folder.iterdir()):
                     folder.rmdir()
+
+
+def _form_of(table: MemoryTable, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what the data's form says and its file does not, where the user has not said it."""
+    form, keys = dict(table.options), {key.rpartition(".")[2] for key in flatten(given)}
+    if isinstance(given.get("data_loader"), str) or keys & set(OF_WINDOWS):
+        form.pop("data_loader", None)  # With windows, a 2-D array is one recording.
+    target = table.frame.get(str(given.get("target")))
+    if target is not None and target.dtype == "category" and "task" not in given:
+        form["task"] = "classification"
+    return form
 
 
 def _empty_unused_columns(run: Folder, file: Path) -> None:
