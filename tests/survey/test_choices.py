@@ -112,6 +112,9 @@ RECORDS = {
     "sorted by a measurement": lambda t: t.sort_values("pressure"),
     "timestamps": lambda t: t.assign(timestamp=stamped(t, 30)),
     "a machine after the other": lambda t: t.assign(time=stamped(t, 30)).sort_values("machine"),
+    "a code for each class": lambda t: t.assign(kind_id=1 * (t.grade == "good")).sort_values(
+        "grade"
+    ),
     "lots": lambda t: t.assign(lot=t.index // 10, timestamp=stamped(t, 30)),
     "a duration called time": lambda t: t.assign(time=t.index % 7 * 3 + t.index % 5),
     "numbered features": lambda t: t.assign(**{f"V{n}": v for n, v in enumerate(noise(28, 120))}),
@@ -136,8 +139,8 @@ def test_columns_that_only_name_a_row_are_no_inputs():
 
 
 def test_a_measurement_without_repeats_is_not_taken_for_a_name():
-    table = records().assign(cycles=np.arange(120) * 17)
-    assert "cycles" in chosen(saved(table), "target=grade")["inputs"]
+    table = records().assign(cycle=np.arange(120), reynolds_number=np.arange(120) * 170)
+    assert {"cycle", "reynolds_number"} <= set(chosen(saved(table), "target=grade")["inputs"])
     with pytest.raises(TrainrigError, match="'price' is a number with a unit"):
         chosen(saved(table.assign(price=[f"${n}.50" for n in range(120)])), "target=grade")
 
@@ -260,6 +263,12 @@ def test_two_columns_that_could_be_the_id_are_both_offered():
     table = long_table("part_id")
     data = saved(table.assign(time=stamped(table, 0.5), carrier_id=table.part_id // 2))
     assert [len(chosen(data, *answer)["ids"]) for answer in answers(data)] == [PARTS, PARTS // 2]
+
+
+def test_an_id_that_joins_two_curves_does_not_win_by_its_name():
+    table = long_table("Werkstück")
+    data = saved(table.assign(order_id=table["Werkstück"].clip(lower=101)))
+    assert ["data_loader.args.id_column='Werkstück'"] in answers(data)
 
 
 def test_a_label_that_changes_within_a_curve_asks_for_windows_or_rows():

@@ -25,7 +25,7 @@ from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted, listed, suggestion
 from trainrig.io.tables import canonical_id, find_parts, folded, is_log, is_table, log_holds_curves
 from trainrig.survey.question import Question, doubt
-from trainrig.survey.rows import FirstRows, is_named_like_id
+from trainrig.survey.rows import FEWEST_CURVES, FirstRows, is_named_like_id
 from trainrig.survey.tables import (
     AS_WINDOWS,
     ID,
@@ -40,10 +40,10 @@ from trainrig.terminal import short
 
 LOADERS = {"series": SeriesDataLoader, "table": TableDataLoader}
 """The two loaders between which a file's name does not decide."""
-OF_WINDOWS = ("window", "baseline", "remaining_life")
+OF_WINDOWS = ("window", "stride", "baseline", "remaining_life")
 MOST_FILES = 5000
 """So many files of a folder are listed, the shallow ones first."""
-MOST_LISTINGS, FEWEST_CURVES = 8, 4
+MOST_LISTINGS = 8
 EXPORTED = (".csv", ".tsv", ".parquet", ".pq")
 _IMAGE = re.compile(r"sub-.*_([A-Za-z0-9]+)\.nii(\.gz)?")
 _MASKS = ("dseg", "mask")
@@ -70,7 +70,7 @@ def survey_files(question: Question) -> list[Finding]:
     if not loader and (found := _loader_by_arguments(question.args)):
         question = replace(question, loader=found[0].value)
     if any(question.args.get(key) for key in OF_WINDOWS):  # Their loader finds the rest itself.
-        return found
+        return [*found, Finding(f"{ARGS}.window", "auto", "the other options are for windows")]
     return [*found, *_tables_and_curves(files, question)]
 
 

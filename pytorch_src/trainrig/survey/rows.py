@@ -18,23 +18,28 @@ from trainrig.io.tables import ReadOptions, folded, open_table
 from trainrig.survey.question import Question, words_of
 
 MOST_CELLS, MOST_COLUMNS = 200_000, 300
-FEWEST_SAMPLES = 4
+FEWEST_SAMPLES, FEWEST_CURVES = 4, 4
 SMOOTH = 0.5
 """Neighbours in a curve are at least so well correlated. Unrelated records come near 0."""
 
-_ID_WORD = re.compile(r"u?u?id|guid|index|idx|key|no|nr|num|number|sn|dmc|barcode|\w*nummer")
-_RECORD_WORD = re.compile(
-    r"run|part|piece|workpiece|record|recording|curve|series|trial|test|experiment|specimen|case|"
-    r"shot|stroke|cycle|unit|engine|subject|patient|file|filename|teil|bauteil"
+_RECORD = (
+    "run|part|piece|workpiece|record|recording|curve|series|trial|test|experiment|specimen|case|"
+    "shot|stroke|cycle|unit|engine|subject|patient|file|filename|teile?|bauteil"
 )
-_COUNTER_WORD = re.compile(r"sample|step|timestep|point|frame|tick|cycle|index|idx|[ikn]")
+_NUMBERED = f"{_RECORD}|sample|row|item|order|job|lot|batch|serial|serien|measurement|lfd"
+_ID_NAME = re.compile(
+    rf"(.* )?(u?u?id|guid|sn|dmc|barcode|serial)|id .*|identifier|{_RECORD}|"
+    rf"(.* )?({_NUMBERED}) ?(id|no|nr|num|number|nummer|index|idx|key|name)|"
+    r"no|nr|num|number|nummer|index|idx|key"
+)
+_COUNTER_WORD = re.compile(
+    r"sample|step|timestep|point|frame|tick|cycle|index|idx|[ikn]|year|month|week|day|hour"
+)
 
 
 def is_named_like_id(name: str) -> bool:
-    """Return whether a column is called as ids are: `part_no`, `SerialNumber`, `run`."""
-    first, *rest = words = words_of(name)
-    is_joined = not rest and bool(_RECORD_WORD.fullmatch(re.sub("(id|nr|no)$", "", first)))
-    return first in ("id", "serial") or bool(_ID_WORD.fullmatch(words[-1])) or is_joined
+    """Return whether a column is called as ids are, such as `part_no`, but not `mach_number`."""
+    return not split_unit(name)[1] and bool(_ID_NAME.fullmatch(" ".join(words_of(name))))
 
 
 @dataclass(frozen=True)

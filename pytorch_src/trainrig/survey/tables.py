@@ -9,8 +9,8 @@ from trainrig.datasets.series.curves import split_unit
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed, quoted
 from trainrig.io.tables import folded
-from trainrig.survey.question import Question, doubt
-from trainrig.survey.rows import FirstRows, Grouping, is_named_like_id
+from trainrig.survey.question import Question, doubt, words_of
+from trainrig.survey.rows import FEWEST_CURVES, FirstRows, Grouping, is_named_like_id
 
 ID, LAYOUT = f"{ARGS}.id_column", f"{ARGS}.layout"
 DEFAULT_IDS = ("id", "index")
@@ -57,7 +57,7 @@ def as_curves(rows: FirstRows, question: Question) -> list[Finding]:
         return []
     if names := rows.curve_in_each_row():
         layout = Finding(LAYOUT, "row_per_record", f"{names[0]} to {names[-1]} run smoothly")
-        ids = [name for name in _names_of_rows(rows) if name not in names][:1]
+        ids = [name for name in _names_of_rows(rows, question) if name not in names][:1]
         return [
             series_found(f"{rows.path.name} has a curve in each row"),
             layout,
@@ -89,19 +89,15 @@ def _record_ids(rows: FirstRows, question: Question) -> Grouping | None:
     is_settled = question.loader == "series" or bool(named)
     # A table of records cannot have an id twice.
     sure = [f for f in fitting if f.is_sure or is_settled or folded(f.name) in DEFAULT_IDS]
-    for is_better in (
-        lambda f: f.restarts,
-        lambda f: f.is_sure,
-        lambda f: is_named_like_id(f.name),
-    ):
-        sure = list(filter(is_better, sure)) or sure
+    sure = [found for found in sure if found.restarts] or sure
+    sure = [found for found in sure if found.is_sure] or sure
     # Two columns that part the rows alike, such as a serial and a running number, are as good.
     if len({found.count for found in sure}) == 1:
-        return min(sure, key=lambda found: folded(found.name) not in DEFAULT_IDS)
+        return max(sure, key=lambda f: (folded(f.name) in DEFAULT_IDS, is_named_like_id(f.name)))
     if sure:
         cause = f"Several columns of {rows.path} could tell its curves apart."
         raise doubt(cause, *(({ID: found.name}, _as_curves(found, rows)) for found in sure))
-    if fitting:
+    if fitting := [f for f in fitting if f.count >= FEWEST_CURVES or rows.is_partial]:
         cause = (
             f"The rows of {rows.path} come in groups by {quoted(f.name for f in fitting)}, so they "
             "may be records, or the samples of curves."
@@ -128,7 +124,7 @@ def _as_curves(grouping: Grouping, rows: FirstRows) -> str:
 def _refuse_recordings(rows: FirstRows, question: Question) -> None:
     """Neighbouring samples are near copies, so a split of the rows at random would leak."""
     is_settled = any(key in question.args for key in ("id_column", "split_by", "split_in_order"))
-    has_ids = any(rows.columns[name].dtype.kind in "UO" for name in _names_of_rows(rows))
+    has_ids = any(rows.columns[name].dtype.kind in "UO" for name in _names_of_rows(rows, question))
     if is_settled or has_ids or not (clock := rows.even_clock()):
         return
     if (again := np.count_nonzero(np.diff(rows.times[clock]) < 0)) > 1:
@@ -150,9 +146,9 @@ def as_records(rows: FirstRows, question: Question) -> list[Finding]:
     args, found = question.args, [Finding("data_loader", "table", "each row is a record")]
     if "inputs" in args:
         taken = set(map(folded, as_list(args["inputs"])))
-        names = [name for name in _names_of_rows(rows) if folded(name) not in taken]
+        names = [name for name in _names_of_rows(rows, question) if folded(name) not in taken]
     else:
-        names = _names_of_rows(rows)
+        names = _names_of_rows(rows, question)
     given = [args.get("split_by"), args.get("split_in_order"), *as_list(args.get("exclude"))]
     ids = [args["id_column"]] if args.get("id_column") else DEFAULT_IDS
     id = next((n for wanted in ids for n in rows.table.names if folded(n) == folded(wanted)), None)
@@ -180,7 +176,7 @@ def as_records(rows: FirstRows, question: Question) -> list[Finding]:
     return [*found, Finding(f"{ARGS}.inputs", inputs, reason)]
 
 
-def _names_of_rows(rows: FirstRows) -> list[str]:
+def _names_of_rows(rows: FirstRows, question: Question) -> list[str]:
     """Return the columns that name each row, and from which a model could learn nothing new."""
     names = []
     for name in filter(rows.is_unique, rows.keys):
@@ -190,7 +186,9 @@ def _names_of_rows(rows: FirstRows) -> list[str]:
         else:
             is_first = name == rows.table.names[0] and len(rows.numbers) > 2
             is_name = is_first and values[0] in (0, 1) and bool((np.diff(values) == 1).all())
-        if is_name or is_named_like_id(name):
+        # A model may well learn from the `cycle` of a cell that ages.
+        is_age = name in rows.counters and len(words_of(name)) == 1 and not question.detects
+        if is_name or (is_named_like_id(name) and not is_age):
             names.append(name)
     return names
 
