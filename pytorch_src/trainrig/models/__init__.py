@@ -6,6 +6,7 @@ from trainrig.lazy import lazy_names
 from trainrig.models.base import Examples, Model
 from trainrig.models.detector.four_distances import DistanceDetector
 from trainrig.models.detector.model import ViewDetector
+from trainrig.models.detector.recordings import WindowDetector
 from trainrig.models.equivariant import EquivariantPotential
 from trainrig.models.fcn import FCN
 from trainrig.models.mlp import MLP
@@ -33,6 +34,7 @@ __all__ = [
     "Trees",
     "UNet",
     "ViewDetector",
+    "WindowDetector",
 ]
 
 # These two need the packages of an extra.

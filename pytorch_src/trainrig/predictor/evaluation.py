@@ -1,19 +1,19 @@
 """Applying a predictor to a loader's records. Validation and inference both come through here."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from trainrig.data import Batch, Loader
+from trainrig.data import Batch, Loader, Source
 from trainrig.data.field import TEXT
 from trainrig.errors import ConfigError, TrainrigError
 from trainrig.formatting import listed
 from trainrig.predictor.predictor import Predictor, join_outputs, require_numbers
 from trainrig.tasks.base import Outputs, Tally, Task
-from trainrig.tasks.hooks import Reduces, metrics_of
+from trainrig.tasks.hooks import Reduces, ScoresSamples, metrics_of
 from trainrig.terminal import log
 
 T = TypeVar("T")
@@ -85,7 +85,15 @@ def combine(task: Task, results: Sequence[BatchResult]) -> Evaluation:
 
 
 def evaluate(predictor: Predictor, loader: Loader) -> Evaluation:
-    return combine(predictor.task, apply(predictor, loader, full=True))
+    found = combine(predictor.task, apply(predictor, loader, full=True))
+    return with_sample_metrics(predictor.task, loader.source, found)
+
+
+def with_sample_metrics(task: Task, source: Source, found: Evaluation) -> Evaluation:
+    """Add the metrics that no batch can give, since they need whole recordings."""
+    if not isinstance(task, ScoresSamples):
+        return found
+    return replace(found, metrics=found.metrics | task.metrics_per_sample(source, found.outputs))
 
 
 def try_out(predictor: Predictor, batches: Iterable[Batch]) -> Evaluation:

@@ -6,8 +6,9 @@ from typing import Any
 
 from trainrig.config.files import to_yaml
 from trainrig.data import Source
+from trainrig.data.windows import WindowSource
 from trainrig.predictor.evaluation import Evaluation
-from trainrig.report import anomaly, condensation, figures, segmentation
+from trainrig.report import anomaly, condensation, figures, recordings, segmentation
 from trainrig.report.figures import worst_errors
 from trainrig.report.importance import importance_chart
 from trainrig.report.kinds import kinds_section, with_kinds
@@ -86,6 +87,8 @@ def predictions_drawn(
     task: Task, source: Source, ids: Sequence[Any], outputs: Outputs
 ) -> Sequence[Chart | Listing]:
     """Return the figures for each built-in task, and for its subclasses."""
+    if isinstance(task, Anomaly) and isinstance(source, WindowSource):
+        return recordings.charts(task, source, outputs)
     if isinstance(task, Anomaly):
         return anomaly.verdicts(task.inspection, source, ids, outputs, task.columns)
     if isinstance(task, Curves):

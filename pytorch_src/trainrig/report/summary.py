@@ -10,6 +10,7 @@ from trainrig.formatting import counted, listed, one_line, quoted
 from trainrig.predictor.evaluation import Evaluation
 from trainrig.runs.comparison import Table
 from trainrig.tasks import Classification, Curves, Outputs, Task
+from trainrig.tasks.events import event_findings
 from trainrig.tasks.hooks import Explains
 from trainrig.tasks.inspection import FAULT, KNOWN, NORMAL, PLANTED
 from trainrig.tasks.scores import score_name, score_text, stated
@@ -39,6 +40,7 @@ def summary(
     """
     scores, outputs = found.scores(), with_planted(source, found.ids, found.outputs)
     own = task.findings(outputs) if isinstance(task, Explains) else []
+    own = [*event_findings(found.metrics), *own]
     has_alarms = "is_anomaly" in outputs or (
         isinstance(task, Classification) and task.operating_point.is_chosen
     )

@@ -12,15 +12,18 @@ from torch import Tensor
 
 from trainrig.data import Batch, Field, Source
 from trainrig.data.batch import to_numpy, valid_of
-from trainrig.data.field import is_missing
+from trainrig.data.field import is_missing, windowing_of
 from trainrig.data.record_table import matching_rows
+from trainrig.data.windows import BASELINE, END, RECORDING, START, WindowSource, baselines_in
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed
 from trainrig.models.detector.base import Detector
-from trainrig.models.detector.features import Measured
+from trainrig.models.detector.features import Measured, Places
 from trainrig.models.detector.model import ViewDetector
+from trainrig.models.detector.recordings import LeftOut, WindowDetector
 from trainrig.scalers.affine import AffineScaler
 from trainrig.tasks.base import Outputs, Problem, Tally, Task
+from trainrig.tasks.events import event_metrics, events_in
 from trainrig.tasks.hooks import Exportable, Passes
 from trainrig.tasks.inspection import (
     FAULT,
@@ -32,7 +35,8 @@ from trainrig.tasks.inspection import (
     detection_metrics,
     is_trusted,
 )
-from trainrig.tasks.threshold import Threshold
+from trainrig.tasks.threshold import Threshold, overlap_in
+from trainrig.tasks.window_inspection import WindowInspection
 
 NORMAL_KEY, INPUTS_KEY = "task.args.normal", "data_loader.args.inputs"
 
@@ -72,6 +76,8 @@ class Anomaly(Task, Exportable):
         is_normal = matching_rows(self.normal, columns, len(source), key=NORMAL_KEY)
         if not is_normal.any():
             raise ConfigError(f"none of {counted(len(source), source.noun)} meets it.", NORMAL_KEY)
+        if source.windowing:  # Recordings of ordinary operation often come without labels.
+            is_normal |= np.all([is_missing(columns[name]) for name in self.normal], axis=0)
         return ~is_normal
 
     def setup(self, problem: Problem) -> None:
@@ -91,7 +97,9 @@ class Anomaly(Task, Exportable):
             raise ConfigError(f"'{labels[0]}' gives the answer away ({NORMAL_KEY}).", INPUTS_KEY)
         if len({field.shape[0] for field in self.curves}) > 1:
             raise ConfigError("the curves need one length. Set it.", "data_loader.args.length")
-        self.inspection = Inspection(self._judged(), self.false_alarm_rate, problem, self.fitted)
+        self.windowing = windowing_of(self.curves)
+        kind = WindowInspection if self.windowing else Inspection
+        self.inspection = kind(self._judged(), self.false_alarm_rate, problem, self.fitted)
 
     @property
     def out_features(self) -> None:
@@ -105,8 +113,15 @@ class Anomaly(Task, Exportable):
         """Training records count by their left-out scores, if the model has given those."""
         for split, outputs in passes.items():
             if split == "val" or not (self.inspection.threshold or "val" in passes):
-                scores = np.concatenate([part["anomaly_score"] for part in outputs()])
-                self.inspection.calibrate(split, scores)
+                names = ["anomaly_score", *([RECORDING, START, END] if self.windowing else [])]
+                parts = [[part[name] for name in names] for part in outputs()]
+                found = dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+                scores = found["anomaly_score"]
+                if isinstance(self.inspection, WindowInspection):
+                    left_out = LeftOut(scores, np.ones(len(scores), bool), overlap_in(found), 0)
+                    self.inspection.note(split, left_out)
+                else:
+                    self.inspection.calibrate(split, scores)
 
     def model_inputs(self, batch: Batch) -> list[Measured]:
         measured = self._measured(batch)
@@ -147,7 +162,17 @@ class Anomaly(Task, Exportable):
     def cautions(self) -> list[str]:
         return self.inspection.cautions()
 
+    def metrics_per_sample(self, source: Source, outputs: Outputs) -> dict[str, float]:
+        return (
+            event_metrics(source, self.normal, outputs) if isinstance(source, WindowSource) else {}
+        )
+
     def findings(self, outputs: Outputs) -> list[str]:
+        if self.windowing:
+            recordings = events_in(outputs, self.windowing.stride)[RECORDING]
+            every = counted(len(np.unique(outputs[RECORDING])), "recording")
+            events = f"Events: {len(recordings):,}, in {len(np.unique(recordings)):,} of {every}."
+            return [f"{events} {self._threshold.finding(outputs['is_anomaly'])}"]
         return [*detection_findings(outputs), self._threshold.finding(outputs["is_anomaly"])]
 
     def write_summary(
@@ -185,11 +210,23 @@ class Anomaly(Task, Exportable):
             values = values if valid is None else values.where(valid, 0)
             curves.append(values if field.has_channel_axis else values[..., None])
         extent = batch[name] if (name := self.curves[0].extent) else None
-        return Measured(torch.cat(curves, dim=2), extent, parameters, None, self.inspection.padded)
+        found = Measured(torch.cat(curves, dim=2), extent, parameters, None, self.inspection.padded)
+        return self._placed(found, batch) if self.windowing and RECORDING in batch else found
+
+    def _placed(self, measured: Measured, batch: Batch) -> Measured:
+        """Add where the windows lie. Another detector gets them less their baseline's mean."""
+        places = Places(*(to_numpy(batch[n]) for n in (RECORDING, START, BASELINE) if n in batch))
+        if BASELINE not in batch or isinstance(self.problem.model, WindowDetector):
+            return measured._replace(places=places)
+        baselines, owners = baselines_in(batch)
+        levels = np.stack([baseline.mean(axis=0, dtype=float) for baseline in baselines])[owners]
+        curves = measured.curves - torch.from_numpy(levels[:, None]).to(measured.curves)
+        return measured._replace(curves=curves, places=places)
 
     @property
     def _dtype(self) -> torch.dtype:
-        return torch.float64 if isinstance(self.problem.model, ViewDetector) else torch.float32
+        is_exact = isinstance(self.problem.model, ViewDetector | WindowDetector)
+        return torch.float64 if is_exact else torch.float32
 
     def _as_columns(self, field: Field, batch: Batch) -> Tensor:
         """Return (records, 1) for a number, or (records, categories) of booleans."""

@@ -85,6 +85,12 @@ class Summarised(Protocol):
 
 
 @runtime_checkable
+class ScoresSamples(Protocol):
+    def metrics_per_sample(self, source: Source, outputs: Outputs) -> dict[str, float]:
+        """Return the metrics that need whole recordings, given the outputs for all windows."""
+
+
+@runtime_checkable
 class InUnits(Protocol):
     def unit_of(self, metric: str) -> str:
         """Return the metric's unit, or empty text."""

@@ -12,6 +12,9 @@ SHARES = {
     "recall": "recall",
     "faults_caught": "faults caught",
     "false_alarms": "false alarms",
+    "events_caught": "events caught",
+    "faults_caught_per_sample": "faults caught per sample",
+    "false_alarms_per_sample": "false alarms per sample",
     "coverage": "coverage",
     "pairwise_precision": "pairwise precision",
     "pairwise_recall": "pairwise recall",
@@ -22,6 +25,7 @@ FRACTIONS = {
     "roc_auc": "ROC AUC",
     "dice": "Dice",
     "f1": "F1",
+    "f1_per_sample": "F1 per sample",
     "pairwise_f1": "pairwise F1",
     "trigger_roc_auc": "trigger ROC AUC",
 }
@@ -29,6 +33,8 @@ FRACTIONS = {
 AMOUNTS = {
     "mae": "mean absolute error",
     "rmse": "root mean square error",
+    "event_delay": "median delay in samples",
+    "event_delay_seconds": "median delay in seconds",
     "interval_width": "interval width",
     "energy_mae": "mean absolute error of energies",
     "energy_rmse": "root mean square error of energies",

@@ -3,12 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Annotated, Any, Self
 
 import numpy as np
 import pydantic
+import torch
 
+from trainrig.data.windows import END, RECORDING, START
 from trainrig.formatting import counted, measured, percent
+from trainrig.models.detector.dependence import blocks_for, effective_count, overlap_of
 from trainrig.models.detector.suspects import MOST_FAULTS
 
 Share = Annotated[float, pydantic.Field(gt=0, lt=1)]
@@ -19,6 +23,10 @@ Those are either all of the scores, or the ones at the ranks that `_ranks` gives
 """
 
 EXPECTED_FOR_A_GOOD_FIT = 5
+SEEN = 3
+"""A share of a block counts as measured if it holds so many windows side by side."""
+MARGIN, MARGIN_ALONE = 0.5, 3
+"""For windows, in standard errors. The second is for scores whose distribution is not known."""
 NOT_CALIBRATED = (
     "this model holds no errors on validation records to set that by. Train it with this key; for "
     "a run of an earlier release, resume=RUN adds them without training."
@@ -80,6 +88,90 @@ class Threshold:
             f"{measured(self.value)}, the threshold for a false-alarm rate of "
             f"{percent(self.rate, 4)} on {self.count:,} {kind} records."
         )
+
+
+@dataclass(frozen=True)
+class WindowThreshold(Threshold):
+    """A threshold for windows, which overlap and resemble their neighbours.
+
+    Their scores are seldom worth enough independent ones to read the rate off a rank. So the tail
+    of the median block of time is extended as an exponential one, and a margin is added that
+    shrinks as `count`, the number of independent windows, grows.
+    """
+
+    @classmethod
+    def of_blocks(cls, tails: Mapping[str, Tail], rate: float) -> Self:
+        """Return the highest threshold that the `block_tail` of any split asks for."""
+
+        def value_for(tail: Tail) -> float:
+            rarity, asked = -np.log(tail["shares"]), -math.log(rate)
+            comparisons = tail["comparisons"]
+            # The rarity of a normal value grows as its square. Another tail may be exponential.
+            power, margin = (2, MARGIN) if comparisons else (1, MARGIN_ALONE)
+            scores = np.power(tail["scores"], power)
+            slope = (scores[-1] - scores[0]) / (rarity[-1] - rarity[0])
+            value = np.interp(asked, rarity, scores) + slope * max(asked - rarity[-1], 0)
+            if comparisons:
+                value = max(value, NormalDist().inv_cdf(rate / 2 / comparisons) ** 2)
+            value += margin * max(value - scores[0], 0) / tail["count"] ** 0.5
+            return float(value ** (1 / power))
+
+        count = round(max(tail["count"] for tail in tails.values()))
+        return cls(max(map(value_for, tails.values())), rate, count, list(tails))
+
+    def cautions(self, what: str, *, is_flattered: bool = False) -> list[str]:
+        if is_flattered or self.count >= (needed := records_needed(self.rate)):
+            return super().cautions(what, is_flattered=is_flattered)
+        return [
+            f"{what} rests on about {counted(self.count, 'independent window')}, too few to "
+            f"measure that rate: it needs about {needed:,}. It is set to err towards fewer false "
+            "alarms, but cannot allow for changes that are slower than the normal data is long."
+        ]
+
+    def finding(self, flags: np.ndarray) -> str:
+        return (
+            f"{flags.sum():,} of {counted(len(flags), 'window')} score above "
+            f"{measured(self.value)}, the threshold for a false-alarm rate of "
+            f"{percent(self.rate, 4)}."
+        )
+
+
+def independent_count(values: np.ndarray, places: Mapping[str, np.ndarray]) -> float:
+    """Return how many independent values those of some windows in time order are worth.
+
+    `places` has each window's `recording`, `start` and `end`, as a predictor's outputs do.
+
+    >>> starts = np.arange(91)
+    >>> places = {"recording": np.full(91, "a"), "start": starts, "end": starts + 9}
+    >>> round(independent_count((-1.0) ** starts, places))
+    10
+    """
+    return _independent(values, overlap_in(places))
+
+
+def overlap_in(places: Mapping[str, np.ndarray]) -> float:
+    """Return in how many of these windows a sample lies on average."""
+    return overlap_of(places[RECORDING], places[START], places[END][0] - places[START][0] + 1)
+
+
+def block_tail(scores: np.ndarray, overlap: float, comparisons: int = 0) -> Tail:
+    """Summarise the scores of normal windows in time order, for `WindowThreshold`.
+
+    It holds the `scores` that some `shares` of the windows exceed in the median block of time, so
+    a fault that slipped in moves nothing. If each score is the largest of some `comparisons` in
+    standard deviations, the threshold is never below that for a normal distribution.
+    """
+    blocks = np.array_split(scores, blocks_for(len(scores), overlap))
+    shares = np.geomspace(0.5, min(SEEN * overlap / len(blocks[0]), 0.2), 12)
+    typical = np.median([np.quantile(block, 1 - shares) for block in blocks], axis=0)
+    tail = {"shares": shares.tolist(), "scores": typical.tolist(), "comparisons": comparisons}
+    return tail | {"count": _independent(scores, overlap)}
+
+
+def _independent(values: np.ndarray, overlap: float) -> float:
+    """Ranks stand in for the values, so that a few huge ones do not decide."""
+    ranks = np.sort(values).searchsorted(values)
+    return max(float(effective_count(torch.from_numpy(ranks).double(), overlap)), 1)
 
 
 def tail_of(scores: np.ndarray, *, whole: bool = False) -> Tail:

@@ -16,6 +16,7 @@ from trainrig.data.field import has_volumes
 from trainrig.data.plan import in_batches
 from trainrig.models.base import Model
 from trainrig.models.detector.base import Screening
+from trainrig.models.detector.recordings import LeftOut
 from trainrig.predictor import Predictor
 from trainrig.predictor.ranges import widen
 from trainrig.predictor.scaling import choose_scalers
@@ -24,6 +25,7 @@ from trainrig.tasks import Anomaly, Classification, Multi, Outputs, Regression, 
 from trainrig.tasks.head import loss_terms
 from trainrig.tasks.hooks import Calibrated, has_class_targets, metrics_of
 from trainrig.tasks.scores import stated
+from trainrig.tasks.window_inspection import WindowInspection
 from trainrig.terminal import log
 
 FITTING_BYTES = 2**23
@@ -144,7 +146,10 @@ class TrainingExamples:
 
     def note_left_out(self, at: np.ndarray, outputs: Any) -> None:
         task = self._predictor.task
-        if isinstance(task, Anomaly):
+        if isinstance(task, Anomaly) and isinstance(task.inspection, WindowInspection):
+            if isinstance(outputs, LeftOut):  # Any other fit has seen each window's neighbours.
+                task.inspection.note("train", outputs)
+        elif isinstance(task, Anomaly):
             is_screened = isinstance(outputs, Screening)
             task.inspection.screen(outputs if is_screened else Screening(torch.tensor(at), outputs))
         if isinstance(task, Anomaly) or len(self._loader.splits["val"]):

@@ -132,7 +132,8 @@ def check_categories(predictor: Predictor, loader: Loader) -> None:
 
 def _warn_of_unused_labels(loader: Loader) -> None:
     """Folders such as `good` and `bad` give a `label`, and only the user knows what it means."""
-    if "label" in loader.source.columns:
+    windowing = loader.source.windowing  # With a baseline, the user has said what is normal.
+    if "label" in loader.source.columns and not (windowing and windowing.baseline):
         labels = np.unique(loader.source.columns["label"][loader.indices])
         if len(labels) > 1:
             log.warning(

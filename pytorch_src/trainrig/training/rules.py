@@ -108,6 +108,13 @@ def reading_args(config: TrainConfig, set_by_user: Container[str]) -> dict[str, 
 def detector(facts: Facts) -> Plan:
     """The detector. It scores each training record by a refit, so few need no validation."""
     settings: dict[str, Any] = {"model": _model("ViewDetector"), "trainer.threads": 1}
+    if facts.loader.source.windowing:
+        if all(field.shape for field in facts.inputs):  # It takes no process parameters.
+            settings["model"] = _model("WindowDetector")
+            # It scores blocks of time by refits, which another model that the user names does not.
+            if not _splits_with_care(facts) and "model.type" not in facts.set_by_user:
+                settings["data_loader.args.validation_split"] = 0
+        return Plan(f"the task {facts.task.__name__} on windows", settings)
     is_tested = facts.records("test") or facts.config.task.args.get("normal")
     if facts.records() < 1000 and is_tested and not _splits_with_care(facts):
         settings["data_loader.args.validation_split"] = 0

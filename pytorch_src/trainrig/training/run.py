@@ -26,6 +26,7 @@ from trainrig.predictor.user_code import save_code
 from trainrig.report.summary import summary
 from trainrig.runs.folder import REPORT, START_AGAIN, Folder, now, software
 from trainrig.runs.inventory import RecordInventory, account, in_words, warn_of_gaps
+from trainrig.tasks.events import write_events
 from trainrig.tasks.hooks import unit_of
 from trainrig.terminal import collected_warnings, log, short
 from trainrig.training.checkpoints import load_checkpoint, save_checkpoint, snapshot
@@ -262,6 +263,7 @@ def _report(
     run.note(scores={name: evaluation.scores() for name, evaluation in evaluations.items()})
     name, shown = next(iter(evaluations.items()))
     run.note(leaks=find_leaks(config, predictor, loader, name, job.pass_signals_to))
+    write_events(run.path, loader.source, shown.outputs)
     suspects = write_suspects(run.path, predictor, loader)
     if config.report:
         from trainrig.report.baselines import learned_baseline

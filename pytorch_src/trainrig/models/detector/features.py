@@ -1,6 +1,6 @@
 """What both detectors measure of a curve. Each feature is in the unit of its channel."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -84,6 +84,32 @@ def _steps(curves: Tensor) -> Tensor:
     return curves[:, 1:] - curves[:, :-1]
 
 
+class Places(NamedTuple):
+    """Where the windows of a batch lie in their recordings."""
+
+    recordings: np.ndarray
+    """The name of each window's recording."""
+    starts: np.ndarray
+    baselines: np.ndarray | None = None
+    """An array of objects: for each window, the (samples, channels) that it is judged against."""
+
+    @classmethod
+    def joined(cls, parts: "list[Places]") -> Self:
+        columns: Any = zip(*parts, strict=True)
+        return cls(*(np.concatenate(column) for column in columns if column[0] is not None))
+
+    def take(self, windows: np.ndarray) -> Self:
+        return type(self)(*(column[windows] for column in self if column is not None))
+
+    def by_baseline(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Return each baseline with the positions of its windows, in the order of those."""
+        assert self.baselines is not None
+        identities = np.fromiter(map(id, self.baselines), np.int64, len(self.baselines))
+        order = identities.argsort(kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(identities[order])) + 1)
+        return [(self.baselines[own[0]], own) for own in sorted(groups, key=lambda own: own[0])]
+
+
 class Measured(NamedTuple):
     """A batch as a detector takes it."""
 
@@ -99,6 +125,8 @@ class Measured(NamedTuple):
     """If not, the curves were resampled, and fill all rows whatever their duration."""
     trusted: Tensor | None = None
     """(records,): in a fit, which records are known to be good."""
+    places: Places | None = None
+    """Set if the records are windows of long recordings."""
 
     @property
     def judged(self) -> Tensor:
