@@ -15,9 +15,9 @@ LARGEST = float(np.finfo(np.float32).max)
 BINS = 255
 MOST_DEPTH = 12
 LEAVES = (4, 12, 36, 108)
-"""The sizes of tree that are tried, in this order, while each beats the one before."""
-RECORDS_A_LEAF, FULL_LEAF = 150, 150
-TRIAL_RATE = 0.3
+"""The sizes of tree that are tried, if there are `RECORDS_A_LEAF`."""
+RECORDS_A_LEAF = 150
+TRIAL_RATE = 0.15
 LEAF_COST, VALUE_COST = 5e-5, 5e-9
 """What a tree costs, in seconds of one core: for each leaf, and for each cell of the table."""
 NEVER = -20.0
@@ -238,31 +238,32 @@ class _Booster:
         return rows.table if known.all() else rows.table[known], target, weights[known]
 
     def _best_shape(self, data: dict[str, np.ndarray]) -> _Shape:
-        """Try one change at a time in fast fits, and keep those that help on validation records.
+        """Try some shapes in fast fits, and return the one that does best on validation records.
 
         Small trees find effects that add up, and large ones interactions. Full leaves and few
         columns help where records repeat each other, as overlapping windows do.
         """
         records, columns = data["X"].shape
-        best = _Shape(LEAVES[0], int(np.clip(records // 50, 1, 20)), np.arange(columns))
-        if "X_val" not in data:
-            return best
-
-        def score(shape: _Shape) -> float:
-            return self._fit(data, shape, TRIAL_RATE, share=0.06).validation_score_.max()
-
-        steps: list[list[dict[str, Any]]] = [
-            [{"columns": self.layout.core}] * (len(self.layout.core) < columns),
-            [{"leaf_records": FULL_LEAF}] * (records >= 50 * FULL_LEAF),
-            [{"leaves": n} for n in LEAVES[1:] if records >= n * RECORDS_A_LEAF],
+        least = int(np.clip(records // 50, 1, 20))
+        shapes = [
+            _Shape(leaves, least, np.arange(columns))
+            for leaves in LEAVES
+            if leaves == LEAVES[0] or records >= leaves * RECORDS_A_LEAF
         ]
-        best_score = score(best) if any(steps) else 0
-        for changes in steps:
-            for change in changes:
-                if (found := score(best._replace(**change))) <= best_score:
-                    break
-                best, best_score = best._replace(**change), found
-        return best
+        if "X_val" not in data:
+            return shapes[0]
+
+        def loss(shape: _Shape) -> float:
+            return -self._fit(data, shape, TRIAL_RATE, share=0.08).validation_score_.max()
+
+        if len(self.layout.core) < columns:
+            fuller = [
+                shape._replace(leaf_records=int(np.clip(records // 100, least, 150)))
+                for shape in shapes
+            ]
+            shapes = [shapes[0], *fuller[:3]]
+            shapes += [shape._replace(columns=self.layout.core) for shape in fuller[:2]]
+        return min(shapes, key=loss) if shapes[1:] else shapes[0]
 
     def _fit(self, data: dict[str, np.ndarray], shape: _Shape, rate: float, share: float) -> Any:
         """Where `share` of the budget allows few rounds, each takes a larger step than `rate`."""

@@ -22,20 +22,22 @@ from trainrig.terminal import log
 MOST_CELLS = 2 * 10**7
 """The trees learn from a sample of the records if those have more features than this in all."""
 MIXTURES = 4
-RECORDS_FOR_MIXING = 256
+RECORDS_FOR_MIXING = 1000
+MOST_PAIRS, MOST_PAIRED_COLUMNS, LEAST_CORRELATION = 16, 512, 0.5
 HELD_BACK = 0.15
 
 
 class Trees(Model):
     """Gradient-boosted trees on table columns, and on the level, trend and spectrum of series.
 
-    A column's 254 commonest categories are told apart. Series with several channels
-    also get their main mixtures as channels, since related sensors say more together. Validation
-    records choose the size and the number of the trees, within a `budget` of about that many
-    seconds of one core.
+    A tree cuts along one column at a time. So it also gets the differences between correlated
+    columns, and the main mixtures of a series' channels. Validation records choose the size and
+    the number of the trees, within a `budget` of about that many seconds of one core.
     """
 
     mixing: Tensor
+    pairs: Tensor
+    slopes: Tensor
 
     def __init__(
         self,
@@ -53,6 +55,8 @@ class Trees(Model):
         channels = series[0][0] if series else 0
         mixtures = min(MIXTURES, channels // 2)
         self.register_buffer("mixing", torch.zeros(mixtures, channels, dtype=torch.float64))
+        self.register_buffer("pairs", torch.zeros(0, dtype=torch.long))
+        self.register_buffer("slopes", torch.zeros(0, dtype=torch.float64))
 
     def forward(self, *inputs: Tensor) -> Tensor:
         """Each series and then the table, to (batch, out_features)."""
@@ -67,7 +71,10 @@ class Trees(Model):
             raise ConfigError("trees predict classes and numbers. This task needs more.", "model")
         if self.columns:
             self.columns.fit(examples)
-        self._fit_mixing(next(examples.inputs(order[:RECORDS_FOR_MIXING]))[0])
+        some = next(examples.inputs(order[:RECORDS_FOR_MIXING]))
+        self._fit_mixing(some[0])
+        if self.columns and 1 < self.columns.number_count <= MOST_PAIRED_COLUMNS:
+            self._fit_pairs(self.columns.numbers(some[-1])[0].double())
         first = next(examples.inputs(order[:1]))
         most = max(1000, MOST_CELLS // self._features(first).shape[1])
         if stopping := examples.validation:
@@ -88,7 +95,7 @@ class Trees(Model):
         return torch.cat(self._parts(inputs), dim=1)
 
     def _parts(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Return the table with each channel's mean and trend, and then the noisier features.
+        """Return the columns with each channel's mean and trend, and then the noisier features.
 
         They are found in float64, lest the size of a batch round one across a threshold.
         """
@@ -98,6 +105,9 @@ class Trees(Model):
         if self.columns:
             table = inputs[-1]
             core += [self.columns.ranks(table), table.index_select(1, self.columns.numbers_at)]
+        if len(self.slopes):
+            first, second = (core[1].index_select(1, at).double() for at in self.pairs)
+            core.append(first - self.slopes * second)
         for values in series:
             levels = level(values)
             core += [levels[..., 0], trend(values)]
@@ -110,6 +120,16 @@ class Trees(Model):
         if len(self.mixing):
             vectors = torch.linalg.eigh(series.double().transpose(0, 1).flatten(1).cov())[1]
             self.mixing.copy_(vectors.T[-len(self.mixing) :])
+
+    def _fit_pairs(self, numbers: Tensor) -> None:
+        """The most correlated columns, and the slopes that take their common part away."""
+        correlations = numbers.T.corrcoef().nan_to_num().triu(1).flatten()
+        at = correlations.abs().argsort(descending=True, stable=True)
+        at = at[: min(MOST_PAIRS, numbers.shape[1])]
+        at = at[correlations[at].abs() >= LEAST_CORRELATION]
+        self.pairs = torch.stack([at // numbers.shape[1], at % numbers.shape[1]])
+        first, second = numbers.std(dim=0)[self.pairs]
+        self.slopes = correlations[at].sign() * first / second
 
     def _rows(self, examples: Examples, at: np.ndarray) -> Rows:
         table = torch.cat([self._features(inputs) for inputs in examples.inputs(at)])
