@@ -131,6 +131,23 @@ def test_each_format_gives_the_same_windows_in_pieces_and_from_a_mapped_file(suf
     assert np.array_equal(columns[["end_time", "mode"]], frame[["time", "mode"]][9::10])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "h5"])
+def test_a_recording_that_is_read_in_pieces_is_never_in_memory_whole(suffix, monkeypatch):
+    monkeypatch.setattr(pieces, "CELLS_AT_ONCE", 2**13)
+    monkeypatch.setattr(pieces, "SHORT", 256)
+    monkeypatch.setattr(long_recordings, "MOST_HELD_BYTES", 1000)
+    values = np.random.RandomState(0).randint(0, 99, (40_000, 20))
+    save(pd.DataFrame(values, columns=[*"ABCDEFGHIJKLMNOPQRSU"]), Path(f"x.{suffix}"))
+    opened(written(warm=recording()))
+    tracemalloc.start()
+    source = opened(f"x.{suffix}", 100, stride=100).source
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.array_equal(source.samples("x"), values)
+    assert peak < source.samples("x").nbytes / 2
+
+
 def test_a_bad_cell_in_a_later_piece_is_named_by_its_line_in_the_file(monkeypatch):
     monkeypatch.setattr(pieces, "CELLS_AT_ONCE", 200)
     frame = recording(700).astype({"b": object})
@@ -272,6 +289,15 @@ def test_a_target_is_taken_at_the_last_sample_and_normal_must_hold_at_every_one(
     (batch,) = loader.batches([loader.splits["test"]])
     assert batch["end"][batch["state"] == "jam"].tolist() == list(range(100, 111))
     assert_apart(loader)
+
+
+@pytest.mark.parametrize("suffix", ["h5", "mat", "json"])
+def test_a_label_may_be_text_in_a_file_of_arrays(suffix):
+    state = np.repeat(["run", "jammed"], 100).astype(object)
+    save(recording(state=pd.Series(state, dtype=object)), Path(f"x.{suffix}"))
+    assert np.array_equal(
+        opened(f"x.{suffix}", target="state").source.per_sample("x", "state"), state
+    )
 
 
 def test_a_value_of_each_recording_is_a_column_wherever_it_is_written():

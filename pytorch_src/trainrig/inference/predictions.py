@@ -41,7 +41,13 @@ def write_predictions(folder: Path, ids: Sequence[int | str], outputs: Outputs) 
 def write_columns(path: Path, columns: Mapping[str, np.ndarray]) -> None:
     """Write a CSV file in which no text is taken for a formula."""
     header = list(map(inert, columns))
-    write_csv(path, itertools.chain([header], _rows(list(columns.values()))))
+    write_csv(path, itertools.chain([header], _rows(list(map(_coarsest, columns.values())))))
+
+
+def _coarsest(values: np.ndarray) -> np.ndarray:
+    """Return dates in whole seconds if all are, so that a column is written in one form."""
+    is_whole = values.dtype.kind == "M" and (values == values.astype("M8[s]")).all()
+    return values.astype("M8[s]") if is_whole else values
 
 
 def _rows(columns: Sequence[np.ndarray]) -> Iterator[tuple[str, ...]]:
@@ -55,6 +61,8 @@ def _cells(values: np.ndarray) -> list[str]:
     if values.dtype.kind == "U":
         distinct, places = np.unique(values, return_inverse=True)
         return np.array(list(map(inert, distinct.tolist())), object)[places].tolist()
+    if values.dtype.kind == "M":
+        return values.astype(str).tolist()
     is_narrow = values.dtype.kind == "f" and values.itemsize < 8  # Python would widen these.
     cells = list(map(str, values if is_narrow else values.tolist()))
     for place in np.flatnonzero(values != values):

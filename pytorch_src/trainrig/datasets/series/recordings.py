@@ -161,7 +161,7 @@ def _on_one_axis(path: Path, arrays: Mapping[str, Variable], reading: Reading) -
     replace(reading, time=None).require_curve(path, arrays, "channel")
     channels = {name: as_numbers(path, name, arrays[name], reading) for name in names}
     labels = [n for n in reading.named if reading.is_long and n in arrays and n not in clocks]
-    channels |= {name: arrays[name] for name in labels}
+    channels |= {name: _as_label(arrays[name]) for name in labels}
     used = {name: _clock_of(channel, clocks, reading.time) for name, channel in channels.items()}
     if not any(channel.rate or channel.times is not None for channel in channels.values()):
         # The config may name several groups' times at once, by their own name.
@@ -292,6 +292,14 @@ def _default_channels(
 def _is_mostly_numbers(values: np.ndarray) -> bool:
     first: list[str] = values[:20].tolist() if values.dtype.kind == "U" else []
     return 2 * sum(bool(NUMBER.fullmatch(text)) for text in first) > len(first)
+
+
+def _as_label(array: Variable) -> Variable:
+    """HDF5 gives text as bytes, and MATLAB pads it with spaces."""
+    if array.value.dtype.kind not in "SUO":
+        return array
+    written, places = np.unique(array.value, return_inverse=True)
+    return replace(array, value=np.array(list(map(text_of, written)))[places])
 
 
 def as_numbers(path: Path, name: str, channel: Variable, reading: Reading) -> Variable:
