@@ -10,7 +10,7 @@ from trainrig.data.cache.store import Store
 from trainrig.data.field import Field, dates_as_seconds
 from trainrig.data.recipe import FitLength, Pipeline
 from trainrig.data.records import Records, mix
-from trainrig.data.windows import BASELINE, PLACES, WindowSource
+from trainrig.data.windows import BASELINE, PLACES, WindowSource, unload
 
 VALUES_AT_ONCE = 2**20
 
@@ -93,4 +93,5 @@ def digests_of_windows(source: WindowSource) -> np.ndarray:
             inside = slice(*rows.searchsorted([start + 1, start + step + 1]))
             digests[inside] = add(digests[inside], totals[rows[inside] - start])
         total = totals[-1:]
+        unload(samples)
     return digests

@@ -1,5 +1,6 @@
 """Windows of long recordings as records. Each is a view of the recordings' samples, not a copy."""
 
+import mmap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -111,6 +112,7 @@ class WindowSource(Source):
         columns = {name: values[self.owners] for name, values in recordings.columns.items()}
         columns |= {name: runs.at(ends) for name, runs in recordings.labels.items()}
         columns |= self._places()
+        unload(recordings.times)
         starts = columns[START].astype(f"U{len(str(columns[START].max(initial=0)))}")
         ids = np.char.add(np.char.add(recordings.names, ":")[self.owners], starts)
         rank = recordings.names.argsort(kind="stable").argsort()
@@ -160,6 +162,7 @@ class WindowSource(Source):
         size, samples = self.windowing.size, self.recordings.samples
         every = np.lib.stride_tricks.sliding_window_view(samples, size, axis=0).swapaxes(1, 2)
         windows = every[self.last_rows[indices] - size + 1]
+        unload(samples)
         if self.is_centred:
             windows -= self._levels[self.owners[indices], None]
         return windows
@@ -219,6 +222,17 @@ class WindowSource(Source):
         for owner in np.unique(self.owners).tolist():
             levels[owner] = self.baselines[owner].mean(axis=0, dtype=float)
         return levels
+
+
+def unload(array: Any) -> None:
+    """If an array is mapped from a file, let the pages that were read leave this process's memory.
+
+    They would count against its limit, up to the size of the file. No value is lost.
+    """
+    while isinstance(array, np.ndarray):
+        array = array.base
+    if isinstance(array, mmap.mmap):
+        array.madvise(mmap.MADV_DONTNEED)
 
 
 def as_dates(seconds: np.ndarray) -> np.ndarray:

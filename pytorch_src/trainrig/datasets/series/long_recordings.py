@@ -13,7 +13,7 @@ from trainrig.data.batch import Rows as RunsOfRows
 from trainrig.data.batch import pointers
 from trainrig.data.field import dates_as_seconds, is_missing
 from trainrig.data.record_table import comparable
-from trainrig.data.windows import Runs, as_dates
+from trainrig.data.windows import Runs, as_dates, unload
 from trainrig.datasets.series import ucr
 from trainrig.datasets.series.curves import Curves, Reading, Rows
 from trainrig.datasets.series.layout import Layout
@@ -336,4 +336,5 @@ def _rearranged(
     for rows in np.array_split(order, 1 + samples.size // CELLS_AT_ONCE):
         own = {name: runs.at(rows) for name, runs in labels.items()}
         tape.append(samples[rows][:, channels], None if times is None else times[rows], own)
+        unload(samples)
     return tape.finished()

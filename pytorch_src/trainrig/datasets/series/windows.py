@@ -9,7 +9,7 @@ import numpy as np
 
 from trainrig.data.field import Windowing, is_missing
 from trainrig.data.options import ARGS
-from trainrig.data.windows import Recordings, WindowSource, as_dates, window_ends
+from trainrig.data.windows import Recordings, WindowSource, as_dates, unload, window_ends
 from trainrig.datasets.series.curves import SIGNAL
 from trainrig.datasets.series.life import LIFE_COLUMN, life_left_of
 from trainrig.datasets.series.long_recordings import LongCurves
@@ -239,6 +239,7 @@ def _rows_with_nan(samples: np.ndarray) -> np.ndarray:
     for start in range(0, len(samples), ROWS_AT_ONCE):
         if not (is_given := np.isfinite(samples[start : start + ROWS_AT_ONCE])).all():
             found.append(start + np.flatnonzero(~is_given.all(axis=1)))
+        unload(samples)
     return np.concatenate(found)
 
 
