@@ -115,6 +115,9 @@ RECORDS = {
     "a code for each class": lambda t: t.assign(kind_id=1 * (t.grade == "good")).sort_values(
         "grade"
     ),
+    "a machine's id after the other": lambda t: t.assign(
+        machine_id=t.machine, time=stamped(t, 30)
+    ).sort_values(["machine", "time"]),
     "lots": lambda t: t.assign(lot=t.index // 10, timestamp=stamped(t, 30)),
     "a duration called time": lambda t: t.assign(time=t.index % 7 * 3 + t.index % 5),
     "numbered features": lambda t: t.assign(**{f"V{n}": v for n, v in enumerate(noise(28, 120))}),
@@ -136,6 +139,11 @@ def test_columns_that_only_name_a_row_are_no_inputs():
     found = chosen(saved(table), "target=grade")
     assert found["ids"][:2] == [5000, 5013]
     assert found["inputs"] == ["machine", "pressure", "heat"]
+
+
+def test_names_match_in_any_letter_case_also_beside_an_id():
+    table = records().assign(serial=np.arange(120)).rename(columns=str.upper)
+    assert chosen(saved(table), "target=grade")["inputs"] == ["MACHINE", "PRESSURE", "HEAT"]
 
 
 def test_a_measurement_without_repeats_is_not_taken_for_a_name():
@@ -289,8 +297,7 @@ def test_one_recording_is_not_split_at_random():
 
 
 def test_curves_that_no_one_column_tells_apart_are_not_taken_for_records():
-    table = long_table()
-    data = saved(table.assign(part=table.part // 2))
+    data = saved(long_table().drop(columns="part"))
     with pytest.raises(ConfigError, match="starts again 23 times"):
         chosen(data, "target=result")
 

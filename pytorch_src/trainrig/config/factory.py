@@ -157,7 +157,7 @@ def _checked_args(cls: type, spec: Spec, key: str, supplied: Collection[str]) ->
     if _is_subclass(options := getattr(cls, "Options", None), Settings) and options:
         own = () if _is_ours(cls) else inspect.signature(cls).parameters
         shared = {n: v for n, v in spec.args.items() if n in options.model_fields and n not in own}
-        options.parse(shared, f"{key}.args").check()
+        options.parse(shared, f"{key}.args").check_plug_ins()
     return {
         name: _converted(value, _expected_type(cls, known.get(name), value), f"{key}.args.{name}")
         for name, value in spec.args.items()

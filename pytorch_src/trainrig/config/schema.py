@@ -43,15 +43,15 @@ class Settings(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             raise explain(error, key) from None
 
-    def check(self) -> None:
-        """Raise `ConfigError` for options that are each valid, but do not go together."""
+    def check_plug_ins(self) -> None:
+        """Check the class and the arguments of each `{module, type, args}` among the options."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, settings: Any) -> Any:
         for name in settings if isinstance(settings, Mapping) else ():
             if name not in cls.model_fields:
-                raise UnknownKey(name, f"unknown key. {cls.advice_on(name)}")
+                raise KeyFault(name, f"unknown key. {cls.advice_on(name)}")
         return settings
 
     @classmethod
@@ -59,7 +59,7 @@ class Settings(pydantic.BaseModel):
         return suggestion(unknown, cls.model_fields)
 
 
-class UnknownKey(ValueError):
+class KeyFault(ValueError):
     """Carries a key and the advice on it through pydantic."""
 
 
@@ -68,7 +68,7 @@ def explain(error: pydantic.ValidationError, key: str) -> ConfigError:
     findings = error.errors()
     first = findings[0]
     cause = first.get("ctx", {}).get("error")
-    if isinstance(cause, UnknownKey):
+    if isinstance(cause, KeyFault):
         return ConfigError(cause.args[1], _dotted(key, *first["loc"], cause.args[0]))
     if first["type"] == "missing":
         return ConfigError("this key needs a value.", _dotted(key, *first["loc"]))

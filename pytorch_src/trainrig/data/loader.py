@@ -117,8 +117,6 @@ class Loader(LoaderHooks):
         self.split = "train"
         self.epoch = 0
         self._workers: Workers | None = None
-        if both := set(self.options.input_names) & set(self.options.target_names):
-            raise ConfigError(f"'{both.pop()}' is an input too.", "data_loader.args.target")
         if self.options.repeats > 1 and not self.options.augment:
             raise ConfigError("without `augment`, repeats are copies.", "data_loader.args.repeats")
 

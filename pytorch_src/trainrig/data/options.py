@@ -1,15 +1,14 @@
 """The options that every loader takes."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from trainrig.config.factory import complete
-from trainrig.config.schema import Seed, Settings, Spec
+from trainrig.config.schema import KeyFault, Seed, Settings, Spec
 from trainrig.data.record_table import Where
 from trainrig.data.transform import Transform
-from trainrig.errors import ConfigError
 
 ARGS = "data_loader.args"
 CACHE_GB = 20.0
@@ -49,17 +48,19 @@ class LoaderOptions(Settings):
     cache: bool = True
     cache_gb: NonNegativeFloat = CACHE_GB
 
-    def check(self) -> None:
-        """Refuse all that is wrong whatever the data, so that none is read or written for it."""
+    @pydantic.model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
         if both := set(self.input_names) & set(self.target_names):
-            raise ConfigError(f"'{both.pop()}' is an input too.", f"{ARGS}.target")
+            raise KeyFault("target", f"'{both.pop()}' is an input too.")
         if self.split_in_order and (self.folds or self.stratify not in (None, False, "auto")):
-            message = "a split in order cannot have folds or be stratified."
-            raise ConfigError(message, f"{ARGS}.split_in_order")
+            raise KeyFault("split_in_order", "a split in order cannot have folds or be stratified.")
         if self.fold is not None and self.folds is None:
-            raise ConfigError("fold needs folds, the number of folds.", f"{ARGS}.folds")
+            raise KeyFault("folds", "fold needs folds, the number of folds.")
         if self.folds and (self.fold is None or self.fold >= self.folds):
-            raise ConfigError(f"choose a fold from 0 to {self.folds - 1}.", f"{ARGS}.fold")
+            raise KeyFault("fold", f"choose a fold from 0 to {self.folds - 1}.")
+        return self
+
+    def check_plug_ins(self) -> None:
         for position, spec in enumerate(self.transforms):
             complete(spec, Transform, f"{ARGS}.transforms.{position}")
 

@@ -123,8 +123,6 @@ def _split_in_order(
 ) -> dict[str, np.ndarray]:
     """Test on the latest records, and validate on those before. Ties and groups stay together."""
     name, key = str(options.split_in_order), f"{ARGS}.split_in_order"
-    if options.folds is not None or options.stratify not in (None, False, "auto"):
-        raise ConfigError("a split in order cannot have folds or be stratified.", key)
     values = _column(source, name, "split_in_order")[pool]
     if values.dtype.kind in "UO":
         try:
@@ -224,10 +222,7 @@ def take_fold(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the records of the chosen fold, and those of the others."""
     folds, fold, units = options.folds, options.fold, _units(pool, groups)
-    if folds is None:
-        raise ConfigError("fold needs folds, the number of folds.", f"{ARGS}.folds")
-    if fold is None or fold >= folds:
-        raise ConfigError(f"choose a fold from 0 to {folds - 1}.", f"{ARGS}.fold")
+    assert folds, "`LoaderOptions` refuses a fold without folds."
     if (count := units.max(initial=-1) + 1) < folds:
         available = counted(count, "record" if groups is None else "group")
         raise ConfigError(f"{available} cannot fill {folds} folds.", f"{ARGS}.folds")

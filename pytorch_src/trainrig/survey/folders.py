@@ -19,7 +19,7 @@ from trainrig.data.location import DATA_DIR_KEY
 from trainrig.data.options import ARGS
 from trainrig.datasets.series import SeriesDataLoader, ucr
 from trainrig.datasets.series.formats import READERS, suffix_of
-from trainrig.datasets.series.layout import _PROSE, PLAIN_TEXT
+from trainrig.datasets.series.layout import PLAIN_TEXT, PROSE
 from trainrig.datasets.table import TableDataLoader
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted, listed, suggestion
@@ -88,7 +88,7 @@ def _tables_and_curves(files: Sequence[Path], question: Question) -> list[Findin
     recordings = [file for file in files if suffix_of(file) in READERS]
     tables = [file for file in files if is_table(file)]
     if not tables and len(recordings) < 3:
-        tables = [f for f in files if suffix_of(f) in PLAIN_TEXT and not _PROSE.search(f.stem)]
+        tables = [f for f in files if suffix_of(f) in PLAIN_TEXT and not PROSE.search(f.stem)]
     if files == [path] and not recordings:
         tables = [path]
     if len(tables) <= 2 and any(map(ucr.is_ucr, files[:MOST_LISTINGS])) and loader != "table":
@@ -222,7 +222,7 @@ def _folder_of_curves(
         if label or not is_curve:
             return survey_table(FirstRows(path, question), question)
     if not question.loader and (label or len(files) < FEWEST_CURVES):
-        cause = f"'{label}' changes within a file" if label else "there are so few of them"
+        cause = f"{label} within one" if label else "there are so few of them"
         alone = [({"data": str(short(f))}, "reads that file alone") for f in tables[:FEWEST_CURVES]]
         cause = f"The files in {path} are hardly a record each, since {cause}."
         raise doubt(cause, (AS_WINDOWS[0], "each is a long recording, to cut into windows"), *alone)

@@ -53,20 +53,22 @@ class Grouping:
     """A column that rises among the rows of each value."""
     restarts: bool
     """Whether that clock covers the same times again for other values."""
+    shares_times: bool
+    """Whether it even has the very same times for them, as a controller's samples have."""
     is_smooth: bool
     """Whether the rows of a value follow each other as samples do."""
     is_timed: bool
     """Whether the clock holds times or counts samples, rather than being any number that rises."""
     varying_label: str | None
-    """A label that differs among the rows of a value."""
+    """Says in words which label differs among the rows of a value, if one does."""
 
     @property
     def is_sure(self) -> bool:
         """Whether the signs are enough to take the rows for samples without asking."""
         is_named = is_named_like_id(self.name)
-        if self.restarts:
-            return is_named or (self.is_timed and self.is_smooth)
-        return is_named and self.is_smooth
+        if self.is_smooth:
+            return is_named or (self.restarts and self.is_timed)
+        return is_named and self.restarts and self.shares_times
 
 
 class FirstRows:
@@ -180,13 +182,15 @@ class FirstRows:
         return None
 
     def varying_label(self, record: np.ndarray | None = None) -> str | None:
-        """Return a label that changes within a record. By default all rows are one."""
+        """Say how a label changes within a record, if one does. By default all rows are one."""
         order, is_inside = _by_record(np.zeros(len(self), int) if record is None else record)
         for name in self.labels:
             values = self.columns[name][order]
             is_given = ~is_missing(values)
-            if ((values[1:] != values[:-1]) & is_given[1:] & is_given[:-1] & is_inside).any():
-                return name
+            changes = (values[1:] != values[:-1]) & is_given[1:] & is_given[:-1] & is_inside
+            if changes.any():
+                row = int(changes.argmax())
+                return f"'{name}' changes from {values[row]} to {values[row + 1]}"
         return None
 
     def even_clock(self) -> str | None:
@@ -228,7 +232,7 @@ class FirstRows:
             return None
         in_blocks = int(np.count_nonzero(np.diff(record))) < 1.1 * len(sizes)
         clock = self.clock(record, in_blocks) or (self._shuffled(record) if is_named else None)
-        restarts = False
+        restarts = is_shared = False
         if clock:
             times = (self.numbers | self.times)[clock]
             order = np.lexsort((times, record))
@@ -243,7 +247,7 @@ class FirstRows:
         if not (is_smooth or is_named or (restarts and is_timed and is_shared)):
             return None
         label = self.varying_label(record)
-        return Grouping(name, len(sizes), clock, restarts, is_smooth, is_timed, label)
+        return Grouping(name, len(sizes), clock, restarts, is_shared, is_smooth, is_timed, label)
 
     def _shuffled(self, record: np.ndarray) -> str | None:
         """Return the times, if records share them and none has one twice, in whatever order."""

@@ -104,13 +104,10 @@ def _record_ids(rows: FirstRows, question: Question) -> Grouping | None:
         )
         curves = [({"data_loader": "series", ID: f.name}, _as_curves(f, rows)) for f in fitting]
         raise doubt(cause, AS_TABLE, *curves)
-    recordings = [f for f in groupings if f.is_smooth and f.is_timed and f.is_sure]
+    recordings = [f for f in groupings if f.is_sure and (f.is_smooth or f.is_timed)]
     if recordings and not question.loader:
-        name, label = recordings[0].name, recordings[0].varying_label
-        cause = (
-            f"{rows.path} has the samples of a curve for each '{name}', but '{label}' changes "
-            "within a curve."
-        )
+        name, change = recordings[0].name, recordings[0].varying_label
+        cause = f"{rows.path} has a curve for each '{name}', but {change} within one."
         by_row = {"data_loader": "table", f"{ARGS}.split_by": name}, AS_TABLE[1]
         windows = AS_WINDOWS[0] | {ID: name}, "each window of a curve is a record"
         raise doubt(cause, windows, *[by_row] * (folded(name) not in DEFAULT_IDS))

@@ -23,7 +23,7 @@ from trainrig.io.tables.log import log_files
 FEW_FILES = 20
 PLAIN_TEXT = (".txt", ".dat", ".asc")
 """The suffixes of files that are read as tables if there is nothing else to read."""
-_PROSE = re.compile(r"readme|licen[cs]e|copying|changelog|notes", re.IGNORECASE)
+PROSE = re.compile(r"readme|licen[cs]e|copying|changelog|notes", re.IGNORECASE)
 _PART = re.compile(r"\{(\w+)\}|(\*)")
 
 
@@ -145,9 +145,9 @@ def _sample_files(
     everything: Sequence[Path], readable: Sequence[Path], reading: Reading
 ) -> list[Path]:
     """Return the files to read. JSON beside files of another format may be only their metadata."""
-    texts = [p for p in everything if suffix_of(p) in PLAIN_TEXT and not _PROSE.search(p.stem)]
+    texts = [p for p in everything if suffix_of(p) in PLAIN_TEXT and not PROSE.search(p.stem)]
     if len(texts) > len(readable) and all(
-        _PROSE.search(p.stem) or len(readable) < 3 for p in readable
+        PROSE.search(p.stem) or len(readable) < 3 for p in readable
     ):
         readable = sorted({*readable, *texts})
     kinds = Counter(map(suffix_of, readable))

@@ -68,6 +68,7 @@ class TableDataLoader(Loader):
             [id_column] if id_column else ["id", "index"],
             columns,
             None if id_column else named,
+            known=named,
             options=ReadOptions.of(
                 missing_values,
                 date_format,

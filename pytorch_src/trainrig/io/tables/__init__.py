@@ -62,13 +62,15 @@ def open_table(
     kinds: Mapping[str, Kind] | None = None,
     landmarks: Sequence[str] | None = None,
     *,
+    known: Sequence[str] = (),
     unique_ids: bool = True,
     options: ReadOptions = _DEFAULTS,
 ) -> Table:
     """Read a table's header, in the format that the file's suffix shows.
 
     The id column is the first of `id_names` that the header has. Columns in `kinds` must hold that
-    kind, and the kinds of the others are inferred. All these names match in any letter case.
+    kind, and the kinds of the others are inferred. All these names match in any letter case, and
+    so do those in `known`.
 
     `landmarks` are names by which the header is told from a title above it. If they are given, the
     table need not have an id column; if the list is empty, the header is known by its width.
@@ -79,7 +81,7 @@ def open_table(
         return Table(log, id_names, kinds or {}, landmarks or (), unique_ids, options)
     file = _open_file(path, id_names, landmarks, options)
     table_class = FirstRulesTable if options.first_rules else Table
-    table = table_class(file, id_names, kinds or {}, landmarks or (), unique_ids, options)
+    table = table_class(file, id_names, kinds or {}, landmarks or known, unique_ids, options)
     if landmarks is None:
         table.require(id_names[:1], "id_column")
     return table
