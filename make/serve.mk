@@ -1,4 +1,4 @@
-# The peer is an empty FastAPI app, which .venv has. It reads ../shared/data/screw.
+# The peer is an empty FastAPI app, which .venv has. It reads ../shared/data/screw and housing.
 .PHONY: bench-serve
 
 bench-serve: $(INSTALLED)

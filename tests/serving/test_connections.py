@@ -69,8 +69,9 @@ def test_a_prediction_that_is_no_number_is_refused_by_its_record(server):
 def test_a_score_that_overflows_is_never_answered_as_normal(series):
     table = "data_loader=table", f"data_loader.args.data_dir={series / 'table.csv'}"
     trained = train(*table, "data_loader.args.inputs=[height]", "task=anomaly", "report=false")
-    body = json.dumps({"records": [{"height": height} for height in (10.5, 3e38, 1e300)]})
-    answer = json.loads(Answerer(load_model(trained), 10)(body.encode()))
+    records = [{"height": height} for height in (10.5, 3e38, 1e300)]
+    answer = Answerer(load_model(trained), 10).answer(records)
+    assert json.dumps(answer, allow_nan=False)
     assert [found["is_anomaly"] for found in answer["predictions"]] == [False, True, True]
 
 

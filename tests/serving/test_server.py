@@ -133,9 +133,8 @@ def test_a_client_that_leaves_in_mid_body_does_no_harm(server):
 @pytest.mark.parametrize("token", [None, "wrong", TOKEN[:-1], "é"])
 def test_all_but_health_needs_the_token(server, token):
     assert server.ask("/predict", changed(), token)[0] == 401
-    assert {server.ask(path, None, token)[0] for path in ("/model", "/docs", "/openapi.json")} == {
-        401
-    }
+    paths = "/model", "/docs", "/openapi.json", "/drift", "/metrics"
+    assert {server.ask(path, None, token)[0] for path in paths} == {401}
     assert server.ask("/health", None, token)[0] == 200
 
 

@@ -1,17 +1,25 @@
 """Answer HTTP requests with a trained model. /docs describes the records that it takes.
 
 trainrig serve RUN [host=127.0.0.1] [port=8000] [max_mb=10] [max_records=1000] [idle_seconds=10]
+                   [log=DIR] [log_mb=500] [drift_records=1000]
+
+log=DIR keeps each record with its answer, and data=DIR reads them. /drift judges the latest
+records, and /metrics is for Prometheus. SIGHUP loads RUN again, with no request dropped.
 
 If TRAINRIG_TOKEN is set, each request must bring it as a bearer token. A host that other machines
 can reach needs that, or require_token=false. Also, as for infer.py:
 trust=true, task.args.KEY=VALUE, trainer.threads=N and trainer.accelerator=cpu.
 """
 
+import signal
 from collections.abc import Sequence
+from contextlib import ExitStack
+from queue import SimpleQueue
 
 from trainrig.cli.arguments import Parser, model_settings
 from trainrig.config.overrides import parse_overrides, take
-from trainrig.terminal import log
+from trainrig.io.files import absolute
+from trainrig.terminal import log, short
 
 MODEL_KEYS = ("trust", "task.args", "trainer.threads", "trainer.accelerator")
 
@@ -21,12 +29,13 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("run", metavar="RUN", help="a run, its model/, or a sweep")
     parser.add_argument("settings", nargs="*", metavar="key=value", help="as above")
     given = parser.parse_args(arguments)
-    from trainrig.compute.hardware import choose_device
-    from trainrig.compute.ranks import Ranks
-    from trainrig.inference.run import load_predictor, use_hardware
-    from trainrig.predictor.storage import identify
+    # One that comes during the start is kept for later. Only this queue is safe in a handler.
+    hangups: SimpleQueue[int] = SimpleQueue()
+    signal.signal(signal.SIGHUP, lambda number, frame: hangups.put(number))
     from trainrig.serving import server
     from trainrig.serving.app import create_app
+    from trainrig.serving.log import open_log
+    from trainrig.serving.service import Service
 
     overrides, own_keys = parse_overrides(given.settings), server.ServerOptions.model_fields
     own = {key: value for key in own_keys if (value := take(overrides, key)) is not None}
@@ -34,11 +43,16 @@ def main(arguments: Sequence[str]) -> int:
     config = model_settings(given.run, overrides, *own_keys, *MODEL_KEYS)
     token = server.token_for(options)
 
-    predictor, device = load_predictor(config), choose_device(config.trainer.accelerator, Ranks())
-    use_hardware(config, predictor, device, Ranks())
-    app = create_app(predictor.to(device), identify(config.run)["digest"], options, token)
-    with server.bind(options.host, options.port) as listener:
+    service = Service(config, options)
+    with server.bind(options.host, options.port) as listener, ExitStack() as stack:
+        if options.log:
+            folder = absolute(options.log)
+            service.log = stack.enter_context(open_log(folder, round(options.log_mb * 1e6)))
+            log.info(f"Log: {short(folder)}, of at most {options.log_mb:g} MB.")
+        if (drift := service.drift())["status"] == "no_summary":
+            log.warning(drift["message"])
+        service.reload_on(hangups)
         url = server.url_of(listener)
         log.info(f"Listening on {url}. {url}/docs describes the records. Ctrl-C stops it.")
-        server.serve(app, listener, options.idle_seconds)
+        server.serve(create_app(service, token), listener, options.idle_seconds)
     return 0

@@ -1,6 +1,9 @@
 """Several runs scored on the same records, each later one against the first."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,6 +14,7 @@ from trainrig.compute.ranks import Ranks
 from trainrig.config.schema import InferConfig, Overrides
 from trainrig.data import Loader
 from trainrig.data.plan import in_batches
+from trainrig.data.windows import RECORDING
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted, listed, share_of
 from trainrig.inference import records
@@ -36,7 +40,7 @@ def compare_on_data(
     new_folder: Callable[[], Folder] | None,
 ) -> None:
     """Say how the runs do on `config.data`. Given a `new_folder`, also write it there."""
-    with collected_warnings() as warnings:
+    with collected_warnings() as warnings, _said_once():
         configs = [config.model_copy(update={"run": str(run.path)}) for run in runs]
         predictors = _alike(configs, names)
         loaders = [_loader(*own) for own in zip(configs, predictors, strict=True)]
@@ -71,6 +75,22 @@ def compare_on_data(
 
         report_on_pairs(verdicts, findings, warnings, table, disputed, out / REPORT)
         log.info(f"Report: {short(out / REPORT)}")
+
+
+@contextmanager
+def _said_once() -> Iterator[None]:
+    """Each model opens the data for itself, and would repeat what the others have said of it."""
+    said = Counter[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        said[record.getMessage()] += 1
+        return said[record.getMessage()] == 1
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
 
 
 def _alike(configs: Sequence[InferConfig], names: Sequence[str]) -> list[Predictor]:
@@ -164,8 +184,8 @@ def _groups(loader: Loader, ids: np.ndarray) -> list[np.ndarray]:
     Records that training would keep together, such as those of one patient, share a group.
     """
     source, places = loader.source, np.arange(len(ids))
-    units, is_windows = places, {"recording", "start"} <= source.columns.keys()
-    if (name := "recording" if is_windows else loader.options.split_by) in source.columns:
+    units, is_windows = places, source.windowing is not None
+    if (name := RECORDING if is_windows else loader.options.split_by) in source.columns:
         values = source.columns[str(name)][find_ids(ids, source.ids)]
         units = np.unique(values, return_inverse=True)[1]
     if is_windows and units.max() + 1 < FEWEST_GROUPS:

@@ -3,58 +3,47 @@
 import asyncio
 import hmac
 import json
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import HTMLResponse
+from fastapi.openapi.utils import get_openapi
+from fastapi.responses import HTMLResponse, PlainTextResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from trainrig.predictor import Predictor
 from trainrig.serving import messages
-from trainrig.serving.messages import Answerer, Refusal
-from trainrig.serving.server import ServerOptions
+from trainrig.serving.messages import Refusal
+from trainrig.serving.metrics import CountRequests
+from trainrig.serving.service import ServedModel, Service
 
-JSON = "application/json"
+JSON, PROMETHEUS_TEXT = "application/json", "text/plain; version=0.0.4"
 SECONDS_FOR_A_BODY = 60
 NO_TELEMETRY = dict.fromkeys(("auto_configure", "tracing", "metrics", "logs"), False)
 
 
-def create_app(
-    predictor: Predictor, digest: str, options: ServerOptions, token: str | None = None
-) -> FastAPI:
-    """Return the app for `predictor`, whose saved form has `digest`. `token` guards its routes."""
-    answerer = Answerer(predictor, options.max_records)
+def create_app(service: Service, token: str | None = None) -> FastAPI:
+    """Return the app, whose routes follow the model that `service` has. `token` guards them."""
+    options = service.options
     most_bytes = round(options.max_mb * 1e6)
     limits = {"max_bytes": most_bytes, "max_records": options.max_records}
-    model = messages.describe_model(predictor, digest) | {"limits": limits}
-    # One prediction at a time, so that none depends on another; and off the loop, for /health.
-    worker = ThreadPoolExecutor(1, "predict")
-    request, response = worker.submit(messages.example_exchange, answerer).result() or ({}, {})
+    # FastAPI's own pages load their scripts from another site, and describe only one model.
+    app = FastAPI(openapi_url=None, telemetry=NO_TELEMETRY)  # type: ignore[arg-type]
 
-    origin = ", trained on synthetic data" if model["synthetic"] else ""
-    app = FastAPI(
-        title=f"trainrig: {model['task']}",
-        description=f"The model {digest}{origin}.",
-        version=digest,
-        # FastAPI's own pages load their scripts from another site.
-        docs_url=None,
-        redoc_url=None,
-        telemetry=NO_TELEMETRY,  # type: ignore[arg-type]
-    )
+    async def on_worker(work: Callable[..., Any], *arguments: Any) -> Any:
+        """Keep the loop free, so that /health answers during a long prediction or a reload."""
+        return await asyncio.get_running_loop().run_in_executor(service.worker, work, *arguments)
 
-    @app.post("/predict", openapi_extra=_contract(answerer, most_bytes, token, request, response))
+    @app.post("/predict")
     async def predict(request: Request) -> Response:
         """Takes {"records": [...]}, and gives {"predictions": [...], "warnings": [...]}."""
         try:
             body = await _read(request, most_bytes, options.idle_seconds)
-            answer = await asyncio.get_running_loop().run_in_executor(worker, answerer, body)
+            return Response(await on_worker(service.answer, body), media_type=JSON)
         except Refusal as refusal:
             return _refused(refusal.status, str(refusal))
-        return Response(answer, media_type=JSON)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -64,20 +53,34 @@ def create_app(
     @app.get("/model")
     async def about() -> Response:
         """The model's digest, its fields with their units and categories, and the limits."""
-        return Response(json.dumps(model), media_type=JSON)
+        own = {"limits": limits, "reload_error": service.reload_error}
+        return Response(json.dumps(service.model.description | own), media_type=JSON)
 
-    api = app.openapi()
-    if token:
-        api["components"] = {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
-        api["security"], api["paths"]["/health"]["get"]["security"] = [{"token": []}], []
-        app.add_middleware(_RequireToken, token=token)
-    page = _page(api=api, model=model, request=request, response=response)
+    @app.get("/drift")
+    async def drift() -> Response:
+        """Whether the latest records differ from those of training, and in what."""
+        return Response(json.dumps(await on_worker(service.drift)), media_type=JSON)
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """Requests, latency, the share flagged, drift, the log and reloads, for Prometheus."""
+        return Response(await on_worker(service.exposition), media_type=PROMETHEUS_TEXT)
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi() -> Response:
+        api = _api(app, service.model, most_bytes, token)
+        return Response(json.dumps(api), media_type=JSON)
 
     @app.get("/docs", include_in_schema=False)
     async def docs() -> Response:
-        return HTMLResponse(page)
+        model = service.model
+        api = _api(app, model, most_bytes, token)
+        return HTMLResponse(_page(*model.example, api=api, model=model.description))
 
-    app.openapi = lambda: api  # type: ignore[method-assign]
+    if token:
+        app.add_middleware(_RequireToken, token=token)
+    routes = {getattr(route, "path", "") for route in app.routes}
+    app.add_middleware(CountRequests, metrics=service.metrics, routes=routes)
     return app
 
 
@@ -122,10 +125,25 @@ def _refused(status: int, message: str) -> Response:
     return Response(json.dumps({"detail": message}), status, media_type=JSON)
 
 
-def _contract(
-    answerer: Answerer, most_bytes: int, token: str | None, request: Any, response: Any
-) -> dict[str, Any]:
+def _api(app: FastAPI, model: ServedModel, most_bytes: int, token: str | None) -> dict[str, Any]:
+    """Describe the routes in OpenAPI, as they are with `model`."""
+    origin = ", trained on synthetic data" if model.description["synthetic"] else ""
+    api = get_openapi(
+        title=f"trainrig: {model.description['task']}",
+        description=f"The model {model.digest}{origin}.",
+        version=model.digest,
+        routes=app.routes,
+    )
+    api["paths"]["/predict"]["post"] |= _contract(model, most_bytes, token)
+    if token:
+        api["components"] = {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
+        api["security"], api["paths"]["/health"]["get"]["security"] = [{"token": []}], []
+    return api
+
+
+def _contract(model: ServedModel, most_bytes: int, token: str | None) -> dict[str, Any]:
     """Describe `/predict` in OpenAPI. FastAPI cannot, since the Predictor checks the records."""
+    answerer, (request, response) = model.answerer, model.example
     takes = {"schema": messages.request_schema(answerer.predictor, answerer.max_records)}
     gives = {"schema": messages.response_schema(response["predictions"][0] if response else {})}
     refusals = {
@@ -138,7 +156,7 @@ def _contract(
     example = {"example": request} if request else {}
     return {
         "requestBody": {"required": True, "content": {JSON: takes | example}},
-        "responses": {"200": {"content": {JSON: gives}}}
+        "responses": {"200": {"description": "The predictions.", "content": {JSON: gives}}}
         | {status: {"description": reason} for status, reason in refusals.items()},
     }
 

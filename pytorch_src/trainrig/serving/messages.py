@@ -2,17 +2,21 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from trainrig.data import Field
-from trainrig.data.field import TEXT
+from trainrig.data.field import TEXT, windowing_of
+from trainrig.data.windows import RECORDING, START
+from trainrig.datasets.series.live import STATE
 from trainrig.errors import DataError
 from trainrig.formatting import counted, listed
 from trainrig.predictor import Predictor
-from trainrig.predictor.predictor import predict_raw
+from trainrig.predictor.cells import as_cell
+from trainrig.predictor.predictor import predict_raw, predict_stretches
 from trainrig.scalers import OpenCategoryScaler
 
 ID = "id"
@@ -36,27 +40,28 @@ class Answerer:
         self.predictor, self.max_records = predictor, max_records
         self.cautions = [SYNTHETIC] * predictor.about["synthetic"] + predictor.cautions()
 
-    def __call__(self, body: bytes) -> bytes:
-        """Turn the body of a request into that of its answer. Raises `Refusal`."""
-        records = self._records_in(body)
-        try:
-            answer = self.answer(records)
-        except DataError as error:
-            raise Refusal(422, str(error)) from None
-        return json.dumps(answer, allow_nan=False).encode()
-
-    def answer(self, records: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        outputs, warnings = predict_raw(self.predictor, records)
-        columns = {ID: [record.get(ID, place) for place, record in enumerate(records)]}
-        columns |= {name: _as_json(values) for name, values in outputs.items()}
-        # A mistyped name of an optional field would otherwise just leave its outputs away.
-        if unused := sorted({ID}.union(*records) - {ID, *self.predictor.recipe.raw}):
-            warnings = [*warnings, f"The model does not use {listed(n[:80] for n in unused)}."]
+    def answer(
+        self, records: Sequence[dict[str, Any]], on_batch: Callable[..., None] | None = None
+    ) -> dict[str, Any]:
+        """Return the answer as JSON values. `on_batch` is shown each batch and its outputs."""
+        predictor, more = self.predictor, {}
+        if windowing_of(predictor.recipe.raw.values()):
+            outputs, warnings, more["states"] = predict_stretches(predictor, records, 64, on_batch)
+            places = zip(outputs.get(RECORDING, ()), outputs.get(START, ()), strict=True)
+            ids = [f"{recording}:{start}" for recording, start in places]
+        else:
+            outputs, warnings = predict_raw(predictor, records, on_batch=on_batch)
+            ids = [record.get(ID, place) for place, record in enumerate(records)]
+            # A mistyped name of an optional field would otherwise just leave its outputs away.
+            if unused := sorted({ID}.union(*records) - {ID, *predictor.recipe.raw}):
+                warnings = [*warnings, f"The model does not use {listed(n[:80] for n in unused)}."]
+        columns = {ID: ids} | {name: _as_json(values) for name, values in outputs.items()}
         rows = zip(*columns.values(), strict=True)
         predictions = [dict(zip(columns, row, strict=True)) for row in rows]
-        return {"predictions": predictions, "warnings": [*self.cautions, *warnings]}
+        return {"predictions": predictions, "warnings": [*self.cautions, *warnings], **more}
 
-    def _records_in(self, body: bytes) -> list[dict[str, Any]]:
+    def records_in(self, body: bytes) -> list[dict[str, Any]]:
+        """Return the records in the body of a request. Raises `Refusal`."""
         try:
             request = json.loads(body)
         except RecursionError:
@@ -77,10 +82,28 @@ class Answerer:
         return records
 
 
+def as_read(predictor: Predictor, records: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the records with each field as the model reads it, which predicts the same.
+
+    A curve becomes an array of (samples, channels), and text the number or the date that it spells.
+    """
+    raw, args = predictor.recipe.raw, predictor.specs["data_loader"].args
+    read = []
+    for place, record in enumerate(records):
+        try:
+            given = predictor.loader_class.as_trained(record, raw, args)
+            read.append(record | {n: as_cell(given[n], raw[n], args) for n in raw if n in given})
+        except DataError as error:
+            raise DataError(f"Record {place}: {error}") from error
+    return read
+
+
 def _as_json(values: np.ndarray) -> list[Any]:
     """Return each record's value, with the digits of predictions.csv. An empty cell is null."""
     if values.dtype == object:
         return [_as_json(own) if isinstance(own, np.ndarray) else own for own in values]
+    if values.dtype.kind == "M":
+        return np.datetime_as_string(values).tolist()
     if values.dtype.kind != "f":
         return values.tolist()
     if values.ndim == 1:
@@ -97,11 +120,12 @@ def describe_model(predictor: Predictor, digest: str) -> dict[str, Any]:
         "model": predictor.specs["model"].type,
         "task": predictor.specs["task"].type,
         "synthetic": predictor.about["synthetic"],
+        **({"windows": asdict(cut)} if (cut := windowing_of(recipe.raw.values())) else {}),
         "fields": {
             name: {
                 "required": name in required,
                 "type": "date" if field.is_date else field.dtype,
-                "shape": list(field.shape),
+                "shape": list(_sent_shape(field)),
                 "channels": list(field.channels),
                 "units": [] if field.is_date else list(field.units),
                 "categories": scaling.categories(name) if name in scaling.by_name else None,
@@ -121,20 +145,22 @@ def describe_model(predictor: Predictor, digest: str) -> dict[str, Any]:
     }
 
 
-def example_exchange(answerer: Answerer) -> tuple[dict[str, Any], dict[str, Any]] | None:
-    """Return a request made up from the training ranges and its answer, if the model takes it."""
+def example_exchange(answerer: Answerer) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a request made up from the training ranges, and its answer.
+
+    Both are empty for fields such as graphs. Raises `DataError` if the model gives no answer.
+    """
     predictor = answerer.predictor
     recipe = predictor.recipe
     required = recipe.needs(recipe.inputs)
     fields = [field for name, field in recipe.raw.items() if name in required]
     if any(field.level not in ("record", "row") or len(field.shape) > 2 for field in fields):
-        return None
+        return {}, {}
     record = {field.name: _example(predictor, field) for field in fields}
-    try:
-        is_short = len(json.dumps(record)) <= LONGEST_EXAMPLE
-        return {"records": [record]} if is_short else {}, answerer.answer([record])
-    except DataError:
-        return None
+    answer = answerer.answer([record])
+    if answer["predictions"][0].get("anomaly_score", 0) is None:
+        raise DataError("Its anomaly_score is NaN or infinite.")
+    return {"records": [record]} if len(json.dumps(record)) <= LONGEST_EXAMPLE else {}, answer
 
 
 def request_schema(predictor: Predictor, max_records: int) -> dict[str, Any]:
@@ -142,6 +168,9 @@ def request_schema(predictor: Predictor, max_records: int) -> dict[str, Any]:
     recipe = predictor.recipe
     properties = {name: _field_schema(predictor, field) for name, field in recipe.raw.items()}
     label = {"type": ["string", "integer"], "description": "Comes back with the prediction."}
+    if windowing_of(recipe.raw.values()):
+        advice = "null begins a recording. Each later piece sends what `states` last gave for it."
+        properties[STATE] = {"type": ["string", "null"], "description": advice}
     record = _object({ID: label} | properties, sorted(recipe.needs(recipe.inputs)))
     records = {"type": "array", "items": record, "minItems": 1, "maxItems": max_records}
     return _object({"records": records}, ["records"])
@@ -155,6 +184,7 @@ def response_schema(example: Mapping[str, Any]) -> dict[str, Any]:
     }
     predictions = _object(outputs, []) | {"description": "With the names of predictions.csv."}
     lists = {"predictions": predictions, "warnings": {"type": "string"}}
+    lists |= {"states": {"type": "string"}} if RECORDING in example else {}
     return _object({k: {"type": "array", "items": v} for k, v in lists.items()}, list(lists))
 
 
@@ -169,10 +199,15 @@ def _field_schema(predictor: Predictor, field: Field) -> dict[str, Any]:
     if not field.channels:
         return _array(kind, field.shape, field.unit)
     channels = {
-        name: _array(kind, field.shape[:-1], field.unit_of(place))
+        name: _array(kind, _sent_shape(field)[:-1], field.unit_of(place))
         for place, name in enumerate(field.channels)
     }
     return _object(channels, list(channels))
+
+
+def _sent_shape(field: Field) -> tuple[int | None, ...]:
+    """A model on windows takes a stretch of any length, and cuts it itself."""
+    return (None, *field.shape[1:]) if field.windowing else field.shape
 
 
 def _array(kind: str, shape: tuple[int | None, ...], unit: str) -> dict[str, Any]:
@@ -212,7 +247,9 @@ def _example(predictor: Predictor, field: Field) -> Any:
         else:
             rate = predictor.specs["data_loader"].args.get("sample_rate") or 1
             rows = math.ceil(spans[0] * rate) + 1
-    shape = [size or rows for size in field.shape[: -1 if field.channels else None]]
+    if field.windowing:
+        rows = max(field.windowing.size, field.windowing.baseline)
+    shape = [size or rows for size in _sent_shape(field)[: -1 if field.channels else None]]
 
     def values(channel: str) -> Any:
         low, high = ends.get(channel, (0, 1))

@@ -31,6 +31,9 @@ class ServerOptions(Settings):
     max_mb: Positive = 10.0
     max_records: pydantic.PositiveInt = 1000
     idle_seconds: Positive = 10.0
+    log: Text | None = None
+    log_mb: Positive = 500.0
+    drift_records: Annotated[int, pydantic.Field(ge=0, le=100_000)] = 1000
 
 
 def token_for(options: ServerOptions) -> str | None:
