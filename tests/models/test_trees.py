@@ -127,3 +127,18 @@ def test_classes_and_numbers_together_with_no_validation_records():
     metrics = read_json(trained / "run.json")["scores"]["test"]["metrics"]
     assert (metrics["accuracy_kind"] > 0.9, metrics["rmse_y"] < 1) == (True, True)
     run("export", trained).ok()
+
+
+def test_windows_go_to_trees_and_count_as_fewer_than_they_are():
+    """The target is the noisy amplitude of a tone, which only its spectrum shows."""
+    random, steps = np.random.default_rng(0), np.arange(1600)
+    amplitude = 1 + 0.8 * np.sin(steps / 37)
+    tone = amplitude * np.sin(2.1 * steps) + random.normal(0, 0.2, len(steps))
+    pd.DataFrame({"time": steps, "x": tone, "y": amplitude}).to_csv("long.csv", index=False)
+    options = ["data_loader.args.window=16", "task.args.coverage=0.9", "report=false"]
+    said = run("train", "data=long.csv", "target=y", *options, "run_dir=run").ok()
+    scores = read_json("run/run.json")["scores"]
+    assert scores["test"]["metrics"]["rmse"] < amplitude.std() / 3
+    tail = read_json("run/model/model.json")["task_fitted"]["error_tails"]["y"]
+    assert tail["count"] <= (scores["val"]["records"] + 15) / 16 + 1
+    assert ("model.type=Trees" in said.out, "too few to fit it well" in said.err) == (True, True)

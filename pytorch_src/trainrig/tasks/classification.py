@@ -19,7 +19,7 @@ from trainrig.tasks.base import Outputs, Problem, Tally
 from trainrig.tasks.head import Head, require_width
 from trainrig.tasks.hooks import Passes
 from trainrig.tasks.probabilities import OperatingPoint, find_class, fit_temperature, softmax
-from trainrig.tasks.threshold import Share, roc_auc
+from trainrig.tasks.threshold import Share, places_of, roc_auc
 
 MOST_NUMERIC_CLASSES = 1000
 MOST_FRACTIONAL_CLASSES = 20
@@ -119,14 +119,12 @@ class Classification(Head):
         if not (wants_temperature or wants_tails):
             return
         split, needed = "val" if has_validation else "train", self.named("target")
-        parts = [
-            (self.probabilities(outputs), self.codes_of(outputs[needed]))
-            for outputs in passes[split]()
-            if outputs.keys() >= {needed, *self._probability_names}
-        ]
+        found = [o for o in passes[split]() if o.keys() >= {needed, *self._probability_names}]
+        parts = [(self.probabilities(outputs), self.codes_of(outputs[needed])) for outputs in found]
         if not any((codes >= 0).any() for _, codes in parts):
             return
         probabilities, codes = map(np.concatenate, zip(*parts, strict=True))
+        places = {name: values[codes >= 0] for name, values in places_of(found).items()}
         probabilities, codes = probabilities[codes >= 0].astype(float), codes[codes >= 0]
         if wants_temperature:
             logits = np.log(np.maximum(probabilities, SMALLEST_FLOAT32))
@@ -135,7 +133,7 @@ class Classification(Head):
             self.fitted["temperature"] = temperature = fit_temperature(logits, codes, shares)
             probabilities = softmax(logits / temperature)
         if wants_tails:
-            self.operating_point.calibrate(probabilities, codes, split)
+            self.operating_point.calibrate(probabilities, codes, places, split)
 
     def loss(self, output: Tensor, batch: Batch) -> tuple[Tensor, float]:
         require_width(self, output)

@@ -1,7 +1,7 @@
 """From probabilities to a decision: their temperature, and the line between two classes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed, percent, suggestion
-from trainrig.tasks.threshold import NOT_CALIBRATED, Threshold, tail_of
+from trainrig.tasks.threshold import NOT_CALIBRATED, Threshold, independent_tail
 
 RATE_KEY = "task.args.false_alarm_rate"
 LOG_TEMPERATURE_SPREAD = 1.5
@@ -54,9 +54,18 @@ class OperatingPoint:
         decided_by = "rate" if self.rate else None if self._given is None else "threshold"
         self.fitted |= {"decided_by": decided_by, "alarm_tails": []}
 
-    def calibrate(self, probabilities: np.ndarray, codes: np.ndarray, split: str) -> None:
-        """Take in the (records, 2) probabilities of `split`, and the true classes' codes."""
-        tails = [tail_of(probabilities[codes != code, code]) for code in (0, 1)]
+    def calibrate(
+        self,
+        probabilities: np.ndarray,
+        codes: np.ndarray,
+        places: Mapping[str, np.ndarray],
+        split: str,
+    ) -> None:
+        """Take in the (records, 2) probabilities of `split`, the true codes and any `places`."""
+        tails = [
+            independent_tail(probabilities[at, code], {name: v[at] for name, v in places.items()})
+            for code, at in enumerate([codes != 0, codes != 1])
+        ]
         self.fitted |= {"alarm_tails": tails, "calibrated_on": split}
 
     @property

@@ -18,7 +18,7 @@ from trainrig.tasks import spread
 from trainrig.tasks.base import Outputs, Problem, Tally
 from trainrig.tasks.head import Head, require_width
 from trainrig.tasks.hooks import Passes, means_of
-from trainrig.tasks.threshold import NOT_CALIBRATED, Share, Threshold, tail_of
+from trainrig.tasks.threshold import NOT_CALIBRATED, Share, Threshold, independent_tail, places_of
 from trainrig.terminal import log
 
 FEW_VALUES = 10
@@ -115,21 +115,20 @@ class Regression(Head):
             return
         split = "val" if "val" in passes else "train"
         self._is_calibrating = self.adaptive and is_cheap
-        found: dict[int, list[tuple[np.ndarray, np.ndarray | None]]] = {}
-        for outputs in passes[split]():
-            for at, target in enumerate(self.targets):
-                if (errors := self._errors(outputs, target)) is not None:
-                    part = np.abs(errors).ravel(), outputs.get(self.key(SPREAD_TABLE, target))
-                    found.setdefault(at, []).append(part)
+        parts = list(passes[split]())
         self._is_calibrating = False
         tails, spreads = {}, {}
-        for at, parts in found.items():
-            errors = np.concatenate([part for part, _ in parts])
-            if tables := [table for _, table in parts if table is not None]:
+        for at, target in enumerate(self.targets):
+            found = [self._errors(outputs, target) for outputs in parts]
+            if not (known := [np.abs(errors).ravel() for errors in found if errors is not None]):
+                continue
+            errors, key = np.concatenate(known), self.key(SPREAD_TABLE, target)
+            if key in parts[0]:
                 fitted = self._new_spread()
-                if (relative := fitted.fit(np.concatenate(tables), errors)) is not None:
-                    spreads[str(at)], errors = fitted.to(self.mean.device), relative
-            tails[self.targets[at].name] = tail_of(errors)
+                factors = fitted.fit(np.concatenate([outputs[key] for outputs in parts]), errors)
+                if factors is not None:
+                    spreads[str(at)], errors = fitted.to(self.mean.device), errors / factors
+            tails[target.name] = independent_tail(errors, places_of(parts))
         self._keep_spreads(spreads)
         self.fitted["error_tails"] = {name: tail for name, tail in tails.items() if tail["count"]}
         self.fitted["calibrated_on"] = split

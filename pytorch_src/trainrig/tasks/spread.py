@@ -1,7 +1,6 @@
 """How large a record's error is likely to be, so that its interval can follow it."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -38,35 +37,35 @@ class Spread(nn.Module):
         return _factor((self._features(table) * self.weight).sum(dim=1))
 
     def fit(self, table: np.ndarray, errors: np.ndarray) -> np.ndarray | None:
-        """Fit a gamma regression of the absolute `errors`, and return each in its own spreads.
+        """Fit a gamma regression of the absolute `errors`, and return each record's factor.
 
-        Those spreads come from fits to the other stretches of records, as for a new record.
+        That comes from a fit to the other stretches of records, as a new record's does.
         Returns None if they tell no more than one width for all would.
         """
         known = np.flatnonzero(np.isfinite(errors) & np.isfinite(table).all(axis=1))
-        known = known[:: len(known) // MOST_RECORDS + 1]
         if len(known) < FEWEST_RECORDS or not errors[known].any():
             return None
-        rows, errors = torch.from_numpy(table[known]), errors[known].astype(float)
+        places, every_row = np.arange(len(table)), torch.from_numpy(table)
+        known = known[:: len(known) // MOST_RECORDS + 1]
+        rows, errors = every_row[known], errors[known].astype(float)
         self.columns.fit_to([rows], len(rows))
         typical = errors.clip(max=np.quantile(errors, 0.99) or np.inf).mean()
         features, sizes = self._features(rows).double(), torch.from_numpy(errors / typical)
-        edges = np.linspace(0, len(rows), FOLDS + 1).astype(int).tolist()
+        every_fold = torch.from_numpy(np.searchsorted(known, places) * FOLDS // (len(known) + 1))
+        fold = every_fold[known]
 
-        def left_out(penalties: tuple[float, float]) -> Tensor:
-            parts = []
-            for start, stop in pairwise(edges):
-                rest, its_sizes = (torch.cat([v[:start], v[stop:]]) for v in (features, sizes))
-                parts.append(_factor(features[start:stop] @ _solve(rest, its_sizes, *penalties)))
-            return torch.cat(parts)
+        def weights_for(penalties: tuple[float, float]) -> Tensor:
+            others = (fold != left_out for left_out in range(FOLDS))
+            return torch.stack([_solve(features[at], sizes[at], *penalties) for at in others])
 
-        spreads = [left_out(penalties) for penalties in PENALTIES]
-        losses = [(s.log() + (sizes / s).clamp(max=LARGEST_RATIO)).mean() for s in spreads]
-        best = int(torch.stack(losses).argmin())
-        if not best:
+        weights = [weights_for(penalties) for penalties in PENALTIES]
+        factors = [_factor((features * by_fold[fold]).sum(dim=1)) for by_fold in weights]
+        losses = [(f.log() + (sizes / f).clamp(max=LARGEST_RATIO)).mean() for f in factors]
+        if not (best := int(torch.stack(losses).argmin())):
             return None
         self.weight.copy_(_solve(features, sizes, *PENALTIES[best]))
-        return errors / spreads[best].numpy()
+        parts = (self._features(part) @ weights[best].float().T for part in every_row.split(4096))
+        return _factor(torch.cat([*parts]).gather(1, every_fold[:, None]))[:, 0].numpy()
 
     def _features(self, table: Tensor) -> Tensor:
         """The prediction's ramps come first, and a constant last."""

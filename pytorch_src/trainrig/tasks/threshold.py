@@ -136,17 +136,28 @@ class WindowThreshold(Threshold):
         )
 
 
-def independent_count(values: np.ndarray, places: Mapping[str, np.ndarray]) -> float:
-    """Return how many independent values those of some windows in time order are worth.
+def places_of(parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Return where the windows of some batches' outputs lie, or nothing for other records."""
+    names = [RECORDING, START, END] if parts and RECORDING in parts[0] else []
+    return {name: np.concatenate([part[name] for part in parts]) for name in names}
 
-    `places` has each window's `recording`, `start` and `end`, as a predictor's outputs do.
+
+def independent_tail(scores: np.ndarray, places: Mapping[str, np.ndarray]) -> Tail:
+    """Return `tail_of` the scores, counted as the independent ones that they are worth.
+
+    `places` is as `places_of` gives it. Scores of windows are thinned to evenly spaced quantiles.
 
     >>> starts = np.arange(91)
     >>> places = {"recording": np.full(91, "a"), "start": starts, "end": starts + 9}
-    >>> round(independent_count((-1.0) ** starts, places))
+    >>> independent_tail((-1.0) ** starts, places)["count"]
     10
     """
-    return _independent(values, overlap_in(places))
+    is_known = np.isfinite(scores)
+    if not places or not is_known.any():
+        return tail_of(scores)
+    overlap = overlap_in(places) * len(scores) / len(places[START])  # A window may have several.
+    count = round(_independent(scores[is_known], overlap))
+    return tail_of(np.quantile(scores[is_known], (np.arange(count) + 0.5) / count))
 
 
 def overlap_in(places: Mapping[str, np.ndarray]) -> float:
