@@ -28,6 +28,46 @@ _SECRET_PARAMETER = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 
+SHARES = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "precision": "precision",
+    "recall": "recall",
+    "faults_caught": "faults caught",
+    "false_alarms": "false alarms",
+    "events_caught": "events caught",
+    "faults_caught_per_sample": "faults caught per sample",
+    "false_alarms_per_sample": "false alarms per sample",
+    "coverage": "coverage",
+    "pairwise_precision": "pairwise precision",
+    "pairwise_recall": "pairwise recall",
+    "trigger_accuracy": "trigger accuracy",
+}
+"""The metrics that are written in percent."""
+FRACTIONS = {
+    "roc_auc": "ROC AUC",
+    "dice": "Dice",
+    "f1": "F1",
+    "f1_per_sample": "F1 per sample",
+    "pairwise_f1": "pairwise F1",
+    "trigger_roc_auc": "trigger ROC AUC",
+}
+"""Those that lie between 0 and 1 too, but that their fields do not write in percent."""
+AMOUNTS = {
+    "mae": "mean absolute error",
+    "rmse": "root mean square error",
+    "event_delay": "median delay in samples",
+    "event_delay_seconds": "median delay in seconds",
+    "interval_width": "interval width",
+    "energy_mae": "mean absolute error of energies",
+    "energy_rmse": "root mean square error of energies",
+    "force_mae": "mean absolute error of forces",
+    "force_rmse": "root mean square error of forces",
+    "stress_mae": "mean absolute error of stresses",
+    "stress_rmse": "root mean square error of stresses",
+}
+METRIC_NAMES = SHARES | FRACTIONS | AMOUNTS
+
 
 def counted(number: int, noun: str) -> str:
     """`1 record`, `8,982 records`."""
@@ -104,6 +144,22 @@ def share_of(part: int, whole: int, noun: str) -> str:
     '43 of 45 known faults (95.6%)'
     """
     return f"{part:,} of {counted(whole, noun)} ({percent(part / whole)})"
+
+
+def metric_name(key: str) -> str:
+    """Return a metric in words. That of a user's own task gets spaces for its underscores."""
+    return METRIC_NAMES.get(key, key.replace("_", " "))
+
+
+def metric_text(key: str, value: float, unit: str = "") -> str:
+    """Return a metric's value as its field writes it.
+
+    >>> metric_text("accuracy", 0.9561), metric_text("dice", 0.9561), metric_text("mae", 0.9561)
+    ('95.6%', '0.956', '0.9561')
+    """
+    if unit or not 0 <= value <= 1 or key not in SHARES | FRACTIONS:
+        return measured(value, unit)
+    return percent(value) if key in SHARES else fraction(value)
 
 
 def in_bytes(size: float) -> str:

@@ -83,7 +83,7 @@ def test_tuning_maximises_accuracy_survives_a_failed_trial_and_writes_the_best_s
     }
     assert sorted(accuracies.values()) == [pytest.approx(0.5, abs=0.49), 1]
     best = max(accuracies, key=accuracies.get)
-    assert f"Best trial: {best}, with val accuracy 1: optimizer.args.lr=0.01" in result.out
+    assert f"Best trial: {best}, with val accuracy 100%: optimizer.args.lr=0.01" in result.out
     assert "1 job failed" in result.err
     study = optuna.load_study(study_name="trainrig", storage="sqlite:///study.db")
     assert (study.direction.name, study.best_value, len(study.trials)) == ("MAXIMIZE", 1, 12)

@@ -28,7 +28,7 @@ from trainrig.config.overrides import parse_overrides, with_credentials_aside
 from trainrig.config.presets import Multirun
 from trainrig.config.schema import Args, Settings, Text
 from trainrig.errors import ConfigError
-from trainrig.formatting import measured, suggestion
+from trainrig.formatting import metric_text, suggestion
 from trainrig.io.files import write_text
 from trainrig.runs.comparison import HeldOut, Metric
 from trainrig.runs.folder import RECORD, Folder
@@ -143,10 +143,9 @@ class _Search:
         best = (max if is_maximised else min)(kept, key=lambda trial: trial.values[0])
         run = Folder(Path(best.user_attrs["run"]))
         write_text(self.folder / BEST, to_yaml(run.record["config"] | {"run_dir": None}))
-        metric = f"{self.metric.split} {self.metric.name}"
-        score = measured(best.values[0], self.metric.unit)
+        score = metric_text(self.metric.name, best.values[0], self.metric.unit)
         values = " ".join(line.lstrip("+") for line in _as_overrides(best.params))
-        return f"Best trial: {short(run.path)}, with {metric} {score}: {values}"
+        return f"Best trial: {short(run.path)}, with {self.metric.in_words} {score}: {values}"
 
     def _score(self, run: Folder) -> float:
         """Return a run's score, or NaN. Raises `ConfigError` if it is no match for the others'."""

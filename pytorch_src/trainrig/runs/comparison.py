@@ -14,7 +14,7 @@ import numpy as np
 from trainrig.config.formats import MODULE_ALIASES
 from trainrig.config.layers import flatten
 from trainrig.config.schema import TrainerConfig
-from trainrig.formatting import measured
+from trainrig.formatting import SHARES, measured, metric_name, metric_text, percent
 from trainrig.runs.folder import Folder
 from trainrig.runs.inventory import RecordInventory
 
@@ -74,7 +74,12 @@ class Metric:
         return math.nan if metrics.get(self.name) is None else metrics[self.name]
 
     @property
+    def in_words(self) -> str:
+        return f"{self.split} {metric_name(self.name)}"
+
+    @property
     def title(self) -> str:
+        """Its name by its key. Optuna studies store this."""
         return f"{self.split} {self.name}" + (f" ({self.unit})" if self.unit else "")
 
 
@@ -192,11 +197,12 @@ class Comparison:
         return [place for place in places if self.records[place].get("scores")]
 
     def _scores(self, keys: Sequence[str]) -> Table:
-        header = ["rank", *(metric.title for metric in self.metrics), *keys, "runs"]
+        scores = (m.in_words + (f" ({m.unit})" if m.unit else "") for m in self.metrics)
+        header = ["rank", *scores, *keys, "runs"]
         rows = [
             [
                 rank,
-                *(_summary(self._values(places, metric)) for metric in self.metrics),
+                *(_summary(metric, self._values(places, metric)) for metric in self.metrics),
                 *(self.settings[key][places[0]] for key in keys),
                 ", ".join(self.names[place] + _remark(self.records[place]) for place in places),
             ]
@@ -290,10 +296,13 @@ def _shown(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _summary(values: list[float]) -> str:
+def _summary(metric: Metric, values: list[float]) -> str:
     if len(values) < 2:
-        return measured(values[0]) if values else "-"
-    return f"{measured(statistics.fmean(values))} ± {measured(statistics.stdev(values), digits=2)}"
+        return metric_text(metric.name, values[0]) if values else "-"
+    mean, spread = statistics.fmean(values), statistics.stdev(values)
+    is_share = metric.name in SHARES and mean <= 1
+    scatter = percent(spread) if is_share else measured(spread, digits=2)
+    return f"{metric_text(metric.name, mean)} ± {scatter}"
 
 
 def _remark(record: Mapping[str, Any]) -> str:

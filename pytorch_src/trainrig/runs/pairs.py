@@ -9,13 +9,13 @@ from functools import cached_property
 import numpy as np
 
 from trainrig.data.field import is_missing
-from trainrig.formatting import counted, listed, measured, percent, share_of
+from trainrig.formatting import SHARES, counted, listed, measured, percent, share_of
 from trainrig.predictor.evaluation import added
 from trainrig.runs.comparison import ABSENT, Table
 from trainrig.tasks.base import Outputs, Tally, Task
 from trainrig.tasks.hooks import metrics_of, unit_of
 from trainrig.tasks.inspection import FAULT, KNOWN, NORMAL
-from trainrig.tasks.scores import SHARES, score_name, score_text
+from trainrig.tasks.scores import score_name, score_text
 
 CONFIDENCE = 0.95
 FEWEST_ALIKE = 6

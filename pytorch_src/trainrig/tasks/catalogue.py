@@ -24,8 +24,11 @@ MOST_RECORDS, FEWEST_RECORDS, MOST_VALUES = 4096, 256, 2**18
 LOOK_VALUES, FEWEST_POINTS = 64, 4
 DIRECTIONS = 127
 """A signature with more values is projected on so many random directions, which keeps angles."""
-WEIGHT_OF_VIEWS = 0.7
-"""Which views object is the same wherever a spike lies. The symptoms, of weight 1, say where."""
+WEIGHT_OF_VIEWS, WEIGHT_OF_SIDE = 0.5, 0.6
+"""Beside the symptoms, of weight 1, count two things that are the same wherever a bump lies.
+
+They are which views object to the record, and whether its curve strays upwards or downwards.
+"""
 WEIGHT_OF_STRENGTH = 0.1
 HALF_MAX, HALF_ROUNDING = 6e4, 1e-3
 """The range and the relative error of the 16 bits in which a record is kept."""
@@ -40,6 +43,10 @@ def signatures(verdict: Verdict) -> np.ndarray:
     parts = (part.flatten(1).float().nan_to_num().asinh() for part in verdict.symptoms)
     symptoms = torch.cat([part / part.shape[1] ** 0.5 for part in parts], dim=1)
     direction = normalize(symptoms)
+    if (along := verdict.symptoms[0].float().nan_to_num()).shape[1] > 1:
+        high, low = along.amax(dim=1), along.amin(dim=1)
+        side = (high + low) / high.maximum(-low).norm(dim=1, keepdim=True).clamp(min=1e-12)
+        direction = torch.cat([direction, WEIGHT_OF_SIDE * side.nan_to_num()], dim=1)
     if verdict.distances is not None:
         objections = (verdict.distances.flatten(1).nan_to_num() - 1).clamp(0, HALF_MAX)
         direction = torch.cat([WEIGHT_OF_VIEWS * normalize(objections), direction], dim=1)

@@ -224,7 +224,7 @@ class Segmentation(Task):
 
     def findings(self, outputs: Outputs) -> list[str]:
         scored = by_label(outputs, "dice", self.names)
-        each = (f"{self.names[label]} {fraction(dice.mean())}" for label, dice in scored.items())
+        each = (f"{fraction(dice.mean())} for {self.names[n]}" for n, dice in scored.items())
         return [f"Dice per class: {listed(each)}."] if scored else []
 
     def _intensities(self, batch: Batch) -> Tensor:

@@ -35,7 +35,10 @@ class Verdict(NamedTuple):
     band: Tensor | None = None
     """(records, 2): the frequencies to blame in cycles per row, or NaN for another view."""
     symptoms: Sequence[Tensor] = ()
-    """How the record departs from normal, with signs: each is (records, ...), in normal spreads."""
+    """How the record departs from normal, with signs: each is (records, ...), in normal spreads.
+
+    The first is (records, points, channels), and runs along the curve. A table has one point.
+    """
     distances: Tensor | None = None
     """(records, ...): the standardised distances that make up the score."""
 
