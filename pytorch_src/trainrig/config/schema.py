@@ -168,6 +168,7 @@ class TrainConfig(Settings):
     seed: Seed = 0
     report: bool = True
     init_from: Text | None = None
+    feedback: Text | None = None
     trust: bool = False
     keep_modules: Patterns = []
     data_loader: Spec
@@ -215,6 +216,7 @@ class InferHardware(Settings):
 class InferConfig(Settings):
     run: Text
     data: Text | None = None
+    feedback: Text | None = None
     split: Literal["train", "val", "test", "all"] | None = None
     runs_dir: Text | None = None
     out: Text | None = None

@@ -20,6 +20,7 @@ from trainrig.data.splits import Split
 from trainrig.data.windows import WindowSource
 from trainrig.errors import ConfigError, DamagedRecordError, DataError, TrainrigError
 from trainrig.formatting import counted, listed
+from trainrig.monitoring.feedback import Feedback
 from trainrig.predictor import Predictor
 from trainrig.runs.folder import Folder
 from trainrig.runs.inventory import RecordInventory, find_ids
@@ -49,7 +50,7 @@ def open_loader(config: InferConfig, predictor: Predictor) -> Loader:
         spec = spec.with_args(**dict.fromkeys(tied) | {"data_dir": config.data})
     try:
         args = lay_over(spec.args, overrides) | {k: overrides[k] for k in overrides if k == "where"}
-        return build(spec.model_copy(update={"args": args}), Loader, "data_loader")
+        loader = build(spec.model_copy(update={"args": args}), Loader, "data_loader")
     except ConfigError as error:
         if error.key != DATA_DIR_KEY or "data_dir" in overrides:
             raise
@@ -58,6 +59,9 @@ def open_loader(config: InferConfig, predictor: Predictor) -> Loader:
         raise DataError(
             f"The training data is no longer at {spec.args['data_dir']}. Give data=PATH."
         ) from error
+    if feedback := Feedback.of_inference(config, predictor):
+        feedback.apply_to(loader)
+    return loader
 
 
 def choose_records(

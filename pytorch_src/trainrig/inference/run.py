@@ -26,6 +26,7 @@ from trainrig.io.allocation import usable_cores
 from trainrig.io.files import absolute, write_json
 from trainrig.monitoring.drift import Drift, Monitor
 from trainrig.monitoring.reference import times_of, without_classes
+from trainrig.monitoring.review import review
 from trainrig.predictor import Predictor, evaluation, storage
 from trainrig.predictor.ensemble import Ensemble, members_of
 from trainrig.predictor.ranges import RangeWatch
@@ -34,6 +35,7 @@ from trainrig.runs.folder import REPORT, START_AGAIN, Folder, now, software
 from trainrig.runs.inventory import SPLITS_FILE, RecordInventory, account, warn_of_gaps
 from trainrig.tasks import Outputs, Task, hooks
 from trainrig.tasks.condensation.task import ObjectCondensation
+from trainrig.tasks.events import write_events
 from trainrig.terminal import collected_warnings, log, progress_bar, short
 
 
@@ -185,6 +187,7 @@ def predict_all(
     for warning in watches[0].warnings():
         log.warning(warning)
     found = evaluation.combine(predictor.task, evaluation.interleave(results))
+    found = evaluation.with_sample_metrics(predictor.task, loader.source, found)
     if not (monitor and ranks.is_first):
         return found, None
     times = times_of(loader) if monitor.width else None
@@ -202,7 +205,10 @@ def _write(
 ) -> None:
     record, task = folder.record, predictor.task
     synthetic = record["data"]["synthetic"]
+    if reviewed := review(found, loader):
+        found = reviewed.found
     write_predictions(folder.path, found.ids, found.outputs)
+    write_events(folder.path, loader.source, found.outputs)
     more = {}
     if isinstance(task, hooks.WritesSummary):
         more = task.write_summary(folder.path, loader.source, found.ids, found.outputs)
@@ -210,17 +216,19 @@ def _write(
         from trainrig.report.condensation import write_figures
 
         write_figures(task, folder.path / "figures", found.ids, found.outputs, synthetic)
-    metrics = more | found.scores() | {"synthetic": synthetic}
-    write_json(
-        folder.path / "metrics.json", metrics | ({"drift": drift.to_json()} if drift else {})
-    )
+    more |= found.scores() | {"synthetic": synthetic}
+    more |= {"feedback": reviewed.facts} if reviewed else {}
+    write_json(folder.path / "metrics.json", more | ({"drift": drift.to_json()} if drift else {}))
+    shown, remarks = (reviewed.shown, reviewed.sentences) if reviewed else (found, [])
     if record["config"]["report"]:
         from trainrig.report.drift import drift_section
+        from trainrig.report.page import Section
         from trainrig.report.run import report_on
 
-        sections = [drift_section(drift)] if drift else []
-        report_on(folder, task, loader.source, {split: found}, warnings, sections=sections)
-    for line in summary(task, record, split, found, loader.source):
+        sections = [Section("Feedback", remarks)] if remarks else []
+        sections += [drift_section(drift)] if drift else []
+        report_on(folder, task, loader.source, {split: shown}, warnings, sections=sections)
+    for line in (*summary(task, record, split, shown, loader.source), *remarks):
         log.info(line)
     if drift:
         log.info(drift.message)
@@ -235,6 +243,7 @@ def _as_stored(config: InferConfig, split: str, threads: int, ranks: Ranks) -> d
     for holder, key in (
         (stored, "run"),
         (stored, "data"),
+        (stored, "feedback"),
         (stored["data_loader"]["args"], "data_dir"),
     ):
         if holder.get(key):

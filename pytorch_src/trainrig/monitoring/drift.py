@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from trainrig.data import Batch
+from trainrig.data.windows import RECORDING, START
 from trainrig.formatting import counted, percent
 from trainrig.monitoring.causes import Cause, Change, causes_of
 from trainrig.monitoring.dependence import Neighbours, window_positions
@@ -101,8 +102,8 @@ class Monitor:
         for place, histogram in enumerate(self.histograms):
             if histogram.quantity in values:
                 rows[:, place] = histogram.numbers(values[histogram.quantity])
-        if "recording" in outputs and "start" in outputs:
-            rows[:, -1] = window_positions(outputs["recording"], outputs["start"])
+        if RECORDING in outputs and START in outputs:
+            rows[:, -1] = window_positions(outputs[RECORDING], outputs[START])
         return rows
 
     def judge(self, rows: np.ndarray, times: np.ndarray | None = None) -> Drift:

@@ -16,6 +16,7 @@ import numpy as np
 from trainrig.data import Loader
 from trainrig.data.field import dates_as_seconds, is_missing
 from trainrig.data.plan import in_batches
+from trainrig.data.windows import RECORDING, START
 from trainrig.monitoring.dependence import Neighbours, window_positions
 from trainrig.monitoring.quantities import OF_CURVES, SCORE, Gauge, Quantity, Values
 from trainrig.predictor import Predictor
@@ -179,7 +180,8 @@ def summarise(predictor: Predictor, loader: Loader) -> dict[str, Any]:
     ]
     histograms = [histogram for histogram in found if histogram]
     if positions is not None:
-        neighbours, overlap = Neighbours(positions[drawn]), _window_size(training)
+        windowing = loader.source.windowing
+        neighbours, overlap = Neighbours(positions[drawn]), windowing.size if windowing else 0
         histograms = [
             _with_dependence(h, values[h.quantity], neighbours, overlap) for h in histograms
         ]
@@ -199,16 +201,11 @@ def without_classes(reference: dict[str, Any]) -> dict[str, Any]:
     return reference and reference | {"histograms": kept}
 
 
-def _window_size(loader: Loader) -> int:
-    windowing = getattr(loader.source, "windowing", None)
-    return windowing.size if windowing else 0
-
-
 def _positions(loader: Loader) -> np.ndarray | None:
     """Return where each record lies among the others: in samples for windows, else in seconds."""
     source, indices = loader.source, loader.indices
-    if _window_size(loader):
-        return window_positions(*(source.columns[name][indices] for name in ("recording", "start")))
+    if source.windowing:
+        return window_positions(*(source.columns[name][indices] for name in (RECORDING, START)))
     return times_of(loader)
 
 

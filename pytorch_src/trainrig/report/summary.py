@@ -79,6 +79,8 @@ def _score(task: Task, split: str, scores: Scores, source: Source) -> str:
     records, key = records_scored(split, scores["records"], source), task.score
     if key not in scores["metrics"] and scores["metrics"].keys() - {"loss"}:
         return f"Score: no {score_name(task, key)} on {records}. It needs records of two kinds."
+    if key not in scores["metrics"] and source.record_table.amendment:
+        return f"Predicted for {records}."
     if key not in scores["metrics"]:
         lacks = "targets" if task.needs_target else "known faults"
         return f"Predicted for {records}. The data has no {lacks} to score against."

@@ -13,7 +13,7 @@ from torch import Tensor
 from trainrig.data import Batch, Field, Source
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.data.field import is_missing, windowing_of
-from trainrig.data.record_table import matching_rows
+from trainrig.data.record_table import BAD, VERDICT, matching_rows
 from trainrig.data.windows import BASELINE, END, RECORDING, START, WindowSource, baselines_in
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed
@@ -33,7 +33,8 @@ from trainrig.tasks.inspection import (
     detection_counts,
     detection_findings,
     detection_metrics,
-    is_trusted,
+    trusted_in,
+    with_verdicts,
 )
 from trainrig.tasks.threshold import Threshold, overlap_in
 from trainrig.tasks.window_inspection import WindowInspection
@@ -67,8 +68,15 @@ class Anomaly(Task, Exportable):
         self.columns, self.trusted = self.normal, trusted
 
     def held_out(self, source: Source) -> np.ndarray | None:
-        if not self.normal:
-            return None
+        if VERDICT not in source.columns:
+            return self._not_normal(source) if self.normal else None
+        # Data that has feedback needs no labels of its own.
+        verdicts = source.columns[VERDICT]
+        if self.normal and all(name in source.columns for name in self.normal):
+            return np.where(verdicts == 0, self._not_normal(source), verdicts == BAD)
+        return verdicts == BAD
+
+    def _not_normal(self, source: Source) -> np.ndarray:
         absent = [name for name in self.normal if name not in source.columns]
         if absent and (cause := source.explain_missing(absent[0])):
             raise ConfigError(cause, NORMAL_KEY)
@@ -125,8 +133,9 @@ class Anomaly(Task, Exportable):
 
     def model_inputs(self, batch: Batch) -> list[Measured]:
         measured = self._measured(batch)
-        if self.trusted and not self.inspection.threshold:  # Only a fit asks.
-            measured = measured._replace(trusted=torch.tensor(is_trusted(batch.ids, self.trusted)))
+        is_fitted = self.inspection.threshold  # Only a fit asks who is trusted.
+        if not is_fitted and (trusted := trusted_in(batch, self.trusted)) is not None:
+            measured = measured._replace(trusted=torch.tensor(trusted))
         return [measured]
 
     def loss(self, output: Any, batch: Batch) -> tuple[Tensor, float]:
@@ -242,13 +251,20 @@ class Anomaly(Task, Exportable):
         return scaled
 
     def _known(self, batch: Batch) -> Outputs:
-        """What each record is known as, if the data has the columns. An empty cell is unknown."""
+        """What each record is known as, by its feedback or else its labels, if there are any."""
+        known = self._labelled(batch)
+        if VERDICT in batch:
+            known = with_verdicts(known, to_numpy(batch[VERDICT]))
+        return {} if known is None else {KNOWN: known}
+
+    def _labelled(self, batch: Batch) -> np.ndarray | None:
+        """A record with an empty cell is unknown."""
         if not self.normal or not all(name in batch for name in self.columns):
-            return {}
+            return None
         columns = {name: to_numpy(batch[name]) for name in self.columns}
         known = np.full(len(batch.ids), "", f"U{len(NORMAL)}")
         is_given = ~np.any([is_missing(values) for values in columns.values()], axis=0)
         if is_given.any():
             passes = matching_rows(self.normal, columns, len(known), key=NORMAL_KEY, strict=False)
             known[is_given] = np.where(passes, NORMAL, FAULT)[is_given]
-        return {KNOWN: known}
+        return known

@@ -23,8 +23,8 @@ from trainrig.tasks.inspection import (
     Inspection,
     detection_findings,
     is_above,
-    is_trusted,
     threshold_name,
+    trusted_in,
 )
 from trainrig.tasks.regression import Regression
 from trainrig.tasks.threshold import Threshold, records_needed, tail_of
@@ -152,8 +152,8 @@ class Curves(Regression):
         if self.detector and self.target.extent:
             outputs["extent"] = to_numpy(batch[self.target.extent])
         if not (threshold := self.threshold):  # The detector has yet to be fitted to these.
-            trusted = {"trusted": is_trusted(batch.ids, self.trusted)} if self.trusted else {}
-            return outputs | trusted
+            trusted = trusted_in(batch, self.trusted)
+            return outputs if trusted is None else outputs | {"trusted": trusted}
         if self.detector:
             measured = self._from_outputs(outputs)
             return outputs | self.inspection.outputs(self.detector(measured), measured, batch.ids)

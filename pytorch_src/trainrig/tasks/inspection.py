@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainrig.data import Field
+from trainrig.data import Batch, Field
 from trainrig.data.batch import to_numpy
+from trainrig.data.record_table import BAD, GOOD, VERDICT
 from trainrig.errors import DataError
 from trainrig.formatting import percent, share_of
 from trainrig.models.detector.base import Screening, Verdict
@@ -238,6 +239,13 @@ def is_trusted(ids: Sequence[int | str], trusted: Sequence[int | str]) -> np.nda
     return np.isin(list(map(str, ids)), list(map(str, trusted)))
 
 
+def trusted_in(batch: Batch, trusted: Sequence[int | str]) -> np.ndarray | None:
+    """Return which records are `trusted` or good by their feedback, or None if none can be."""
+    if VERDICT not in batch:
+        return is_trusted(batch.ids, trusted) if trusted else None
+    return is_trusted(batch.ids, trusted) | (to_numpy(batch[VERDICT]) == GOOD)
+
+
 def is_above(scores: Any, threshold: float) -> Any:
     """Flag the scores, arrays or tensors, that exceed `threshold`. NaN is never normal."""
     return ~(scores <= threshold)
@@ -265,6 +273,12 @@ def known(outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
     """Which records are known to be normal, and which to be faulty."""
     labels = outputs.get(KNOWN, np.full(len(outputs["anomaly_score"]), ""))
     return labels == NORMAL, labels == FAULT
+
+
+def with_verdicts(labels: np.ndarray | None, verdicts: np.ndarray) -> np.ndarray:
+    """Return `KNOWN` as the `verdicts` of feedback have it, and elsewhere as any `labels` do."""
+    others = "" if labels is None else labels
+    return np.where(verdicts == GOOD, NORMAL, np.where(verdicts == BAD, FAULT, others))
 
 
 def detection_metrics(outputs: Outputs) -> dict[str, float]:

@@ -77,13 +77,15 @@ def composed(config: ConfigSource, overrides: Sequence[Override]) -> Composition
 def _untied(stored: Path, overrides: Sequence[Override]) -> list[Override]:
     """With `init_from=RUN data=PATH`, unset the options that picked out that run's own data."""
     if peek(overrides, "data") is None:
-        return []
+        is_other = peek(overrides, "data_loader.args.data_dir") is not None
+        return as_overrides({"feedback": None}) if is_other else []
     from trainrig.data import Loader
 
     spec = Spec.parse(read_settings(stored).get("data_loader"), "data_loader")
     loader = find_class(spec, Loader, "data_loader")
     tied = {key: p.default for key, p in parameters(loader).items() if key in loader.tied_to_data}
-    return as_overrides({f"data_loader.args.{key}": tied[key] for key in tied.keys() & spec.args})
+    unset = {f"data_loader.args.{key}": tied[key] for key in tied.keys() & spec.args}
+    return as_overrides(unset | {"feedback": None})
 
 
 def _with_trained_parts(composition: Composition) -> Composition:

@@ -17,6 +17,7 @@ from trainrig.config.overrides import nested
 from trainrig.config.schema import Spec, TrainConfig
 from trainrig.data import Loader
 from trainrig.formatting import listed
+from trainrig.monitoring.feedback import Feedback
 from trainrig.predictor import storage
 from trainrig.tasks import Anomaly, Task
 from trainrig.terminal import log
@@ -47,6 +48,12 @@ def opened(composition: Composition) -> tuple[Composition, Draft]:
     args = reading_args(config, users) if _needs_plan(config, users) else {}
     survey.show(shown := composition.findings)
     draft = _draft(config.data_loader.with_args(**args), config.seed)
+    # The task may follow from a target that only the feedback has. A curve is never that.
+    source, targets = draft.loader.source, draft.loader.options.target_names
+    if config.feedback and all(n in source.columns or n not in source.fields for n in targets):
+        with _held_warnings(list(draft.warnings)) as warnings:
+            Feedback.of_training(config).apply_to(draft.loader)
+        draft = replace(draft, warnings=warnings)
     if composition.follows_data:
         composition = survey.after_opening(composition, draft.loader)
     survey.show(composition.findings[len(shown) :])

@@ -19,6 +19,8 @@ from trainrig.data.recipe import Recipe
 from trainrig.data.splits import all_indices
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed
+from trainrig.io.files import absolute
+from trainrig.monitoring.feedback import Feedback
 from trainrig.predictor import Predictor
 from trainrig.predictor.evaluation import unseen_inputs
 from trainrig.predictor.predictor import FILLED_IN
@@ -89,6 +91,10 @@ def open_loader(config: TrainConfig, draft: Draft | None = None) -> tuple[TrainC
     if loader is None:
         offered = {"seed": config.seed}
         loader = factory.build(config.data_loader, Loader, "data_loader", offered=offered)
+    if config.feedback:
+        config = config.model_copy(update={"feedback": str(absolute(config.feedback))})
+        if not loader.source.record_table.amendment:
+            Feedback.of_training(config).apply_to(loader)
     places = {k: v for k, v in loader.places().items() if k in config.data_loader.args}
     settled = {"data_loader": config.data_loader.with_args(**places)}
     return config.model_copy(update=settled | {"scaling": _with_classes(config, loader)}), loader

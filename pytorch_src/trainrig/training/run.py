@@ -20,6 +20,7 @@ from trainrig.data import Loader
 from trainrig.errors import DataError, Stopped, TrainrigError
 from trainrig.formatting import listed
 from trainrig.io.files import absolute
+from trainrig.monitoring.reference import summarise
 from trainrig.predictor import Predictor, storage
 from trainrig.predictor.evaluation import evaluate
 from trainrig.predictor.user_code import save_code
@@ -92,6 +93,7 @@ def _train(
             if loop and not ending:
                 finish_model(predictor, loader, config.seed)
             calibrate(predictor, loader)
+            predictor.reference = summarise(predictor, loader)
             storage.save_model(predictor, run.path / "model")
             kept = {"monitor": monitor.key, "maximised": monitor.maximised}
             run.note(best=kept | (loop.progress.best if loop else {}))

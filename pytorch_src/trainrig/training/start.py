@@ -82,6 +82,8 @@ class Resumed(Start):
         storage.warn_of_changed_code(predictor)
         spec = config.data_loader.with_args(**loader.args_for_other_data())
         predictor.specs["data_loader"] = spec
+        if config.feedback:  # The file may have moved, like the data.
+            predictor.about["feedback"] = config.feedback
         if self._is_fine_tuned and self.checkpoint.get("has_yet_to_adapt"):
             fit.adapt_model(predictor, loader)
         return config, predictor
@@ -93,6 +95,8 @@ class Resumed(Start):
 def describe_origin(predictor: Predictor, config: TrainConfig, synthetic: bool) -> None:
     """Note in a new predictor how it was trained."""
     predictor.about = {"synthetic": synthetic, "threads": config.trainer.threads}
+    if config.feedback:
+        predictor.about["feedback"] = config.feedback
     if code := code_of(storage.describe(predictor)):
         predictor.about["code"] = code
 

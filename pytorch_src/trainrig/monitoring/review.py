@@ -1,0 +1,130 @@
+"""What feedback on some of an inference's records says of the model, and what it leaves open."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from trainrig.data import Loader
+from trainrig.data.field import is_missing
+from trainrig.data.record_table import VERDICT
+from trainrig.formatting import counted, percent, share_of
+from trainrig.predictor.evaluation import Evaluation
+from trainrig.tasks.inspection import KNOWN, detection_metrics, known, with_verdicts
+
+UNEVEN = 1.5
+"""If one kind of record is checked this many times as often as another, the checked ones are no
+fair sample."""
+
+
+@dataclass(frozen=True)
+class Review:
+    """An inference with feedback. `found` has only the scores that the feedback can bear."""
+
+    found: Evaluation
+    facts: dict[str, Any]
+    """The entry `feedback` of `metrics.json`."""
+    sentences: list[str]
+    is_fair: bool = True
+    """Whether the records of known outcome can stand for all."""
+
+    @property
+    def shown(self) -> Evaluation:
+        """What a report may draw and count from. It would take rates from any known outcomes."""
+        if self.is_fair:
+            return self.found
+        outputs = {name: values for name, values in self.found.outputs.items() if name != KNOWN}
+        return replace(self.found, metrics={}, outputs=outputs)
+
+
+def review(found: Evaluation, loader: Loader) -> Review | None:
+    """Set the predictions for a loader's records against its feedback, if it has any."""
+    if not (amendment := loader.source.record_table.amendment):
+        return None
+    facts = {key: amendment.account[key] for key in ("unknown_ids", "contradictions")}
+    columns = [column[loader.indices] for column in amendment.columns.values()]
+    if VERDICT not in amendment.columns:
+        return _of_targets(found, np.any([~is_missing(c) for c in columns], axis=0), facts)
+    if "is_anomaly" not in found.outputs:
+        return Review(found, facts, ["The feedback is not used, since no record has a score."])
+    outputs = found.outputs | {KNOWN: with_verdicts(found.outputs.get(KNOWN), columns[0])}
+    metrics = (
+        found.metrics if KNOWN in found.outputs else found.metrics | detection_metrics(outputs)
+    )
+    return _of_alarms(replace(found, outputs=outputs, metrics=metrics), facts)
+
+
+def _of_targets(found: Evaluation, is_known: np.ndarray, facts: dict[str, Any]) -> Review:
+    facts = {"checked": int(is_known.sum()), "unchecked": int((~is_known).sum())} | facts
+    if is_known.all():
+        return Review(found, facts, [])
+    checked = share_of(facts["checked"], len(is_known), "record")
+    sentence = f"The scores are those of the {checked} whose outcome is known."
+    predicted = found.outputs.get("prediction", np.zeros(0))
+    if predicted.ndim == 1 and predicted.dtype.kind != "f":
+        for label in np.unique(predicted):
+            if _is_favoured(is_known, predicted == label):
+                sentence += f" Those predicted as '{label}' were checked more often than others,"
+                return Review(found, facts, [f"{sentence} so the scores do not hold for all."])
+    return Review(found, facts, [f"{sentence} They hold for all if those were picked at random."])
+
+
+def _of_alarms(found: Evaluation, facts: dict[str, Any]) -> Review:
+    (good, fault), flags = known(found.outputs), found.outputs["is_anomaly"]
+    is_known = good | fault
+    flagged, passed = int(flags.sum()), int((~flags).sum())
+    right, false, missed = (int(of.sum()) for of in (fault & flags, good & flags, fault & ~flags))
+    facts = {
+        "checked": int(is_known.sum()),
+        "unchecked": int((~is_known).sum()),
+        "flagged_checked": right + false,
+        "right_alarms": right / (right + false) if right + false else None,
+        "is_fair_sample": not (_is_favoured(is_known, flags) or _is_favoured(is_known, ~flags)),
+    } | facts
+    if is_known.all():
+        return Review(found, facts, [])
+    sentences = [
+        f"The outcome is known for {right + false:,} of {counted(flagged, 'flagged record')}, and "
+        f"for {(is_known & ~flags).sum():,} of the {passed:,} others."
+    ]
+    if facts["is_fair_sample"]:
+        sentences[0] += " The rates are of those, and hold for all if they were picked at random."
+        return Review(found, facts, sentences)
+
+    # Operators check what was flagged. Among those records alone, both rates would be 100%.
+    metrics = {}
+    if right + false:
+        faults = flagged * facts["right_alarms"]
+        sentences.append(f"Real faults: {share_of(right, right + false, 'checked alarm')}.")
+        if all_good := flagged - faults + passed - missed:
+            metrics["false_alarms"] = rate = (flagged - faults) / all_good
+            sentences[-1] += (
+                f" False alarms: about {percent(rate)} of the good records, if the unchecked "
+                "alarms are like the checked ones and the other unchecked records are good."
+            )
+        if missed:
+            facts["faults_caught_at_most"] = most = faults / (faults + missed)
+            sentences.append(
+                f"Faults caught: at most about {percent(most)}. Known to be missed: {missed:,}."
+            )
+    if "faults_caught_at_most" not in facts:
+        sentences.append(
+            "The share of faults caught is unknown. That takes a check of all records."
+        )
+    others = found.metrics.keys() - {"roc_auc", "faults_caught", "false_alarms"}
+    metrics = {name: value for name, value in found.metrics.items() if name in others} | metrics
+    baselines = {
+        name: scores for name, scores in found.baselines.items() if "roc_auc" not in scores
+    }
+    return Review(replace(found, metrics=metrics, baselines=baselines), facts, sentences, False)
+
+
+def _is_favoured(is_checked: np.ndarray, is_of_kind: np.ndarray) -> bool:
+    """Return whether records of a kind were checked more often than the rest, beyond chance."""
+    from scipy.stats import hypergeom
+
+    own, others = is_checked[is_of_kind], is_checked[~is_of_kind]
+    if not (own.any() and len(others)) or own.mean() <= UNEVEN * others.mean():
+        return False
+    chance = hypergeom.sf(own.sum() - 1, len(is_checked), len(own), is_checked.sum())
+    return bool(not others.any() or chance < 0.01)
