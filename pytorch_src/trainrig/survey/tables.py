@@ -43,6 +43,13 @@ def id_found(name: str, reason: str) -> Finding:
     return Finding(ID, name, reason, is_default=folded(name) in DEFAULT_IDS)
 
 
+def _row_id_found(name: str, rows: FirstRows) -> Finding:
+    if folded(name) in DEFAULT_IDS:
+        return id_found(name, "it is named as the id")
+    some = f"of the first {len(rows):,} rows" if rows.is_partial else "rows"
+    return id_found(name, f"no two {some} share a value")
+
+
 def as_curves(rows: FirstRows, question: Question) -> list[Finding]:
     """Return how to read the several curves in a table, or nothing if it shows none."""
     if grouping := _record_ids(rows, question):
@@ -61,7 +68,7 @@ def as_curves(rows: FirstRows, question: Question) -> list[Finding]:
         return [
             series_found(f"{rows.path.name} has a curve in each row"),
             layout,
-            *(id_found(name, "no two rows share a value") for name in ids),
+            *(_row_id_found(name, rows) for name in ids),
         ]
     if names := rows.curve_in_each_column():
         layout = Finding(LAYOUT, "column_per_record", f"{names[0]} to {names[-1]} look alike")
@@ -154,7 +161,7 @@ def as_records(rows: FirstRows, question: Question) -> list[Finding]:
         is_text = first in names and rows.columns[first].dtype.kind in "UO"
         id = next(filter(is_named_like_id, names), first if is_text else None)
     if id:
-        found.append(id_found(id, "no two rows share a value"))
+        found.append(_row_id_found(id, rows))
     if "inputs" in args:
         return found
 
