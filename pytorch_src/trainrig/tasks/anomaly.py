@@ -18,6 +18,7 @@ from trainrig.data.windows import BASELINE, END, RECORDING, START, WindowSource,
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed
 from trainrig.models.detector.base import Detector
+from trainrig.models.detector.dependence import blocks_of
 from trainrig.models.detector.features import Measured, Places
 from trainrig.models.detector.model import ViewDetector
 from trainrig.models.detector.recordings import LeftOut, WindowDetector
@@ -126,8 +127,8 @@ class Anomaly(Task, Exportable):
                 found = dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
                 scores = found["anomaly_score"]
                 if isinstance(self.inspection, WindowInspection):
-                    left_out = LeftOut(scores, np.ones(len(scores), bool), overlap_in(found), 0)
-                    self.inspection.note(split, left_out)
+                    blocks = blocks_of(found[RECORDING], overlap := overlap_in(found))
+                    self.inspection.note(split, LeftOut(scores, blocks, overlap, 0))
                 else:
                     self.inspection.calibrate(split, scores)
 

@@ -12,7 +12,7 @@ import torch
 
 from trainrig.data.windows import END, RECORDING, START
 from trainrig.formatting import counted, measured, percent
-from trainrig.models.detector.dependence import blocks_for, effective_count, overlap_of
+from trainrig.models.detector.dependence import effective_count, overlap_of
 from trainrig.models.detector.suspects import MOST_FAULTS
 
 Share = Annotated[float, pydantic.Field(gt=0, lt=1)]
@@ -109,8 +109,10 @@ class WindowThreshold(Threshold):
             # The rarity of a normal value grows as its square. Another tail may be exponential.
             power, margin = (2, MARGIN) if comparisons else (1, MARGIN_ALONE)
             scores = np.power(tail["scores"], power)
-            slope = (scores[-1] - scores[0]) / (rarity[-1] - rarity[0])
-            value = np.interp(asked, rarity, scores) + slope * max(asked - rarity[-1], 0)
+            # The last point is a single window's, and too rough to extend a line through.
+            slope = (scores[-2] - scores[0]) / (rarity[-2] - rarity[0])
+            extended = scores[-2] + slope * (asked - rarity[-2]) if asked > rarity[-2] else -np.inf
+            value = max(np.interp(asked, rarity, scores), extended)
             if comparisons:
                 value = max(value, NormalDist().inv_cdf(rate / 2 / comparisons) ** 2)
             value += margin * max(value - scores[0], 0) / tail["count"] ** 0.5
@@ -165,16 +167,18 @@ def overlap_in(places: Mapping[str, np.ndarray]) -> float:
     return overlap_of(places[RECORDING], places[START], places[END][0] - places[START][0] + 1)
 
 
-def block_tail(scores: np.ndarray, overlap: float, comparisons: int = 0) -> Tail:
+def block_tail(
+    scores: np.ndarray, blocks: list[np.ndarray], overlap: float, comparisons: int
+) -> Tail:
     """Summarise the scores of normal windows in time order, for `WindowThreshold`.
 
     It holds the `scores` that some `shares` of the windows exceed in the median block of time, so
     a fault that slipped in moves nothing. If each score is the largest of some `comparisons` in
     standard deviations, the threshold is never below that for a normal distribution.
     """
-    blocks = np.array_split(scores, blocks_for(len(scores), overlap))
-    shares = np.geomspace(0.5, min(SEEN * overlap / len(blocks[0]), 0.2), 12)
-    typical = np.median([np.quantile(block, 1 - shares) for block in blocks], axis=0)
+    one = min(overlap / np.median([len(block) for block in blocks]), 0.2 / SEEN)
+    shares = np.append(np.geomspace(0.5, SEEN * one, 12), one / 2)
+    typical = np.median([np.quantile(scores[block], 1 - shares) for block in blocks], axis=0)
     tail = {"shares": shares.tolist(), "scores": typical.tolist(), "comparisons": comparisons}
     return tail | {"count": _independent(scores, overlap)}
 

@@ -29,7 +29,7 @@ class WindowInspection(Inspection):
     def note(self, split: str, found: LeftOut) -> None:
         """Keep the scores of a split's normal windows."""
         self.calibrate(split, found.scores)
-        tail = block_tail(found.scores[found.is_tame], found.overlap, found.comparisons)
+        tail = block_tail(*found)
         self._fitted[BLOCK_TAILS] = self._fitted.get(BLOCK_TAILS, {}) | {split: tail}
         self._find_threshold()
 

@@ -45,6 +45,16 @@ def folds_in_time(count: int, folds: int, overlap: float) -> list[tuple[Tensor, 
     ]
 
 
-def blocks_for(count: int, overlap: float) -> int:
-    """Return how many blocks of time to compare, so that both they and their windows are many."""
-    return min(count, int(np.clip((count / overlap) ** 0.5 / 2, 3, 16)))
+def blocks_of(recordings: np.ndarray, overlap: float) -> list[np.ndarray]:
+    """Return the positions in each block of windows, for a median over blocks.
+
+    The blocks are the recordings if those are many and long enough. Otherwise they are equal
+    stretches of time, as many as leaves each of them enough windows.
+    """
+    places = np.arange(len(recordings))
+    whole = np.split(places, np.flatnonzero(recordings[1:] != recordings[:-1]) + 1)
+    whole = [own for own in whole if len(own) >= 10 * overlap]
+    if len(whole) >= 8 and 2 * sum(map(len, whole)) > len(places):
+        return whole
+    count = int(np.clip((len(places) / overlap) ** 0.5 / 2, 3, 16))
+    return np.array_split(places, min(count, len(places)))

@@ -11,7 +11,7 @@ from torch import Tensor
 from trainrig.errors import ConfigError
 from trainrig.models.base import Examples, Model
 from trainrig.models.detector.base import Verdict
-from trainrig.models.detector.dependence import blocks_for, folds_in_time, overlap_of
+from trainrig.models.detector.dependence import blocks_of, folds_in_time, overlap_of
 from trainrig.models.detector.distances import Fitted
 from trainrig.models.detector.features import Measured, Places
 from trainrig.models.detector.reference import BANDS, LEVEL, RELATION, Reference, Summary
@@ -27,7 +27,7 @@ OLDEST = 30
 """Drift is allowed to grow for this many baselines."""
 DOUBT = 20
 """A level or a relation that rests on so few independent values has its variance doubled."""
-CREEP = 0.4
+CREEP = 0.6
 """The variance that any level gains with each baseline's length, for up to four of them.
 
 It stands for drift that is too slow and too small to show in one baseline.
@@ -40,12 +40,16 @@ TOLERANCE = 1.15
 """A feature is widened only by what its tail exceeds this, since a tail is measured roughly."""
 
 
+_Departures = tuple[Tensor, np.ndarray, float]
+"""Those of left-out windows, the recording of each, and their overlap."""
+
+
 class LeftOut(NamedTuple):
     """The scores of normal windows in time order, each by a reference that had not seen it."""
 
     scores: np.ndarray
-    is_tame: np.ndarray
-    """False for a window that departs so wildly that it is no guide to the threshold."""
+    blocks: list[np.ndarray]
+    """The positions in each block of time, but for windows that are too wild to be a guide."""
     overlap: float
     """In how many of these windows a sample lies."""
     comparisons: int
@@ -98,36 +102,33 @@ class WindowDetector(Fitted, Model):
         device = self.width.device
         self.cpu()
         windows, places, size = _sample(examples)
-        overlap = overlap_of(places.recordings, places.starts, size)
-        if places.baselines is not None:
-            departures, overlap = self._fit_to_baselines(windows, places, size)
-        else:
-            self.reference.fit(windows, size, overlap)
-            parts = [
-                _from_training(
-                    Reference().fit(windows.take(others), size, overlap), windows.take(own)
-                )
-                for own, others in folds_in_time(len(places.starts), 3, overlap)
-            ]
-            departures = torch.cat(parts)
-        sizes = departures.abs()
-        largest = sizes.amax(dim=(1, 2))
-        is_tame = largest <= largest.median().clamp(min=WILD)
-        is_level = _is_level(sizes)
-        self.width = _widths(sizes[is_tame], overlap) * torch.where(is_level, 1, BURSTS)
-        scores = (sizes / self.width).amax(dim=(1, 2))
-        comparisons = int(((sizes.amax(dim=0) > 0) * torch.where(is_level, 1, 0.1)).sum() + 1)
+        learn = self._fit_to_windows if places.baselines is None else self._fit_to_baselines
+        departures, recordings, overlap = learn(windows, places, size)
+
+        sizes, is_level = departures.abs(), _is_level(departures)
+        largest = sizes.amax(dim=(1, 2)).numpy()
+        tame = np.flatnonzero(largest <= max(np.median(largest), WILD))
+        blocks = [tame[block] for block in blocks_of(recordings[tame], overlap)]
+        self.width = _widths(sizes, blocks, overlap) * torch.where(is_level, 1, BURSTS)
+        scores = (sizes / self.width).amax(dim=(1, 2)).numpy()
+        # A feature that is widened for its bursts seldom gives the largest departure.
+        comparisons = 1 + int(torch.where(is_level, 1, 0.1).mul(sizes.amax(dim=0) > 0).sum())
         self.to(device)
-        found = LeftOut(scores.numpy(), is_tame.numpy(), overlap, comparisons)
-        examples.note_left_out(np.zeros(0, int), found)
+        examples.note_left_out(np.zeros(0, int), LeftOut(scores, blocks, overlap, comparisons))
 
-    def _fit_to_baselines(
-        self, windows: Summary, places: Places, size: int
-    ) -> tuple[Tensor, float]:
-        """Learn which features drift. Return departures of normal windows, and their overlap.
+    def _fit_to_windows(self, windows: Summary, places: Places, size: int) -> _Departures:
+        """Fit the one reference. Each third of the windows is then judged by the other two."""
+        overlap, parts = overlap_of(places.recordings, places.starts, size), []
+        for block, others in folds_in_time(len(places.starts), 3, overlap):
+            reference = Reference().fit(windows.take(others), size, overlap)
+            parts.append(_from_training(reference, windows.take(block)))
+        self.reference.fit(windows, size, overlap)
+        return torch.cat(parts), places.recordings, overlap
 
-        Those are the windows after the baselines if enough are known to be normal. Otherwise each
-        block of a baseline is judged by the rest of it.
+    def _fit_to_baselines(self, windows: Summary, places: Places, size: int) -> _Departures:
+        """Learn which features drift, and judge the normal windows after the baselines.
+
+        If those are too few, each block of a baseline is judged by the rest of it instead.
         """
         recordings = places.by_baseline()
         recordings = recordings[:: math.ceil(len(recordings) / MOST_BASELINES)]
@@ -136,17 +137,17 @@ class WindowDetector(Fitted, Model):
         self.drift = torch.stack(drifts).median(dim=0).values
         self.baselines_seen = self.drift.new_tensor(len(cut))
 
-        later = _later(recordings, places.starts, size)
-        overlap = overlap_of(places.recordings[later], places.starts[later], size)
-        if len(later) > ENOUGH_LATER * overlap:
-            later_windows = windows.take(torch.from_numpy(later))
-            return self._from_baselines(later_windows, places.take(later), size), overlap
+        at = _later(recordings, places.starts, size)
+        later = places.take(at)
+        if len(at) > ENOUGH_LATER * (overlap := overlap_of(later.recordings, later.starts, size)):
+            departures = self._from_baselines(windows.take(torch.from_numpy(at)), later, size)
+            return departures, later.recordings, overlap
         parts = []
         for own, overlap in cut:
             for block, others in folds_in_time(len(own.last), 8, overlap):
                 reference = Reference().fit(own.take(others), size, overlap)
                 parts.append(self._from_baseline(reference, own.take(block), torch.zeros(1)))
-        return torch.cat(parts), overlap
+        return torch.cat(parts), np.arange(len(cut)).repeat(len(own.last)), overlap
 
     def _from_baselines(self, summary: Summary, places: Places, size: int) -> Tensor:
         departures, references = torch.zeros_like(summary.features), {}
@@ -253,14 +254,17 @@ def _later(
     return np.concatenate([own[:: max(1, math.ceil(len(own) / (3 * usual)))] for own in kept])
 
 
-def _widths(sizes: Tensor, overlap: float) -> Tensor:
+def _widths(sizes: Tensor, blocks: list[np.ndarray], overlap: float) -> Tensor:
     """Return by how much to divide each of (windows, channels, features) to give it a normal tail.
 
     What counts is the median block of time. So a feature that often cries wolf cannot set the
     threshold for the others, while a fault that slipped into training blinds nothing.
     """
-    blocks = sizes.tensor_split(blocks_for(len(sizes), overlap))
-    shares = sizes.new_tensor([0.25, np.clip(overlap / len(blocks[0]), 0.002, 0.1)])
+    rarest = overlap / np.median([len(block) for block in blocks])
+    shares = sizes.new_tensor([0.25, np.clip(rarest, 0.002, 0.1)])
+    each = [sizes[torch.from_numpy(block)].quantile(1 - shares, dim=0) for block in blocks]
     normal = torch.special.ndtri(1 - shares / 2)[:, None, None]
-    each = [(block.quantile(1 - shares, dim=0) / normal).amax(dim=0) for block in blocks]
-    return (torch.stack(each).median(dim=0).values / TOLERANCE).clamp(min=1)
+    common, rare = torch.stack(each).median(dim=0).values / normal
+    # The tail of bursts and spikes goes on growing beyond what a block can show.
+    growth = (rare / common.clamp(min=0.5)).clamp(min=1).where(~_is_level(sizes), 1)
+    return (common.maximum(rare * growth) / TOLERANCE).clamp(min=1)
