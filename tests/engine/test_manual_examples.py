@@ -6,11 +6,12 @@ is the run that was trained last.
 """
 
 import doctest
-import functools
 import importlib
 import re
+import runpy
 import shlex
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import ase.io
@@ -20,16 +21,31 @@ import pandas as pd
 import pytest
 from ase.build import bulk
 from ase.calculators.lj import LennardJones
-from torch.utils.data import DataLoader
 
 import trainrig
-from support import API_PAGES, PAGES, ROOT, blocks, page_name, run, shared_data, train, write_series
+from serving.client import serving
+from support import (
+    API_PAGES,
+    PAGES,
+    ROOT,
+    blocks,
+    page_name,
+    read_json,
+    run,
+    shared_data,
+    write_series,
+)
 
-QUICK = ("reference/cache.md", "guides/plugins.md", "formats/shards.md", "reference/training.md")
-NOT_RUN = re.compile(r"^trainrig serve|hydra/launcher|\[-")
-"""A server, a cluster's launcher, and a synopsis with optional parts. Other tests cover them."""
-SCREW = ["data_loader=series", "task=anomaly", "task.args.normal={result:OK}"]
-SCREW += ["data_loader.args.id_column=run", "data_loader.args.channels=[angle,torque]"]
+QUICK = ["README.md", "tutorial.md", "guides/plugins.md", "formats/shards.md"]
+QUICK += ["reference/cache.md", "reference/training.md"]
+WITH_OUTPUT = ["anomalies", "curves", "export", "resume", "splits", "tables", "tuning"]
+WITH_OUTPUT = ["tutorial.md", *(f"guides/{name}.md" for name in WITH_OUTPUT)]
+"""The pages whose outputs are checked too, which takes the data and the epochs in full."""
+SERVED = ("README.md", "tutorial.md")
+"""The pages whose server is started. Those of other pages have tests of their own."""
+NOT_RUN = re.compile(r"hydra/launcher|\[-")
+"""A cluster's launcher, and a synopsis with optional parts. Other tests cover them."""
+EXAMPLE = re.compile(r"^```(sh|console|python)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.S | re.M)
 
 
 def demo(format, folder, records):
@@ -73,7 +89,6 @@ def atomic():
         ase.io.write(name, structures)
     Path("data").mkdir()
     ase.io.write("data/cells.xyz", structures)
-    return {"structures": structures}
 
 
 def bids():
@@ -93,14 +108,6 @@ def croissant():
         b for b in blocks(ROOT / "docs/formats/croissant.md", "yaml") if "my_data.yaml" in b
     )
     Path("my_data.yaml").write_text(example)
-
-
-def inference():
-    press_data()
-    curve = write_screws("screw")
-    train(*SCREW, "data_loader.args.data_dir=screw", to="runs/screw")
-    run("export", "runs/screw", "include_records=true").ok()
-    return {"angle": curve["angles"], "torque": curve["torques"]}
 
 
 def models():
@@ -133,7 +140,6 @@ def plugins():
 def rddac():
     demo("rddac", "data", 108)
     Path("rddac").symlink_to("data")
-    return {"DataLoader": DataLoader, "functools": functools}
 
 
 def uncertainty():
@@ -146,22 +152,17 @@ def uncertainty():
 
 
 READERS = {
-    "README.md": lambda: write_screws("PATH", "new_part.csv"),
-    "reference/anomaly.md": lambda: write_screws("screw", "part.csv"),
+    "README.md": press_data,
+    "guides/anomalies.md": lambda: Path("screw").symlink_to(shared_data("screw")),
     "formats/atomic.md": atomic,
     "formats/bids.md": bids,
-    "reference/config.md": press_data,
     "formats/croissant.md": croissant,
     "reference/distributed.md": press_data,
-    "reference/inference.md": inference,
     "reference/models.md": models,
     "formats/nps.md": nps,
     "guides/plugins.md": plugins,
     "formats/rddac.md": rddac,
-    "reference/reproducibility.md": press_data,
-    "formats/series.md": lambda: write_screws("screw", "part.csv"),
     "reference/serving.md": lambda: write_screws("PATH/screw"),
-    "formats/tables.md": lambda: write_table("patients.csv"),
     "reference/training.md": lambda: write_table("PATH"),
     "reference/uncertainty.md": uncertainty,
 }
@@ -184,10 +185,31 @@ def run_briefly(command):
     if command[:2] == ["demo", "series"] and "--records" not in command:
         command = [*command, "--records", "60"]
     before = set(Path().rglob("config.yaml"))
-    run(*command).ok()
+    result = run(*command).ok()
     if new := set(Path().rglob("config.yaml")) - before:
         Path("RUN").unlink(missing_ok=True)
         Path("RUN").symlink_to(min(new).parent)
+    return result
+
+
+def follow(page, execute, capsys):
+    """Run a page's examples. Return their names, and each shown output with the real one."""
+    names = {"__name__": "__main__", "trainrig": trainrig}
+    names |= READERS.get(page_name(page), dict)() or {}
+    outputs, port = [], 8000
+    with ExitStack() as servers:
+        for language, block, shown in EXAMPLE.findall(page.read_text(encoding="utf-8")):
+            if language == "python":
+                exec(block.replace(":8000", f":{port}"), names)
+            printed = capsys.readouterr().out
+            for command in commands_in(block) if language != "python" else ():
+                if command[0] != "serve":
+                    result = execute(command)
+                    printed += result.out + result.err
+                elif page_name(page) in SERVED:
+                    port = servers.enter_context(serving(Path(command[1]).resolve())).port
+            outputs += [(shown, printed)] if shown else []
+    return names, outputs
 
 
 @pytest.mark.parametrize(
@@ -196,21 +218,42 @@ def run_briefly(command):
         pytest.param(page, id=name, marks=[] if name in QUICK else pytest.mark.slow)
         for page, name in zip(PAGES, map(page_name, PAGES), strict=True)
         if blocks(page, "sh|console|python") and page not in API_PAGES
+        if name in QUICK or name not in WITH_OUTPUT
     ],
 )
-def test_a_pages_examples_run(page, cache):
-    names = {"__name__": "__main__", "trainrig": trainrig}
-    names |= READERS.get(page_name(page), dict)() or {}
-    python = blocks(page, "python")
-    for block in blocks(page, "sh|console|python"):
-        if block in python:
-            exec(block, names)
-        else:
-            for command in commands_in(block):
-                run_briefly(command)
-    if page_name(page) == "reference/inference.md":
+def test_a_pages_examples_run(page, cache, capsys):
+    names, _ = follow(page, run_briefly, capsys)
+    if page_name(page) == "formats/rddac.md":
         assert names["force"].shape == (1, 121, 5)
+    if page_name(page) == "tutorial.md":
+        served = names["answer"]["predictions"][0]["anomaly_score"]
+        assert served == pytest.approx(names["judged"].anomaly_score["P0014"], rel=1e-5)
     names.clear()  # That ends the workers of an example's DataLoader.
+
+
+def wording(text):
+    """The lines of `text` without numbers, whose last digits differ between machines, or spaces."""
+    text = text.replace("python -m trainrig", "trainrig")
+    return {re.sub(r"[-\d.,\s─]|(?<=\d)e", "", line) for line in text.splitlines()} - {""}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WITH_OUTPUT)
+def test_a_page_shows_the_lines_that_its_examples_print(name, capsys):
+    _, outputs = follow(ROOT / "docs" / name, lambda command: run(*command).ok(), capsys)
+    assert outputs
+    for shown, printed in outputs:
+        assert wording(shown) <= wording(printed), printed
+
+
+def test_the_notebook_is_made_from_the_tutorial_as_it_stands():
+    made = runpy.run_path(ROOT / "docs/notebook.py")["notebook"]
+    tutorial = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
+    stored = read_json(ROOT / "docs/tutorial.ipynb")
+    assert stored == made(tutorial), "Run: python docs/notebook.py"
+    code = ["".join(cell["source"]) for cell in stored["cells"] if cell["cell_type"] == "code"]
+    shown = blocks(ROOT / "docs/tutorial.md", "sh|python")
+    assert [cell.replace("!trainrig", "trainrig") + "\n" for cell in code] == shown
 
 
 def modules_with_examples():

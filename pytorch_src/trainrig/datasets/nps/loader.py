@@ -143,11 +143,24 @@ class SplitError(ConfigError, AssertionError):
 
 
 class NPSDataLoader(Loader):
-    """Batches of event graphs, unscaled. Each pass over it is a new epoch.
+    """Gives batches of event graphs, unscaled. Each pass over it is a new epoch, in a new order.
 
-    Without a `dataset`, the arguments from `source` to `labelled` build an `NPSDataset`. With
-    `find_data` and no location it reads `./data` if that exists, and else synthetic demo data.
-    Batches are PyG's, unless `use_torch_loader` is set or PyG is not installed.
+    Args:
+        dataset: An `NPSDataset`. Without one, the arguments from `source` to `labelled` build it.
+        validation_split: A fraction or a count: the first of `RandomState(0).permutation(n)`.
+        num_workers: The processes that pack events into the cache. They make batches only with
+            `augment` or without the cache.
+        use_torch_loader: Yield `TorchGraphBatch`, as without PyG, in place of PyG's `Batch`.
+        source: `npy` for a folder for each event, or `torch` for `.pt` files.
+        feature_mode: Whether `x` holds a `waveform` or a `hit`.
+        paths: A list of events, in order. It wins over `data_dir`.
+        data_dir: The folder of events.
+        logger: Where warnings go.
+        max_files: How many valid events to take. The default is all.
+        metadata: Attributes for the dataset, each of which gets `_` appended.
+        labelled: If false, an event needs only its features and `geometry.npy`.
+        find_data: With no location, read `./data` if it exists, and else synthetic demo data.
+        **options: The options of every loader, as are `shuffle` and `batch_size`.
 
     Example:
         >>> from trainrig.datasets.nps import NPSDataLoader

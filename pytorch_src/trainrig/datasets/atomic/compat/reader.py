@@ -94,11 +94,14 @@ class Reader(ABC):
 
 
 class AtomicDataZarrReader(Reader):
-    """Reads a store by logical index, which passes over deleted samples.
+    """Reads the Zarr store at `store` by logical index, which passes over deleted samples.
 
     Neighbour indices count from the sample's own first atom, and one outside the sample raises
-    `DamagedRecordError`. A store that is read again and again is decoded once into the cache,
-    if it fits in `cache_gb`.
+    `DamagedRecordError`.
+
+    It keeps the chunks that it last decoded. Once reads prove scattered or repeated, it decodes the
+    store into the cache, if that fits in `cache_gb`. A larger store streams. Give its `DataLoader`
+    a `shuffle_block`, so that a chunk is not decoded for each sample.
 
     Example:
         >>> from trainrig.datasets import atomic

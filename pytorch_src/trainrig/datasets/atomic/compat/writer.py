@@ -108,7 +108,7 @@ Config = ZarrWriteConfig | Mapping[str, Any] | None
 
 
 class AtomicDataZarrWriter:
-    """Writes, extends and prunes the store at a path. Writers of one store take turns.
+    """Writes, extends and prunes the Zarr store at the path `store`.
 
     `config` maps `meta`, `core`, `custom` and `field_overrides[name]` to the options of
     `ZarrArrayConfig`. It applies to the arrays that this writer creates.
