@@ -64,6 +64,7 @@ def known(model, text):
         "id,result\n1001,good\n1199,thread stripped\n",
         "id,outcome\n1001,False alarm\n1199,FAULT\n1001,fine\n",
         "id,Befund\n1001,i.O.\n1199,n.i.O.\n",
+        "date,part no,by,was,note\n2025-03-01,1001,Ann,good,\n2025-03-01,1199,Bo,scrap,bent\n",
         "id,faulty?\n1001,no\n1199,yes\n",
         "id,is_ok\n1001,1\n1199,0\n1002,\n",
         "id,is_anomaly\n1001,false\n1199,true\n",
@@ -83,6 +84,7 @@ def test_feedback_is_read_as_operators_write_it(detector, text):
         ("id,result\n1199,NOK\n1001,OKK\n", ["line 3", "'OKK'", "Did you mean 'ok'"]),
         ("id,result\n1199,NOK\n1001,0K\n", ["line 3", "'0K'"]),
         ("id,first,second\n1001,ok,bad\n", ["which column", "first, second"]),
+        ("1001,ok\n1199,fault\n", ["first line", "id,outcome"]),
         ("id,result\n7,OK\n", ["No id in", "(7)", "1000, 1001"]),
         ("from,to,result\n1001,1002,OK\n", ["holds the ids", "from, to"]),
     ],
@@ -188,7 +190,7 @@ def test_flagged_records_of_a_log_that_nobody_checked_are_left_out(detector):
     assert "feedback" not in read_json("next/run.json")["data"]
 
 
-@pytest.mark.parametrize("has_labels", [True])
+@pytest.mark.parametrize("has_labels", [True, False])
 def test_a_target_from_feedback_trains_as_if_the_data_had_it(tmp_path, has_labels):
     truth = NEW.drop(columns="result").assign(width=lambda t: (t.gap * 3).round(2))
     given = truth.assign(width=truth.width.mask(truth.index < 150, 99.0))

@@ -13,6 +13,7 @@ from trainrig.data.record_table import BAD, GOOD, matching_rows, places_among
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed, quoted
 from trainrig.io.tables import Kind, ReadOptions, Table, canonical_id, folded, open_table
+from trainrig.io.tables.header import OFFER_NAMES
 from trainrig.terminal import log
 
 _GOOD = "ok okay good fine normal pass passed io in_ordnung gut false_alarm false_positive no_fault"
@@ -32,6 +33,7 @@ USUAL_NAMES = (
     *("feedback", "verdict", "outcome", "actual", "truth", "label", "result", "status"),
     *("target", "known_as"),
 )
+NEEDS_HEADER = "Name its columns in its first line, as in id,outcome."
 TYPO = 0.8
 """A word that is this similar to a known one is taken for a slip of the hand."""
 
@@ -59,10 +61,15 @@ class Sheet:
         declared = {name: kind for name, kind in kinds.items() if kind}
 
         def opened(id_names: Sequence[str]) -> Table:
-            return open_table(path, id_names, declared, [*kinds], unique_ids=False, options=options)
+            return open_table(path, id_names, declared, [], unique_ids=False, options=options)
 
-        table = opened(list(dict.fromkeys([id_name or "id", "id"])))
+        try:
+            table = opened([id_name or "id", "id"])
+        except DataError as error:
+            raise DataError(str(error).replace(OFFER_NAMES, NEEDS_HEADER)) from error
         if table.id_column is None:
+            if (_matches(np.array(table.names), ids) >= 0).any():
+                raise DataError(f"{path} starts with a record, and not a header. {NEEDS_HEADER}")
             table = opened([_id_column(table, ids, kinds)])
         places = _matches(table.ids, ids)
         if len(places) and (places < 0).all():
@@ -76,7 +83,7 @@ class Sheet:
 
         The only target may also stand in a column of another name.
         """
-        column = name if name in self.table.names else self._sole_column() if is_only else None
+        column = self._spelling(name) or (self._sole_column() if is_only else None)
         if column is None:
             return None
         self.table.refuse_doubts(column)
@@ -93,15 +100,19 @@ class Sheet:
     def verdicts(self, normal: Mapping[str, Any], labels: Mapping[str, np.ndarray]) -> np.ndarray:
         """Return `GOOD`, `BAD` or 0 for each row. `labels` are the data's columns in `normal`."""
         table = self.table
-        if not normal or not set(normal) <= set(table.names):
-            name = self._column_of_words()
-            return self._by_word(name, normal, labels, is_label=False)
-        columns = {name: table.columns[name] for name in normal}
-        if len(columns) == 1 and (name := next(iter(normal))) and columns[name].dtype.kind in "UO":
-            return self._by_word(name, normal, labels, is_label=True)
+        names = list(map(self._spelling, normal))
+        if not names or not all(names):
+            return self._by_word(self._column_of_words(), normal, labels, is_label=False)
+        if len(names) == 1 and table.columns[names[0]].dtype.kind in "UO":
+            return self._by_word(names[0], normal, labels, is_label=True)
+        columns = {key: table.columns[name] for key, name in zip(normal, names, strict=True)}
         is_good = matching_rows(normal, columns, len(table), key="task.args.normal", strict=False)
         is_empty = np.any([is_missing(cells) for cells in columns.values()], axis=0)
         return np.where(is_empty, 0, np.where(is_good, GOOD, BAD))
+
+    def _spelling(self, name: str) -> str:
+        """Return the file's own name for a column, or empty text if it has none."""
+        return next((own for own in self.table.names if folded(own) == folded(name)), "")
 
     def _class_of(
         self, cell: str, spellings: Mapping[str, str], classes: Collection[Any], cells: np.ndarray
@@ -212,8 +223,9 @@ def _labels_meanings(normal: Mapping[str, Any], labels: Mapping[str, np.ndarray]
 def _id_column(table: Table, ids: np.ndarray, outcomes: Collection[str]) -> str:
     """Return the column whose cells are the data's ids, whatever it is called."""
     table.load(table.names)
-    others = {*outcomes, *table.row_number_columns()}
-    names = [n for n in table.names if n not in others and table.kinds[n] in ("text", "integer")]
+    others = set(map(folded, (*outcomes, *table.row_number_columns())))
+    names = [name for name in table.names if table.kinds[name] in ("text", "integer")]
+    names = [name for name in names if folded(name) not in others]
     counts = {name: len(set(_matches(table.columns[name], ids).tolist()) - {-1}) for name in names}
     best = [name for name in names if 2 * counts[name] > max(counts.values())]
     if len(best) != 1:

@@ -66,7 +66,8 @@ def before_opening(composition: Composition) -> Composition:
         raise ConfigError(f"name the column too, as in 'normal={{COLUMN:{normal}}}'.", NORMAL)
 
     detects = not targets if is_open else config.task.type == "Anomaly"
-    question = Question(path, format if is_named else None, args, targets, normal, detects)
+    loader = format if is_named else None
+    question = Question(path, loader, args, targets, normal, detects, bool(config.feedback))
     found += survey_files(question)
     if not is_named:
         format = next(finding.value for finding in found if finding.key == "data_loader")

@@ -94,7 +94,7 @@ def _tables_and_curves(files: Sequence[Path], question: Question) -> list[Findin
     if len(tables) <= 2 and any(map(ucr.is_ucr, files[:MOST_LISTINGS])) and loader != "table":
         return [series_found("it is in the format of the UCR archive")]
     if table := _only_table(path, tables, recordings, loader):
-        landmarks = [] if loader == "series" else question.labels
+        landmarks = [] if loader == "series" or question.has_feedback else question.labels
         return survey_table(FirstRows(table, question, landmarks), question)
     if loader == "table":
         return []

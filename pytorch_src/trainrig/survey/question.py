@@ -25,6 +25,8 @@ class Question:
     normal: Mapping[str, Any]
     detects: bool
     """Whether the task is to flag anomalies."""
+    has_feedback: bool = False
+    """Whether a file of feedback may give the `labels`, so that the data need not have them."""
 
     @property
     def labels(self) -> list[str]:
