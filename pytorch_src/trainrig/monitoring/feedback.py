@@ -64,7 +64,7 @@ class Feedback:
         source, targets = loader.source, loader.options.target_names
         task = find_class(self.task, Task, "task")
         if issubclass(task, Anomaly | Curves):
-            amendment = self._verdicts(source, holds_faults_out=issubclass(task, Anomaly))
+            amendment = self._verdicts(source)
         else:
             made = loader.draft_recipe.needs(targets) != set(targets)
             others = [
@@ -82,7 +82,7 @@ class Feedback:
         for stale in ("selection", "assigned"):
             vars(loader).pop(stale, None)
 
-    def _verdicts(self, source: Source, holds_faults_out: bool) -> Amendment:
+    def _verdicts(self, source: Source) -> Amendment:
         normal = self.task.args.get("normal") or {}
         labels = {name: source.columns[name] for name in normal if name in source.columns}
         sheet = self._open(source, dict.fromkeys(normal))
@@ -96,8 +96,6 @@ class Feedback:
         if self.trains and FLAGGED in source.columns:
             withheld = (source.columns[FLAGGED] == 1) & (column == 0)
             _warn_of("Left out, since they were flagged and have no feedback", source, withheld)
-        if self.trains and not holds_faults_out:
-            withheld = withheld | (column == BAD)
         return Amendment({VERDICT: column}, withheld, agreed.account())
 
     def _targets(self, source: Source, targets: Collection[str]) -> Amendment:

@@ -103,7 +103,7 @@ def _tie(task: Task, scores: Scores) -> list[str]:
     if not abs(scores["metrics"][task.score] - scatter) <= TIE * scatter:
         return []
     return [
-        f"Why a tie: records with the same process setting ({listed(task.columns)}) scatter by "
+        f"Why a tie: records with the same process setting ({listed(task.group_by)}) scatter by "
         f"{score_text(task, task.score, scatter)} around their mean curve. The model found no "
         "input that explains this scatter, and without one, that mean is about the best possible."
     ]

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from trainrig.data import Batch, Field, Source
 from trainrig.data.batch import to_numpy, valid_of
-from trainrig.data.field import is_missing, windowing_of
-from trainrig.data.record_table import BAD, VERDICT, matching_rows
+from trainrig.data.field import windowing_of
 from trainrig.data.windows import BASELINE, END, RECORDING, START, WindowSource, baselines_in
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed
@@ -27,20 +26,17 @@ from trainrig.tasks.base import Outputs, Problem, Tally, Task
 from trainrig.tasks.events import event_metrics, events_in
 from trainrig.tasks.hooks import Exportable, Passes
 from trainrig.tasks.inspection import (
-    FAULT,
-    KNOWN,
-    NORMAL,
     Inspection,
     detection_counts,
     detection_findings,
     detection_metrics,
     trusted_in,
-    with_verdicts,
 )
+from trainrig.tasks.labels import NORMAL_KEY, known_as, not_normal
 from trainrig.tasks.threshold import Threshold, overlap_in
 from trainrig.tasks.window_inspection import WindowInspection
 
-NORMAL_KEY, INPUTS_KEY = "task.args.normal", "data_loader.args.inputs"
+INPUTS_KEY = "data_loader.args.inputs"
 
 
 class Anomaly(Task, Exportable):
@@ -69,25 +65,7 @@ class Anomaly(Task, Exportable):
         self.columns, self.trusted = self.normal, trusted
 
     def held_out(self, source: Source) -> np.ndarray | None:
-        if VERDICT not in source.columns:
-            return self._not_normal(source) if self.normal else None
-        # Data that has feedback needs no labels of its own.
-        verdicts = source.columns[VERDICT]
-        if self.normal and all(name in source.columns for name in self.normal):
-            return np.where(verdicts == 0, self._not_normal(source), verdicts == BAD)
-        return verdicts == BAD
-
-    def _not_normal(self, source: Source) -> np.ndarray:
-        absent = [name for name in self.normal if name not in source.columns]
-        if absent and (cause := source.explain_missing(absent[0])):
-            raise ConfigError(cause, NORMAL_KEY)
-        columns = source.deciding(self.normal)
-        is_normal = matching_rows(self.normal, columns, len(source), key=NORMAL_KEY)
-        if not is_normal.any():
-            raise ConfigError(f"none of {counted(len(source), source.noun)} meets it.", NORMAL_KEY)
-        if source.windowing:  # Recordings of ordinary operation often come without labels.
-            is_normal |= np.all([is_missing(columns[name]) for name in self.normal], axis=0)
-        return ~is_normal
+        return not_normal(self.normal, source)
 
     def setup(self, problem: Problem) -> None:
         super().setup(problem)
@@ -150,14 +128,15 @@ class Anomaly(Task, Exportable):
         return self.inspection.labels
 
     def decode(self, output: Any, batch: Batch) -> Outputs:
-        return self.inspection.outputs(output, self._measured(batch)) | self._known(batch)
+        outputs = self.inspection.outputs(output, self._measured(batch), batch.ids)
+        return outputs | known_as(self.normal, batch)
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         # An exact AUROC needs every record's score, and tuples add up by joining.
         verdicts = {
             name: outputs[name] for name in ("anomaly_score", "is_anomaly") if name in outputs
         }
-        return {"verdicts": ((verdicts | self._known(batch),), 0)}
+        return {"verdicts": ((verdicts | known_as(self.normal, batch),), 0)}
 
     def summarise(self, tally: Tally) -> dict[str, float]:
         parts = tally["verdicts"][0]
@@ -250,22 +229,3 @@ class Anomaly(Task, Exportable):
         if categories := scales.categories(field.name):
             return scaled == torch.arange(len(categories), device=scaled.device)
         return scaled
-
-    def _known(self, batch: Batch) -> Outputs:
-        """What each record is known as, by its feedback or else its labels, if there are any."""
-        known = self._labelled(batch)
-        if VERDICT in batch:
-            known = with_verdicts(known, to_numpy(batch[VERDICT]))
-        return {} if known is None else {KNOWN: known}
-
-    def _labelled(self, batch: Batch) -> np.ndarray | None:
-        """A record with an empty cell is unknown."""
-        if not self.normal or not all(name in batch for name in self.columns):
-            return None
-        columns = {name: to_numpy(batch[name]) for name in self.columns}
-        known = np.full(len(batch.ids), "", f"U{len(NORMAL)}")
-        is_given = ~np.any([is_missing(values) for values in columns.values()], axis=0)
-        if is_given.any():
-            passes = matching_rows(self.normal, columns, len(known), key=NORMAL_KEY, strict=False)
-            known[is_given] = np.where(passes, NORMAL, FAULT)[is_given]
-        return known

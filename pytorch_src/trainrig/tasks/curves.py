@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trainrig.config import Spec
-from trainrig.data import Batch
+from trainrig.data import Batch, Source
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.errors import ConfigError
 from trainrig.models.detector.base import Detector
@@ -26,6 +26,7 @@ from trainrig.tasks.inspection import (
     threshold_name,
     trusted_in,
 )
+from trainrig.tasks.labels import known_as, not_normal
 from trainrig.tasks.regression import Regression
 from trainrig.tasks.threshold import Threshold, records_needed, tail_of
 
@@ -41,11 +42,11 @@ RESIDUAL_KEYS = ("threshold", "threshold_records", "threshold_splits")
 class Curves(Regression):
     """Regression of a (rows, channels) curve, with an anomaly score for each measured one.
 
-    By default the detector of `task=anomaly` judges the residual curve, and `trusted` is as there.
-    `distances` is the simpler detector. With `residual` each residual is divided by the spread of
-    the training residuals at its row and channel, and the score is the root mean square of that
-    over the worst channel: near 1 for an ordinary record. `is_anomaly` is true above the score
-    that `false_alarm_rate` of ordinary records exceed. `group_by` names the columns whose
+    By default the detector of `task=anomaly` judges the residual curve. `normal` and `trusted` are
+    as there, and `distances` is the simpler detector. With `residual` each residual is divided by
+    the spread of the training residuals at its row and channel, and the score is the root mean
+    square of that over the worst channel: near 1 for an ordinary record. `is_anomaly` is true above
+    the score that `false_alarm_rate` of ordinary records exceed. `group_by` names the columns whose
     combinations have a mean curve each, as a baseline.
     """
 
@@ -57,10 +58,12 @@ class Curves(Regression):
         loss: Spec | None = None,
         trusted: Sequence[int | str] = (),
         pool_units: bool = False,
+        normal: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(loss, pool_units=pool_units)
         self.false_alarm_rate = false_alarm_rate
-        self.columns, self.trusted = list(group_by), trusted
+        self.group_by, self.normal, self.trusted = list(group_by), normal or {}, trusted
+        self.columns = list(dict.fromkeys([*group_by, *self.normal]))
         self.detector = DETECTORS[detector]() if detector in DETECTORS else None
         if self.detector:
             self.adjustable = ("false_alarm_rate",)  # type: ignore[misc]
@@ -68,6 +71,9 @@ class Curves(Regression):
         self.group_means: Tensor
         self.register_buffer("spread", torch.zeros(0))
         self.register_buffer("group_means", torch.zeros(0))
+
+    def held_out(self, source: Source) -> np.ndarray | None:
+        return not_normal(self.normal, source)
 
     def setup(self, problem: Problem) -> None:
         super().setup(problem)
@@ -154,6 +160,7 @@ class Curves(Regression):
         if not (threshold := self.threshold):  # The detector has yet to be fitted to these.
             trusted = trusted_in(batch, self.trusted)
             return outputs if trusted is None else outputs | {"trusted": trusted}
+        outputs |= known_as(self.normal, batch)
         if self.detector:
             measured = self._from_outputs(outputs)
             return outputs | self.inspection.outputs(self.detector(measured), measured, batch.ids)
@@ -220,6 +227,6 @@ class Curves(Regression):
 
     def _groups(self, batch: Batch) -> list[tuple[Any, ...]]:
         """Each record's values of `group_by`. Empty if the batch lacks one of those columns."""
-        if not all(name in batch for name in self.columns):
+        if not all(name in batch for name in self.group_by):
             return []
-        return list(zip(*(to_numpy(batch[name]).tolist() for name in self.columns), strict=True))
+        return list(zip(*(to_numpy(batch[name]).tolist() for name in self.group_by), strict=True))

@@ -155,7 +155,7 @@ class Inspection:
             columns["worst_band_from"], columns["worst_band_to"] = band.unbind(dim=1)
         return columns
 
-    def outputs(self, found: Verdict | Tensor, batch: Measured, ids: Sequence[Any] = ()) -> Outputs:
+    def outputs(self, found: Verdict | Tensor, batch: Measured, ids: Sequence[Any]) -> Outputs:
         """Return those columns as arrays, the nearest known records, and what a report draws."""
         outputs = {name: to_numpy(values) for name, values in self.tensors(found, batch).items()}
         if not isinstance(found, Verdict):

@@ -30,6 +30,7 @@ from trainrig.runs.inventory import RecordInventory, account, in_words, warn_of_
 from trainrig.tasks.events import write_events
 from trainrig.tasks.hooks import unit_of
 from trainrig.terminal import collected_warnings, log, short
+from trainrig.training.catalogue import keep_known_records
 from trainrig.training.checkpoints import load_checkpoint, save_checkpoint, snapshot
 from trainrig.training.fine_tuning import FineTuned
 from trainrig.training.fit import calibrate, finish_model, splits_of
@@ -93,6 +94,7 @@ def _train(
             if loop and not ending:
                 finish_model(predictor, loader, config.seed)
             calibrate(predictor, loader)
+            keep_known_records(predictor, loader)
             predictor.reference = summarise(predictor, loader)
             storage.save_model(predictor, run.path / "model")
             kept = {"monitor": monitor.key, "maximised": monitor.maximised}
