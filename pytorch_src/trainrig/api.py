@@ -72,11 +72,14 @@ def train(
     """
     if isinstance(config, str) and "=" in config and not Path(config).exists():
         overrides, config = (config, *overrides), None
-    if not all(isinstance(override, str) for override in overrides) or not isinstance(
-        config, str | os.PathLike | Mapping | None
-    ):
+    if isinstance(config, str | os.PathLike):
+        source: Any = absolute(config)
+        is_config = source.suffix not in (".csv", ".parquet", ".xlsx") and not source.is_dir()
+    else:
+        is_config = isinstance(config, Mapping | None)
+        source = _plain(config) if is_config else None
+    if not is_config or not all(isinstance(override, str) for override in overrides):
         raise ConfigError("Give the data by its keyword, as in train(data=X, target=y).")
-    source = absolute(config) if isinstance(config, str | os.PathLike) else _plain(config)
     data = settings.get("data")
     is_in_memory = not isinstance(data, str | os.PathLike | None)
     with ExitStack() as stack:

@@ -47,7 +47,7 @@ def scratch_folder() -> Iterator[Path]:
     """Yield a new folder that only this user can read, and delete it afterwards."""
     # Windows cannot delete a cache file that is still mapped.
     with tempfile.TemporaryDirectory(prefix="trainrig-", ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
+        yield Path(folder).resolve()
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Data in memory, as one Parquet file. From there on it is read as any file is."""
 
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -52,11 +54,7 @@ class MemoryTable:
             _require_alike([sorted(map(str, part.columns)) for part in parts], "columns")
             frame = pd.concat(parts, ignore_index=not any(parts[0].index.names))
             frame = frame.set_axis(_names_of(frame), axis=1)
-            if id_column in frame:
-                raise DataError(
-                    f"Curves in a list are numbered, but these have a column '{id_column}'. Drop "
-                    "it, or join them with pandas.concat."
-                )
+            frame = frame.rename_axis([None if n == id_column else n for n in frame.index.names])
         else:
             parts = [_as_curve(place, curve) for place, curve in enumerate(curves)]
             _require_alike([part.shape[1] for part in parts], "number of channels")
@@ -139,10 +137,22 @@ class MemoryTable:
             pq.write_table(table, file)
 
 
+@contextmanager
+def called_the_data(path: Path) -> Iterator[None]:
+    """Keep the path of a saved table out of errors: the user gave no file, and it is soon gone."""
+    try:
+        yield
+    except (ConfigError, DataError) as error:
+        error.args = (re.sub("^the data", "The data", str(error).replace(str(path), "the data")),)
+        raise
+
+
 def as_frame(data: Any) -> pd.DataFrame | None:
     """Return data whose columns have names as a DataFrame, and None for any other."""
     if isinstance(data, pd.DataFrame):
         return data
+    if isinstance(data, pd.Series) and data.index.inferred_type == "string":
+        data = data.to_dict()  # It is a row of a DataFrame.
     if isinstance(data, Mapping):
         is_row = all(map(pd.api.types.is_scalar, data.values()))
         try:
@@ -177,8 +187,9 @@ def _as_array(data: Any) -> np.ndarray:
         array = np.asarray(data)
     except ValueError as error:
         raise DataError(f"The rows of the data differ in length. {SHAPES}") from error
-    # NumPy would make text of the numbers in rows that hold both.
-    return np.asarray(data, object) if array.dtype.kind == "U" else array
+    if array.dtype.kind == "U":  # NumPy makes text of the numbers in rows that hold both.
+        return np.asarray(data, object)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def _as_curve(place: int, given: Any) -> np.ndarray:

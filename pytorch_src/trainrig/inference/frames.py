@@ -13,7 +13,7 @@ from trainrig.compute.ranks import Ranks
 from trainrig.compute.signals import StopRequest
 from trainrig.config.schema import InferConfig, Overrides
 from trainrig.data import Loader
-from trainrig.datasets.memory import MemoryTable, as_frame, holds_curves
+from trainrig.datasets.memory import MemoryTable, as_frame, called_the_data, holds_curves
 from trainrig.datasets.series.curves import SIGNAL
 from trainrig.datasets.series.loader import SeriesDataLoader
 from trainrig.datasets.table.loader import TableDataLoader
@@ -67,8 +67,9 @@ def infer_in_memory(
     config = config.model_copy(update={"data": place, "data_loader": Overrides(args=args)})
 
     device = hardware.choose_device(config.trainer.accelerator, Ranks())
-    opened = records.open_loader(config, predictor)
-    _, loader = records.choose_records(config, predictor, opened, trained_on)
+    with called_the_data(scratch / DATA_FILE):
+        opened = records.open_loader(config, predictor)
+        _, loader = records.choose_records(config, predictor, opened, trained_on)
     use_hardware(config, predictor, device, Ranks())
     warn_before(predictor, loader, account(loader))
     found, drift = predict_all(config, predictor.to(device), loader, None, Ranks(), StopRequest())

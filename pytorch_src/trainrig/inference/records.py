@@ -20,6 +20,7 @@ from trainrig.data.splits import Split
 from trainrig.data.windows import WindowSource
 from trainrig.errors import ConfigError, DamagedRecordError, DataError, TrainrigError
 from trainrig.formatting import counted, listed
+from trainrig.io.files import absolute
 from trainrig.monitoring.feedback import Feedback
 from trainrig.predictor import Predictor
 from trainrig.runs.folder import Folder
@@ -48,6 +49,9 @@ def open_loader(config: InferConfig, predictor: Predictor) -> Loader:
             raise ConfigError(f"{spec.type} has no data_dir. Override its own args.", "data")
         tied = spec.args.keys() & set(predictor.loader_class.tied_to_data)
         spec = spec.with_args(**dict.fromkeys(tied) | {"data_dir": config.data})
+    else:
+        run = absolute(config.run)
+        spec = spec.with_args(**Folder(run.parent if run.name == "model" else run).own_data)
     try:
         args = lay_over(spec.args, overrides) | {k: overrides[k] for k in overrides if k == "where"}
         loader = build(spec.model_copy(update={"args": args}), Loader, "data_loader")

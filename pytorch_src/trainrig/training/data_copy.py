@@ -15,7 +15,7 @@ from trainrig.config.compose import Composition, ConfigSource
 from trainrig.config.files import read_settings
 from trainrig.config.layers import flatten, lay_over
 from trainrig.config.overrides import as_layers, as_overrides, peek
-from trainrig.datasets.memory import MemoryTable
+from trainrig.datasets.memory import MemoryTable, called_the_data
 from trainrig.errors import ConfigError, RunError
 from trainrig.io.files import absolute, atomic_file
 from trainrig.io.tables import folded, open_table
@@ -86,7 +86,8 @@ def copied_into_run(
         log.info(f"The run keeps a copy of the data in {short(file.parent)}.")
         # A stored config, or a trained model, already says how its data is read.
         form = {} if is_stored or merged.get("init_from") else _form_of(table, merged)
-        yield [*as_overrides(form), *overrides, *as_overrides({"data": file, "run_dir": run})]
+        with called_the_data(file):
+            yield [*as_overrides(form), *overrides, *as_overrides({"data": file, "run_dir": run})]
         _empty_unused_columns(Folder(run), file)
     finally:
         if not (run / RECORD).exists():
