@@ -31,6 +31,10 @@ QUICK_CHECKS = {
     *("check_estimators_empty_data_messages", "check_supervised_y_no_nan"),
     *("check_classifiers_regression_target", "check_outliers_fit_predict"),
 }
+MAY_FAIL = {
+    "check_methods_sample_order_invariance": "A record's place in its batch changes the last digit "
+    "of a float32 result, and the check allows less than that.",
+}
 
 
 @pytest.mark.parametrize("estimator", [Classifier(epochs=1), Regressor(epochs=1), Detector()])
@@ -45,10 +49,10 @@ def test_scikit_learns_quick_checks_pass(estimator):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("estimator", [Classifier(), Regressor(), Detector()])
-def test_all_of_scikit_learns_checks_pass(estimator):
-    statuses = [result["status"] for result in check_estimator(estimator, on_skip=None)]
+def test_all_of_scikit_learns_checks_pass_but_for_rounding(estimator):
+    results = check_estimator(estimator, expected_failed_checks=MAY_FAIL, on_skip=None)
     # scikit-learn skips its check of the array API unless SciPy is set up for that.
-    assert statuses.count("passed") >= max(len(statuses) - 1, 40)
+    assert sum(result["status"] == "passed" for result in results) >= max(len(results) - 2, 40)
     check_dataframe_column_names_consistency(type(estimator).__name__, estimator)
 
 
@@ -59,6 +63,7 @@ def test_a_search_over_a_pipeline_finds_the_rate_that_learns():
     assert search.fit(X, labels).best_params_ == {"classifier__learning_rate": 1e-2}
     assert search.predict(X).tolist() == labels.tolist()
     assert search.classes_[search.predict_proba(X).argmax(axis=1)].tolist() == labels.tolist()
+    np.testing.assert_allclose(search.predict_proba(X[::-1])[::-1], search.predict_proba(X), 1e-5)
 
 
 def test_curves_of_any_length_cross_validate_and_leave_no_file(cache, monkeypatch):
