@@ -10,4 +10,5 @@ autodoc_typehints = "none"
 
 html_theme = "furo"
 html_title = "trainrig"
+html_static_path = html_css_files = ["site.css"]
 html_show_copyright = False

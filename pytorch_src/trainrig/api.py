@@ -126,7 +126,7 @@ class Run:
 
     @property
     def scores(self) -> dict[str, Any]:
-        """For each split that was scored: its `records`, `metrics` and the `baselines`' metrics."""
+        """The `records`, `metrics` and `baselines` of each split that was scored."""
         folder = Folder(self.path)
         if "scores" not in (record := folder.record):
             raise RunError(f"The run {self.path} is {record['status']}. {folder.way_on()}")

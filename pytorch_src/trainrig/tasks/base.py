@@ -133,7 +133,7 @@ class Task(nn.Module, ABC):
 
     @property
     def out_features(self) -> int | None:
-        """How many numbers the model gives: by default one for each target value or class.
+        """How many numbers the model gives. The default is one for each target value or class.
 
         With None, the model is built from its own `args` alone.
         """
