@@ -243,6 +243,41 @@ def test_a_folder_of_curves_gives_a_record_for_each_part(form):
     assert found["ids"] == list(range(100, 100 + PARTS))
 
 
+@pytest.mark.parametrize(
+    ("file", "listed"),
+    [("{}.csv", "{}"), ("raw/{}.csv", "{}.csv"), ("raw/{}.json", "raw/{}.json")],
+)
+def test_a_table_of_records_may_list_serial_numbers_file_names_or_paths(file, listed):
+    table = long_table()
+    table["part"] = [f"SN{part * 7919:X}" for part in table.part]
+    file_for_each(table, f"d/{file.format('{part}')}")
+    names = [listed.format(part) for part in listing(table).part]
+    saved(listing(table).assign(part=names), "d/labels.csv")
+    _, draft = opened(composed(None, parse_overrides(["data=d", "target=result"])))
+    assert draft.loader.source.ids.tolist() == names
+    first = table[table.part == listing(table).part[0]]
+    assert draft.loader.source.read(0, ["signal"])["signal"][:, 1] == pytest.approx(first.force)
+
+
+def test_a_column_that_names_arrays_is_an_input_and_no_id():
+    for number in range(30):
+        np.save(f"{number}.npy", noise(8))
+    table = records(30)[["grade"]].assign(curve=[f"{number}.npy" for number in range(30)])
+    assert chosen(saved(table), "target=grade")["inputs"] == ["curve"]
+
+
+@pytest.mark.parametrize(
+    ("record", "loader"), [({"a": 1.5}, "Table"), ({"signal": {"a": [1, 2, 3]}}, "Series")]
+)
+def test_a_servers_log_is_known(record, loader):
+    Path("log").mkdir()
+    line = {"time": "2024-03-14T09:15:00.000000Z", "model": "m", "answer": {}, "record": record}
+    lines = [json.dumps(line | {"id": name}) + "\n" for name in "ABC"]
+    Path("log/trainrig-log-000001.jsonl").write_text("".join(lines))
+    found = chosen("data=log")
+    assert (found["loader"], found["ids"], found["inputs"]) == (loader, [*"ABC"], [*record])
+
+
 def test_parquet_parts_with_a_row_for_each_record_are_one_table():
     for number in range(6):
         saved(records()[20 * number :][:20], f"d/part-{number}.parquet")
@@ -369,6 +404,7 @@ def test_names_need_no_quotes_of_their_own():
         (["data=data.csv", "id_column=x"], "data_loader.args.id_column"),
         (["data=data.csv", "normal=good"], "normal={COLUMN:good}"),
         (["data=data.csv", "data_loader.args.encoding=5"], "data_loader.args.encoding"),
+        (["data=data.csv", "target=[heat,grde]"], "Did you mean 'grade'"),
         (["data=photos"], "Its files are: .png"),
     ],
 )

@@ -93,7 +93,7 @@ def after_opening(composition: Composition, loader: Loader) -> Composition:
             if value := getattr(loader.series.curves, key):
                 found.append(Finding(f"{ARGS}.{key}", value, is_default=True))
     if is_open and TARGET in users and (targets := loader.options.target_names):
-        tasks = task_for(loader.source, targets)
+        tasks = task_for(loader, targets)
         # A preset's own task of that kind, such as one that weighs rare classes, is kept.
         if format in WITHOUT_JOB or [task.value for task in tasks] != [config.task.type.lower()]:
             found += tasks

@@ -44,6 +44,7 @@ OF_WINDOWS = ("window", "stride", "baseline", "remaining_life")
 MOST_FILES = 5000
 """So many files of a folder are listed, the shallow ones first."""
 MOST_LISTINGS = 8
+ARCHIVES = (".zip", ".7z", ".rar")
 EXPORTED = (".csv", ".tsv", ".parquet", ".pq")
 _IMAGE = re.compile(r"sub-.*_([A-Za-z0-9]+)\.nii(\.gz)?")
 _MASKS = ("dseg", "mask")
@@ -89,6 +90,8 @@ def _tables_and_curves(files: Sequence[Path], question: Question) -> list[Findin
     tables = [file for file in files if is_table(file)]
     if not tables and len(recordings) < 3:
         tables = [f for f in files if suffix_of(f) in PLAIN_TEXT and not PROSE.search(f.stem)]
+    if files == [path] and path.suffix.lower() in ARCHIVES:
+        raise ConfigError(f"{path} is an archive. Unpack it, and name its folder.", DATA_DIR_KEY)
     if files == [path] and not recordings:
         tables = [path]
     if len(tables) <= 2 and any(map(ucr.is_ucr, files[:MOST_LISTINGS])) and loader != "table":
@@ -206,7 +209,9 @@ def _folder_of_curves(
     """Find the table of records, if there is one, and how the other files hold their curves."""
     path, patterns = question.path, Counter(map(_pattern, tables))
     listings = [file for file in tables if file.parent == path and patterns[_pattern(file)] == 1]
-    for listing in sorted(listings, key=_size) if len(listings) <= MOST_LISTINGS else ():
+    if len(listings) > MOST_LISTINGS:  # The curves' files are named by serial numbers.
+        listings = [file for file in listings if "0" not in _pattern(file)]
+    for listing in sorted(listings, key=_size)[:MOST_LISTINGS]:
         others = [file for file in (*tables, *recordings) if file != listing]
         if others and (found := _joined_by(listing, others, question)):
             return found
@@ -221,6 +226,12 @@ def _folder_of_curves(
         is_curve = looked_at[0].clock() and looked_at[0].is_smooth()
         if label or not is_curve:
             return survey_table(FirstRows(path, question), question)
+    if not question.loader and files == [path]:
+        cause = (
+            f"{path} would be a single record. Name a folder of such files, or a table in CSV, "
+            "Parquet, JSON Lines or a workbook."
+        )
+        raise doubt(cause, (AS_WINDOWS[0], "it is a long recording, to cut into windows"))
     if not question.loader and (label or len(files) < FEWEST_CURVES):
         cause = f"{label} within one" if label else "there are so few of them"
         alone = [({"data": str(short(f))}, "reads that file alone") for f in tables[:FEWEST_CURVES]]
@@ -256,12 +267,12 @@ def _joined_by(listing: Path, others: Sequence[Path], question: Question) -> lis
     tables = [file for file in others if suffix_of(file) not in READERS]
     looked_at = _first_rows([max(tables, key=_size)] if tables and unique else [], question)
     repeated = {folded(n) for rows in looked_at for n in rows.keys if not rows.is_nearly_unique(n)}
-    stems = {canonical_id(file.name.removesuffix(".gz").rpartition(".")[0]) for file in others}
     shared = [name for name in unique if folded(name) in repeated]
+    stems = {_as_id(file.name) for file in others}
     naming = [
         name
         for name in unique
-        if 2 * len(stems & {canonical_id(str(cell)) for cell in records.columns[name].tolist()})
+        if 2 * len(stems & {*map(_as_id, records.columns[name].astype(str))})
         >= max(min(len(stems), len(records)), 2)
     ]
     names = list(filter(is_named_like_id, shared or naming)) or shared or naming
@@ -305,6 +316,11 @@ def _each_file(files: Sequence[Path]) -> str:
     if len(files) == 1:
         return files[0].name
     return "each file" if len(files) > MOST_FILES / 2 else f"each of {counted(len(files), 'file')}"
+
+
+def _as_id(file: str) -> int | str:
+    """Return the id that a file's name or path gives, with or without its suffix."""
+    return canonical_id(re.sub(r".*/|\.[a-z]\w*(\.gz)?$", "", file, flags=re.IGNORECASE))
 
 
 def _pattern(path: Path) -> str:

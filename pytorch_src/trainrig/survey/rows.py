@@ -94,9 +94,11 @@ class FirstRows:
             if not table.loaded:
                 raise
         self.columns = {name: table.loaded[name] for name in wanted if name in table.loaded}
-        self.has_arrays = len(plain) < len(table.names) or any(
-            str(cell).lower().endswith(".npy") for v in self.columns.values() for cell in v[:1]
-        )
+        for name, values in list(self.columns.items()):
+            if any(str(cell).lower().endswith(".npy") for cell in values[:FEWEST_SAMPLES]):
+                del self.columns[name]
+                plain.remove(name)
+        self.has_arrays = len(plain) < len(table.names)
         self.is_partial = len(table) >= (options.most_rows(len(table.names)) or 0)
         self.labels = [name for name in self.columns if self._is_among(name, question.labels)]
         self.has_tags = self._keep_one_tag()

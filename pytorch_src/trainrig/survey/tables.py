@@ -186,7 +186,7 @@ def _names_of_rows(rows: FirstRows, question: Question) -> list[str]:
     for name in filter(rows.is_unique, rows.keys):
         values = rows.columns[name]
         if values.dtype.kind in "UO":
-            is_name = len(rows) >= FEWEST_NAMES and not str(values[0]).lower().endswith(".npy")
+            is_name = len(rows) >= FEWEST_NAMES
         else:
             is_first = name == rows.table.names[0] and len(rows.numbers) > 2
             is_name = is_first and values[0] in (0, 1) and bool((np.diff(values) == 1).all())

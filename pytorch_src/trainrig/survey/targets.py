@@ -9,6 +9,7 @@ import numpy as np
 from trainrig.config.compose import Finding
 from trainrig.data import Loader, Source
 from trainrig.data.field import is_missing
+from trainrig.data.loader import draft_pipeline
 from trainrig.data.options import ARGS
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed, measured
@@ -24,11 +25,12 @@ _CLASS_WORD = re.compile(
 _AMOUNT_WORD = re.compile(r"count|n|num|total|amount|quantity|qty|age|price|life|rul|days|cycles")
 
 
-def task_for(source: Source, targets: list[str]) -> list[Finding]:
+def task_for(loader: Loader, targets: list[str]) -> list[Finding]:
     """Return the task for `targets`. Nothing, if they are neither all columns nor one curve."""
+    source = loader.source
     if not all(name in source.columns for name in targets):
-        levels = [source.fields[name].level for name in targets if name in source.fields]
-        is_curve = levels == ["row"] and len(targets) == 1
+        fields = draft_pipeline(loader, targets).fields  # It refuses a name that is unknown.
+        is_curve = [fields[name].level for name in targets] == ["row"]
         return [Finding("task", "curves", f"'{targets[0]}' is a curve")] * is_curve
     kinds = {name: _kind_of(name, source, is_alone=len(targets) == 1) for name in targets}
     classes = [name for name, (has_classes, _) in kinds.items() if has_classes]

@@ -1,8 +1,10 @@
 """Curves, joined with their table of records, as a `Source`."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from trainrig.datasets.series.samples import read_curve, read_curves
 from trainrig.datasets.series.steps import needs_float64
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.io.files import stamp_of
-from trainrig.io.tables import is_log, open_table
+from trainrig.io.tables import Table, is_log, open_table
 from trainrig.io.tables.typed import find_parts
 
 RECORDS_TO_PROBE = 4
@@ -62,7 +64,11 @@ class SeriesSource(Source):
             )
             self.table.load(name for name in self.table.names if not self.table.is_list(name))
         records = RecordTable.of_files(
-            curves.ids, curves.keys, curves.files, curves.columns, self.table
+            curves.ids,
+            _keys_as_listed(curves, self.table),
+            curves.files,
+            curves.columns,
+            self.table,
         )
         self._curve = np.asarray(records.file_numbers)
         strays = np.setdiff1d(np.arange(len(curves.ids)), self._curve)
@@ -104,3 +110,13 @@ class SeriesSource(Source):
         return self.curves.no_columns.get(
             name, self.layout.unnamed_folders if name == "label" else None
         )
+
+
+def _keys_as_listed(curves: Curves, table: Table | None) -> np.ndarray:
+    """Return the curves' keys, or their files' names or paths where the `table` lists those."""
+    if table and table.keys.dtype.kind == "U" and len({*curves.files}) == len(curves.files):
+        paths = [Path(os.path.relpath(file, table.path.parent)) for file in curves.files]
+        for keys in (curves.keys, [p.as_posix() for p in paths], [p.name for p in paths]):
+            if len({*keys}) == len(keys) and np.isin(np.array(keys, str), table.keys).any():
+                return np.array(keys)
+    return curves.keys
