@@ -190,6 +190,9 @@ class DataLoader:
     keeps runs of that many neighbours together, for a store too large for the cache. With
     `rank` and `world_size`, the ranks share each batch.
 
+    Small samples that are in memory or in the cache are read up to 16 batches or 2 MiB at once,
+    unless there is a sampler or `prefetch_factor=0`.
+
     Example:
         >>> from trainrig.datasets import atomic
         >>> cells = atomic.Dataset(atomic.AtomicDataZarrReader("cells/train.zarr"), device="cpu")

@@ -137,6 +137,10 @@ class LazyTensor:
     It takes NumPy's basic indexing: whole numbers, slices with any step, `...` and None. A window
     that does not fit is an error. The affine follows the crop, as does a `MetaTensor`'s.
 
+    Nothing but headers is read until the record function returns. `.nii` files are memory-mapped.
+    A `.nii.gz` file is inflated into the cache when first read, and mapped from there. If
+    `cache_gb` leaves no room, it is inflated at each read, as far as the window reaches.
+
     Example:
         >>> from trainrig.datasets.bids import BIDSDataset, BIDSReference
         >>> records = BIDSDataset.open("study").records(BIDSReference(suffix="T1w"))

@@ -104,6 +104,12 @@ class Dataset(Generic[T]):
     `filter`, `map` and `as_type` give lazy views. `len` and `select` of a filtered view cost one
     pass, once.
 
+    `DataLoader(dataset.shuffled(batch_size=64), batch_size=None, num_workers=4)` divides an epoch
+    among its workers, if torch was imported before `shuffled` was called. Given `rank` and
+    `world_size`, and a `seed` if shuffled, `ordered` and `shuffled` divide it among ranks too.
+    `batch_size` is then that of one rank, and a rank that the last batch leaves out repeats a
+    sample, so that all take the same steps.
+
     Example:
         >>> from trainrig.datasets import shards
         >>> _ = shards.write_samples(({"n": n} for n in range(5)), "numbers.tar")
