@@ -80,7 +80,8 @@ def test_the_forest_predicts_what_scikit_learn_does(monkeypatch):
     rows = Rows(cells, np.eye(3)[classes], np.ones((900, 3)))
     forest = Forest()
     forest.grow(
-        *(Rows(*(p[:n] for p in rows)) for n in (600, 0)),
+        rows.at(slice(600)),
+        rows.at(slice(0)),
         Layout(1, np.arange(3), [slice(0, 3)]),
         budget=0.1,
     )
@@ -142,3 +143,20 @@ def test_windows_go_to_trees_and_count_as_fewer_than_they_are():
     tail = read_json("run/model/model.json")["task_fitted"]["error_tails"]["y"]
     assert tail["count"] <= (scores["val"]["records"] + 15) / 16 + 1
     assert ("model.type=Trees" in said.out, "too few to fit it well" in said.err) == (True, True)
+
+
+@pytest.mark.slow
+def test_intervals_from_cross_validation_hold_on_machines_that_did_not_train():
+    """Each machine's sensor has an offset of its own, which only another machine shows up."""
+    random, ages = np.random.default_rng(0), np.arange(60)
+    machines = [
+        pd.DataFrame({"id": n, "time": ages, "wear": ages / 10 + random.normal(0, 0.05, 60)})
+        .assign(wear=lambda rows: rows["wear"] + random.normal())
+        .assign(split="test" if n % 2 else "train")
+        for n in range(120)
+    ]
+    pd.concat(machines).to_csv("fleet.csv", index=False)
+    options = ["window=8", "remaining_life=60", "task.args.coverage=0.9", "report=false"]
+    scores = read_json(train("data=fleet.csv", *options) / "run.json")["scores"]
+    assert list(scores) == ["test"]
+    assert 0.8 < scores["test"]["metrics"]["coverage"] < 0.99

@@ -26,6 +26,9 @@ class Examples(Protocol):
     def validation(self) -> "Examples | None":
         """The validation records in the same form, if there are any."""
 
+    def groups(self) -> np.ndarray:
+        """Return a number for each record. Those that share it would give each other away."""
+
     def inputs(self, at: np.ndarray) -> Iterator[list[Any]]:
         """Yield the model's inputs, batch by batch."""
 
@@ -35,10 +38,11 @@ class Examples(Protocol):
     def loss(self, at: np.ndarray) -> Callable[[Tensor], Tensor]:
         """Return the task's summed loss, as a function of the model's outputs for these records."""
 
-    def note_left_out(self, at: np.ndarray, outputs: Any) -> None:
+    def note_left_out(self, at: np.ndarray, outputs: Any, *, by_groups: bool = False) -> None:
         """Hand over outputs that were each found without their own record, if the fit gives any.
 
         Thresholds and intervals can rest on those where validation records are lacking.
+        Say `by_groups` if the record's whole group was left out, which windows need.
         """
 
 

@@ -34,6 +34,9 @@ class Rows(NamedTuple):
     weights: np.ndarray
     """(records, outputs): how much each target counts."""
 
+    def at(self, records: np.ndarray | slice) -> "Rows":
+        return Rows(*(part[records] for part in self))
+
 
 class Layout(NamedTuple):
     """What the columns and the outputs are."""

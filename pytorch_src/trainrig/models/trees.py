@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted
@@ -24,7 +24,7 @@ MOST_CELLS = 2 * 10**7
 MIXTURES = 4
 RECORDS_FOR_MIXING = 1000
 MOST_PAIRS, MOST_PAIRED_COLUMNS, LEAST_CORRELATION = 16, 512, 0.5
-HELD_BACK = 0.15
+FOLDS, FEWEST_FOR_FOLDS = 5, 50
 
 
 class Trees(Model):
@@ -33,6 +33,7 @@ class Trees(Model):
     A tree cuts along one column at a time. So it also gets the differences between correlated
     columns, and the main mixtures of a series' channels. Validation records choose the size and
     the number of the trees, within a `budget` of about that many seconds of one core.
+    Without any, it is the mean of five forests, each of which stops by the fifth that it left out.
     """
 
     mixing: Tensor
@@ -51,19 +52,28 @@ class Trees(Model):
             raise ValueError("it takes table columns and series, and no images. Try model=auto.")
         self.budget, self.out_features, self.series_count = budget, out_features, len(series)
         self.columns = Columns(columns, 1, BINS - 1) if columns else None
-        self.forest = Forest()
+        self.forests = nn.ModuleList(Forest() for _ in range(FOLDS))
         channels = series[0][0] if series else 0
         mixtures = min(MIXTURES, channels // 2)
         self.register_buffer("mixing", torch.zeros(mixtures, channels, dtype=torch.float64))
         self.register_buffer("pairs", torch.zeros(0, dtype=torch.long))
         self.register_buffer("slopes", torch.zeros(0, dtype=torch.float64))
 
+    @property
+    def tree_count(self) -> int:
+        return sum(forest.tree_count for forest in self._grown)
+
+    @property
+    def _grown(self) -> list[Forest]:
+        return [f for f in self.forests if isinstance(f, Forest) and f.tree_count]
+
     def forward(self, *inputs: Tensor) -> Tensor:
         """Each series and then the table, to (batch, out_features)."""
-        if not self.forest.tree_count:  # No target was known, or all had one class.
+        if not self.tree_count:  # No target was known, or all had one class.
             return inputs[0].new_zeros(inputs[0].shape[0], self.out_features)
         with torch.autocast(inputs[0].device.type, enabled=False):
-            return self.forest(self._features(inputs))
+            features = self._features(inputs)
+            return torch.stack([forest(features) for forest in self._grown]).mean(dim=0)
 
     def fit(self, examples: Examples) -> None:
         order = torch.randperm(examples.count).numpy()
@@ -77,19 +87,28 @@ class Trees(Model):
             self._fit_pairs(self.columns.numbers(some[-1])[0].double())
         first = next(examples.inputs(order[:1]))
         most = max(1000, MOST_CELLS // self._features(first).shape[1])
-        if stopping := examples.validation:
-            held = torch.randperm(stopping.count).numpy()
-        else:  # The last records, since neighbours in time would be too easy.
-            is_held = (order >= (1 - HELD_BACK) * examples.count) & (examples.count > 50)
-            order, held = order[~is_held], order[is_held]
-        training = self._rows(examples, np.sort(order[:most]))
-        validation = Rows(*(part[:0] for part in training))
-        if len(held):
-            validation = self._rows(stopping or examples, np.sort(held[: most // 4]))
         categorical = len(self.columns.sizes) if self.columns else 0
         core = np.arange(self._parts(first)[0].shape[1])
-        layout = Layout(categorical, core, examples.class_outputs)
-        self.forest.grow(training, validation, layout, self.budget)
+        layout, at = Layout(categorical, core, examples.class_outputs), np.sort(order[:most])
+        rows, groups = self._rows(examples, at), examples.groups()[at]
+        forests = [Forest().to(self.mixing.device) for _ in range(FOLDS)]
+        self.forests = nn.ModuleList(forests)
+        if validation := examples.validation:
+            held = np.sort(torch.randperm(validation.count)[: most // 4].numpy())
+            forests[0].grow(rows, self._rows(validation, held), layout, self.budget)
+        elif len(at) < FEWEST_FOR_FOLDS or len(np.unique(groups)) < FOLDS:
+            forests[0].grow(rows, rows.at(slice(0)), layout, self.budget)
+        else:
+            fold = torch.randperm(examples.count).numpy()[groups]
+            fold = np.unique(fold, return_inverse=True)[1] % FOLDS
+            left_out = torch.zeros(len(at), self.out_features, device=self.mixing.device)
+            for number, forest in enumerate(forests):
+                is_held = fold == number
+                forest.grow(rows.at(~is_held), rows.at(is_held), layout, self.budget / FOLDS)
+                if forest.tree_count:
+                    parts = torch.from_numpy(rows.table[is_held]).to(left_out).split(1024)
+                    left_out[is_held] = torch.cat([forest(part) for part in parts])
+            examples.note_left_out(at, left_out, by_groups=True)
 
     def _features(self, inputs: Sequence[Tensor]) -> Tensor:
         return torch.cat(self._parts(inputs), dim=1)
@@ -178,9 +197,7 @@ class TabMWithTrees(TabM):
         if self.training:
             self.share.zero_()  # Trees from `init_from` have no say in which epoch is best.
         outputs = super().forward(table)
-        if not self.trees.forest.tree_count or (
-            not torch.compiler.is_exporting() and not self.share
-        ):
+        if not self.trees.tree_count or (not torch.compiler.is_exporting() and not self.share):
             return outputs
         return outputs + self.share * (self.trees(table) - outputs)
 
@@ -191,7 +208,7 @@ class TabMWithTrees(TabM):
             return
         grown = self._new_trees().to(self.share.device)
         grown.fit(examples)
-        candidates = [grown, self.trees] if self.trees.forest.tree_count else [grown]
+        candidates = [grown, self.trees] if self.trees.tree_count else [grown]
         at = np.unique(np.linspace(0, validation.count - 1, 20_000).astype(int))
         tables, loss = [table for (table,) in validation.inputs(at)], validation.loss(at)
         network = torch.cat([TabM.forward(self, table) for table in tables])
@@ -205,5 +222,5 @@ class TabMWithTrees(TabM):
         trees, share = min(costs, key=costs.__getitem__)
         self.trees = trees if share else self._new_trees().to(self.share.device)
         self.share.fill_(share)
-        trees_grown = counted(trees.forest.tree_count, "boosted tree")
+        trees_grown = counted(trees.tree_count, "boosted tree")
         log.info(f"Validation gives {trees_grown} a share of {share:.0%}, and TabM the rest.")

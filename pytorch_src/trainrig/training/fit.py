@@ -14,6 +14,7 @@ from trainrig.data import Batch, FieldBatch, Loader
 from trainrig.data.batch import valid_of
 from trainrig.data.field import has_volumes
 from trainrig.data.plan import in_batches
+from trainrig.data.windows import RECORDING, START, places_in
 from trainrig.models.base import Model
 from trainrig.models.detector.base import Screening
 from trainrig.models.detector.recordings import LeftOut
@@ -29,6 +30,8 @@ from trainrig.tasks.window_inspection import WindowInspection
 from trainrig.terminal import log
 
 FITTING_BYTES = 2**23
+RECORDINGS_FOR_FOLDS, WINDOWS_A_BLOCK = 10, 8
+"""With fewer recordings, the groups of windows are blocks of time that hold that many."""
 
 
 def new_predictor(config: TrainConfig, loader: Loader) -> Predictor:
@@ -123,6 +126,16 @@ class TrainingExamples:
             return None
         return TrainingExamples(self._predictor, self._loader, "val")
 
+    def groups(self) -> np.ndarray:
+        loader, source = self._loader, self._loader.source
+        if not source.windowing:
+            return np.unique(loader.copies[loader.indices], return_inverse=True)[1]
+        recording = np.unique(source.columns[RECORDING][loader.indices], return_inverse=True)[1]
+        if recording.max() + 1 >= RECORDINGS_FOR_FOLDS:
+            return recording
+        block = source.columns[START][loader.indices] // (WINDOWS_A_BLOCK * source.windowing.size)
+        return np.unique(recording * (block.max() + 1) + block, return_inverse=True)[1]
+
     def inputs(self, at: np.ndarray) -> Iterator[list[Any]]:
         return map(self._predictor.model_inputs, self._batches(at))
 
@@ -144,7 +157,7 @@ class TrainingExamples:
         batch = self._without_inputs(at)
         return lambda outputs: loss_terms(self._predictor.task, outputs, batch)[0]["loss"]
 
-    def note_left_out(self, at: np.ndarray, outputs: Any) -> None:
+    def note_left_out(self, at: np.ndarray, outputs: Any, *, by_groups: bool = False) -> None:
         task = self._predictor.task
         if isinstance(task, Anomaly) and isinstance(task.inspection, WindowInspection):
             if isinstance(outputs, LeftOut):  # Any other fit has seen each window's neighbours.
@@ -154,7 +167,10 @@ class TrainingExamples:
             task.inspection.screen(outputs if is_screened else Screening(torch.tensor(at), outputs))
         if isinstance(task, Anomaly) or len(self._loader.splits["val"]):
             return
-        if not self._loader.options.allow_leaks:
+        windowing = self._loader.source.windowing
+        if windowing and not by_groups:
+            return
+        if not (by_groups or self._loader.options.allow_leaks):
             # A record whose copy stayed in the fit was not left out.
             copies = self._loader.copies[self._loader.indices]
             is_single = np.bincount(copies)[copies[at]] == 1
@@ -166,16 +182,20 @@ class TrainingExamples:
         metrics = metrics_of(task, task.tally(decoded, batch))
         if not self._predictor.takes_steps and type(task) in (Classification, Regression, Multi):
             assert isinstance(task, Calibrated)
-            task.calibrate({"val": lambda: [decoded]}, {"val": len(at)})
+            places = places_in(batch, windowing) if windowing else {}
+            task.calibrate(
+                {"val": lambda: [task.decode(outputs, batch) | places]}, {"val": len(at)}
+            )
         if task.score not in metrics:
             return
         score = stated(task, task.score, metrics[task.score])
+        method = "cross-validation" if by_groups else "leave-one-out"
         if len(self._loader.splits["test"]):
-            log.info(f"Leave-one-out on the training records: {score}.")
+            log.info(f"{method.capitalize()} on the training records: {score}.")
         else:
             log.warning(
                 "No record is held out, so the run's score is that of records the model has seen. "
-                f"Go by leave-one-out instead: {score}."
+                f"Go by {method} instead: {score}."
             )
 
     def _batches(self, at: np.ndarray) -> Iterator[Batch]:

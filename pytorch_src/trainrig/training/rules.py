@@ -15,13 +15,15 @@ from trainrig.data import Field, Loader
 from trainrig.data.field import TEXT
 from trainrig.data.loader import draft_pipeline
 from trainrig.data.volumes import ScanFacts, rounded, window_shape
+from trainrig.data.windows import RECORDING
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted
 from trainrig.models.rocket import MOST_IN_MEMORY
-from trainrig.tasks import Anomaly, Task
+from trainrig.tasks import Anomaly, Regression, Task
 from trainrig.tasks.energy import EnergyAndForces
 from trainrig.tasks.hooks import has_class_targets
 from trainrig.tasks.segmentation import Segmentation
+from trainrig.training.fit import RECORDINGS_FOR_FOLDS
 from trainrig.transforms import fill_for
 
 
@@ -147,15 +149,19 @@ def series(facts: Facts) -> Plan:
 
 
 def windows(facts: Facts) -> Plan:
-    """Trees on each window's level, trend and spectrum. They stop by validation windows.
-
-    Leave-one-out would not do, since a window's neighbours hold most of its samples.
-    """
+    """Trees on each window's level, trend and spectrum."""
     reason = counted(facts.records(), "training window")
     if _needs_steps(facts) or _outputs(facts) > MOST_OUTPUTS:
         options = {"model": _model("Rocket", kernels=1536, positions=256, train_head=True)}
         return Plan(reason, options | ROCKET_STEPS | _any_cell(facts))
-    return Plan(reason, {"model": _model("Trees"), "trainer.threads": 1, **_any_cell(facts)})
+    options = {"model": _model("Trees"), "trainer.threads": 1, **_any_cell(facts)}
+    # Recordings are few beside their windows. Cross-validation lets each both train and calibrate.
+    recordings = facts.loader.source.columns[RECORDING][facts.loader.assigned["train"]]
+    is_many = len(np.unique(recordings)) >= RECORDINGS_FOR_FOLDS
+    is_free = facts.records("test") and not (_splits_with_care(facts) or facts.config.model.args)
+    if is_many and is_free and facts.task is Regression:  # A class may have a single recording.
+        options["data_loader.args.validation_split"] = 0
+    return Plan(reason, options)
 
 
 def table(facts: Facts) -> Plan:
