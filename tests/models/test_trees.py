@@ -131,10 +131,11 @@ def test_classes_and_numbers_together_with_no_validation_records():
 
 
 def test_windows_go_to_trees_and_count_as_fewer_than_they_are():
-    """The target is the noisy amplitude of a tone, which only its spectrum shows."""
+    """The target is the loudness of one tone beside another, which only a spectrum shows."""
     random, steps = np.random.default_rng(0), np.arange(1600)
     amplitude = 1 + 0.8 * np.sin(steps / 37)
-    tone = amplitude * np.sin(2.1 * steps) + random.normal(0, 0.2, len(steps))
+    tone = amplitude * np.sin(2.1 * steps) + (1.2 + np.sin(steps / 23)) * np.sin(0.8 * steps)
+    tone += random.normal(0, 0.1, len(steps))
     pd.DataFrame({"time": steps, "x": tone, "y": amplitude}).to_csv("long.csv", index=False)
     options = ["data_loader.args.window=16", "task.args.coverage=0.9", "report=false"]
     said = run("train", "data=long.csv", "target=y", *options, "run_dir=run").ok()

@@ -24,6 +24,8 @@ MOST_CELLS = 2 * 10**7
 MIXTURES = 4
 RECORDS_FOR_MIXING = 1000
 MOST_PAIRS, MOST_PAIRED_COLUMNS, LEAST_CORRELATION = 16, 512, 0.5
+STEPS_PER_BAND = 4
+"""Narrow bands are noisy, but a short window needs several to tell one tone from another."""
 FOLDS, FEWEST_FOR_FOLDS = 5, 50
 
 
@@ -130,7 +132,7 @@ class Trees(Model):
         for values in series:
             levels = level(values)
             core += [levels[..., 0], trend(values)]
-            others += [levels[..., 1:], spectrum(values)]
+            others += [levels[..., 1:], spectrum(values, STEPS_PER_BAND)]
         core, others = ([part.flatten(1).float() for part in parts] for parts in (core, others))
         return [torch.cat(core, dim=1), *others]
 

@@ -29,7 +29,7 @@ def trend(windows: Tensor) -> Tensor:
     return torch.stack([rise, windows.mean(dim=2) + rise / 2], dim=2)
 
 
-def spectrum(windows: Tensor, most_bands: int = MOST_BANDS) -> Tensor:
+def spectrum(windows: Tensor, steps_per_band: int = STEPS_PER_BAND) -> Tensor:
     """Return the amplitude in each of `band_edges`, of what the straight line leaves.
 
     White noise gives about its standard deviation in every band.
@@ -40,13 +40,13 @@ def spectrum(windows: Tensor, most_bands: int = MOST_BANDS) -> Tensor:
     taper = torch.cos(torch.pi * along * (steps - 1) / steps).square()
     tapered = rest * taper * taper.square().sum().rsqrt()
     powers = torch.view_as_real(torch.fft.rfft(tapered)).square().sum(dim=3)
-    edges = band_edges(steps, most_bands)
+    edges = band_edges(steps, steps_per_band)
     return torch.stack([powers[..., a:b].mean(dim=2) for a, b in pairwise(edges)], dim=2).sqrt()
 
 
-def band_edges(steps: int, most_bands: int = MOST_BANDS) -> list[int]:
+def band_edges(steps: int, steps_per_band: int = STEPS_PER_BAND) -> list[int]:
     """Return where the bands meet, in cycles per window. Higher bands are wider."""
-    bands, lowest = int(np.clip(steps // STEPS_PER_BAND, 1, most_bands)), min(1, steps // 2)
+    bands, lowest = int(np.clip(steps // steps_per_band, 1, MOST_BANDS)), min(1, steps // 2)
     edges = lowest + (steps // 2 + 1 - lowest) * np.linspace(0, 1, bands + 1) ** 2
     return np.unique(np.ceil(edges - 1e-9).astype(int)).tolist()
 
