@@ -1,12 +1,14 @@
 """A model on windows gives one answer for a recording: from its file, whole, or in any pieces."""
 
 import base64
+import json
 
 import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
 
+from serving.client import serving
 from support import infer, read_json, run, train, weights
 from trainrig import load_model
 from trainrig.errors import DataError
@@ -92,6 +94,43 @@ def test_uneven_pieces_give_the_answers_of_the_whole_and_streams_do_not_mix(trai
     ]
     for own, frame in zip(zip(*answers, strict=True), frames, strict=True):
         assert_same(joined(own), model.predict(frame))
+
+
+def as_json(frame):
+    frame = frame.assign(time=frame["time"].astype(str)).drop(columns="wear")
+    return frame.astype(object).where(frame.notna(), None).to_dict("list")
+
+
+def test_the_server_answers_pieces_as_the_whole_for_two_clients_with_one_id(detector):
+    frames, states, rows = [recording(9), recording(10)], [None, None], [[], []]
+    with serving(detector) as server:
+        for pair in zip(*map(pieces_of, frames), strict=True):
+            for client, piece in enumerate(pair):
+                record = {"id": "pump", "signal": as_json(piece), "state": states[client]}
+                answer = server.predict([record])
+                (states[client],) = answer["states"]
+                rows[client] += answer["predictions"]
+        wholes = [server.predict([{"id": "pump", **as_json(frame)}]) for frame in frames]
+
+        signal = as_json(frames[0])
+        for bad in [
+            {"signal": as_json(frames[0][:30])},
+            {"signal": signal, "state": states[0][8:]},
+            {"signal": signal, "state": {"a": 1}},
+            {"signal": signal | {"time": ["soon"] * 300}},
+            {"signal": signal | {"time": [1e300] * 300}},
+            {"signal": signal | {"load": {"a": [1]}}},
+            {"signal": [[1, 2], [3]]},
+            {"signal": [{"load": 1}, 7]},
+            {"signal": None},
+            {},
+        ]:
+            status, text = server.ask("/predict", json.dumps({"records": [bad]}))
+            assert status == 422, (list(bad), text)
+    for own, whole, frame in zip(rows, wholes, frames, strict=True):
+        assert_same(own, whole["predictions"])
+        expected = load_model(detector).predict(frame)["anomaly_score"]
+        assert [row["anomaly_score"] for row in own] == pytest.approx(expected, rel=1e-4)
 
 
 def test_later_samples_change_nothing_about_a_window(trained):

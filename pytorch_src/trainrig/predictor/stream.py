@@ -47,7 +47,7 @@ def _as_input(value: Any, field: Field, args: Mapping[str, Any]) -> str | float:
     cell = as_cell(value, field, args)
     try:
         return str(cell) if field.dtype == TEXT else float(cell)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise DamagedRecordError(f"'{field.name}' does not hold {field.dtype} values.") from None
 
 

@@ -26,6 +26,8 @@ from trainrig.errors import DamagedRecordError
 from trainrig.io.tables import ReadOptions, folded
 
 STATE = "state"
+LATEST_DATE = 1e11
+"""In seconds since 1970. A time in milliseconds lies beyond it."""
 _PLACE = Path("the stretch")
 
 
@@ -199,7 +201,10 @@ def _samples_and_times(
     times = read_times(given[time], "", reading.options.format_of(time))[0]
     if times is None:
         raise DamagedRecordError(f"'{time}' does not hold numbers, dates or durations.")
-    return samples, dates_as_seconds(times).astype(float)
+    times = dates_as_seconds(times).astype(float)
+    if signal.windowing and signal.windowing.is_dated and (np.abs(times) > LATEST_DATE).any():
+        raise DamagedRecordError(f"'{time}' holds neither dates nor seconds since 1970.")
+    return samples, times
 
 
 def _array(name: str, values: Any) -> np.ndarray:
@@ -214,7 +219,8 @@ def _array(name: str, values: Any) -> np.ndarray:
 def _name_of(record: Mapping[str, Any], args: Mapping[str, Any], place: int) -> str:
     by_folded = {folded(name): value for name, value in record.items()}
     names = [folded(name) for name in (RECORDING, args["id_column"] or "id", "id")]
-    return str(np.ravel(next((by_folded[n] for n in names if n in by_folded), place))[0])
+    given = np.asarray(next((by_folded[n] for n in names if n in by_folded), place), object)
+    return str(next(given.flat, place))  # A table has the name in every row.
 
 
 def _runs_of(record: Mapping[str, Any], name: str, count: int, seen: int, convert: Any) -> Runs:
@@ -222,7 +228,7 @@ def _runs_of(record: Mapping[str, Any], name: str, count: int, seen: int, conver
     if name not in record:
         raise DamagedRecordError(f"it lacks {name}.")
     values = np.atleast_1d(np.asarray(record[name], object))
-    if values.shape not in ((1,), (count,)):
+    if values.shape not in ((1,), (count or 1,)):
         raise DamagedRecordError(f"give '{name}' once, or for each sample.")
     starts = np.flatnonzero(np.append(True, values[1:] != values[:-1]))
     return Runs(starts + seen, np.array([convert(value) for value in values[starts]]))
