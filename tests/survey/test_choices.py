@@ -207,6 +207,10 @@ FOLDERS = {
         file_for_each(t, "d/{part}.csv"),
         saved(listing(t).rename(columns={"part": "Teil"}), "d/overview.csv"),
     ),
+    "a measurement in both": lambda t: (
+        file_for_each(t.assign(force=t.force.round()), "d/raw/{part}.csv"),
+        saved(listing(t).assign(force=np.arange(PARTS)), "d/parts.csv"),
+    ),
     "JSON below a table": lambda t: (
         file_for_each(t, "d/raw/{part}.json"),
         saved(listing(t), "d/parts.csv"),
@@ -329,6 +333,13 @@ def test_one_recording_is_not_split_at_random():
     windows, rows = answers(data, "target=alarm")
     assert windows == ["window=auto"]
     assert len(chosen(data, "target=alarm", *rows)["ids"]) == 300
+
+
+def test_the_log_of_a_few_machines_asks_for_windows():
+    step, machine = np.divmod(np.arange(900), 3)
+    table = pd.DataFrame({"time": step, "machine_id": machine, "flow": np.sin(step / 20 + machine)})
+    windows, _ = answers(saved(table))
+    assert {id.partition(":")[0] for id in chosen("data=data.csv", *windows)["ids"]} == {*"012"}
 
 
 def test_curves_that_no_one_column_tells_apart_are_not_taken_for_records():

@@ -23,7 +23,7 @@ def parts():
     values = np.random.default_rng(0).normal(size=(60, len(ODD))).round(3)
     table = pd.DataFrame(values, columns=ODD)
     table["no: #1"] = np.sign(values[:, 0])
-    table.insert(0, "${name} no", np.arange(60) * 3)
+    table.insert(0, "${part} no", np.arange(60) * 3)
     table["- note\n]"] = [f"seen {n}" for n in range(60)]
     table.to_parquet("parts.parquet")
     return "parts.parquet"
@@ -35,7 +35,7 @@ def test_the_config_from_init_trains_the_weights_of_the_short_command(parts):
     assert "Chose task=classification: 'no: #1' holds 2 classes: -1, 1." in said
     stored = yaml.safe_load(Path("short/config.yaml").read_text(encoding="utf-8"))
     assert not stored.keys() & SHORT_KEYS.keys()
-    assert stored["data_loader"]["args"]["id_column"] == "${name} no"
+    assert stored["data_loader"]["args"]["id_column"] == "${part} no"
 
     run("init", parts, *options, "out=mine.yaml").ok()
     assert len(Path("mine.yaml").read_text(encoding="utf-8").splitlines()) < 35
@@ -50,7 +50,7 @@ def test_init_keeps_odd_names_and_replaces_no_file_unasked(parts):
     assert Path("trainrig.yaml").read_text() == "seed: 7\n"
     run("init", parts, "overwrite=true").ok()
     args = compose_training(Path("trainrig.yaml").resolve(), []).settings()["data_loader"]["args"]
-    assert (args["id_column"], args["inputs"]) == ("${name} no", [*ODD, "no: #1"])
+    assert (args["id_column"], args["inputs"]) == ("${part} no", [*ODD, "no: #1"])
 
 
 @pytest.mark.slow

@@ -244,16 +244,16 @@ def _several_in_each(looked_at: Sequence[FirstRows], question: Question) -> list
     """Return how to read files that each hold several curves, or nothing if each is one."""
     first, last = looked_at[0], looked_at[-1]
     # What all files repeat, such as the steps of a process, tells no records apart.
-    first.keys = [
-        name
-        for name in first.keys
+    own = [
+        found
+        for found in first.groupings()
         if first is last
-        or name not in last.columns
-        or (np.isin(first.columns[name], last.columns[name]).mean() < 0.5)
+        or found.name not in last.columns
+        or np.isin(first.columns[found.name], last.columns[found.name]).mean() < 0.5
     ]
-    is_long = any(found.restarts or is_named_like_id(found.name) for found in first.groupings())
-    if is_long or (not first.times and first.curve_in_each_row()):
-        return as_curves(first, replace(question, loader="series"))
+    ids = [f for f in own if f.count > 1 and (f.restarts or is_named_like_id(f.name))]
+    if ids or (not first.times and first.curve_in_each_row()):
+        return as_curves(first, replace(question, loader="series"), ids)
     return []
 
 
@@ -275,8 +275,9 @@ def _joined_by(listing: Path, others: Sequence[Path], question: Question) -> lis
         if 2 * len(stems & {*map(_as_id, records.columns[name].astype(str))})
         >= max(min(len(stems), len(records)), 2)
     ]
-    names = list(filter(is_named_like_id, shared or naming)) or shared or naming
-    if not names:
+    # A curve and its row may also share the name of a measurement.
+    shared = list(filter(is_named_like_id, shared)) or ([] if naming else shared)
+    if not (names := shared or sorted(naming, key=is_named_like_id, reverse=True)):
         return []
     if len(names) > 1 and shared and "id_column" not in question.args:
         answers = [({ID: name}, f"such as {records.columns[name][0]}") for name in names]
@@ -328,4 +329,4 @@ def _pattern(path: Path) -> str:
 
 
 def _size(path: Path) -> int:
-    return path.stat().st_size
+    return path.stat().st_size if path.exists() else 0  # A link may lead nowhere.

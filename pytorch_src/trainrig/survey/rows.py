@@ -26,7 +26,10 @@ _RECORD = (
     "run|part|piece|workpiece|record|recording|curve|series|trial|test|experiment|specimen|case|"
     "shot|stroke|cycle|unit|engine|subject|patient|file|filename|teile?|bauteil"
 )
-_NUMBERED = f"{_RECORD}|sample|row|item|order|job|lot|batch|serial|serien|measurement|lfd"
+_NUMBERED = (
+    f"{_RECORD}|sample|row|item|order|job|lot|batch|serial|serien|measurement|lfd|product|article|"
+    "customer|account|invoice"
+)
 _ID_NAME = re.compile(
     rf"(.* )?(u?u?id|guid|sn|dmc|barcode|serial)|id .*|identifier|{_RECORD}|"
     rf"(.* )?({_NUMBERED}) ?(id|no|nr|num|number|nummer|index|idx|key|name)|"

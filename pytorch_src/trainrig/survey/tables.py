@@ -1,5 +1,7 @@
 """What one table holds: a record in each row, or the samples of curves in one of their layouts."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from trainrig.config.compose import Finding
@@ -16,6 +18,8 @@ ID, LAYOUT = f"{ARGS}.id_column", f"{ARGS}.layout"
 DEFAULT_IDS = ("id", "index")
 FEWEST_NAMES = 20
 """With fewer rows, a column may have no value twice by chance."""
+LONG = 100
+"""With more samples than this, a curve may be a recording to cut into windows."""
 AS_TABLE = {"data_loader": "table"}, "each row is a record"
 AS_WINDOWS = {"window": "auto"}, "the rows are samples of a long recording, to cut into windows"
 
@@ -24,9 +28,9 @@ def survey_table(rows: FirstRows, question: Question) -> list[Finding]:
     """Return the loader and the options that read a table which is all the data."""
     if question.loader == "table" or (rows.has_arrays and not question.loader):
         return as_records(rows, question)
-    if question.loader == "series" and "layout" in question.args:
-        return as_curves(rows, question) if question.args["layout"] in ("long", "tags") else []
-    if found := as_curves(rows, question):
+    if question.args.get("layout") in ("row_per_record", "column_per_record"):
+        return []
+    if found := as_curves(rows, question, rows.groupings()):
         return found
     if question.loader:
         return []
@@ -50,9 +54,10 @@ def _row_id_found(name: str, rows: FirstRows) -> Finding:
     return id_found(name, f"no two {some} share a value")
 
 
-def as_curves(rows: FirstRows, question: Question) -> list[Finding]:
+def as_curves(rows: FirstRows, question: Question, groupings: Sequence[Grouping]) -> list[Finding]:
     """Return how to read the several curves in a table, or nothing if it shows none."""
-    if grouping := _record_ids(rows, question):
+    if grouping := _record_ids(rows, question, groupings):
+        _refuse_few_long_curves(rows, question, grouping)
         kind = "time and tag" if rows.has_tags else "sample"
         over = f", over which '{grouping.clock}' rises" if grouping.clock else ""
         return [
@@ -87,9 +92,10 @@ def time_found(rows: FirstRows, clock: str | None) -> list[Finding]:
     return [Finding(f"{ARGS}.time", split_unit(str(clock))[0], "it rises within each curve")]
 
 
-def _record_ids(rows: FirstRows, question: Question) -> Grouping | None:
+def _record_ids(
+    rows: FirstRows, question: Question, groupings: Sequence[Grouping]
+) -> Grouping | None:
     """Return the column that tells a long table's curves apart. If that is open, ask."""
-    groupings = rows.groupings()
     if named := question.args.get("id_column"):
         groupings = [found for found in groupings if folded(found.name) == folded(named)]
     fitting = [found for found in groupings if not found.varying_label]
@@ -123,6 +129,17 @@ def _record_ids(rows: FirstRows, question: Question) -> Grouping | None:
 
 def _as_curves(grouping: Grouping, rows: FirstRows) -> str:
     return f"{counted(grouping.count, 'curve')}{' in the first rows' * rows.is_partial}"
+
+
+def _refuse_few_long_curves(rows: FirstRows, question: Question, grouping: Grouping) -> None:
+    """The log of three machines is no three records to learn from."""
+    is_few = grouping.count < FEWEST_CURVES and not rows.is_partial and not question.loader
+    if is_few and len(rows) > LONG * grouping.count:
+        cause = (
+            f"{rows.path} has only {counted(grouping.count, 'long curve')}, by '{grouping.name}'."
+        )
+        whole = {"data_loader": "series"}, "each whole curve is a record"
+        raise doubt(cause, (AS_WINDOWS[0] | {ID: grouping.name}, AS_WINDOWS[1]), whole)
 
 
 def _refuse_recordings(rows: FirstRows, question: Question) -> None:

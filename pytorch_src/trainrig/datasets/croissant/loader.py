@@ -60,6 +60,7 @@ class CroissantDataLoader(Loader):
         table_rules: Literal[1, 2] = 2,
         **options: Any,
     ) -> None:
+        given = self.Options.parse(options, ARGS)
         root = self.find_data(data_dir)
         reading = ReadOptions.of(
             missing_values,
@@ -81,7 +82,6 @@ class CroissantDataLoader(Loader):
                 as_table,
             )
 
-            given = self.Options.parse(options, ARGS)
             record_sets = RecordSets(manifest.metadata, root, given.cache_gb, reading.encoding)
             records = record_sets.choose(record_set)
             inputs = records.header if given.inputs is None and given.target else given.input_names
