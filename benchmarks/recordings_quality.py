@@ -50,8 +50,9 @@ def per_sample(folder: Path, windows: pd.DataFrame) -> pd.DataFrame:
         own = windows[windows["recording"] == f"{file.parent.name}/{file.stem}"]
         faults = pd.read_csv(file, sep=";")["anomaly"][BASELINE:] > 0
         latest = own["end"].searchsorted(faults.index, "right") - 1
-        assert latest.min() >= 0
-        flags = own["is_anomaly"].to_numpy()[latest]
+        assert len(own), f"{file} has no window."
+        # After a gap in time at the baseline's end, no window has ended yet, so there is no alarm.
+        flags = own["is_anomaly"].to_numpy()[latest] & (latest >= 0)
         parts.append(pd.DataFrame({"fault": faults, "flag": flags, "odd": int(file.stem) % 2 == 1}))
     return pd.concat(parts)
 
@@ -102,6 +103,33 @@ def bearing_faults(data: Path, scratch: Path) -> bool:
         met.append(
             row(what, len(own), f"{share:.1%}", met=share <= 0.03 if is_healthy else share >= 0.99)
         )
+    return all(met)
+
+
+def bearing_classes(data: Path, scratch: Path) -> bool:
+    run = trained(scratch / "states", data / "bearings", "window=auto", "target=recording")
+    found = predictions(run)
+    header("Bearings: three states", "Windows", "Accuracy", "Target: 99%")
+    what = f"Each recording, from sample {found['start'].min():,} or later"
+    accuracy = (found["prediction"] == found["recording"]).mean()
+    return row(what, len(found), f"{accuracy:.1%}", met=accuracy >= 0.99)
+
+
+def turbofan(data: Path, scratch: Path) -> bool:
+    """The engines are simulated. The true life comes from the published file, capped at 125."""
+    options = "window=30", "remaining_life=125", "task.args.coverage=0.9"
+    found = predictions(trained(scratch / "engines", data / "turbofan", *options))
+    engine = found["recording"].str.rpartition("/")[2].astype(int)
+    cycles = np.bincount(np.loadtxt(data / "turbofan/test_FD001.txt", usecols=0, dtype=int))[engine]
+    later = cycles - 1 - found["end"]
+    true = (np.loadtxt(data / "turbofan/RUL_FD001.txt")[engine - 1] + later).clip(upper=125)
+    is_inside = true.between(found["prediction_low"], found["prediction_high"])
+    header("Turbofan: the test engines", "Windows", "RMSE", "90% intervals cover", "Target")
+    met = []
+    for what, at, limit in ("Each one's last window", later == 0, 12), ("All", later >= 0, np.inf):
+        rmse, covered = ((found["prediction"] - true)[at] ** 2).mean() ** 0.5, is_inside[at].mean()
+        cells = what, f"{at.sum():,}", f"{rmse:.2f}", f"{covered:.1%}"
+        met.append(row(*cells, met=rmse <= limit and 0.85 <= covered <= 0.95))
     return all(met)
 
 
@@ -211,6 +239,8 @@ def plants(data: Path, scratch: Path) -> bool:
 PARTS: dict[str, Callable[[Path, Path], bool]] = {
     "pump": pump,
     "bearing_faults": bearing_faults,
+    "bearing_classes": bearing_classes,
+    "turbofan": turbofan,
     "plants": plants,
 }
 

@@ -187,8 +187,12 @@ def _allowance(drift: Tensor, age: Tensor | int) -> Tensor:
 
 
 def _doubt(reference: Reference) -> Tensor:
-    """The variance to add to a level or a relation for resting on few independent values."""
-    return DOUBT / reference.count * _is_level(reference.count)
+    """The variance to add to a level or a relation for resting on few independent values.
+
+    Where many channels drift, the others may follow something slow that has been quiet so far.
+    """
+    drifting = (reference.drift[:, LEVEL] > 1).double().mean()
+    return DOUBT * (1 + 3 * drifting) / reference.count * _is_level(reference.count)
 
 
 def _is_level(like: Tensor) -> Tensor:
