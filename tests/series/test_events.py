@@ -36,7 +36,9 @@ def trained(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def scored(trained):
-    return infer(trained, f"data={trained.parent / 'data'}", "report=true", to=trained.parent / "out")
+    return infer(
+        trained, f"data={trained.parent / 'data'}", "report=true", to=trained.parent / "out"
+    )
 
 
 def test_each_run_of_flagged_windows_is_one_event_with_its_times_and_its_channel(scored):

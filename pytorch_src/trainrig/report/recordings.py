@@ -75,7 +75,7 @@ def _recording(
     above.set_ylabel(with_unit(channels[channel][:24], source.signal.unit_of(channel)))
     if windowing.baseline:
         ends = x(np.array([0, windowing.baseline - 1]))
-        above.axvspan(*ends, color=BLUE, alpha=0.1, lw=0, label="baseline")
+        above.axvspan(*ends, color=BLUE, alpha=0.1, lw=0, label="baseline period")
     if (labels := sample_labels(source, name, task.normal)) is not None:
         shade(above, labels == IS_FAULT, color=RED, alpha=0.15, lw=0.5, label="known fault")
 
