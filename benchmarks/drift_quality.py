@@ -53,8 +53,7 @@ def train(run: Path, data: Path, split: str, *options: str) -> np.ndarray:
     """Train, and return the ids of `split`."""
     places = [f"data_loader.args.data_dir={data}", f"run_dir={run}", "report=false"]
     line = [sys.executable, "-m", "trainrig", "train", *options, *places]
-    if not run.exists():
-        subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(line, check=True, capture_output=True)
     inventory = RecordInventory.read(Folder.open(run, "training"))
     return inventory.ids[inventory.in_split(split)]
 
@@ -159,14 +158,12 @@ def main() -> int:
     parser.add_argument("data", type=Path, help="holds screw and housing")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--split", choices=["val", "test"], default="test", help="val, to design")
-    parser.add_argument("--keep", type=Path, help="a folder that keeps the runs for the next time")
     given = parser.parse_args()
     print(describe_machine("torch"))
     torch.set_num_threads(1)
     logging.getLogger("trainrig").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as temporary:
-        scratch = (given.keep or Path(temporary)).resolve()
-        scratch.mkdir(exist_ok=True)
+        scratch = Path(temporary)
         os.environ["TRAINRIG_CACHE"] = str(scratch / "cache")
         met = [PARTS[name](given.data.resolve(), scratch, given.split) for name in given.parts]
     return int(not all(map(all, met)))

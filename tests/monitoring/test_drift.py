@@ -7,11 +7,12 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.signal import lfilter
 
 import trainrig
 from support import ROOT, infer, read_json, run
 from trainrig.monitoring.drift import Monitor
-from trainrig.predictor.predictor import predict_raw
+from trainrig.predictor.predictor import predict_raw, predict_stretches
 
 START = pd.Timestamp("2025-03-01")
 STORED = ROOT / "tests" / "stored"
@@ -268,3 +269,29 @@ def test_a_model_of_graphs_has_nothing_to_judge():
     pytest.importorskip("torch_geometric")
     monitor = Monitor(trainrig.load_model(STORED / "formats-v1" / "atomic" / "run"))
     assert monitor.judge(np.zeros((100, monitor.width))).status == "nothing_to_judge"
+
+
+def test_overlapping_windows_of_an_unchanged_process_are_no_drift(tmp_path_factory):
+    random = np.random.default_rng(0)
+
+    def recording(samples, shift=0.0):
+        """A slow process, whose samples are correlated by 0.9 with the one before."""
+        return 10 + shift + lfilter([0.44], [1, -0.9], random.normal(size=samples + 100))[100:]
+
+    pd.DataFrame({"flow": recording(3000)}).to_csv("pump.csv", index=False)
+    options = "data_loader=series", "data_loader.args.window=32", "data_loader.args.stride=1"
+    model = trained(tmp_path_factory, "pump.csv", *options, verbose=False)
+    predictor = trainrig.load_model(model)
+    monitor = Monitor(predictor)
+
+    def windows(shift=0.0):
+        rows, stretch = [], {"signal": {"flow": recording(600, shift)}}
+        predict_stretches(predictor, [stretch], 600, lambda *b: rows.append(monitor.measure(*b)))
+        return np.concatenate(rows)
+
+    each = [windows() for _ in range(20)]
+    assert not any(monitor.judge(rows).found for rows in each)
+    assert named(monitor.judge(windows(shift=2)).to_json())[0] == ("flow", "higher")
+    for rows in each:
+        rows[:, -1] = np.nan  # Without their positions, they pass for independent records.
+    assert sum(monitor.judge(rows).found for rows in each) >= 10

@@ -208,3 +208,13 @@ def test_a_target_from_feedback_trains_as_if_the_data_had_it(tmp_path, has_label
         shutil.move("feedback.csv", "moved.csv")
         run("train", "resume=run", "feedback=moved.csv", "trainer.epochs=3").ok()
         assert read_json(infer("run") / "metrics.json")["metrics"]["mae"] < 1
+
+
+def test_classes_that_only_the_feedback_names_get_their_commonest_spelling(tmp_path):
+    typed = NEW[["id", "result"]].copy()
+    typed.loc[[0, 1, 199], "result"] = ["ok", "?", "Nok"]
+    typed.to_csv("feedback.csv", index=False)
+    options = "task=classification", "model=mlp", "trainer.epochs=1", "feedback=feedback.csv"
+    model = trained(tmp_path, NEW.drop(columns="result"), *options, target="result")
+    assert trainrig.load_model(model).scaling.categories("result") == ["NOK", "OK"]
+    assert sum(read_json("run/run.json")["data"]["records"].values()) == 199

@@ -16,6 +16,8 @@ LEVELS = 17
 RECORDING = 4.0 ** (LEVELS - 1)
 FEWEST_PAIRS, EVIDENCE = 30, 3.0
 """A correlation counts if it rests on this many pairs, and is this many standard errors above 0."""
+MARGIN = 1.5
+"""Measured correlations are too low: weak ones lack evidence, and the mean takes up slow ones."""
 
 
 def window_positions(recordings: np.ndarray, starts: np.ndarray) -> np.ndarray:
@@ -48,7 +50,7 @@ class Neighbours:
         is_evident = is_known[:, None] & (products > EVIDENCE * errors)
         found = np.where(is_evident, products, 0).max(axis=1) / np.maximum(self.pairs, 1)
         found[~is_known & (4.0 ** np.arange(LEVELS) <= overlap)] = 1
-        return np.maximum.accumulate(found[::-1])[::-1].clip(max=1)
+        return np.maximum.accumulate(MARGIN * found[::-1])[::-1].clip(max=1)
 
     def design_effect(self, correlations: np.ndarray) -> float:
         """Return how many of these records say as much as one independent record."""

@@ -354,7 +354,7 @@ def _without_drift(whole: _Sample) -> Drift:
         return Drift("few", f"No drift: the {records} have not shifted, but {outliers}.", count)
     message = f"No drift: the {records} are like those of training."
     if visible and (usual := float(np.median(visible))) > DIM:
-        message += f" With so few, a shift under {usual:.1f} standard deviations can go unseen."
+        message += f" In this batch, a shift under {usual:.1f} standard deviations can go unseen."
     return Drift("stable", message, count)
 
 

@@ -116,6 +116,8 @@ class Feedback:
         is_given = np.any([~is_missing(values) for values in cells.values()], axis=0)
         agreed = _Agreed.of(sheet, cells, is_given, source)
         columns = {name: _laid_over(had.get(name), agreed, name, sheet) for name in cells}
+        for name in [] if self.trains else sorted(kinds.keys() - {*columns, *source.columns}):
+            columns[name] = np.full(len(source), "" if kinds[name] == "text" else np.nan)
         changed = np.zeros(len(source), bool)
         for name in had.keys() & columns.keys():
             changed |= (had[name] != columns[name]) & ~is_missing(had[name])

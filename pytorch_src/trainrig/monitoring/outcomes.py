@@ -21,7 +21,7 @@ _BAD = (
     "nok not_ok ng bad fault faulty defect defective anomaly anomalous abnormal fail failed scrap "
     "reject rejected broken nio nicht_in_ordnung schlecht true_positive confirmed missed"
 )
-_OPEN = "? ?? ??? unknown unsure unclear unchecked not_checked open pending tbd n/a na"
+_OPEN = "? ?? ??? unknown unsure unclear unchecked not_checked pending tbd n/a na"
 WORDS = {
     word: verdict
     for verdict, words in ((GOOD, _GOOD), (BAD, _BAD), (0, _OPEN))
@@ -88,10 +88,13 @@ class Sheet:
             return None
         self.table.refuse_doubts(column)
         cells = self.table.columns[column]
-        if cells.dtype.kind not in "UO" or not len(classes):
+        if cells.dtype.kind not in "UO":
             return cells
+        written, inverse, counts = np.unique(cells, return_inverse=True, return_counts=True)
+        if not len(classes):  # Only the file has any, and their commonest spellings count.
+            by_count = written[np.argsort(counts, kind="stable")].tolist()
+            classes = list({folded(cell): cell for cell in by_count if cell.strip("?")}.values())
         spellings = {folded(str(label)): str(label) for label in classes}
-        written, inverse = np.unique(cells, return_inverse=True)
         labels = [self._class_of(str(cell), spellings, classes, cells) for cell in written]
         if new := sorted(set(labels) - {"", *map(str, classes)}):
             log.warning(f"The feedback has classes of '{name}' that are new: {listed(new)}.")

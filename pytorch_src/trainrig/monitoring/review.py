@@ -10,8 +10,9 @@ from trainrig.data.field import is_missing
 from trainrig.data.record_table import VERDICT
 from trainrig.formatting import counted, percent, share_of
 from trainrig.predictor.evaluation import Evaluation
-from trainrig.tasks.inspection import KNOWN, detection_metrics, known, with_verdicts
+from trainrig.tasks.inspection import KNOWN, detection_metrics, known
 
+RATES = ("roc_auc", "faults_caught", "false_alarms")
 UNEVEN = 1.5
 """If one kind of record is checked this many times as often as another, the checked ones are no
 fair sample."""
@@ -34,7 +35,8 @@ class Review:
         if self.is_fair:
             return self.found
         outputs = {name: values for name, values in self.found.outputs.items() if name != KNOWN}
-        return replace(self.found, metrics={}, outputs=outputs)
+        metrics = {name: value for name, value in self.found.metrics.items() if name not in RATES}
+        return replace(self.found, metrics=metrics, outputs=outputs)
 
 
 def review(found: Evaluation, loader: Loader) -> Review | None:
@@ -42,16 +44,14 @@ def review(found: Evaluation, loader: Loader) -> Review | None:
     if not (amendment := loader.source.record_table.amendment):
         return None
     facts = {key: amendment.account[key] for key in ("unknown_ids", "contradictions")}
-    columns = [column[loader.indices] for column in amendment.columns.values()]
     if VERDICT not in amendment.columns:
+        columns = [column[loader.indices] for column in amendment.columns.values()]
         return _of_targets(found, np.any([~is_missing(c) for c in columns], axis=0), facts)
     if "is_anomaly" not in found.outputs:
         return Review(found, facts, ["The feedback is not used, since no record has a score."])
-    outputs = found.outputs | {KNOWN: with_verdicts(found.outputs.get(KNOWN), columns[0])}
-    metrics = (
-        found.metrics if KNOWN in found.outputs else found.metrics | detection_metrics(outputs)
-    )
-    return _of_alarms(replace(found, outputs=outputs, metrics=metrics), facts)
+    # A model of curves scores its predictions, and has no rates of its own.
+    metrics = detection_metrics(found.outputs) | found.metrics
+    return _of_alarms(replace(found, metrics=metrics), facts)
 
 
 def _of_targets(found: Evaluation, is_known: np.ndarray, facts: dict[str, Any]) -> Review:
@@ -111,8 +111,7 @@ def _of_alarms(found: Evaluation, facts: dict[str, Any]) -> Review:
         sentences.append(
             "The share of faults caught is unknown. That takes a check of all records."
         )
-    others = found.metrics.keys() - {"roc_auc", "faults_caught", "false_alarms"}
-    metrics = {name: value for name, value in found.metrics.items() if name in others} | metrics
+    metrics = {name: value for name, value in found.metrics.items() if name not in RATES} | metrics
     baselines = {
         name: scores for name, scores in found.baselines.items() if "roc_auc" not in scores
     }

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trainrig.data import Batch, Field
 from trainrig.data.batch import to_numpy
-from trainrig.data.record_table import BAD, GOOD, VERDICT
+from trainrig.data.record_table import GOOD, VERDICT
 from trainrig.errors import DataError
 from trainrig.formatting import percent, share_of
 from trainrig.models.detector.base import Screening, Verdict
@@ -273,12 +273,6 @@ def known(outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
     """Which records are known to be normal, and which to be faulty."""
     labels = outputs.get(KNOWN, np.full(len(outputs["anomaly_score"]), ""))
     return labels == NORMAL, labels == FAULT
-
-
-def with_verdicts(labels: np.ndarray | None, verdicts: np.ndarray) -> np.ndarray:
-    """Return `KNOWN` as the `verdicts` of feedback have it, and elsewhere as any `labels` do."""
-    others = "" if labels is None else labels
-    return np.where(verdicts == GOOD, NORMAL, np.where(verdicts == BAD, FAULT, others))
 
 
 def detection_metrics(outputs: Outputs) -> dict[str, float]:

@@ -8,11 +8,11 @@ import numpy as np
 from trainrig.data import Batch, Source
 from trainrig.data.batch import to_numpy
 from trainrig.data.field import is_missing
-from trainrig.data.record_table import BAD, VERDICT, matching_rows
+from trainrig.data.record_table import BAD, GOOD, VERDICT, matching_rows
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted
 from trainrig.tasks.base import Outputs
-from trainrig.tasks.inspection import FAULT, KNOWN, NORMAL, with_verdicts
+from trainrig.tasks.inspection import FAULT, KNOWN, NORMAL
 
 NORMAL_KEY = "task.args.normal"
 
@@ -32,7 +32,8 @@ def known_as(normal: Mapping[str, Any], batch: Batch) -> Outputs:
     """Return the output `KNOWN`, by each record's feedback or else its labels, if there are any."""
     known = _labelled(normal, batch)
     if VERDICT in batch:
-        known = with_verdicts(known, to_numpy(batch[VERDICT]))
+        verdicts, others = to_numpy(batch[VERDICT]), "" if known is None else known
+        known = np.where(verdicts == GOOD, NORMAL, np.where(verdicts == BAD, FAULT, others))
     return {} if known is None else {KNOWN: known}
 
 
