@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -95,6 +95,7 @@ def screw(shared: Path, scratch: Path, split: str) -> list[bool]:
 
     same, lower = with_gain(1, [*good, *runs["run"][is_bad]]), with_gain(0.96, list(good))
     false = count(same, same.draws(good), lambda drift: drift.found)
+    undated = count(replace(same, times=None), same.draws(good), lambda drift: drift.found)
     found = count(lower, lower.draws(good), names("torque", "lower"))
     dirty = with_faults(same, good, runs["run"][is_bad])
     shifts = count(same, dirty, lambda drift: drift.found)
@@ -106,6 +107,7 @@ def screw(shared: Path, scratch: Path, split: str) -> list[bool]:
     header(f"Screws: {BATCHES} batches of {SIZE} {split} runs", "Batches", "Target")
     met = [
         row("Good runs: drift", false, met=false <= MOST_FALSE),
+        row("Good runs without their dates: drift", undated, met=undated <= MOST_FALSE),
         row("Good runs in a row: drift", in_a_row, met=in_a_row <= MOST_FALSE),
         row("Torque 4% lower: named first", found, met=found >= FEWEST_FOUND),
         row("3% real faults: drift", shifts, met=shifts <= MOST_FALSE),

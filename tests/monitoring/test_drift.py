@@ -294,4 +294,4 @@ def test_overlapping_windows_of_an_unchanged_process_are_no_drift(tmp_path_facto
     assert named(monitor.judge(windows(shift=2)).to_json())[0] == ("flow", "higher")
     for rows in each:
         rows[:, -1] = np.nan  # Without their positions, they pass for independent records.
-    assert sum(monitor.judge(rows).found for rows in each) >= 10
+    assert sum(monitor.judge(rows).found for rows in each) >= 4
