@@ -409,6 +409,24 @@ def test_a_copy_of_a_recording_stays_on_its_side_and_overlap_is_no_copy():
         assert sum(map(len, twins)) == 6
 
 
+def test_a_stretch_that_two_exports_share_does_not_train_if_it_is_tested():
+    log = recording(1500)
+    loader = opened(written(**{f"r{n}": log[200 * n : 200 * n + 260] for n in range(6)}))
+    seen = {
+        name: set(loader.source.gather(at)[..., 0].ravel()) for name, at in loader.splits.items()
+    }
+    assert all(seen.values())
+    assert sum(map(len, seen.values())) == len(set.union(*seen.values()))
+
+
+def test_machines_that_stand_still_are_no_copies_of_each_other():
+    frames = {f"r{n}": recording(200, n) for n in range(6)}
+    for frame in frames.values():
+        frame.loc[:150, ["a", "b"]] = 0
+    loader = opened(written(**frames))
+    assert sum(map(len, loader.splits.values())) == len(set(loader.copies)) == 6 * 191
+
+
 def test_too_little_data_for_a_gap_is_refused():
     with pytest.raises(ConfigError, match="no window of 80 samples is left to train on"):
         len(opened(written(x=recording()), 80))

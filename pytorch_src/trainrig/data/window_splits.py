@@ -17,6 +17,8 @@ from trainrig.formatting import counted
 
 FEWEST_RECORDINGS = 4
 """With fewer, holding one out would cost too much of the training data."""
+SHARED_WINDOWS = 4
+"""Two recordings that agree for so many windows' lengths do not do so by chance."""
 VALIDATION_SHARE = 0.2
 """Twice that of other records, since overlapping windows are worth fewer independent ones."""
 
@@ -55,8 +57,12 @@ def split_windows(
     else:
         drawn = _Draw(source, options, copies).splits(np.flatnonzero(usable & ~held_out), marks)
     test = np.union1d(drawn["test"], np.flatnonzero(held_out))
-    val = _apart(source, drawn["val"], test)
-    train = _apart(source, drawn["train"], np.union1d(val, test))
+
+    def with_copies(windows: np.ndarray) -> np.ndarray:
+        return windows if copies is None else np.flatnonzero(np.isin(copies, copies[windows]))
+
+    val = _apart(source, drawn["val"], with_copies(test))
+    train = _apart(source, drawn["train"], with_copies(np.union1d(val, test)))
     if not len(train):
         raise ConfigError(
             f"no window of {counted(source.windowing.size, 'sample')} is left to train on, since "
@@ -71,16 +77,20 @@ def split_windows(
 def copies_of_windows(source: WindowSource) -> np.ndarray:
     """Return a number for each window, which it shares only with its copies in other recordings.
 
-    Overlapping windows are no copies. Nor are equal ones in recordings that mostly differ, as when
-    two machines stand still.
+    Overlapping windows are no copies. Nor are stray equal ones, as when two machines stand still:
+    a copy is part of a stretch that both recordings have, as two exports of one log do.
     """
-    own, owners = np.arange(len(source)), source.owners
+    own, owners, windowing = np.arange(len(source)), source.owners, source.windowing
     if len(source.recordings.names) < 2:
         return own
     _, firsts, kinds = np.unique(digests_of_windows(source), return_index=True, return_inverse=True)
-    is_repeat = owners[firsts[kinds]] != owners
-    shares = np.bincount(owners, is_repeat) / np.bincount(owners).clip(min=1)
-    return np.where(is_repeat & (shares[owners] > 0.5), firsts[kinds], own)
+    originals = firsts[kinds]
+    # Along a shared stretch, each window lies equally far from its original.
+    shifts = owners * len(source) + own - originals
+    _, stretches, lengths = np.unique(shifts, return_inverse=True, return_counts=True)
+    enough = SHARED_WINDOWS * max(windowing.size / windowing.stride, 1)
+    is_shared = lengths[stretches] >= np.minimum(enough, np.bincount(owners)[owners] / 2)
+    return np.where(is_shared & (owners[originals] != owners), originals, own)
 
 
 def _apart(source: WindowSource, windows: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -160,8 +170,10 @@ class _Draw:
             return splits.codes_of(source, self.options.split_by, "split_by")
         groups = source.recordings.names.argsort(kind="stable").argsort()
         if self.copies is not None:
-            pairs = np.unique(np.stack([owners, owners[self.copies]]), axis=1)
-            for later, earlier in pairs.T.tolist():
+            shared = np.stack([owners, owners[self.copies]])
+            pairs, counts = np.unique(shared, axis=1, return_counts=True)
+            is_mostly = 2 * counts > np.bincount(owners)[pairs[0]]
+            for later, earlier in pairs.T[is_mostly].tolist():
                 groups[groups == groups[later]] = groups[earlier]
         return groups[owners]
 
