@@ -190,6 +190,14 @@ def test_a_stretch_that_cannot_be_judged_gets_its_cause(regressor, change, messa
         load_model(regressor).predict(change(recording(9)))
 
 
+def test_one_labelled_file_without_a_window_is_offered_one_and_not_cut_by_its_label():
+    frame = recording(0).fillna(0).assign(anomaly=np.arange(300) // 200, mode=np.arange(300) // 110)
+    frame.to_csv("pump.csv", index=False)
+    refused = run("train", "data=pump.csv", "data_loader=series", "task=anomaly")
+    assert refused.status == 2
+    assert "window=auto" in refused.err
+
+
 def test_a_column_that_normal_names_is_no_channel(detector):
     assert load_model(detector).recipe.raw["signal"].channels == ("flow", "load")
 

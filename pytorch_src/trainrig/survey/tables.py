@@ -8,6 +8,7 @@ from trainrig.config.compose import Finding
 from trainrig.data.options import ARGS, as_list
 from trainrig.data.record_table import matching_rows
 from trainrig.datasets.series.curves import split_unit
+from trainrig.datasets.series.roles import is_label
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed, quoted
 from trainrig.io.tables import folded
@@ -98,6 +99,8 @@ def _record_ids(
     """Return the column that tells a long table's curves apart. If that is open, ask."""
     if named := question.args.get("id_column"):
         groupings = [found for found in groupings if folded(found.name) == folded(named)]
+    else:  # The few stretches of a label or a state, on one running clock, are one recording.
+        groupings = [found for found in groupings if not _is_state(found, rows)]
     fitting = [found for found in groupings if not found.varying_label]
     is_settled = question.loader == "series" or bool(named)
     # A table of records cannot have an id twice.
@@ -125,6 +128,13 @@ def _record_ids(
         windows = AS_WINDOWS[0] | {ID: name}, "each window of a curve is a record"
         raise doubt(cause, windows, *[by_row] * (folded(name) not in DEFAULT_IDS))
     return None
+
+
+def _is_state(grouping: Grouping, rows: FirstRows) -> bool:
+    name = grouping.name
+    is_few = grouping.count < FEWEST_CURVES and grouping.clock and not rows.is_partial
+    looks_so = is_label(name, rows.columns[name]) or (is_few and not grouping.is_sure)
+    return bool(looks_so) and not grouping.restarts and not is_named_like_id(name)
 
 
 def _as_curves(grouping: Grouping, rows: FirstRows) -> str:
