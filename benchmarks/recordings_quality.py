@@ -40,14 +40,14 @@ def predictions(run: Path, *options: str) -> pd.DataFrame:
     """Return the predictions.csv of an inference, which is of the test split without `options`."""
     out = Path(tempfile.mkdtemp(dir=run.parent))
     command("infer", f"run={run}", *options, f"out={out}", "report=false")
-    return pd.read_csv(out / "predictions.csv")
+    return pd.read_csv(out / "predictions.csv", dtype={"recording": str})
 
 
 def per_sample(folder: Path, windows: pd.DataFrame) -> pd.DataFrame:
     """Return each labelled sample after the baseline, with the latest ended window's verdict."""
     parts = []
     for file in sorted(folder.glob("*/[0-9]*.csv")):
-        own = windows[windows["recording"] == f"{file.parent.name}/{file.stem}"]
+        own = windows[windows["recording"].isin([file.stem, f"{file.parent.name}/{file.stem}"])]
         faults = pd.read_csv(file, sep=";")["anomaly"][BASELINE:] > 0
         latest = own["end"].searchsorted(faults.index, "right") - 1
         assert len(own), f"{file} has no window."

@@ -3,11 +3,13 @@
 import logging
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 from scipy.signal import lfilter
 
 import trainrig
+from support import run as command
 from trainrig.errors import ConfigError
 from trainrig.tasks.threshold import independent_tail
 
@@ -120,6 +122,11 @@ def test_a_coarse_sensor_may_flicker_but_not_jump(train):
     assert flagged(run, jumped, 1000) == 1
 
 
+def test_a_meter_that_counts_on_raises_no_alarm(train):
+    samples = np.column_stack([noise(0, 1600), 0.37 * np.arange(1600)])
+    assert flagged(train(samples[:600]), samples[600:]) < 0.02
+
+
 def test_a_large_offset_changes_no_score(train):
     runs = [train(0.1 * noise(0, 800) + offset) for offset in (0, 1e7)]
     near, far = (
@@ -146,9 +153,22 @@ def test_another_detector_on_windows_takes_its_threshold_from_later_blocks(train
     assert flagged(run, noise(1, 300, 0.9) + 10) == 1
 
 
+@pytest.mark.slow
+def test_the_exported_graph_gives_the_same_verdicts(train):
+    trained, new = train(noise(0, 3000, 0.5), window=64, stride=64), noise(1, 640, 0.5)
+    new[320:, 1] += 3
+    command("export", trained.path, "out=model.onnx").ok()
+    session = onnxruntime.InferenceSession("model.onnx")
+    kind = np.float64 if "double" in session.get_inputs()[0].type else np.float32
+    names = ["anomaly_score", "is_anomaly"]
+    scores, flags = session.run(names, {"signal": new.reshape(10, 64, 3).astype(kind)})
+    np.testing.assert_allclose(scores, trained.predict(table(new))["anomaly_score"], rtol=1e-4)
+    assert flags.tolist() == [False] * 5 + [True] * 5
+
+
 def test_a_baseline_too_short_for_its_windows_is_refused(train):
-    with pytest.raises(ConfigError, match="baseline of 40 samples is too short for windows of 16"):
-        train(noise(0, 300), baseline=40)
+    with pytest.raises(ConfigError, match="baseline of 30 samples is too short for windows of 16"):
+        train(noise(0, 300), baseline=30)
 
 
 @pytest.mark.parametrize(("memory", "size"), [(0.0, 1), (0.0, 20), (0.9, 1)])

@@ -17,10 +17,9 @@ from trainrig.data.windows import BASELINE, END, RECORDING, START, WindowSource,
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed
 from trainrig.models.detector.base import Detector
-from trainrig.models.detector.dependence import blocks_of
 from trainrig.models.detector.features import Measured, Places
 from trainrig.models.detector.model import ViewDetector
-from trainrig.models.detector.recordings import LeftOut, WindowDetector
+from trainrig.models.detector.recordings import WindowDetector
 from trainrig.scalers.affine import AffineScaler
 from trainrig.tasks.base import Outputs, Problem, Tally, Task
 from trainrig.tasks.events import event_metrics, events_in
@@ -33,10 +32,11 @@ from trainrig.tasks.inspection import (
     trusted_in,
 )
 from trainrig.tasks.labels import NORMAL_KEY, known_as, not_normal
-from trainrig.tasks.threshold import Threshold, overlap_in
+from trainrig.tasks.threshold import Threshold, places_of
 from trainrig.tasks.window_inspection import WindowInspection
 
 INPUTS_KEY = "data_loader.args.inputs"
+CALIBRATING = ("anomaly_score", RECORDING, START, END)
 
 
 class Anomaly(Task, Exportable):
@@ -100,13 +100,10 @@ class Anomaly(Task, Exportable):
         """Training records count by their left-out scores, if the model has given those."""
         for split, outputs in passes.items():
             if split == "val" or not (self.inspection.threshold or "val" in passes):
-                names = ["anomaly_score", *([RECORDING, START, END] if self.windowing else [])]
-                parts = [[part[name] for name in names] for part in outputs()]
-                found = dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
-                scores = found["anomaly_score"]
+                parts = [{n: part[n] for n in CALIBRATING if n in part} for part in outputs()]
+                scores = np.concatenate([part["anomaly_score"] for part in parts])
                 if isinstance(self.inspection, WindowInspection):
-                    blocks = blocks_of(found[RECORDING], overlap := overlap_in(found))
-                    self.inspection.note(split, LeftOut(scores, blocks, overlap, 0))
+                    self.inspection.calibrate_on(split, scores, places_of(parts))
                 else:
                     self.inspection.calibrate(split, scores)
 

@@ -95,7 +95,7 @@ class WindowThreshold(Threshold):
     """A threshold for windows, which overlap and resemble their neighbours.
 
     Their scores are seldom worth enough independent ones to read the rate off a rank. So the tail
-    of the median block of time is extended as an exponential one, and a margin is added that
+    of the median block of time is extended to the rate, and a margin is added that
     shrinks as `count`, the number of independent windows, grows.
     """
 

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trainrig.data.windows import RECORDING
 from trainrig.formatting import percent
 from trainrig.models.detector import reference
+from trainrig.models.detector.dependence import blocks_of
 from trainrig.models.detector.recordings import LeftOut
+from trainrig.tasks.base import Outputs
 from trainrig.tasks.inspection import NORMAL_SCORES, Inspection, threshold_name
-from trainrig.tasks.threshold import WindowThreshold, block_tail
+from trainrig.tasks.threshold import WindowThreshold, block_tail, overlap_in
 
 BLOCK_TAILS = "normal_blocks"
 """The key of a task's `fitted` that holds each split's `block_tail`."""
@@ -32,6 +35,11 @@ class WindowInspection(Inspection):
         tail = block_tail(*found)
         self._fitted[BLOCK_TAILS] = self._fitted.get(BLOCK_TAILS, {}) | {split: tail}
         self._find_threshold()
+
+    def calibrate_on(self, split: str, scores: np.ndarray, places: Outputs) -> None:
+        """Keep the scores that any finished model gives a split's windows, at `places`."""
+        overlap = overlap_in(places)
+        self.note(split, LeftOut(scores, blocks_of(places[RECORDING], overlap), overlap, 0))
 
     def cautions(self) -> list[str]:
         if not self.threshold:

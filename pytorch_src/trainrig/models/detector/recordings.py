@@ -212,8 +212,6 @@ def _sample(examples: Examples) -> tuple[Summary, Places, int]:
             "data_loader.args.inputs",
         )
     _, size, channels = first.curves.shape
-    if size < 2:
-        raise ConfigError("a detector needs at least 2 samples.", "data_loader.args.window")
     features = channels * (BANDS + min(MOST_BANDS, len(band_edges(size))))
     step = math.ceil(examples.count / min(MOST_WINDOWS, max(512, MOST_VALUES // features)))
     summaries, places = [], []
@@ -227,10 +225,10 @@ def _sample(examples: Examples) -> tuple[Summary, Places, int]:
 
 def _windows_of(baseline: np.ndarray, size: int) -> tuple[Summary, float]:
     """Summarise the windows of (samples, channels), and return their overlap too."""
-    if len(baseline) < 4 * size:
+    if len(baseline) < 2 * size:
         raise ConfigError(
             f"a baseline of {len(baseline):,} samples is too short for windows of {size:,}. It "
-            "needs at least 4 of them, and about 30 to be judged well.",
+            "needs at least 2 of them, and about 30 to be judged well.",
             "data_loader.args.baseline",
         )
     stride = max(size // 4, 1, len(baseline) // 2048)

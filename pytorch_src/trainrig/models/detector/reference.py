@@ -155,8 +155,8 @@ def _least_spread(summary: Summary, size: int, overlap: float) -> Tensor:
     floor = (coarseness * step ** (2 / 3))[:, None].repeat(1, features.shape[2])
     floor[:, LEVEL] = 0.3 * step * (1 - moves.double().mean(dim=0))
     floor[:, RELATION] = 0
-    floor[:, TREND] = 2 * coarseness * step
-    # Normal noise scatters by about this much from one window to the next.
+    # Normal noise scatters by at least this much from one window to the next.
+    floor[:, TREND] = (2 * coarseness * step).maximum(usual[:, NOISE] ** 1.5 / size**0.5)
     floor[:, NOISE] = (0.7 * floor[:, NOISE]).maximum(0.55 * usual[:, NOISE] / size**0.5)
     floor[:, SPIKE] = (coarseness * step ** (1 / 3)).maximum(0.1 * usual[:, SPIKE])
     # A constant must stay the same constant when it has passed through 32 bits.
