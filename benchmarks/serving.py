@@ -10,6 +10,7 @@ import http.client
 import json
 import os
 import re
+import select
 import statistics
 import subprocess
 import sys
@@ -76,6 +77,8 @@ def started(*arguments: str) -> Iterator[tuple[int, http.client.HTTPConnection]]
 
 def ask(connection: http.client.HTTPConnection, body: bytes | None) -> bytes:
     """Post `body` to /predict or, without one, get /metrics."""
+    if connection.sock and select.select([connection.sock], [], [], 0)[0]:
+        connection.close()  # The server has hung up, since the others took long on a busy machine.
     if body is None:
         connection.request("GET", "/metrics")
     else:

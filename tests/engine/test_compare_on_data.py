@@ -10,8 +10,9 @@ from scipy import stats
 
 from support import read_json, read_rows, run, train
 from trainrig import Run, load_model
-from trainrig.runs.pairs import Pair, Scored
+from trainrig.monitoring.pairs import Pair, Scored
 from trainrig.tasks.anomaly import Anomaly
+from trainrig.tasks.base import Problem
 
 QUICK = "data_loader=table", "model=mlp", "trainer.epochs=4", "report=false"
 
@@ -104,20 +105,32 @@ def test_a_mistake_in_the_command_is_refused(home, options, words):
     run("compare", home / "old", *options).refused(words)
 
 
-def detector(name, faults, caught):
-    """A model that flags the first `caught` of `faults` faulty records, each a group."""
-    flags, known = np.arange(faults) < caught, np.full(faults, "fault")
+def detector(name, flags, known):
+    """A model that gave these `flags`. Each record is a group."""
     outputs = {"anomaly_score": flags * 1.0, "is_anomaly": flags, "known_as": known}
-    each = [{key: values[[n]] for key, values in outputs.items()} for n in range(faults)]
-    return Scored(
-        name, Anomaly(), np.arange(faults), outputs, [{"verdicts": ((o,), 0)} for o in each]
-    )
+    each = [{key: values[[n]] for key, values in outputs.items()} for n in range(len(flags))]
+    task = Anomaly()
+    task.problem = Problem([], None)
+    tallies = [{"verdicts": ((own,), 0)} for own in each]
+    return Scored(name, task, np.arange(len(flags)), outputs, tallies)
 
 
 @pytest.mark.parametrize("faults", [1, 4, 10, 60])
-@pytest.mark.parametrize("gained", [0, 1, 3, 4, 10])
-def test_a_few_more_faults_caught_win_only_where_a_sign_test_agrees(faults, gained):
-    gained = min(gained, faults)
-    (found,) = Pair(detector("old", faults, 0), detector("new", faults, gained)).differences
-    is_clear = gained > 0 and stats.binomtest(gained, gained).pvalue < 0.05
-    assert found.better == ("new" if is_clear else None)
+def test_a_few_more_faults_caught_win_only_where_a_sign_test_agrees(faults):
+    places, known = np.arange(faults), np.full(faults, "fault")
+    for gained in range(min(faults, 10) + 1):
+        pair = Pair(detector("old", places < 0, known), detector("new", places < gained, known))
+        is_clear = gained > 0 and stats.binomtest(gained, gained).pvalue < 0.05
+        assert pair.differences[0].better == ("new" if is_clear else None)
+
+
+@pytest.mark.parametrize(("own_alarms", "better"), [(20, None), (2, "new")])
+def test_a_model_does_not_win_because_only_the_others_alarms_were_checked(own_alarms, better):
+    places = np.arange(100)
+    known = np.where(places < 20, "normal", "")
+    new = detector("new", places >= 100 - own_alarms, known)
+    pair = Pair(detector("old", places < 20, known), new)
+    assert [(found.metric, found.better) for found in pair.differences] == [
+        ("false_alarms", better)
+    ]
+    assert "no rate holds for all" in pair.verdict()

@@ -39,9 +39,10 @@ from support import (
 QUICK = ["README.md", "tutorial.md", "guides/plugins.md", "formats/shards.md"]
 QUICK += ["reference/cache.md", "reference/training.md"]
 WITH_OUTPUT = ["anomalies", "curves", "export", "resume", "splits", "tables", "tuning"]
+WITH_OUTPUT += ["deployment"]
 WITH_OUTPUT = ["tutorial.md", *(f"guides/{name}.md" for name in WITH_OUTPUT)]
 """The pages whose outputs are checked too, which takes the data and the epochs in full."""
-SERVED = ("README.md", "tutorial.md")
+SERVED = ("README.md", "tutorial.md", "guides/deployment.md")
 """The pages whose server is started. Those of other pages have tests of their own."""
 NOT_RUN = re.compile(r"hydra/launcher|\[-")
 """A cluster's launcher, and a synopsis with optional parts. Other tests cover them."""
@@ -61,21 +62,6 @@ def write_table(path):
     x = np.arange(60)
     columns = {"x": x, "price": 2.0 * x, "length": x % 7, "state": np.where(x % 2, "on", "off")}
     pd.DataFrame(columns | {"outcome": np.where(x > 30, "well", "ill")}).to_csv(path, index=False)
-
-
-def write_screws(folder, *single_curves):
-    """Synthetic tightening runs, in the layout of the real ones."""
-    Path(folder).mkdir(parents=True)
-    runs, times = np.divmod(np.arange(60 * 20), 20)
-    noise = np.random.default_rng(0).normal(0, 0.05, len(runs))
-    torque = np.where(runs % 10 == 9, 0.5, 1) * times + noise
-    curves = pd.DataFrame({"run": runs, "time": times, "angle": 9.5 * times, "torque": torque})
-    curves.to_parquet(Path(folder, "curves.parquet"))
-    results = {"run": range(60), "result": np.where(np.arange(60) % 10 == 9, "NOK", "OK")}
-    pd.DataFrame(results).to_csv(Path(folder, "runs.csv"), index=False)
-    for path in single_curves:
-        curves[:20].to_csv(path, index=False)
-    return {"times": times[:20], "angles": 9.5 * times[:20], "torques": torque[:20]}
 
 
 def atomic():
@@ -154,6 +140,7 @@ def uncertainty():
 READERS = {
     "README.md": press_data,
     "guides/anomalies.md": lambda: Path("screw").symlink_to(shared_data("screw")),
+    "guides/deployment.md": lambda: Path("live").symlink_to("runs/old"),
     "formats/atomic.md": atomic,
     "formats/bids.md": bids,
     "formats/croissant.md": croissant,
@@ -162,7 +149,6 @@ READERS = {
     "formats/nps.md": nps,
     "guides/plugins.md": plugins,
     "formats/rddac.md": rddac,
-    "reference/serving.md": lambda: write_screws("PATH/screw"),
     "reference/training.md": lambda: write_table("PATH"),
     "reference/uncertainty.md": uncertainty,
 }
@@ -207,7 +193,8 @@ def follow(page, execute, capsys):
                     result = execute(command)
                     printed += result.out + result.err
                 elif page_name(page) in SERVED:
-                    port = servers.enter_context(serving(Path(command[1]).resolve())).port
+                    server = serving(Path(command[1]).resolve(), *command[2:], cwd=Path.cwd())
+                    port = servers.enter_context(server).port
             outputs += [(shown, printed)] if shown else []
     return names, outputs
 

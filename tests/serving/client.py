@@ -63,9 +63,9 @@ def metrics_in(server):
 
 
 @contextmanager
-def serving(trained, *settings, token=None, survives=True):
+def serving(trained, *settings, token=None, survives=True, cwd=None):
     env = {"TRAINRIG_TOKEN": token} if token else {}
-    command = Command("serve", trained, "port=0", *settings, env=env, cwd=trained.resolve())
+    command = Command("serve", trained, "port=0", *settings, env=env, cwd=cwd or trained.resolve())
 
     def port():
         printed = out.read_text(encoding="utf-8") if (out := command._streams[0]).exists() else ""

@@ -15,6 +15,7 @@ import pytest
 
 from serving.client import metrics_in, serving
 from support import ROOT, infer, read_json, read_rows, run, train, write_rows
+from trainrig import Run
 from trainrig.config.schema import InferConfig
 from trainrig.datasets.series import SeriesDataLoader
 from trainrig.datasets.table import TableDataLoader
@@ -78,6 +79,23 @@ def test_infer_gives_the_served_answers_whatever_the_training_files_looked_like(
     assert abs(np.datetime64(line["time"][:-1]) - np.datetime64("now")) < np.timedelta64(1, "h")
 
 
+def test_a_table_in_the_log_trains_on_the_labels_of_the_feedback_alone(trained):
+    with logging_to("log", trained) as ask:
+        ask([row(n) | {"id": n} for n in range(30)])
+    lines = ["serial,prediction", *(f"{n},{100 + n % 7}" for n in range(20))]
+    Path("feedback.csv").write_text("\n".join(lines), encoding="utf-16")
+    options = "data=log", "feedback=feedback.csv", "trainer.epochs=1", "report=false"
+    tuned = train(f"init_from={trained}", *options, to="tuned")
+    args = "id_column:serial,fill_missing:true,encoding:utf-16"
+    named = "target=prediction", "task=regression", f"data_loader.args={{{args}}}"
+    for new in (tuned, train(*named, "model=mlp", *options, to="anew")):
+        assert sorted(id for ids in read_json(new / "splits.json").values() for id in ids) == [
+            *range(20)
+        ]
+        inputs = read_json(new / "model/model.json")["recipe"]["inputs"]
+        assert sorted(inputs) == sorted(row(0))
+
+
 @pytest.mark.parametrize("data", ["log", "log/trainrig-log-000001.jsonl"])
 def test_neither_the_answers_nor_the_time_become_inputs(data):
     anomaly = ROOT / "tests/stored/tasks-v2/anomaly_table/run"
@@ -93,6 +111,18 @@ def test_neither_the_answers_nor_the_time_become_inputs(data):
         "logged_at",
         "logged_is_anomaly",
     }
+
+
+@pytest.mark.parametrize("stored", ["table-v1", "formats-v2/anomaly", "formats-v2/rocket"])
+def test_a_model_of_an_earlier_release_reads_its_own_log(stored):
+    old = ROOT / "tests/stored" / stored / "run"
+    request = Service(InferConfig(run=str(old)), ServerOptions()).model.example[0]
+    with logging_to("log", old) as ask:
+        (served,) = ask(request["records"])["predictions"]
+    (found,) = Run(old).predict("log").to_dict("records")
+    assert {name: found[name] for name in served} == pytest.approx(
+        {name: np.nan if value is None else value for name, value in served.items()}, nan_ok=True
+    )
 
 
 def test_a_repeated_request_counts_once_and_a_part_measured_again_takes_its_id(trained):

@@ -120,6 +120,18 @@ def test_metrics_count_requests_under_labels_that_no_client_chooses(server):
     assert not any("nothing" in name for name in after)
 
 
+def test_drift_is_judged_on_the_latest_records_only(server):
+    pressures = np.random.RandomState(0).normal(900, 80, 60)
+    server.predict([{"pressure": value + 200} for value in pressures])
+    drift, found = server.get("/drift"), metrics_in(server)
+    assert (drift["found"], drift["causes"][0]["name"]) == (True, "pressure")
+    assert (found["drift"], found["drift_cause higher pressure"]) == (1, 1)
+    server.predict([{"pressure": value} for value in pressures])
+    drift, found = server.get("/drift"), metrics_in(server)
+    assert (drift["found"], drift["records"], found["drift"]) == (False, 60, 0)
+    assert not any("drift_cause" in name for name in found)
+
+
 @pytest.mark.parametrize("stored", ["table-v1", "formats-v2/anomaly", "tasks-v2/ensemble"])
 def test_a_model_of_an_earlier_release_serves_and_says_that_it_has_no_summary(stored):
     config = InferConfig(run=str(ROOT / "tests/stored" / stored / "run"))

@@ -11,6 +11,7 @@ can reach needs that, or require_token=false. Also, as for infer.py:
 trust=true, task.args.KEY=VALUE, trainer.threads=N and trainer.accelerator=cpu.
 """
 
+import os
 import signal
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -52,7 +53,8 @@ def main(arguments: Sequence[str]) -> int:
         if (drift := service.drift())["status"] == "no_summary":
             log.warning(drift["message"])
         service.reload_on(hangups)
-        url = server.url_of(listener)
+        digest, url = service.model.digest, server.url_of(listener)
+        log.info(f"Model: {digest}. kill -HUP {os.getpid()} loads {config.run} again.")
         log.info(f"Listening on {url}. {url}/docs describes the records. Ctrl-C stops it.")
         server.serve(create_app(service, token), listener, options.idle_seconds)
     return 0

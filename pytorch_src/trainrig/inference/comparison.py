@@ -21,10 +21,10 @@ from trainrig.inference import records
 from trainrig.inference.predictions import write_columns
 from trainrig.inference.run import load_predictor, use_hardware
 from trainrig.io.files import write_json
+from trainrig.monitoring.pairs import Pair, Scored, answers_of, table_of
 from trainrig.predictor import Predictor, evaluation
 from trainrig.runs.folder import RECORD, REPORT, Folder
 from trainrig.runs.inventory import RecordInventory, account, find_ids, warn_of_gaps
-from trainrig.runs.pairs import Pair, Scored, answers_of, table_of
 from trainrig.terminal import collected_warnings, log, print_table, short
 
 MOST_GROUPS, FEWEST_GROUPS = 200, 10

@@ -63,7 +63,7 @@ def _of_targets(found: Evaluation, is_known: np.ndarray, facts: dict[str, Any]) 
     predicted = found.outputs.get("prediction", np.zeros(0))
     if predicted.ndim == 1 and predicted.dtype.kind != "f":
         for label in np.unique(predicted):
-            if _is_favoured(is_known, predicted == label):
+            if is_favoured(is_known, predicted == label):
                 sentence += f" Those predicted as '{label}' were checked more often than others,"
                 return Review(found, facts, [f"{sentence} so the scores do not hold for all."])
     return Review(found, facts, [f"{sentence} They hold for all if those were picked at random."])
@@ -79,7 +79,7 @@ def _of_alarms(found: Evaluation, facts: dict[str, Any]) -> Review:
         "unchecked": int((~is_known).sum()),
         "flagged_checked": right + false,
         "right_alarms": right / (right + false) if right + false else None,
-        "is_fair_sample": not (_is_favoured(is_known, flags) or _is_favoured(is_known, ~flags)),
+        "is_fair_sample": not (is_favoured(is_known, flags) or is_favoured(is_known, ~flags)),
     } | facts
     if is_known.all():
         return Review(found, facts, [])
@@ -118,7 +118,7 @@ def _of_alarms(found: Evaluation, facts: dict[str, Any]) -> Review:
     return Review(replace(found, metrics=metrics, baselines=baselines), facts, sentences, False)
 
 
-def _is_favoured(is_checked: np.ndarray, is_of_kind: np.ndarray) -> bool:
+def is_favoured(is_checked: np.ndarray, is_of_kind: np.ndarray) -> bool:
     """Return whether records of a kind were checked more often than the rest, beyond chance."""
     from scipy.stats import hypergeom
 

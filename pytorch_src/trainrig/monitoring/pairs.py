@@ -10,6 +10,7 @@ import numpy as np
 
 from trainrig.data.field import is_missing
 from trainrig.formatting import SHARES, counted, listed, measured, percent, share_of
+from trainrig.monitoring.review import is_favoured
 from trainrig.predictor.evaluation import added
 from trainrig.runs.comparison import ABSENT, Table
 from trainrig.tasks.base import Outputs, Tally, Task
@@ -74,6 +75,9 @@ class Pair:
     def __init__(self, old: Scored, new: Scored) -> None:
         self.old, self.new, self.task = old, new, old.task
         shared = [n for n in old.whole if n in new.whole and not n.startswith(NOT_COMPARED)]
+        self.is_known, self.is_fair, self.is_open = self._labels_at_hand()
+        if not self.is_fair:  # These two weigh the few checked records of a kind as all of them.
+            shared = [n for n in shared if not n.startswith(("roc_auc", "balanced_accuracy"))]
         shared.sort(key=lambda name: name != self.task.score)
         self.differences = [
             self._difference(name)
@@ -83,26 +87,54 @@ class Pair:
 
     def verdict(self) -> str:
         """Say which model is better in what, and by how much."""
-        old, new, records = self.old.name, self.new.name, counted(len(self.old.ids), "record")
+        old, new, count = self.old.name, self.new.name, len(self.is_known)
         if not self.differences:
             return (
-                f"Without labels, these {records} cannot show whether {new} is better than {old}. "
-                "feedback=FILE can give some."
+                f"Without labels, these {counted(count, 'record')} cannot show whether {new} is "
+                f"better than {old}. feedback=FILE can give some."
             )
-        gains = [self._stated(found) for found in self.differences if found.better == new]
-        losses = [self._stated(found) for found in self.differences if found.better == old]
-        if not gains and not losses:
-            return (
-                f"On {records}, neither {new} nor {old} is clearly better: "
-                f"{self._stated(self.differences[0])}."
-            )
-        if gains and losses:
-            return (
-                f"On {records}, {new} is better than {old} in {'; '.join(gains)}. But it is worse "
-                f"in {'; '.join(losses)}."
-            )
-        word = "better" if gains else "worse"
-        return f"On {records}, {new} is {word} than {old} in {'; '.join(gains or losses)}."
+        gains, losses = (
+            "; ".join(self._stated(found) for found in self.differences if found.better == name)
+            for name in (new, old)
+        )
+        if gains:
+            outcome = f"{new} is better than {old} in {gains}."
+            outcome += f" But it is worse in {losses}." if losses else ""
+        elif losses:
+            outcome = f"{new} is worse than {old} in {losses}."
+        else:
+            score = self._stated(self.differences[0])
+            outcome = f"{new} is not clearly better or worse than {old} in {score}."
+        known = int(self.is_known.sum())
+        records = counted(known, "record") + " whose outcome is known" * (known < count)
+        return f"On {records}, {outcome}{self._reservation()}"
+
+    def _reservation(self) -> str:
+        if self.is_fair:
+            return ""
+        text = " Records with one answer were checked more often, so no rate holds for all."
+        return text + " Too many on which the runs disagree are unchecked." * self.is_open
+
+    def _labels_at_hand(self) -> tuple[np.ndarray, bool, bool]:
+        """Return which records are checked, whether at random, and whether others could decide.
+
+        Operators check what the model in use has flagged. On those records any other model has
+        fewer false alarms, since its own fall on records that nobody has looked at.
+        """
+        old, new = self.old.outputs, self.new.outputs
+        labelled = [entry for entry in self.answers if entry[1] in old and old[entry[1]].ndim == 1]
+        if not labelled:
+            return np.ones(len(self.old.ids), bool), True, False
+        answer, truth, is_label = labelled[0]
+        is_known = ~is_missing(old[truth])
+        labels = np.unique([old[answer], new[answer]]) if is_label and not is_known.all() else ()
+        kinds = (of[answer] == label for of in (old, new) for label in labels)
+        if not any(is_favoured(is_known, is_of_kind) for is_of_kind in kinds):
+            return is_known, True, False
+        true = old[truth] == FAULT if answer == FLAG else old[truth]
+        was_right, is_right = ((of[answer] == true)[is_known].sum() for of in (old, new))
+        unchecked = (old[answer] != new[answer])[~is_known].sum()
+        return is_known, False, bool(2 * unchecked > abs(is_right - was_right))
 
     def disagreements(self) -> Iterator[str]:
         """Yield sentences on the records that get different answers."""
@@ -151,6 +183,8 @@ class Pair:
 
     def change_text(self, found: Difference) -> str:
         """Spell new less old with its interval, as in `-12.5 points (-16.1 to -8.9)`."""
+        if found.old == found.new and not found.interval:
+            return "none on these records"
         unit = unit_of(self.task, found.metric)
         is_share = not unit and found.metric.startswith(tuple(SHARES))
         values = [found.new - found.old, *(found.interval or ())]
@@ -167,10 +201,12 @@ class Pair:
 
     def _difference(self, metric: str) -> Difference:
         old, new = self.old.whole[metric], self.new.whole[metric]
-        if (margin := self._margin(metric)) is None:
+        margin = self._margin(metric)
+        if margin is None or (margin == 0 and old == new):  # Other records may well differ.
             return Difference(metric, old, new, None, None)
         is_new_better = (new > old) == metric.startswith(tuple(self.task.maximised))
-        better = (self.new if is_new_better else self.old).name if abs(new - old) > margin else None
+        is_clear = abs(new - old) > margin and not self.is_open
+        better = (self.new if is_new_better else self.old).name if is_clear else None
         return Difference(metric, old, new, (new - old - margin, new - old + margin), better)
 
     def _margin(self, metric: str) -> float | None:
