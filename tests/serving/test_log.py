@@ -15,7 +15,7 @@ import pytest
 
 from serving.client import metrics_in, serving
 from support import ROOT, infer, read_json, read_rows, run, train, write_rows
-from trainrig import Run
+from trainrig import Run, load_model
 from trainrig.config.schema import InferConfig
 from trainrig.datasets.series import SeriesDataLoader
 from trainrig.datasets.table import TableDataLoader
@@ -82,18 +82,19 @@ def test_infer_gives_the_served_answers_whatever_the_training_files_looked_like(
 def test_a_table_in_the_log_trains_on_the_labels_of_the_feedback_alone(trained):
     with logging_to("log", trained) as ask:
         ask([row(n) | {"id": n} for n in range(30)])
-    lines = ["serial,prediction", *(f"{n},{100 + n % 7}" for n in range(20))]
+    lines = ["serial,prediction", *(f"{n},{1 + n % 2}" for n in range(20))]
     Path("feedback.csv").write_text("\n".join(lines), encoding="utf-16")
     options = "data=log", "feedback=feedback.csv", "trainer.epochs=1", "report=false"
     tuned = train(f"init_from={trained}", *options, to="tuned")
     args = "id_column:serial,fill_missing:true,encoding:utf-16"
-    named = "target=prediction", "task=regression", f"data_loader.args={{{args}}}"
+    named = "target=prediction", f"data_loader.args={{{args}}}"
     for new in (tuned, train(*named, "model=mlp", *options, to="anew")):
         assert sorted(id for ids in read_json(new / "splits.json").values() for id in ids) == [
             *range(20)
         ]
         inputs = read_json(new / "model/model.json")["recipe"]["inputs"]
         assert sorted(inputs) == sorted(row(0))
+    assert load_model(new).scaling.categories("prediction") == [1, 2]
 
 
 @pytest.mark.parametrize("data", ["log", "log/trainrig-log-000001.jsonl"])

@@ -43,6 +43,8 @@ def task_for(loader: Loader, targets: list[str]) -> list[Finding]:
 def _kind_of(name: str, source: Source, is_alone: bool) -> tuple[bool, str]:
     """Return whether a column holds classes, and what it holds in words."""
     values = source.column(name)
+    if amendment := source.record_table.amendment:
+        values = values[~amendment.withheld]  # Those without feedback hold only a filler.
     values = values[~is_missing(values)]
     distinct = np.unique(values)
     as_classes = True, f"{len(distinct):,} classes: {listed(distinct.tolist(), 5)}"
