@@ -21,6 +21,8 @@ MOST_WINDOWS, MOST_VALUES = 2**15, 2**22
 """A fit takes windows at even distances, and holds no more of them or of their features."""
 MOST_BASELINES, ENOUGH_BASELINES = 64, 4
 """One baseline says little about what drifts. With enough of them, their median is trusted."""
+FOLDS = 6
+"""Of a baseline. Fewer would lie farther from their reference, but leave that too little."""
 ENOUGH_LATER = 30
 """With so many normal windows side by side after the baselines, those set the threshold."""
 OLDEST = 30
@@ -144,7 +146,7 @@ class WindowDetector(Fitted, Model):
             return departures, later.recordings, overlap
         parts = []
         for own, overlap in cut:
-            for block, others in folds_in_time(len(own.last), 8, overlap):
+            for block, others in folds_in_time(len(own.last), FOLDS, overlap):
                 reference = Reference().fit(own.take(others), size, overlap)
                 parts.append(self._from_baseline(reference, own.take(block), torch.zeros(1)))
         return torch.cat(parts), np.arange(len(cut)).repeat(len(own.last)), overlap
