@@ -63,6 +63,7 @@ def test_the_demo_s_report_lists_the_planted_faults_and_all_are_flagged(trained)
     page = (trained / "report.html").read_text(encoding="utf-8")
     table = page.partition("<h2>Planted faults</h2>")[2].partition("</table>")[0]
     assert sorted(re.findall(r"<tr><td>(\d+)", table)) == sorted(planted)
+    assert "nearest fault" in table
     assert table.count("one load cell loses 15%") == table.count("<td>yes</td>") == 6
 
 
