@@ -60,8 +60,9 @@ def assert_same(found, written, tolerance, ties=0):
 def agreed_outputs(trained, record_of):
     """Check the server and the graph against `infer.py`. Returns its table, and their answers."""
     out = infer(trained, to=trained.parent / "out")
-    as_text = dict.fromkeys(["nearest_normal", "nearest_fault"], str)
-    written = pd.read_csv(out / "predictions.csv", converters=as_text)
+    ids = ["nearest_normal", "nearest_fault"]
+    written = pd.read_csv(out / "predictions.csv", dtype=dict.fromkeys(ids, str))
+    written = written.fillna(dict.fromkeys(written.columns.intersection(ids), ""))
     records = [record_of(id) for id in written["id"]]
     with serving(trained) as server:
         parts = (records[start : start + 100] for start in range(0, len(records), 100))
