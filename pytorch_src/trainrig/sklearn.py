@@ -67,8 +67,8 @@ class _Estimator(BaseEstimator):
             "seed": seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31),
         }
         if self._takes_curves:
-            for name in ("n_features_in_", "feature_names_in_"):
-                vars(self).pop(name, None)
+            for name in vars(self).keys() & {"n_features_in_", "feature_names_in_"}:
+                delattr(self, name)
         else:
             X = self._as_table(X, is_fit=True)
             options |= {"data_loader": "table", "inputs": list(X.columns)}

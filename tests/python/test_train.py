@@ -129,7 +129,8 @@ def test_a_run_on_data_in_memory_repeats_wherever_it_is_moved():
     filled = "data_loader.args.fill_missing=true"
     longer = trainrig.train(filled, **options, **QUICK | {"trainer": {"epochs": 3}})
     moved = shutil.move(trainrig.train(filled, **options, **QUICK).path, "moved")
-    shutil.rmtree(longer.path / "data_copy")
+    kept = pd.read_parquet(Path(moved, "data_copy", "data.parquet")).dropna(axis=1, how="all")
+    assert list(kept) == ["length", "line", "cured", "passes"]
     run("verify", moved).ok()
     assert len(pd.read_csv(infer(moved) / "predictions.csv")) == 6
     resumed = trainrig.train("trainer.epochs=3", resume=moved, verbose=False)

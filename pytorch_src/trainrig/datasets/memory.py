@@ -90,8 +90,8 @@ class MemoryTable:
         Returns their names too. Values go by position, whatever their index. For recordings that
         are cut into windows, they may be a list with an array of each one's samples.
         """
-        is_list = self.lengths is not None and isinstance(values, list) and holds_curves(values)
-        if is_list and np.array_equal(list(map(len, values)), self.lengths):
+        sizes = list(map(len, values)) if isinstance(values, list) and holds_curves(values) else []
+        if self.lengths is not None and np.array_equal(sizes, self.lengths):
             table, names = replace(self, lengths=None).with_values(
                 np.concatenate(values), key, names
             )

@@ -12,13 +12,16 @@ import pyarrow.parquet as pq
 from hydra.core.override_parser.types import Override
 
 from trainrig.config.compose import Composition, ConfigSource
+from trainrig.config.factory import build
 from trainrig.config.files import read_settings
 from trainrig.config.layers import flatten, lay_over
 from trainrig.config.overrides import as_layers, as_overrides, peek
+from trainrig.config.schema import Spec
 from trainrig.datasets.memory import MemoryTable, called_the_data
+from trainrig.datasets.table import TableDataLoader
 from trainrig.errors import ConfigError, RunError
 from trainrig.io.files import absolute, atomic_file
-from trainrig.io.tables import folded, open_table
+from trainrig.io.tables import folded
 from trainrig.predictor import storage
 from trainrig.runs.folder import DATA_COPY, DATA_FILE, RECORD, Folder
 from trainrig.survey.folders import OF_WINDOWS
@@ -115,14 +118,14 @@ def _empty_unused_columns(run: Folder, file: Path) -> None:
     """
     if not (run.path / RECORD).exists():  # Another rank's folder holds the run.
         return
-    description = storage.read_description(run.path)
-    if description["data_loader"]["type"] != "TableDataLoader":
+    spec = Spec.parse(run.record["config"]["data_loader"])
+    if spec.type != TableDataLoader.__name__:
         return
-    args = description["data_loader"]["args"]
-    named = [args.get(key) for key in ("id_column", "split_by", "split_in_order", "stratify")]
-    named += ["id", "index", "split", *args["columns"]]
-    named += [field["name"] for field in description["recipe"]["raw"]]
-    used = {folded(str(name)) for name in [*named, *open_table(file).row_number_columns()]}
+    source = build(spec, TableDataLoader, "data_loader").source
+    of_task = storage.read_description(run.path)["data_loader"]["args"]["columns"]
+    # The records' dates order them for the checks of drift, whether or not they are an input.
+    read = [*source.table.loaded, *of_task, source.record_table.date_column() or ""]
+    used = {*map(folded, read), "index"}  # The table calls an id of that name `id`.
     table = pq.read_table(file)
     if unused := [name for name in table.column_names if folded(name) not in used]:
         for name in unused:
