@@ -335,6 +335,13 @@ def test_one_recording_is_not_split_at_random():
     assert len(chosen(data, "target=alarm", *rows)["ids"]) == 300
 
 
+def test_a_mark_on_the_samples_of_one_recording_is_no_id():
+    step = np.arange(300)
+    table = pd.DataFrame({"time": step, "flow": np.sin(step / 20), "anomaly": 1 * (step > 200)})
+    assert answers(saved(table))[0] == ["window=auto"]
+    assert chosen("data=data.csv", "data_loader=series")["ids"] == ["data"]
+
+
 def test_the_log_of_a_few_machines_asks_for_windows():
     step, machine = np.divmod(np.arange(900), 3)
     table = pd.DataFrame({"time": step, "machine_id": machine, "flow": np.sin(step / 20 + machine)})

@@ -45,11 +45,11 @@ def test_the_config_from_init_trains_the_weights_of_the_short_command(parts):
 
 
 def test_init_keeps_odd_names_and_replaces_no_file_unasked(parts):
-    Path("trainrig.yaml").write_text("seed: 7\n")
+    Path("experiment.yaml").write_text("seed: 7\n")
     run("init", parts).refused("overwrite=true")
-    assert Path("trainrig.yaml").read_text() == "seed: 7\n"
+    assert Path("experiment.yaml").read_text() == "seed: 7\n"
     run("init", parts, "overwrite=true").ok()
-    args = compose_training(Path("trainrig.yaml").resolve(), []).settings()["data_loader"]["args"]
+    args = compose_training(Path("experiment.yaml").resolve(), []).settings()["data_loader"]["args"]
     assert (args["id_column"], args["inputs"]) == ("${part} no", [*ODD, "no: #1"])
 
 

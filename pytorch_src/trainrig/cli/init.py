@@ -32,7 +32,7 @@ from trainrig.io.files import absolute, write_text
 from trainrig.terminal import command_to_type, log, short
 from trainrig.training.launch import composed
 
-DEFAULT_NAME = "trainrig.yaml"
+DEFAULT_NAME = "experiment.yaml"
 ON_AUTO = "# model=auto chooses the model and its training from the data. What you set here wins."
 
 

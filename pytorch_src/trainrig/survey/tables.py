@@ -102,9 +102,11 @@ def _record_ids(
     else:  # The few stretches of a label or a state, on one running clock, are one recording.
         groupings = [found for found in groupings if not _is_state(found, rows)]
     fitting = [found for found in groupings if not found.varying_label]
+    # The phases of one recording come in groups too, but their time does not start again.
+    likely = [f for f in fitting if named or f.restarts or is_named_like_id(f.name)]
     is_settled = question.loader == "series" or bool(named)
     # A table of records cannot have an id twice.
-    sure = [f for f in fitting if f.is_sure or is_settled or folded(f.name) in DEFAULT_IDS]
+    sure = [f for f in likely if f.is_sure or is_settled or folded(f.name) in DEFAULT_IDS]
     sure = [found for found in sure if found.restarts] or sure
     sure = [found for found in sure if found.is_sure] or sure
     # Two columns that part the rows alike, such as a serial and a running number, are as good.
@@ -113,7 +115,8 @@ def _record_ids(
     if sure:
         cause = f"Several columns of {rows.path} could tell its curves apart."
         raise doubt(cause, *(({ID: found.name}, _as_curves(found, rows)) for found in sure))
-    if fitting := [f for f in fitting if f.count >= FEWEST_CURVES or rows.is_partial]:
+    fitting = [f for f in fitting if f.count >= FEWEST_CURVES or rows.is_partial]
+    if fitting and not is_settled:
         cause = (
             f"The rows of {rows.path} come in groups by {quoted(f.name for f in fitting)}, so they "
             "may be records, or the samples of curves."
