@@ -97,6 +97,21 @@ def test_classifiers_are_set_side_by_side_with_labels_and_without(home):
     run("compare", home / "old", runs[1], "data=unlabelled.csv").refused("size", "kind")
 
 
+def test_windows_that_overlap_those_of_training_do_not_count():
+    random, wear = np.random.RandomState(0), np.arange(200) / 200
+    pd.DataFrame({"flow": random.randn(200) + wear, "wear": wear}).to_csv("pump.csv", index=False)
+    options = "data_loader=series", *QUICK[1:], "data=pump.csv", "target=wear", "task=regression"
+    runs = [
+        train(*options, f"data_loader.args.window={size}", f"seed={seed}", to=f"run{seed}")
+        for seed, size in enumerate((8, 8, 9))
+    ]
+    splits = read_json(runs[0] / "splits.json")
+    starts = [int(id.rpartition(":")[2]) for id in splits["train"] + splits["val"]]
+    apart = [start for start in range(193) if min(abs(start - s) for s in starts) >= 8]
+    assert compared(*runs[:2], "data=pump.csv")[1]["records"] == len(apart) < 193 - len(starts)
+    run("compare", runs[0], runs[2], "data=pump.csv").refused("windows of 8", "windows of 9")
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [(["feedback=f.csv"], "feedback"), (["dta=x.csv"], "'data'"), (["data=x.csv"], "two")],

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -75,12 +76,12 @@ def with_nan_weights(model):
     save_model(predictor, model)
 
 
-def with_own_code(model):
+def with_own_code(model, module="mine", more=""):
     (model / "code").mkdir(exist_ok=True)
     source = f"open({str(model / 'ran')!r}, 'w')\nfrom trainrig.models import MLP\n"
-    (model / "code" / "mine.py").write_text(source)
+    (model / "code" / f"{module}.py").write_text(source + more)
     description = json.loads((model / "model.json").read_text())
-    description["model"]["module"] = "mine"
+    description["model"]["module"] = module
     (model / "model.json").write_text(json.dumps(description))
 
 
@@ -105,6 +106,19 @@ def test_a_model_that_fails_leaves_the_old_one_serving_and_says_why(server, home
     assert server.predict([PART]) == answer
     assert metrics_in(server)["reloads_total failed"] == failures + 1
     assert not (model / "ran").exists()
+
+
+def test_a_trusted_model_whose_module_has_changed_is_not_run_with_the_old_code(home, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    for name, factor in (("first", 1), ("second", 2)):
+        model = Path(shutil.copytree(home / "old" / "model", name)).resolve()
+        with_own_code(model, "scaled_for_reload", f"FACTOR = {factor}\n")
+    point(Path("live"), "first")
+    service = Service(InferConfig(run="live", trust=True), ServerOptions())
+    point(Path("live"), "second")
+    service.reload()
+    assert service.model.digest == identify("first")["digest"]
+    assert "scaled_for_reload.py has changed" in service.reload_error
 
 
 def test_metrics_count_requests_under_labels_that_no_client_chooses(server):

@@ -13,8 +13,9 @@ from trainrig.compute.hardware import choose_device
 from trainrig.compute.ranks import Ranks
 from trainrig.config.schema import InferConfig, Overrides
 from trainrig.data import Loader
+from trainrig.data.field import windowing_of
 from trainrig.data.plan import in_batches
-from trainrig.data.windows import RECORDING
+from trainrig.data.windows import RECORDING, START
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted, listed, share_of
 from trainrig.inference import records
@@ -96,10 +97,7 @@ def _said_once() -> Iterator[None]:
 def _alike(configs: Sequence[InferConfig], names: Sequence[str]) -> list[Predictor]:
     """Load the models, which must solve one problem. Detectors get one rule for what is normal."""
     predictors = list(map(load_predictor, configs))
-    problems = [
-        f"{type(p.task).__name__} of {listed(p.recipe.targets)}".removesuffix(" of none")
-        for p in predictors
-    ]
+    problems = list(map(_problem_of, predictors))
     if len(set(problems)) > 1:
         found = listed(f"{name} does {own}" for name, own in zip(names, problems, strict=True))
         raise ConfigError(f"The runs cannot be scored alike: {found}.")
@@ -110,6 +108,14 @@ def _alike(configs: Sequence[InferConfig], names: Sequence[str]) -> list[Predict
             task = Overrides(args=config.task.args | {"normal": normal})
             predictors[place] = load_predictor(config.model_copy(update={"task": task}))
     return predictors
+
+
+def _problem_of(predictor: Predictor) -> str:
+    """Say what a model does. Windows of two sizes that have one id end at different samples."""
+    recipe = predictor.recipe
+    targets = f" of {listed(recipe.targets)}" if recipe.targets else ""
+    cut = windowing_of(recipe.raw.values())
+    return type(predictor.task).__name__ + targets + (f" on windows of {cut.size}" if cut else "")
 
 
 def _loader(config: InferConfig, predictor: Predictor) -> Loader:
@@ -175,7 +181,19 @@ def _learned_from(run: Folder, loader: Loader) -> np.ndarray:
     is_seen = (places >= 0) & ((is_same_data and has_own_ids) | (known[places] == values))
     if len(np.unique(known)) >= MOSTLY_DISTINCT * len(known):
         is_seen |= find_ids(values, known) >= 0
-    return is_seen
+    return _with_overlaps(is_seen, loader)
+
+
+def _with_overlaps(is_seen: np.ndarray, loader: Loader) -> np.ndarray:
+    """Return a mask of the records that are seen, or are windows that share samples with one."""
+    source = loader.source
+    if not source.windowing or not is_seen.any():
+        return is_seen
+    recordings, starts = (source.columns[name][loader.indices] for name in (RECORDING, START))
+    size = source.windowing.size
+    positions = np.unique(recordings, return_inverse=True)[1] * (starts.max() + size) + starts
+    seen = np.sort(positions[is_seen])
+    return seen.searchsorted(positions + size) > seen.searchsorted(positions - size, "right")
 
 
 def _groups(loader: Loader, ids: np.ndarray) -> list[np.ndarray]:
