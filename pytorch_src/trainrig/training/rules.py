@@ -151,6 +151,7 @@ def series(facts: Facts) -> Plan:
 def windows(facts: Facts) -> Plan:
     """Trees on each window's level, trend and spectrum."""
     reason = counted(facts.records(), "training window")
+    options: dict[str, Any]
     if _needs_steps(facts) or _outputs(facts) > MOST_OUTPUTS:
         options = {"model": _model("Rocket", kernels=1536, positions=256, train_head=True)}
         return Plan(reason, options | ROCKET_STEPS | _any_cell(facts))
