@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.signal import lfilter
+from scipy.stats import fisher_exact
 
 import trainrig
 from support import ROOT, infer, read_json, run
-from trainrig.monitoring.drift import Monitor
+from trainrig.monitoring.drift import Monitor, chance_of_more
 from trainrig.predictor.predictor import predict_raw, predict_stretches
 
 START = pd.Timestamp("2025-03-01")
@@ -295,3 +296,20 @@ def test_overlapping_windows_of_an_unchanged_process_are_no_drift(tmp_path_facto
     for rows in each:
         rows[:, -1] = np.nan  # Without their positions, they pass for independent records.
     assert sum(monitor.judge(rows).found for rows in each) >= 4
+
+
+@pytest.mark.parametrize("counts", [(8, 200, 33, 3260), (0, 5, 0, 5), (3, 3, 1, 100)])
+def test_the_chance_of_so_many_hits_is_that_of_fishers_test(counts):
+    hits, count, others, of = counts
+    expected = fisher_exact([[hits, count - hits], [others, of - others]], "greater").pvalue
+    assert chance_of_more(*counts) == pytest.approx(expected)
+
+
+def test_an_inference_from_before_there_was_drift_still_verifies(detector):
+    parts(30, seed=8).to_csv("new.csv", index=False)
+    out = infer(detector.path, "data=new.csv", "drift=false")
+    record = read_json(out / "run.json")
+    del record["config"]["drift"], record["config"]["feedback"]
+    (out / "run.json").write_text(json.dumps(record))
+    assert "drift" not in read_json(out / "metrics.json")
+    run("verify", out).ok()

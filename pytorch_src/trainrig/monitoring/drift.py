@@ -360,22 +360,32 @@ def _without_drift(whole: _Sample) -> Drift:
 
 def _outliers(tests: Sequence[_Test]) -> str | None:
     """Say where more records lie past an outer edge than chance explains: by the score, if any."""
-    from scipy.special import betainc
-
     tails = [(test, -2) for test in tests if test.histogram.quantity == SCORE]
     tails = tails or [(test, cell) for test in tests for cell in (0, -2)]
     found, least_effect = [], min((test.design_effect for test in tests), default=1)
     for test, cell in tails:
-        trained, count = test.histogram.counts, test.counts[:-1].sum()
-        before, now = (trained[cell] + 1) / sum(trained[:-1]), test.counts[cell] / max(count, 1)
-        if now >= 2 * before:
-            worth = count / least_effect
-            chance = betainc(now * worth, (1 - now) * worth + 1, before) * len(tails)
+        trained, new = np.array(test.histogram.counts), test.counts
+        before, now = (counts[cell] / max(counts[:-1].sum(), 1) for counts in (trained, new))
+        if now > 2 * before:
+            table = np.array([[c[cell], c[:-1].sum()] for c in (new, trained)]) / least_effect
+            chance = chance_of_more(*table.round().astype(int).ravel()) * len(tails)
             found.append((chance, test.histogram.quantity.name, now, before))
     if not found or min(found)[0] > FALSE_ALARMS:
         return None
     _, name, now, before = min(found)
     return f"single ones stand out in {name}: {percent(now)}, against {percent(before)} in training"
+
+
+def chance_of_more(hits: int, count: int, other_hits: int, other_count: int) -> float:
+    """Return the chance that a group has so many of all the hits, or more: Fisher's exact test."""
+    from scipy.special import gammaln
+
+    total = hits + other_hits
+    own = np.arange(max(0, total - other_count), min(count, total) + 1)
+    cells = [own, count - own, total - own, other_count - total + own]
+    logs = -gammaln(np.array(cells) + 1).sum(axis=0)
+    weights = np.exp(logs - logs.max())
+    return float(weights[own >= hits].sum() / weights.sum())
 
 
 def _moment(seconds: float) -> str:

@@ -9,6 +9,7 @@ from trainrig.data import Loader
 from trainrig.data.field import is_missing
 from trainrig.data.record_table import VERDICT
 from trainrig.formatting import counted, percent, share_of
+from trainrig.monitoring.drift import chance_of_more
 from trainrig.predictor.evaluation import Evaluation
 from trainrig.tasks.inspection import KNOWN, detection_metrics, known
 
@@ -120,10 +121,8 @@ def _of_alarms(found: Evaluation, facts: dict[str, Any]) -> Review:
 
 def is_favoured(is_checked: np.ndarray, is_of_kind: np.ndarray) -> bool:
     """Return whether records of a kind were checked more often than the rest, beyond chance."""
-    from scipy.stats import hypergeom
-
     own, others = is_checked[is_of_kind], is_checked[~is_of_kind]
     if not (own.any() and len(others)) or own.mean() <= UNEVEN * others.mean():
         return False
-    chance = hypergeom.sf(own.sum() - 1, len(is_checked), len(own), is_checked.sum())
+    chance = chance_of_more(own.sum(), len(own), others.sum(), len(others))
     return bool(not others.any() or chance < 0.01)
