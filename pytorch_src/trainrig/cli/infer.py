@@ -1,7 +1,8 @@
 """Apply a trained model.
 
   infer.py run=RUN                       to the run's test records
-  infer.py run=RUN data=PATH             to all records of other data
+  infer.py run=RUN data=PATH             to all records of other data, judging it for drift
+  infer.py run=RUN feedback=FILE         scored by what the records turned out to be
   infer.py run=RUN split=val out=DIR     split is train, val, test or all
   infer.py run=SWEEP                     the sweep's runs as one ensemble
 

@@ -6,7 +6,7 @@ train.py data_loader=rddac_force data=PATH
 train.py -c experiment.yaml optimizer.args.lr=3e-4
 train.py -m optimizer.args.lr=1e-3,1e-2 seed=0,1,2
 train.py resume=RUN [trainer.epochs=N]
-train.py init_from=RUN data=PATH
+train.py init_from=RUN data=PATH [feedback=FILE]
 
 With data=, the loader, the id, the task and the model follow from the data, unless they are named.
 """
