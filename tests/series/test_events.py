@@ -22,10 +22,10 @@ def trained(tmp_path_factory):
     home = tmp_path_factory.mktemp("events")
     (home / "data").mkdir()
     steps = np.arange(600)
-    for name, spans in CHANGES.items():
+    for offset, (name, spans) in enumerate(CHANGES.items()):
         samples = {
             "time": pd.Timestamp("2025-01-01") + pd.to_timedelta(SECONDS * steps, "s"),
-            "flow": np.sin(steps),
+            "flow": np.sin(steps) + offset,
             "load": np.cos(0.7 * steps) + 50 * mask(spans),
             "fault": mask(FAULTS[name]).astype(int),
         }

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +50,8 @@ def write_events(folder: Path, source: Source, outputs: Outputs) -> None:
     if not (source.windowing and "is_anomaly" in outputs):
         return
     events = events_in(outputs, source.windowing.stride)
-    columns = [
-        map(inert, values.tolist()) if values.dtype.kind in "UO" else map(str, values.tolist())
-        for values in events.values()
-    ]
+    as_text: dict[str, Any] = {"U": inert, "O": inert, "M": datetime.isoformat}
+    columns = [map(as_text.get(own.dtype.kind, str), own.tolist()) for own in events.values()]
     write_csv(folder / FILE, [list(events), *zip(*columns, strict=True)])
 
 
