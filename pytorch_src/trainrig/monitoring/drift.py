@@ -138,7 +138,7 @@ class Monitor:
         if not self._reference:
             return "no_summary", (
                 "the model has no summary of its training data, since an earlier release stored "
-                "it. Train it again to add one"
+                "it. Training with resume=RUN adds one"
             )
         if not self.histograms:
             return "no_summary", "the model was trained on too few records to have a summary"

@@ -146,8 +146,10 @@ class Feedback:
         )
 
     def _classes(self, name: str, column: np.ndarray | None) -> list[Any]:
-        is_text = column is not None and column.dtype.kind in "UO"
-        return [*self.classes.get(name, ()), *(np.unique(column).tolist() if is_text else ())]
+        known = list(self.classes.get(name, ()))
+        if column is None or column.dtype.kind not in "UO":
+            return known
+        return known + np.unique(column).tolist()
 
 
 @dataclass(frozen=True)
