@@ -65,9 +65,16 @@ class WindowDetector(Fitted, Model):
     training windows show or, with `baseline`, the start of the window's own recording. Slow
     channels that may drift are given room to. docs/reference/events.md describes the method.
 
-    >>> import trainrig
-    >>> sum(parameter.numel() for parameter in trainrig.models.WindowDetector().parameters())
-    0
+    `task=anomaly` picks it for windows.
+
+    Example:
+        >>> import numpy as np, pandas as pd, trainrig
+        >>> noise = np.random.default_rng(0).normal(size=(600, 2))
+        >>> normal = pd.DataFrame(noise, columns=["flow", "load"])
+        >>> run = trainrig.train("window=16", data=normal, report=False, verbose=False)
+        >>> last = run.predict(normal.assign(load=normal["load"] + 5)).iloc[-1]
+        >>> print(last["is_anomaly"], last["worst_channel"], last["worst_view"])
+        True load level
     """
 
     width: Tensor
