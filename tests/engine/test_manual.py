@@ -30,6 +30,12 @@ def test_links_within_the_manual_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
+def test_the_index_links_every_page_for_those_who_read_the_plain_files():
+    index = (ROOT / "docs/index.md").read_text(encoding="utf-8")
+    unlisted = [name for name in map(page_name, PAGES) if f"]({name}" not in index]
+    assert unlisted == ["README.md", "index.md"]
+
+
 @pytest.mark.parametrize(
     ("schema", "page"),
     [

@@ -17,7 +17,7 @@ Share = NonNegativeInt | Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
 class LoaderOptions(Settings):
-    """The options of every loader. "Loader arguments" in docs/reference/config.md explains each."""
+    """The options of every loader. "Loader options" in docs/reference/config.md explains each."""
 
     inputs: str | list[str] | None = None
     target: str | list[str] | None = None
