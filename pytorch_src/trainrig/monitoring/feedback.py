@@ -23,7 +23,7 @@ from trainrig.predictor import Predictor
 from trainrig.tasks import Anomaly, Curves, Task
 from trainrig.terminal import log
 
-NOTATION = ("encoding", "decimal_mark", "thousands_mark")
+NOTATION = ("encoding", "missing_values", "decimal_mark", "thousands_mark")
 MOST_NAMED = 100
 KINDS: dict[str, Kind] = {"U": "text", "O": "text", "f": "number", "b": "boolean"}
 
