@@ -266,6 +266,8 @@ class Records:
                 continue
             for index in indices[missing[indices]].tolist():
                 cause = self.source.explain_empty(name)
+                if name in self.recipe.targets and not self.source.windowing:
+                    cause = f"the target '{name}' is empty, NaN or infinite, so it teaches nothing."
                 self._note_damage(index, f"{self.source.locate(index, name)}: {cause}")
 
     def _note_damage(self, index: int, cause: str) -> None:

@@ -222,19 +222,20 @@ def sample_records(predictor: Predictor, config: InferConfig) -> list[Record]:
         if config.data is not None:
             raise
         return []
-    columns = [name for name in predictor.recipe.raw if name in source.columns]
-    fields = [
-        name for name in predictor.recipe.raw if name in source.fields and name not in columns
-    ]
     records = []
     places = np.linspace(0, len(present) - 1, min(MOST_RECORDS, len(present))).astype(int)
     for index in present[places].tolist():
         with suppress(DamagedRecordError):
-            record = source.read(index, fields) if fields else {}
-            records.append(
-                record | {name: dates_as_seconds(source.columns[name][index]) for name in columns}
-            )
+            records.append(raw_record(predictor, source, index))
     return records
+
+
+def raw_record(predictor: Predictor, source: Source, index: int) -> Record:
+    """Return the values of one record that the model reads, in the form that `predict` takes."""
+    columns = [name for name in predictor.recipe.raw if name in source.columns]
+    fields = [n for n in predictor.recipe.raw if n in source.fields and n not in columns]
+    record = source.read(index, fields) if fields else {}
+    return record | {name: dates_as_seconds(source.columns[name][index]) for name in columns}
 
 
 def joint_inventory(runs: Sequence[Folder]) -> RecordInventory:

@@ -37,11 +37,14 @@ def create_app(service: Service, token: str | None = None) -> FastAPI:
         return await asyncio.get_running_loop().run_in_executor(service.worker, work, *arguments)
 
     @app.post("/predict")
-    async def predict(request: Request) -> Response:
-        """Takes {"records": [...]}, and gives {"predictions": [...], "warnings": [...]}."""
+    async def predict(request: Request, file: str | None = None) -> Response:
+        """Takes {"records": [...]}, and gives {"predictions": [...], "warnings": [...]}.
+
+        With ?file=NAME, the body is instead a CSV or JSON file of that name, as training read it.
+        """
         try:
             body = await _read(request, most_bytes, options.idle_seconds)
-            return Response(await on_worker(service.answer, body), media_type=JSON)
+            return Response(await on_worker(service.answer, body, file), media_type=JSON)
         except Refusal as refusal:
             return _refused(refusal.status, str(refusal))
 
@@ -71,6 +74,7 @@ def create_app(service: Service, token: str | None = None) -> FastAPI:
         api = _api(app, service.model, most_bytes, token)
         return Response(json.dumps(api), media_type=JSON)
 
+    @app.get("/", include_in_schema=False)
     @app.get("/docs", include_in_schema=False)
     async def docs() -> Response:
         model = service.model

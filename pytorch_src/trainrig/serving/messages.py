@@ -21,6 +21,7 @@ from trainrig.scalers import OpenCategoryScaler
 
 ID = "id"
 SYNTHETIC = "The model was trained on synthetic data, and knows nothing of real data."
+OFFER_FILE = "To send a table or a curve as its file, post it to /predict?file=NAME."
 EXAMPLE_ROWS, LONGEST_EXAMPLE = 4, 50_000
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 
@@ -67,10 +68,11 @@ class Answerer:
         except RecursionError:
             raise Refusal(400, "The body is nested too deeply.") from None
         except ValueError as error:
-            raise Refusal(400, f"The body is not JSON: {error}.") from None
+            raise Refusal(400, f"The body is not JSON: {error}. {OFFER_FILE}") from None
         records = request.get("records") if isinstance(request, dict) else None
         if not isinstance(records, list) or len(request) > 1:
-            raise Refusal(422, 'The body must be {"records": [{...}, ...]}, with no other key.')
+            form = 'The body must be {"records": [{...}, ...]}, with no other key.'
+            raise Refusal(422, f"{form} {OFFER_FILE}")
         if len(records) > self.max_records:
             found = counted(len(records), "record")
             raise Refusal(413, f"The request has {found}, and the limit is {self.max_records:,}.")

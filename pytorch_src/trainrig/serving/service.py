@@ -26,6 +26,7 @@ from trainrig.io.files import absolute
 from trainrig.monitoring.drift import Monitor
 from trainrig.predictor.storage import identify
 from trainrig.serving import messages
+from trainrig.serving.files import records_in_file
 from trainrig.serving.log import Log, LogFormat
 from trainrig.serving.messages import ID, Answerer, Refusal
 from trainrig.serving.metrics import Metrics
@@ -115,10 +116,18 @@ class Service:
         self.model = ServedModel(config, options)
         self._takes_example = self.worker.submit(self.model.try_example).result() is None
 
-    def answer(self, body: bytes) -> bytes:
-        """Turn the body of a request into that of its answer. Raises `Refusal`."""
+    def answer(self, body: bytes, file: str | None = None) -> bytes:
+        """Turn the body of a request into that of its answer. Raises `Refusal`.
+
+        If `file` gives a name, the body is the content of such a file.
+        """
         model, rows = self.model, []
-        records = model.answerer.records_in(body)
+        if file is None:
+            records = model.answerer.records_in(body)
+        else:
+            records = records_in_file(
+                model.answerer.predictor, file, body, self.options.max_records
+            )
 
         def measure(batch: Any, outputs: Any) -> None:
             rows.append(model.latest.monitor.measure(batch, outputs))

@@ -261,9 +261,11 @@ class Regression(Head):
             each += [f"{f.name} {measured(v.mean(), f.unit)}" for f, v in parts if len(v)]
             if (high := outputs.get(self.key("prediction_high", target))) is not None:
                 margins = (high - outputs[self.key("prediction", target)])[known]
+                low, true = (outputs[self.key(s, target)] for s in ("prediction_low", "target"))
+                is_inside = (low <= true) & (true <= high)
                 found.append(
                     f"Intervals of ±{measured(margins.mean(), target.unit)} cover "
-                    f"{percent((np.abs(errors[known]) <= margins).mean())} of the values of "
+                    f"{percent(is_inside[known].mean())} of the values of "
                     f"{target.name}, for a coverage of {percent(self.coverage or 0, 4)}."
                 )
         if (len(self.targets) > 1 and each) or (len(each) > 1 and not self.pool_units):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from trainrig.data import Loader
+from trainrig.data import Fields, Loader
 from trainrig.data.location import DATA_DIR_KEY, given_or_demo
 from trainrig.data.options import ARGS, LoaderOptions, as_list
 from trainrig.data.recipe import Recipe
@@ -47,6 +47,7 @@ class TableDataLoader(Loader):
         data_dir: str | Path | None = None,
         *,
         id_column: str | None = None,
+        require_id: bool = True,
         columns: dict[str, Kind] | None = None,
         exclude: str | list[str] | None = None,
         fill_missing: bool = False,
@@ -67,7 +68,7 @@ class TableDataLoader(Loader):
             _find_table(data_dir),
             [id_column] if id_column else ["id", "index"],
             columns,
-            None if id_column else named,
+            None if id_column and require_id else named,
             known=named,
             options=ReadOptions.of(
                 missing_values,
@@ -83,11 +84,18 @@ class TableDataLoader(Loader):
         source, options = open_columns(table, options, exclude, fill_missing)
         super().__init__(source, **options)
 
+    @staticmethod
+    def records_in(given: Any, raw: Fields, args: Mapping[str, Any]) -> Any:
+        """Each row of a DataFrame is a record."""
+        if not (hasattr(given, "groupby") and given.ndim == 2):
+            return Loader.records_in(given, raw, args)
+        return given.astype(object).where(given.notna(), None).to_dict("records")
+
     def default_names(self) -> list[str]:
         return list(self.source.table.names)
 
     def args_for_other_data(self) -> dict[str, Any]:
-        return settled_args(self, self.source.table)
+        return settled_args(self, self.source.table) | {"require_id": False}
 
     def warn_of_traps(self) -> None:
         keys = self.source.table.keys
