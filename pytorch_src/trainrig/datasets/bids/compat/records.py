@@ -255,6 +255,7 @@ class BIDSDataset(BIDSIndex):
     It indexes the file names below `root`, and warns of images whose names are not BIDS. A file
     has `path`, `entities`, its inherited `metadata`, and `nearest(".bval")` or
     `nearest(".tsv", "events")`. Inflated `.nii.gz` files may take up `cache_gb` of the cache.
+    `pipelines` names the folders under `derivatives/`.
 
     Example:
         >>> from trainrig.datasets.bids import BIDSDataset
