@@ -83,6 +83,8 @@ def test_256_connections_that_stall_time_out_and_others_are_served(server):
         for beginning in beginnings:
             stalled.append(stack.enter_context(connected(server)))
             stalled[-1].sendall(beginning)
+            if beginning is after_an_answer:  # Once all are open, it would get 503.
+                stalled[-1].recv(1, socket.MSG_PEEK)
         statuses = [read_to_end(connection)[9:12] for connection in stalled]
         assert statuses == [b"408", b"200", *[b""] * 254]
         assert server.predict([{"signal": SIGNAL.tolist()}])["predictions"]

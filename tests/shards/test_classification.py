@@ -81,7 +81,7 @@ def test_an_unknown_class_is_misclassified_and_an_absent_one_has_no_curve():
     found = evaluated(task, [[2, 0, 0], [0, 2, 0], [9, 0, 0]], ["a", "b", "new"])
     assert (found.metrics["accuracy"], found.metrics["roc_auc"]) == (2 / 3, 1)
     legend = head_charts(task, found.outputs)[1].figure.axes[0].get_legend()
-    assert [text.get_text() for text in legend.get_texts()] == [f"y = {c}: AUC 1.000" for c in "ab"]
+    assert [text.get_text() for text in legend.get_texts()] == [f"y = {c}: AUC 1" for c in "ab"]
 
 
 LABELS = np.array([0] * 15 + [1] * 4 + [2])
@@ -139,7 +139,7 @@ def test_only_lopsided_classes_bring_a_word_on_accuracy():
     labels = [False] * 18 + [True] * 2
     task, logits = fitted(labels), [[1, 0]] * 17 + [[0, 1], [0, 2], [1, 0]]
     (finding,) = task.findings(evaluated(task, logits, labels).outputs)
-    for part in ("False in 90.0%", "Of the 2 ", "finds 1,", "1 false alarm ", "AUC of 0.7361"):
+    for part in ("False in 90%", "Of the 2 ", "finds 1,", "1 false alarm ", "AUC of 0.736"):
         assert part in finding
     assert "class_weights=balanced" in finding
     assert task.findings(evaluated(task, logits[-4:], labels[-4:]).outputs) == []
