@@ -5,6 +5,7 @@ then drawn from its measured rows.
 """
 
 import argparse
+import json
 import logging
 import os
 import subprocess
@@ -95,6 +96,7 @@ def screw(shared: Path, scratch: Path, split: str) -> list[bool]:
 
     same, lower = with_gain(1, [*good, *runs["run"][is_bad]]), with_gain(0.96, list(good))
     false = count(same, same.draws(good), lambda drift: drift.found)
+    unclear = count(same, same.draws(good), lambda drift: drift.found is None)
     undated = count(replace(same, times=None), same.draws(good), lambda drift: drift.found)
     found = count(lower, lower.draws(good), names("torque", "lower"))
     dirty = with_faults(same, good, runs["run"][is_bad])
@@ -103,12 +105,16 @@ def screw(shared: Path, scratch: Path, split: str) -> list[bool]:
     in_order = np.flatnonzero(np.isin(same.ids, good))
     in_order = in_order[np.argsort(same.times[in_order], kind="stable")]
     firsts = np.linspace(0, len(good) - SIZE, BATCHES).astype(int)
-    in_a_row = count(same, (in_order[n : n + SIZE] for n in firsts), lambda drift: drift.found)
+    stretches = [in_order[n : n + SIZE] for n in firsts]
+    in_a_row = count(same, stretches, lambda drift: drift.found)
+    open_in_a_row = count(same, stretches, lambda drift: drift.found is None)
     header(f"Screws: {BATCHES} batches of {SIZE} {split} runs", "Batches", "Target")
     met = [
         row("Good runs: drift", false, met=false <= MOST_FALSE),
+        row("Good runs: not judged", unclear, ""),
         row("Good runs without their dates: drift", undated, met=undated <= MOST_FALSE),
         row("Good runs in a row: drift", in_a_row, met=in_a_row <= MOST_FALSE),
+        row("Good runs in a row: not judged", open_in_a_row, ""),
         row("Torque 4% lower: named first", found, met=found >= FEWEST_FOUND),
         row("3% real faults: drift", shifts, met=shifts <= MOST_FALSE),
         row("3% real faults: single records are said to stand out", few, ""),
@@ -152,12 +158,39 @@ def housing(shared: Path, scratch: Path, split: str) -> list[bool]:
     return [*met, row("3% of rows with a wild value: drift", shifts, met=shifts <= MOST_FALSE)]
 
 
-PARTS = {"screw": screw, "housing": housing}
+def unscrewing(shared: Path, scratch: Path, split: str) -> list[bool]:
+    """Its training covers four days, which is too few to know how days differ."""
+    run, source, size = scratch / "unscrewing-run", shared / "unscrewing", 150
+    train(run, source, split, "normal={label:loesbar}")
+    files = (source / ("test" if split == "test" else "train") / "loesbar").iterdir()
+    texts = {file.name: file.read_text(encoding="latin-1") for file in files}
+
+    def verdicts(gain: float) -> list[Drift]:
+        (folder := scratch / f"unscrewing-{gain}").mkdir()
+        for name, text in texts.items():
+            record = json.loads(text)
+            for graph in (step["graph"] for step in record["tightening steps"]):
+                graph["torque values"] = [gain * value for value in graph["torque values"]]
+            (folder / name).write_text(json.dumps(record))
+        data = measured(run, folder)
+        return [data.judge(batch) for batch in data.draws(data.ids, size)]
+
+    false = sum(drift.found is not False for drift in verdicts(1))
+    header(f"Unscrewing: {BATCHES} batches of {size} {split} runs", "Batches", "Target")
+    met = [row("Good runs: drift, or not judged", false, met=false <= MOST_FALSE)]
+    higher = verdicts(1.5)
+    named = sum(map(names("torque_values", "higher"), higher))
+    cells = f"{named}, with {sum(drift.status == 'unclear' for drift in higher)} unclear"
+    row("Torque times 1.2: no drift", sum(drift.found is False for drift in verdicts(1.2)), "")
+    return [*met, row("Torque times 1.5: named first", cells, met=named >= FEWEST_FOUND)]
+
+
+PARTS = {"screw": screw, "housing": housing, "unscrewing": unscrewing}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds screw and housing")
+    parser.add_argument("data", type=Path, help="holds screw, housing and unscrewing")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--split", choices=["val", "test"], default="test", help="val, to design")
     given = parser.parse_args()

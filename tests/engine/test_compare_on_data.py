@@ -139,13 +139,12 @@ def test_a_few_more_faults_caught_win_only_where_a_sign_test_agrees(faults):
         assert pair.differences[0].better == ("new" if is_clear else None)
 
 
-@pytest.mark.parametrize(("own_alarms", "better"), [(20, None), (2, "new")])
+@pytest.mark.parametrize(("own_alarms", "better"), [(20, "neither"), (2, "new")])
 def test_a_model_does_not_win_because_only_the_others_alarms_were_checked(own_alarms, better):
     places = np.arange(100)
     known = np.where(places < 20, "normal", "")
     new = detector("new", places >= 100 - own_alarms, known)
     pair = Pair(detector("old", places < 20, known), new)
-    assert [(found.metric, found.better) for found in pair.differences] == [
-        ("false_alarms", better)
-    ]
+    assert pair.differences == []  # Of the checked records, they would be 100% against 0%.
+    assert f"20 records and old on 0, with {own_alarms} unchecked. So {better} is" in pair.verdict()
     assert "no rate holds for all" in pair.verdict()

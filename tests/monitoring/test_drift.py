@@ -208,8 +208,37 @@ def test_days_that_differ_as_they_did_in_training_are_no_drift(tmp_path_factory)
     times = (new.made - START).dt.total_seconds().to_numpy()
     each = np.split(np.arange(len(new)), 30)
     assert sum(bool(monitor.judge(rows[day], times[day]).found) for day in each) <= 1
-    assert sum(monitor.judge(rows[day]).found for day in each) >= 5  # Without their dates.
+    assert sum(bool(monitor.judge(rows[day]).found) for day in each) >= 5  # Without their dates.
     assert named(drift_of(model, days(1, seed=2, shift=8)))[0] == ("force", "higher")
+
+
+def test_a_shift_that_few_days_of_training_cannot_judge_is_named_and_never_no_drift(
+    tmp_path_factory,
+):
+    def loosened(seed, gain=1.0):
+        """Negative torques from three days with unlike screws, and a channel that never varies."""
+        random, day = np.random.default_rng(seed), np.repeat([0, 1, 2], 60)
+        size = gain * random.lognormal(0.5 * day, 0.3)
+        torque = -size[:, None] * np.linspace(1, 0.1, 20) + random.normal(0, 0.01, (180, 20))
+        made = START + pd.to_timedelta(day, "D")
+        table = {"id": np.arange(180).repeat(20), "made": made.repeat(20), "speed": 5.0}
+        return pd.DataFrame(table | {"torque": torque.ravel()})
+
+    model = trained(tmp_path_factory, loosened(0), "data_loader=series", verbose=False)
+    assert drift_of(model, loosened(1))["status"] == "stable"
+    for gain, found in ((1.5, None), (10, True)):
+        drift = drift_of(model, loosened(1, gain))
+        assert (drift["found"], named(drift)[0]) == (found, ("torque", "higher"))
+
+
+def test_a_recording_with_its_own_baseline_is_not_held_against_training(tmp_path_factory):
+    flow = np.random.default_rng(0).normal(10, 1, (2, 600))
+    pd.DataFrame({"flow": flow[0]}).to_csv("old.csv", index=False)
+    pd.DataFrame({"flow": flow[1] + 100}).to_csv("new.csv", index=False)
+    model = trained(tmp_path_factory, "old.csv", "window=8", "baseline=300", verbose=False)
+    result = run("infer", f"run={model.path}", "data=new.csv", "out=out", "report=false").ok()
+    assert "training range" not in result.err
+    assert "Drift is not judged: this model compares each recording with its own" in result.out
 
 
 @pytest.mark.parametrize(
@@ -295,7 +324,7 @@ def test_overlapping_windows_of_an_unchanged_process_are_no_drift(tmp_path_facto
     assert named(monitor.judge(windows(shift=2)).to_json())[0] == ("flow", "higher")
     for rows in each:
         rows[:, -1] = np.nan  # Without their positions, they pass for independent records.
-    assert sum(monitor.judge(rows).found for rows in each) >= 4
+    assert sum(bool(monitor.judge(rows).found) for rows in each) >= 4
 
 
 @pytest.mark.parametrize("counts", [(8, 200, 33, 3260), (0, 5, 0, 5), (3, 3, 1, 100)])

@@ -103,6 +103,8 @@ def _cause(changes: Sequence[Change]) -> Cause:
     def plainness(change: Change) -> tuple[bool, int, bool, float]:
         statistic, is_level = change.histogram.quantity.statistic, change.aspect.kind == "level"
         rank = OF_CURVES.index(statistic) if statistic in OF_CURVES else 0
+        if statistic == "mean" and change.histogram.edges[-1] < 0:
+            rank = len(OF_CURVES)  # A negative curve that grows would be called lower.
         return not is_level, rank, change.effect < 0, -change.size
 
     size = max(change.size for change in changes)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from trainrig.data import Batch
+from trainrig.data.field import windowing_of
 from trainrig.data.windows import RECORDING, START
 from trainrig.formatting import counted, percent
 from trainrig.monitoring.causes import Cause, Change, causes_of
@@ -27,11 +28,13 @@ SMALLEST_SHARE = 0.05
 FEW = 0.1
 """If a smaller share of the records stands out, they are single faults."""
 FEWEST_LATEST = 50
-BLIND, DIM = 2.5, 0.75
-"""If only a shift of so many spreads could show, a batch is not judged, or its verdict says so."""
+DIM = 0.75
+"""If a shift of so many spreads could go unseen, the verdict says so."""
 MOST_NAMED = 3
 
-Status = Literal["shift", "some", "few", "stable", "too_small", "no_summary", "nothing_to_judge"]
+Status = Literal[
+    "shift", "some", "few", "stable", "unclear", "too_small", "no_summary", "nothing_to_judge"
+]
 _FOUND = {"shift": True, "some": True, "few": False, "stable": False}
 
 
@@ -89,7 +92,11 @@ class Monitor:
 
     def __init__(self, predictor: Predictor) -> None:
         self._reference, self._gauge = predictor.reference, Gauge(predictor)
-        self.histograms = list(map(Histogram.from_json, self._reference.get("histograms", ())))
+        windowing = windowing_of(predictor.recipe.raw.values())
+        # With a target, windows come less their baseline's mean, and so can be compared.
+        self._has_own_normal = windowing and windowing.baseline and not predictor.recipe.targets
+        stored = () if self._has_own_normal else self._reference.get("histograms", ())
+        self.histograms = list(map(Histogram.from_json, stored))
         self.width = len(self.histograms) + 1 if self.histograms else 0
         """The numbers in a row: one for each histogram, and the position of a window."""
 
@@ -127,7 +134,7 @@ class Monitor:
 
         samples = [whole, *map(whole.latest, firsts[1:])]
         clearest = max(samples, key=lambda s: max((c.evidence for c in s.changes), default=0))
-        drift = _with_drift(whole, clearest, times) if clearest.changes else _without_drift(whole)
+        drift = _with_drift(whole, clearest, times) if clearest.changes else _without_drift(samples)
         if times is None or drift.found is None:
             return drift
         return replace(drift, tracks=_tracks(whole, drift.causes, times))
@@ -135,6 +142,11 @@ class Monitor:
     def _obstacle(self, count: int) -> tuple[Status, str] | None:
         if not self._gauge.has_inputs:
             return "nothing_to_judge", "that takes columns or curves, and this model reads neither"
+        if self._has_own_normal:
+            return "nothing_to_judge", (
+                "this model compares each recording with its own start, and not with training. "
+                "A change within a recording shows in its scores and events"
+            )
         if not self._reference:
             return "no_summary", (
                 "the model has no summary of its training data, since an earlier release stored "
@@ -184,6 +196,7 @@ class _Sample:
                 numbers,
                 np.bincount(cells, minlength=len(histogram.counts)),
                 neighbours.design_effect(np.array(histogram.correlations)) if neighbours else 1,
+                histogram.design_effect,
                 self.chance,
             )
             for histogram, numbers, cells in zip(
@@ -195,6 +208,13 @@ class _Sample:
     def changes(self) -> list[Change]:
         return [change for test in self.tests for change in test.changes()]
 
+    @cached_property
+    def causes(self) -> list[Cause]:
+        """A channel that has changed is described by all of its statistics that differ."""
+        names = {change.histogram.quantity.name for change in self.changes}
+        tests = [test.at_face_value for test in self.tests if test.histogram.quantity.name in names]
+        return causes_of([*self.changes, *(change for test in tests for change in test.changes())])
+
 
 @dataclass(frozen=True)
 class _Test:
@@ -204,6 +224,8 @@ class _Test:
     numbers: np.ndarray
     counts: np.ndarray
     design_effect: float
+    trained_effect: float
+    """The design effects of the new records and of the reference."""
     chance: float
 
     def changes(self) -> Iterator[Change]:
@@ -224,6 +246,16 @@ class _Test:
             has_moved, share = True, self._share_that_changed(change)
             if share is None or share >= FEW:
                 yield replace(change, share=share)
+
+    @property
+    def least_visible(self) -> float:
+        """The smallest shift that is significant, in spreads."""
+        return self.critical * math.sqrt(self.design_effect / len(self.numbers) + 1 / self._worth)
+
+    @cached_property
+    def at_face_value(self) -> "_Test":
+        """The same test with no allowance for dependence: whether these very records differ."""
+        return replace(self, design_effect=1, trained_effect=1)
 
     def _matters(self, change: Change) -> bool:
         kind = change.aspect.kind
@@ -250,7 +282,7 @@ class _Test:
         before = max(before * self._worth / (self._worth - 1), 1 / trained)
         # With the larger variance, two records of a rare category are no evidence.
         new = max(before, variance) * self.design_effect / count
-        return math.sqrt(new + before * self.histogram.design_effect / trained)
+        return math.sqrt(new + before * self.trained_effect / trained)
 
     @cached_property
     def critical(self) -> float:
@@ -262,7 +294,7 @@ class _Test:
     @cached_property
     def _worth(self) -> float:
         """How many independent records the reference is worth."""
-        return max(2, sum(self.histogram.counts) / self.histogram.design_effect)
+        return max(2, sum(self.histogram.counts) / self.trained_effect)
 
     def _is_far_out(self) -> bool:
         """Whether most values lie where training had none, which no dependence explains."""
@@ -307,11 +339,11 @@ def _onset(change: Change, whole: _Sample, times: np.ndarray) -> int:
 
 def _with_drift(whole: _Sample, clearest: _Sample, times: np.ndarray | None) -> Drift:
     """Describe the change by the records since it began, so that earlier ones do not dilute it."""
-    causes, since = causes_of(clearest.changes), None
+    causes, since = clearest.causes, None
     if times is not None and (first := _onset(causes[0].change, whole, times)):
-        causes, since = causes_of(whole.latest(first).changes) or causes, float(times[first])
+        causes, since = whole.latest(first).causes or causes, float(times[first])
     elif whole.changes:
-        causes = causes_of(whole.changes)
+        causes = whole.causes
     status: Status = "shift" if causes[0].change.share is None else "some"
     return Drift(status, _in_words(causes, since), whole.numbers.shape[1], causes, since)
 
@@ -342,19 +374,30 @@ def _in_words(causes: Sequence[Cause], since: float | None) -> str:
     return f"{start}: {'; '.join([*inputs[:MOST_NAMED], *more])}.{effect}"
 
 
-def _without_drift(whole: _Sample) -> Drift:
+def _without_drift(samples: Sequence[_Sample]) -> Drift:
+    """Say "no drift" only if the allowance for dependence has not hidden a difference."""
+    whole = samples[0]
     count = whole.numbers.shape[1]
     records = counted(count, "record")
+    for sample in samples:
+        blind = [test.at_face_value for test in sample.tests if test.least_visible > DIM]
+        # The last of several occasions always differs a little from their mixture.
+        least = 0 if sample is whole else DIM
+        if causes := causes_of([c for t in blind for c in t.changes() if abs(c.effect) > least]):
+            which = "these" if sample is whole else f"the latest {sample.numbers.shape[1]:,} of"
+            message = (
+                f"Drift cannot be judged: in {which} {records}, "
+                f"{'; '.join(cause.text for cause in causes[:MOST_NAMED])}. But records that lie "
+                "close together were alike in training, and there are too few separate "
+                "occasions to tell a lasting change from a passing one."
+            )
+            return Drift("unclear", message, count, causes)
     numeric = [test for test in whole.tests if test.histogram.edges]
-    visible = [t.critical * t.standard_error(t.histogram.aspects[0], count) for t in numeric]
-    if visible and min(visible) > BLIND:
-        reason = f"these {records} lie so close together that the batch is too small to judge"
-        return Drift("too_small", f"Drift is not judged: {reason}.", count)
     if outliers := _outliers(numeric):
         return Drift("few", f"No drift: the {records} have not shifted, but {outliers}.", count)
     message = f"No drift: the {records} are like those of training."
-    if visible and (usual := float(np.median(visible))) > DIM:
-        message += f" In this batch, a shift under {usual:.1f} standard deviations can go unseen."
+    if (unseen := max(test.at_face_value.least_visible for test in whole.tests)) > DIM:
+        message += f" In this batch, a shift under {unseen:.1f} standard deviations can go unseen."
     return Drift("stable", message, count)
 
 

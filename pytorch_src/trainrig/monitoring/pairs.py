@@ -10,7 +10,7 @@ import numpy as np
 
 from trainrig.data.field import is_missing
 from trainrig.formatting import SHARES, counted, listed, measured, percent, share_of
-from trainrig.monitoring.review import is_favoured
+from trainrig.monitoring.review import RATES, is_favoured
 from trainrig.predictor.evaluation import added
 from trainrig.runs.comparison import ABSENT, Table
 from trainrig.tasks.base import Outputs, Tally, Task
@@ -75,9 +75,9 @@ class Pair:
     def __init__(self, old: Scored, new: Scored) -> None:
         self.old, self.new, self.task = old, new, old.task
         shared = [n for n in old.whole if n in new.whole and not n.startswith(NOT_COMPARED)]
-        self.is_known, self.is_fair, self.is_open = self._labels_at_hand()
-        if not self.is_fair:  # These two weigh the few checked records of a kind as all of them.
-            shared = [n for n in shared if not n.startswith(("roc_auc", "balanced_accuracy"))]
+        self.is_known, self.uneven = self._labels_at_hand()
+        if self.uneven:  # Only the errors of predicted curves do not rest on the feedback.
+            shared = [n for n in shared if KNOWN in old.outputs and n not in RATES]
         shared.sort(key=lambda name: name != self.task.score)
         self.differences = [
             self._difference(name)
@@ -88,6 +88,8 @@ class Pair:
     def verdict(self) -> str:
         """Say which model is better in what, and by how much."""
         old, new, count = self.old.name, self.new.name, len(self.is_known)
+        if self.uneven:
+            return self._by_count(*self.uneven)
         if not self.differences:
             return (
                 f"Without labels, these {counted(count, 'record')} cannot show whether {new} is "
@@ -107,16 +109,31 @@ class Pair:
             outcome = f"{new} is not clearly better or worse than {old} in {score}."
         known = int(self.is_known.sum())
         records = counted(known, "record") + " whose outcome is known" * (known < count)
-        return f"On {records}, {outcome}{self._reservation()}"
+        return f"On {records}, {outcome}"
 
-    def _reservation(self) -> str:
-        if self.is_fair:
-            return ""
-        text = " Records with one answer were checked more often, so no rate holds for all."
-        return text + " Too many on which the runs disagree are unchecked." * self.is_open
+    def _by_count(self, answer: str, truth: str) -> str:
+        """Decide without rates, by a sign test on the records that get different answers."""
+        from scipy.special import bdtr
 
-    def _labels_at_hand(self) -> tuple[np.ndarray, bool, bool]:
-        """Return which records are checked, whether at random, and whether others could decide.
+        old, new = self.old, self.new
+        true = old.outputs[truth] == FAULT if answer == FLAG else old.outputs[truth]
+        differs = old.outputs[answer] != new.outputs[answer]
+        was, now = (
+            int((m.outputs[answer] == true)[differs & self.is_known].sum()) for m in (old, new)
+        )
+        unchecked = int((differs & ~self.is_known).sum())
+        behind = min(was, now) + unchecked
+        is_clear = bdtr(behind, behind + max(was, now), 0.5) < (1 - CONFIDENCE) / 2
+        leader = (new if now > was else old).name
+        return (
+            "Records with one answer were checked more often, so no rate holds for all. Where the "
+            f"runs disagree, {new.name} is right on {counted(now, 'record')} and {old.name} on "
+            f"{was:,}, with {unchecked:,} unchecked. So {leader if is_clear else 'neither'} is "
+            "clearly right more often."
+        )
+
+    def _labels_at_hand(self) -> tuple[np.ndarray, tuple[str, str] | None]:
+        """Return which records are checked and, if an answer led to that, its name and its truth's.
 
         Operators check what the model in use has flagged. On those records any other model has
         fewer false alarms, since its own fall on records that nobody has looked at.
@@ -124,17 +141,13 @@ class Pair:
         old, new = self.old.outputs, self.new.outputs
         labelled = [entry for entry in self.answers if entry[1] in old and old[entry[1]].ndim == 1]
         if not labelled:
-            return np.ones(len(self.old.ids), bool), True, False
+            return np.ones(len(self.old.ids), bool), None
         answer, truth, is_label = labelled[0]
         is_known = ~is_missing(old[truth])
         labels = np.unique([old[answer], new[answer]]) if is_label and not is_known.all() else ()
         kinds = (of[answer] == label for of in (old, new) for label in labels)
-        if not any(is_favoured(is_known, is_of_kind) for is_of_kind in kinds):
-            return is_known, True, False
-        true = old[truth] == FAULT if answer == FLAG else old[truth]
-        was_right, is_right = ((of[answer] == true)[is_known].sum() for of in (old, new))
-        unchecked = (old[answer] != new[answer])[~is_known].sum()
-        return is_known, False, bool(2 * unchecked > abs(is_right - was_right))
+        is_uneven = any(is_favoured(is_known, is_of_kind) for is_of_kind in kinds)
+        return is_known, (answer, truth) if is_uneven else None
 
     def disagreements(self) -> Iterator[str]:
         """Yield sentences on the records that get different answers."""
@@ -205,7 +218,7 @@ class Pair:
         if margin is None or (margin == 0 and old == new):  # Other records may well differ.
             return Difference(metric, old, new, None, None)
         is_new_better = (new > old) == metric.startswith(tuple(self.task.maximised))
-        is_clear = abs(new - old) > margin and not self.is_open
+        is_clear = abs(new - old) > margin
         better = (self.new if is_new_better else self.old).name if is_clear else None
         return Difference(metric, old, new, (new - old - margin, new - old + margin), better)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from trainrig.data import Batch, Field
 from trainrig.data.batch import offsets_of
+from trainrig.data.windows import BASELINE
 from trainrig.formatting import counted, listed, measured
 from trainrig.scalers.base import samples_of
 
@@ -48,6 +49,8 @@ class RangeWatch:
         for name, trained in self.ranges.items():
             if name not in batch:
                 continue
+            if self.fields[name].windowing and BASELINE in batch:
+                continue  # Its recording's own start says what is normal, in whatever unit.
             low, high, peak = _extremes(self.fields[name], batch)
             least, most = np.array(trained["low"]), np.array(trained["high"])
             margin = np.maximum(most - least, 0.5 * np.abs(most) * (most == least))
