@@ -2,7 +2,8 @@
 
 Each run there was made on the synthetic data beside it and trained to its end. All checkpoints but
 an early one were then deleted. `expected.json` and `inference/` hold what that release gave.
-A name that ends in v1 is of the first release, and one in v2 of the second.
+A name that ends in v1 is of the first release, one in v2 of the second, and so on. Those in
+`models-v*` are finished models alone, with what they predicted.
 """
 
 import hashlib
@@ -25,6 +26,7 @@ from trainrig.config.layers import flatten
 STORED = ROOT / "tests" / "stored"
 VERSIONS = sorted(STORED.glob("v*"))
 FORMATS = sorted(STORED.glob("formats-v*/*"))
+MODELS = sorted(path.parent for path in STORED.glob("models-v*/*/model"))
 TASKS = [f"{p.parts[-3]}/{p.parts[-2]}" for p in sorted(STORED.glob("tasks-v*/*/run"))]
 SINGLE_RUNS = [name for name in TASKS if not name.endswith("ensemble")]
 ROUNDING_WHERE_STORED = "759a4c17da96b9f2"
@@ -100,6 +102,11 @@ def test_each_formats_stored_run_scores_as_it_did_and_resumes(stored, tmp_path):
     run("train", "resume=run", "data_loader.args.data_dir=data").ok()
     losses = [line["train/loss"] for line in history("run")]
     assert losses == pytest.approx(expected["train/loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("stored", MODELS, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_each_stored_model_predicts_what_it_did(stored):
+    assert_same_results(infer(stored / "model", f"data={stored / 'new.csv'}"), stored / "inference")
 
 
 def moved_here(name):
