@@ -87,10 +87,9 @@ class Trees(Model):
         self._fit_mixing(some[0])
         if self.columns and 1 < self.columns.number_count <= MOST_PAIRED_COLUMNS:
             self._fit_pairs(self.columns.numbers(some[-1])[0].double())
-        first = next(examples.inputs(order[:1]))
-        most = max(1000, MOST_CELLS // self._features(first).shape[1])
+        widths = [part.shape[1] for part in self._parts(next(examples.inputs(order[:1])))]
+        most, core = max(1000, MOST_CELLS // sum(widths)), np.arange(widths[0])
         categorical = len(self.columns.sizes) if self.columns else 0
-        core = np.arange(self._parts(first)[0].shape[1])
         layout, at = Layout(categorical, core, examples.class_outputs), np.sort(order[:most])
         rows, groups = self._rows(examples, at), examples.groups()[at]
         forests = [Forest().to(self.mixing.device) for _ in range(FOLDS)]
@@ -154,16 +153,16 @@ class Trees(Model):
 
     def _rows(self, examples: Examples, at: np.ndarray) -> Rows:
         table = torch.cat([self._features(inputs) for inputs in examples.inputs(at)])
-        parts = table, examples.targets(at), _class_weights(examples, at, self.out_features)
+        targets = examples.targets(at)
+        parts = table, targets, _class_weights(examples, at, targets)
         return Rows(*(part.cpu().numpy() for part in parts))
 
 
-def _class_weights(examples: Examples, at: np.ndarray, width: int) -> Tensor:
+def _class_weights(examples: Examples, at: np.ndarray, targets: Tensor) -> Tensor:
     """Return (records, outputs): what the task's loss weighs each record by, read off its slope."""
-    targets = examples.targets(at)
     weights = torch.ones_like(targets)
     with torch.enable_grad():
-        outputs = targets.new_zeros(len(at), width).requires_grad_()
+        outputs = torch.zeros_like(targets).requires_grad_()
         slopes = torch.autograd.grad(examples.loss(at)(outputs), outputs)[0].abs()
     for classes in examples.class_outputs:
         sizes = slopes[:, classes].sum(dim=1, keepdim=True)

@@ -157,8 +157,10 @@ class Regression(Head):
                     outputs[key] = to_numpy(predicted[key])
             if target.name in batch:
                 outputs[self.key("target", target)] = self.measured(target, batch)
+        if not self._is_calibrating:
+            return outputs
         for target, scaled in zip(self.targets, self._split(output), strict=True):
-            if self._is_calibrating and not target.shape:
+            if not target.shape:
                 outputs[self.key(SPREAD_TABLE, target)] = to_numpy(
                     self._spread_table(scaled, batch)
                 )
