@@ -1,5 +1,8 @@
 import json
+import os
+import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import h5py
@@ -200,3 +203,10 @@ def test_the_other_rddac_presets_take_their_prepared_inputs_as_version_0_1_did(p
     types = {entry.name: entry.type for entry in session.get_inputs()}
     released = {*recipe.inputs, *filter(None, (recipe.fields[n].mask for n in recipe.inputs))}
     assert {n for n, kind in types.items() if "optional" not in kind} <= released <= types.keys()
+
+
+def test_telemetry_is_switched_off_before_onnxruntime_loads(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)  # Loading it now would fail.
+    runpy.run_path(ROOT / "pytorch_src/trainrig/inference/export/__init__.py")
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"

@@ -13,7 +13,7 @@ import pytest
 from serving.client import serving
 from support import ROOT, infer, run, shared_data, train
 from trainrig.data import build_loader
-from trainrig.inference.export.agreement import PLACES
+from trainrig.inference.export import PLACES
 
 pytestmark = pytest.mark.slow
 

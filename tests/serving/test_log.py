@@ -23,8 +23,7 @@ from trainrig.errors import ConfigError, DataError
 from trainrig.io.tables import read_table
 from trainrig.serving.log import open_log
 from trainrig.serving.messages import Refusal
-from trainrig.serving.server import ServerOptions
-from trainrig.serving.service import Service
+from trainrig.serving.service import ServerOptions, Service
 
 
 def row(n):

@@ -13,8 +13,7 @@ from support import ROOT, run, train
 from trainrig import load_model
 from trainrig.config.schema import InferConfig
 from trainrig.predictor.storage import identify, save_model
-from trainrig.serving.server import ServerOptions
-from trainrig.serving.service import Service
+from trainrig.serving.service import ServerOptions, Service
 
 PART = {"pressure": 900, "cooling_time": 18}
 

@@ -13,7 +13,8 @@ from support import hide_package, infer, read_rows, run, train, write_rows
 from trainrig import load_model
 from trainrig.errors import ConfigError
 from trainrig.serving.messages import Answerer, example_exchange
-from trainrig.serving.server import ServerOptions, token_for
+from trainrig.serving.server import token_for
+from trainrig.serving.service import ServerOptions
 
 TOKEN = "correct-horse"
 COLOURS = ("red", "<b>green", "blue")

@@ -34,13 +34,12 @@ def main(arguments: Sequence[str]) -> int:
     hangups: SimpleQueue[int] = SimpleQueue()
     signal.signal(signal.SIGHUP, lambda number, frame: hangups.put(number))
     from trainrig.serving import server
-    from trainrig.serving.app import create_app
     from trainrig.serving.log import open_log
-    from trainrig.serving.service import Service
+    from trainrig.serving.service import ServerOptions, Service
 
-    overrides, own_keys = parse_overrides(given.settings), server.ServerOptions.model_fields
+    overrides, own_keys = parse_overrides(given.settings), ServerOptions.model_fields
     own = {key: value for key in own_keys if (value := take(overrides, key)) is not None}
-    options = server.ServerOptions.parse(own)
+    options = ServerOptions.parse(own)
     config = model_settings(given.run, overrides, *own_keys, *MODEL_KEYS)
     token = server.token_for(options)
 
@@ -56,5 +55,5 @@ def main(arguments: Sequence[str]) -> int:
         digest, url = service.model.digest, server.url_of(listener)
         log.info(f"Model: {digest}. kill -HUP {os.getpid()} loads {config.run} again.")
         log.info(f"Listening on {url}. {url}/docs describes the records. Ctrl-C stops it.")
-        server.serve(create_app(service, token), listener, options.idle_seconds)
+        server.serve(server.create_app(service, token), listener, options.idle_seconds)
     return 0

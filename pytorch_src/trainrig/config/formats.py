@@ -40,7 +40,7 @@ FORMATS = {
         demo="trainrig.datasets.nps.demo",
         files=r"hits\.npy",
         packages=("sklearn", "torch_geometric"),
-        dialect="trainrig.datasets.nps.compat.dialect",
+        dialect="trainrig.datasets.nps.dialect",
         dialect_keys=("arch", "n_gpu", "save_dir", "model_pth", "inference"),
     ),
     "atomic": Format(

@@ -8,9 +8,7 @@ from trainrig.models.detector.four_distances import DistanceDetector
 from trainrig.models.detector.model import ViewDetector
 from trainrig.models.detector.recordings import WindowDetector
 from trainrig.models.equivariant import EquivariantPotential
-from trainrig.models.fcn import FCN
-from trainrig.models.mlp import MLP
-from trainrig.models.residual_unet import ResidualUNet
+from trainrig.models.networks import FCN, MLP, ResidualUNet
 from trainrig.models.rocket import Rocket
 from trainrig.models.tabm import TabM
 from trainrig.models.trees import TabMWithTrees, Trees

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from trainrig.models.base import Examples, Model
 from trainrig.models.columns import Columns
-from trainrig.models.mlp import Dropout
+from trainrig.models.networks import Dropout
 
 RAMP_GAIN = 0.125
 """Slows the learning of single bins, so that a column's effect starts smooth."""

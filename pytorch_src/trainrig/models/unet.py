@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from trainrig.errors import ConfigError
-from trainrig.models.mlp import Dropout
+from trainrig.models.networks import Dropout
 
 
 class UNet(nn.Module):

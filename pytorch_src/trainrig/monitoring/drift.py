@@ -9,11 +9,11 @@ from typing import Any, Literal
 import numpy as np
 
 from trainrig.data import Batch
+from trainrig.data.dependence import Neighbours, window_positions
 from trainrig.data.field import windowing_of
 from trainrig.data.windows import RECORDING, START
 from trainrig.formatting import counted, percent
 from trainrig.monitoring.causes import Cause, Change, causes_of
-from trainrig.monitoring.dependence import Neighbours, window_positions
 from trainrig.monitoring.quantities import SCORE, Gauge
 from trainrig.monitoring.reference import FEWEST_RECORDS, Aspect, Histogram
 from trainrig.predictor import Predictor

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from trainrig.data import Loader
+from trainrig.data.dependence import Neighbours, window_positions
 from trainrig.data.field import dates_as_seconds, is_missing
 from trainrig.data.plan import in_batches
 from trainrig.data.windows import RECORDING, START
-from trainrig.monitoring.dependence import Neighbours, window_positions
 from trainrig.monitoring.quantities import OF_CURVES, SCORE, Gauge, Quantity, Values
 from trainrig.predictor import Predictor
 from trainrig.tasks.inspection import NORMAL_SCORES

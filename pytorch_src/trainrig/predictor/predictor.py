@@ -26,7 +26,7 @@ from trainrig.predictor.cells import as_cell
 from trainrig.predictor.ranges import Ranges, RangeWatch
 from trainrig.predictor.scaling import Scaling
 from trainrig.predictor.stream import Stream, stretch_loaders
-from trainrig.scalers.affine import AffineScaler, FixedScaler, is_constant
+from trainrig.scalers import AffineScaler, FixedScaler, is_constant
 from trainrig.tasks.base import Outputs, Problem, Tally, Task
 from trainrig.tasks.head import loss_terms
 from trainrig.tasks.hooks import ArrangesInputs, CallsModel, Cautions, Exportable

@@ -10,7 +10,7 @@ from trainrig.data import Batch, Field
 from trainrig.data.batch import offsets_of
 from trainrig.data.windows import BASELINE
 from trainrig.formatting import counted, listed, measured
-from trainrig.scalers.base import samples_of
+from trainrig.scalers import samples_of
 
 Ranges = dict[str, dict[str, list[float]]]
 """By field and channel: the lowest value, the highest, and the least of the records' peaks."""

@@ -8,8 +8,8 @@ from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from trainrig.data.dependence import Neighbours
 from trainrig.monitoring.causes import subject_of
-from trainrig.monitoring.dependence import Neighbours
 from trainrig.monitoring.drift import MOST_NAMED, Drift, Track
 from trainrig.report.figures import BLUE, GREY, MOST_POINTS, RED, with_unit
 from trainrig.report.page import Section

@@ -8,7 +8,7 @@ from trainrig.config.files import to_yaml
 from trainrig.data import Source
 from trainrig.data.windows import WindowSource
 from trainrig.predictor.evaluation import Evaluation
-from trainrig.report import anomaly, condensation, figures, recordings, segmentation
+from trainrig.report import anomaly, condensation, figures, recordings
 from trainrig.report.figures import worst_errors
 from trainrig.report.importance import importance_chart
 from trainrig.report.kinds import kinds_section, with_kinds
@@ -98,7 +98,7 @@ def predictions_drawn(
     if isinstance(task, ObjectCondensation):
         return condensation.charts(task, ids, outputs)
     if isinstance(task, Segmentation):
-        return segmentation.charts(ids, outputs, task.names)
+        return figures.segmentation_charts(ids, outputs, task.names)
     return [chart for head in heads_of(task) for chart in figures.head_charts(head, outputs)]
 
 

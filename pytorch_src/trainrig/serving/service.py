@@ -1,40 +1,66 @@
-"""What a server does between a request and its answer: predict, log, watch, and change models."""
+"""What a server does between a request and its answer: predict, log, count, and change models."""
 
 import json
 import logging
 import math
 import secrets
+import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-import prometheus_client
+import prometheus_client as prometheus
+import pydantic
 
 from trainrig.compute.hardware import choose_device
 from trainrig.compute.ranks import Ranks
-from trainrig.config.schema import InferConfig
+from trainrig.config.schema import InferConfig, Settings, Text
+from trainrig.data.field import is_missing, windowing_of
+from trainrig.datasets.series import SeriesDataLoader
+from trainrig.datasets.table import TableDataLoader
 from trainrig.errors import DataError, RunError, TrainrigError
 from trainrig.formatting import counted, listed, without_credentials
+from trainrig.inference.records import open_loader, raw_record
 from trainrig.inference.run import load_predictor, use_hardware
 from trainrig.io.files import absolute
 from trainrig.monitoring.drift import Monitor
+from trainrig.predictor import Predictor
 from trainrig.predictor.storage import identify
 from trainrig.serving import messages
-from trainrig.serving.files import records_in_file
 from trainrig.serving.log import Log, LogFormat
 from trainrig.serving.messages import ID, Answerer, Refusal
-from trainrig.serving.metrics import Metrics
-from trainrig.serving.server import ServerOptions
 from trainrig.terminal import log
 
 LONGEST_ID = 200
 SECONDS_BETWEEN_WARNINGS = 60
+SUFFIXES = (".csv", ".json", ".tsv", ".txt")
+"""Binary formats are left out, since native libraries would parse what any client sends."""
+LONGEST_NAME = 200
+LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+MOST_CAUSES = 5
+
+Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
+
+
+class ServerOptions(Settings):
+    """The keys of `trainrig serve` that are the server's own, and not the model's."""
+
+    host: Text = "127.0.0.1"
+    port: Annotated[int, pydantic.Field(ge=0, le=65535)] = 8000
+    require_token: bool = True
+    max_mb: Positive = 10.0
+    max_records: pydantic.PositiveInt = 1000
+    idle_seconds: Positive = 10.0
+    log: Text | None = None
+    log_mb: Positive = 500.0
+    drift_records: Annotated[int, pydantic.Field(ge=0, le=100_000)] = 1000
 
 
 class ServedModel:
@@ -96,6 +122,51 @@ class LatestRecords:
             rows = np.array([row for _, row in self._rows]).reshape(len(times), self.monitor.width)
             self._verdict = self.monitor.judge(rows, times).to_json()
         return self._verdict
+
+
+class Metrics:
+    """What `/metrics` tells Prometheus. The counters go on through a reload.
+
+    No label takes a value that a client can choose.
+    """
+
+    def __init__(self) -> None:
+        prometheus.disable_created_metrics()
+        self.registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self.registry)
+        own: dict[str, Any] = {"namespace": "trainrig", "registry": self.registry}
+        counter, gauge = prometheus.Counter, prometheus.Gauge
+
+        self.requests = counter("requests", "Requests.", ["route", "status"], **own)
+        self.seconds = prometheus.Histogram(
+            "request_seconds", "Time taken by a request.", ["route"], buckets=LATENCY_BUCKETS, **own
+        )
+        self.records = counter("records", "Records that were answered.", **own)
+        self.flagged = counter("flagged", "Records whose is_anomaly was true.", **own)
+        self.flagged_share = gauge("flagged_share", "Share of the latest records flagged.", **own)
+
+        self.drift = gauge("drift", "1 if the latest records drift, NaN if not judged.", **own)
+        self.drift_records = gauge("drift_records", "Records that drift is judged on.", **own)
+        self.causes = gauge(
+            "drift_cause", "Rank of a cause of drift, from 1.", ["name", "direction"], **own
+        )
+
+        self.logged = counter("log_records", "Records written to the log.", **own)
+        self.log_faults = counter("log_faults", "Answered records that the log lacks.", **own)
+        self.log_bytes = gauge("log_bytes", "Size of the log.", **own)
+
+        self.model = prometheus.Info("model", "The model that answers.", **own)
+        self.reloads = counter("reloads", "Attempts to load the model again.", ["result"], **own)
+        for result in ("ok", "failed"):  # An alert on an increase needs the 0 before it.
+            self.reloads.labels(result)
+
+    def note_drift(self, drift: Mapping[str, Any]) -> None:
+        """Set the gauges from the answer of `/drift`."""
+        self.drift.set(math.nan if drift["found"] is None else drift["found"])
+        self.drift_records.set(drift["records"])
+        self.causes.clear()
+        for rank, cause in reversed(list(enumerate(drift["causes"][:MOST_CAUSES], start=1))):
+            self.causes.labels(cause["name"], cause["direction"]).set(rank)
 
 
 class Service:
@@ -161,7 +232,7 @@ class Service:
         metrics.flagged_share.set(self.model.latest.flagged_share)
         metrics.log_bytes.set(self.log.size if self.log else 0)
         metrics.model.info({"digest": self.model.digest})
-        return prometheus_client.generate_latest(metrics.registry)
+        return prometheus.generate_latest(metrics.registry)
 
     def reload_on(self, hangups: SimpleQueue[int]) -> None:
         """From now on, load the model again whenever something is put into `hangups`."""
@@ -229,3 +300,46 @@ def _with_ids(records: Sequence[dict[str, Any]], id_column: str) -> list[dict[st
 def _say(level: int, message: str) -> None:
     with suppress(OSError):  # The terminal may be gone, or a file on the disk that is full.
         log.log(level, message)
+
+
+def takes_files(predictor: Predictor) -> bool:
+    """Return whether the model reads tables or whole curves, for which one file is enough."""
+    is_plain = predictor.loader_class in (SeriesDataLoader, TableDataLoader)
+    return is_plain and not windowing_of(predictor.recipe.raw.values())
+
+
+def records_in_file(
+    predictor: Predictor, name: str, body: bytes, most_records: int
+) -> list[dict[str, Any]]:
+    """Return the records of the file `name`, whose content is `body`. Raises `Refusal`."""
+    if not takes_files(predictor):
+        raise Refusal(422, 'This model takes no file. Send {"records": [...]}.')
+    is_plain = name.isprintable() and len(name.encode()) <= LONGEST_NAME and not {*name} & {*"/\\:"}
+    if not is_plain or Path(name).suffix.lower() not in SUFFIXES:
+        raise Refusal(422, f"`file` must be a name with no folder, ending in {listed(SUFFIXES)}.")
+    try:
+        with tempfile.TemporaryDirectory(prefix="trainrig-") as folder:
+            path = Path(folder).resolve() / name
+            path.write_bytes(body)
+            try:
+                return _records(predictor, path, most_records)
+            except TrainrigError as error:
+                raise Refusal(422, str(error).replace(str(path), name)) from None
+    except OSError as error:
+        raise Refusal(503, f"The server cannot store the file: {error.strerror}.") from None
+
+
+def _records(predictor: Predictor, path: Path, most_records: int) -> list[dict[str, Any]]:
+    source = open_loader(InferConfig(run="", data=str(path)), predictor).source
+    if len(source) > most_records:
+        found = counted(len(source), "record")
+        raise Refusal(413, f"The file has {found}, and the limit is {most_records:,}.")
+    # As in `infer.py`, a record is judged although its target is not known.
+    targets = [name for name in predictor.recipe.targets if name in source.columns]
+    unknown = {name for name in targets if is_missing(source.columns[name]).any()}
+    records = []
+    for index, id in enumerate(source.ids.tolist()):
+        record = raw_record(predictor, source, index)
+        values = {name: np.asarray(record[name]) for name in record if name not in unknown}
+        records.append({n: v if v.ndim else v.item() for n, v in values.items()} | {ID: id})
+    return records

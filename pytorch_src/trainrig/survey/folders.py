@@ -24,8 +24,7 @@ from trainrig.datasets.table import TableDataLoader
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted, listed, suggestion
 from trainrig.io.tables import canonical_id, find_parts, folded, is_log, is_table, log_holds_curves
-from trainrig.survey.question import Question, doubt
-from trainrig.survey.rows import FEWEST_CURVES, FirstRows, is_named_like_id
+from trainrig.survey.rows import FEWEST_CURVES, FirstRows, Question, doubt, is_named_like_id
 from trainrig.survey.tables import (
     AS_WINDOWS,
     ID,

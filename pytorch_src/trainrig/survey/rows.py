@@ -1,21 +1,27 @@
-"""The first rows of a table, and the patterns in them that tell records from samples."""
+"""The first rows of a table, and the patterns in them that tell records from samples.
+
+They are read in the light of a `Question`, which is what the user's options already say.
+"""
 
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from trainrig.config.overrides import as_argument
 from trainrig.data.field import is_missing
 from trainrig.datasets.series.curves import split_unit
 from trainrig.datasets.series.sheets import TAG_NAME, VALUE_NAME, numbered_runs
 from trainrig.datasets.series.times import SECOND, read_times, time_names
-from trainrig.errors import DataError
+from trainrig.errors import ConfigError, DataError
+from trainrig.formatting import one_line
 from trainrig.io.tables import ReadOptions, folded, open_table
-from trainrig.survey.question import Question, words_of
 
 MOST_CELLS, MOST_COLUMNS = 200_000, 300
 FEWEST_SAMPLES, FEWEST_CURVES = 4, 4
@@ -38,6 +44,42 @@ _ID_NAME = re.compile(
 _COUNTER_WORD = re.compile(
     r"sample|step|timestep|point|frame|tick|cycle|index|idx|[ikn]|year|month|week|day|hour"
 )
+
+
+@dataclass(frozen=True)
+class Question:
+    """The data, and what the user's own options already say about it."""
+
+    path: Path
+    loader: str | None
+    """The name of the format, if it is known."""
+    args: Mapping[str, Any]
+    """The loader's arguments that the user has set."""
+    targets: list[str]
+    normal: Mapping[str, Any]
+    detects: bool
+    """Whether the task is to flag anomalies."""
+    has_feedback: bool = False
+    """Whether a file of feedback may give the `labels`, so that the data need not have them."""
+
+    @property
+    def labels(self) -> list[str]:
+        """The columns that say what a record is, so that each record has one value of them."""
+        return [*self.targets, *self.normal]
+
+
+def doubt(cause: str, *answers: tuple[Mapping[str, Any], str]) -> ConfigError:
+    """Return the error for data that allows several readings: each as options, and in words."""
+    typed = [shlex.join(as_argument(*option) for option in keys.items()) for keys, _ in answers]
+    width = max(map(len, typed))
+    lines = [f"  {keys:<{width}}  {words}" for keys, (_, words) in zip(typed, answers, strict=True)]
+    return ConfigError("\n".join(map(one_line, [f"{cause} Set one of:", *lines])))
+
+
+def words_of(name: str) -> list[str]:
+    """Split a column's name into words in lower case: `PartID (new)` gives `part` and `id`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r"\s*[(\[].*[)\]]$", "", name))
+    return re.findall(r"[^\W_]+", spaced.casefold()) or [""]
 
 
 def is_named_like_id(name: str) -> bool:

@@ -12,8 +12,15 @@ from trainrig.datasets.series.roles import is_label
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed, quoted
 from trainrig.io.tables import folded
-from trainrig.survey.question import Question, doubt, words_of
-from trainrig.survey.rows import FEWEST_CURVES, FirstRows, Grouping, is_named_like_id
+from trainrig.survey.rows import (
+    FEWEST_CURVES,
+    FirstRows,
+    Grouping,
+    Question,
+    doubt,
+    is_named_like_id,
+    words_of,
+)
 
 ID, LAYOUT = f"{ARGS}.id_column", f"{ARGS}.layout"
 DEFAULT_IDS = ("id", "index")

@@ -20,7 +20,7 @@ from trainrig.models.detector.base import Detector
 from trainrig.models.detector.features import Measured, Places
 from trainrig.models.detector.model import ViewDetector
 from trainrig.models.detector.recordings import WindowDetector
-from trainrig.scalers.affine import AffineScaler
+from trainrig.scalers import AffineScaler
 from trainrig.tasks.base import Outputs, Problem, Tally, Task
 from trainrig.tasks.events import event_metrics, events_in
 from trainrig.tasks.hooks import Exportable, Passes

@@ -12,7 +12,7 @@ from torch import Tensor
 from trainrig.data import Batch, Field
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.errors import ConfigError
-from trainrig.scalers.atomic import ForceScale, ReferenceEnergies
+from trainrig.scalers import ForceScale, ReferenceEnergies
 from trainrig.tasks.base import Outputs, Problem, Tally, Task, one_each
 from trainrig.tasks.hooks import means_of
 

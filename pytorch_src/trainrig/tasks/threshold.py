@@ -10,9 +10,9 @@ import numpy as np
 import pydantic
 import torch
 
+from trainrig.data.dependence import effective_count, overlap_of
 from trainrig.data.windows import END, RECORDING, START
 from trainrig.formatting import counted, measured, percent
-from trainrig.models.detector.dependence import effective_count, overlap_of
 from trainrig.models.detector.suspects import MOST_FAULTS
 
 Share = Annotated[float, pydantic.Field(gt=0, lt=1)]

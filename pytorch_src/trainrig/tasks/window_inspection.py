@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trainrig.data.dependence import blocks_of
 from trainrig.data.windows import RECORDING
 from trainrig.formatting import percent
 from trainrig.models.detector import reference
-from trainrig.models.detector.dependence import blocks_of
 from trainrig.models.detector.recordings import LeftOut
 from trainrig.tasks.base import Outputs
 from trainrig.tasks.inspection import NORMAL_SCORES, Inspection, threshold_name

@@ -1,6 +1,6 @@
 """Events of the NPS calorimeter as graphs, and object condensation to cluster their hits.
 
-Torch, PyG and scikit-learn are imported only by the names that need them.
+PyG is imported only by the names that need them.
 """
 
 from typing import TYPE_CHECKING
@@ -9,9 +9,8 @@ from trainrig.lazy import lazy_names
 from trainrig.tasks.condensation import NCOLS, NROWS, NTIME
 
 if TYPE_CHECKING:
-    from trainrig.datasets.nps.graphs import DownsampleNoise, TorchGraphBatch
+    from trainrig.datasets.nps.graphs import DownsampleNoise, HitScaler, TorchGraphBatch
     from trainrig.datasets.nps.loader import NPSDataLoader, NPSDataset
-    from trainrig.datasets.nps.scaler import HitScaler
     from trainrig.models.gravnet import HitGnnOcModel
     from trainrig.tasks.condensation.algorithm import cluster_hits, condensation_terms
 
@@ -33,7 +32,7 @@ __getattr__ = lazy_names(
     __name__,
     DownsampleNoise=".graphs",
     HitGnnOcModel="trainrig.models.gravnet",
-    HitScaler=".scaler",
+    HitScaler=".graphs",
     NPSDataLoader=".loader",
     NPSDataset=".loader",
     TorchGraphBatch=".graphs",

@@ -1,20 +1,21 @@
-"""An event as a graph: its checked fields, the thinning of its noise, and batches of graphs."""
+"""An event as a graph: its checked fields, its thinning and scaling, and batches of graphs."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from trainrig.data import Augmentation, Field, Fields, Ragged, Record
+from trainrig.data import Augmentation, Batch, Field, Fields, Ragged, Record
 from trainrig.data.batch import Gathered, graph_of_each_node, joined_edges, node_offsets
-from trainrig.errors import DamagedRecordError
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from trainrig.errors import ConfigError, DamagedRecordError
+from trainrig.scalers import Scaler
+from trainrig.tasks.condensation import NTIME, TRIGGER_MEV
 
 HITS = Field("x", "float32", (None, 2), "node", ("energy", "time"), ("MeV", "sample"))
 POSITIONS = Field("pos", "float32", (None, 2), "node", ("col", "row"))
@@ -131,18 +132,18 @@ class DownsampleNoise(Augmentation):
 class TorchGraphBatch:
     """A batch of events with N hits and E edges, in plain tensors. What the data lacks is None."""
 
-    x: "Tensor"
+    x: Tensor
     """(N, features)"""
-    edge_index: "Tensor | None" = None
+    edge_index: Tensor | None = None
     """(2, E), counting hits through the whole batch."""
-    edge_attr: "Tensor | None" = None
-    y: "Tensor | None" = None
-    pos: "Tensor | None" = None
+    edge_attr: Tensor | None = None
+    y: Tensor | None = None
+    pos: Tensor | None = None
     """(N, 2): column and row."""
-    cluster_type: "Tensor | None" = None
-    batch: "Tensor | None" = None
+    cluster_type: Tensor | None = None
+    batch: Tensor | None = None
     """(N,): the place in the batch of each hit's event."""
-    ptr: "Tensor | None" = None
+    ptr: Tensor | None = None
     """(events + 1,): where each event's hits begin."""
     ids: Sequence[int | str] = ()
 
@@ -166,7 +167,7 @@ class TorchGraphBatch:
     def pin_memory(self) -> Self:
         return self._map(lambda tensor: tensor.pin_memory())
 
-    def _map(self, move: Callable[["Tensor"], Any]) -> Self:
+    def _map(self, move: Callable[[Tensor], Any]) -> Self:
         tensors = {name: v for name, v in vars(self).items() if name != "ids" and v is not None}
         return replace(self, **{name: move(tensor) for name, tensor in tensors.items()})
 
@@ -181,7 +182,6 @@ def torch_batch(ids: Sequence[int | str], gathered: Gathered) -> TorchGraphBatch
 
 def pyg_batch(ids: Sequence[int | str], gathered: Gathered) -> Any:
     """Build the batch that PyG's `Batch.from_data_list` would, without its loop."""
-    import torch
 
     batch, tensors = copy.copy(_empty_pyg_batch()), _tensors(ids, gathered)
     store = batch._store
@@ -203,7 +203,6 @@ def _empty_pyg_batch() -> Any:
 
 
 def _tensors(ids: Sequence[int | str], gathered: Gathered) -> dict[str, Any]:
-    import torch
 
     fields = cast(dict[str, Ragged], gathered)
     arrays = {name: field.values for name, field in fields.items()}
@@ -212,3 +211,27 @@ def _tensors(ids: Sequence[int | str], gathered: Gathered) -> dict[str, Any]:
         arrays["edge_index"] = joined_edges(edges, ptr, transposed=True)
     arrays |= {"batch": graph_of_each_node(ptr), "ptr": ptr}
     return {name: torch.from_numpy(values) for name, values in arrays.items()}
+
+
+class HitScaler(Scaler):
+    """Turns each hit's energy E and time t into `E/energy`, `log1p(E)` and `2t/samples - 1`."""
+
+    def __init__(self, energy: float = TRIGGER_MEV, samples: float = NTIME) -> None:
+        super().__init__()
+        if min(energy, samples) <= 0:
+            raise ValueError("energy and samples should be above 0.")
+        self.energy, self.samples = energy, samples
+
+    def finish(self) -> None:
+        if self.field.channel_count != 2:
+            raise ConfigError(
+                f"the hit trainer needs an energy and a time for each hit, but '{self.field.name}' "
+                f"holds waveforms of {self.field.channel_count} samples. Set it to 'hit'.",
+                "data_loader.args.feature_mode",
+            )
+
+    def forward(self, batch: Batch) -> Tensor:
+        energy, time = batch[self.field.name].float().unbind(dim=1)
+        # Pedestal subtraction can leave an energy below zero.
+        scaled = [energy / self.energy, energy.clamp(min=0).log1p(), 2 * time / self.samples - 1]
+        return torch.stack(scaled, dim=1)

@@ -1,15 +1,14 @@
 """Typed samples in WebDataset tar shards, with the names and the bytes of the `atdata` package."""
 
-from trainrig.datasets.shards.arrays import SampleTypeError
-from trainrig.datasets.shards.compat.dataset import (
+from trainrig.datasets.shards.compat import (
     Dataset,
+    SampleBatch,
     SampleIndexError,
     SampleKeyError,
     SampleLocation,
 )
-from trainrig.datasets.shards.compat.streams import SampleBatch
 from trainrig.datasets.shards.loader import ChannelAxis, ShardDataLoader
-from trainrig.datasets.shards.samples import DictSample, packable
+from trainrig.datasets.shards.samples import DictSample, SampleTypeError, packable
 from trainrig.datasets.shards.writer import write_samples
 
 __all__ = [

@@ -11,9 +11,8 @@ from trainrig.data import Field, FieldTransform, Loader
 from trainrig.data.location import DATA_DIR_KEY, given_or_demo
 from trainrig.data.options import ARGS
 from trainrig.datasets.shards import demo
-from trainrig.datasets.shards.arrays import looks_like_array
 from trainrig.datasets.shards.index import as_location, find_shards
-from trainrig.datasets.shards.samples import decode_array, values_of
+from trainrig.datasets.shards.samples import decode_array, looks_like_array, values_of
 from trainrig.datasets.shards.source import ShardSource
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import counted, listed, quoted, suggestion

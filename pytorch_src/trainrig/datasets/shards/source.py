@@ -13,9 +13,14 @@ from trainrig.data.cache.keys import hashes
 from trainrig.data.field import TEXT
 from trainrig.data.location import SYNTHETIC_MARK
 from trainrig.data.options import LoaderOptions
-from trainrig.datasets.shards.arrays import array_from_bytes, layout_of, looks_like_array
 from trainrig.datasets.shards.index import Index, Listing, list_shard, scan_once
-from trainrig.datasets.shards.samples import decode_array, unpack
+from trainrig.datasets.shards.samples import (
+    array_from_bytes,
+    decode_array,
+    layout_of,
+    looks_like_array,
+    unpack,
+)
 from trainrig.errors import DamagedRecordError, DataError
 
 MOST_COLUMN_CHARACTERS = 200

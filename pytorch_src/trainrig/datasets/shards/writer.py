@@ -18,11 +18,11 @@ from math import inf
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from trainrig.datasets.shards.arrays import SampleTypeError
-from trainrig.datasets.shards.compat.dataset import Dataset
+from trainrig.datasets.shards.compat import Dataset
 from trainrig.datasets.shards.index import as_location, brace_pattern
 from trainrig.datasets.shards.samples import (
     DictSample,
+    SampleTypeError,
     annotations_of,
     array_fields,
     kinds_of,

@@ -8,10 +8,10 @@ import torch
 import xxhash
 from torch import Tensor
 
+from trainrig.data.dependence import blocks_of, folds_in_time, overlap_of
 from trainrig.errors import ConfigError
 from trainrig.models.base import Examples, Model
 from trainrig.models.detector.base import Verdict
-from trainrig.models.detector.dependence import blocks_of, folds_in_time, overlap_of
 from trainrig.models.detector.distances import Fitted
 from trainrig.models.detector.features import Measured, Places
 from trainrig.models.detector.reference import BANDS, LEVEL, RELATION, Reference, Summary

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from trainrig.models.detector.dependence import effective_count, folds_in_time
+from trainrig.data.dependence import effective_count, folds_in_time
 from trainrig.models.detector.distances import Fitted, rms
 from trainrig.models.window_features import STEPS_PER_BAND, spectrum, trend
 

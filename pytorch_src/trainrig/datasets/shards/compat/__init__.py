@@ -1,1 +1,0 @@
-"""The reading interface of `atdata`, as a face on the engine."""
