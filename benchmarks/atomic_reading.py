@@ -22,7 +22,7 @@ import numpy as np
 
 import trainrig.datasets.atomic as ours
 from measure import Row, compare, describe_machine, median_seconds, print_rows
-from trainrig.datasets.atomic.demo import rattled_cell, with_neighbors
+from trainrig.datasets.atomic.loader import rattled_cell, with_neighbors
 
 STRUCTURES, BATCH = 20_000, 64
 LAYOUTS = {"one-chunk": 0, "chunked": 100_000}

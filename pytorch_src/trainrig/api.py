@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainrig.compute.process import borrowed_process, scratch_folder
-from trainrig.config.layers import lay_over
-from trainrig.config.overrides import as_layers, as_overrides, parse_overrides
+from trainrig.config.overrides import as_layers, as_overrides, lay_over, parse_overrides
 from trainrig.config.schema import InferConfig
 from trainrig.errors import ConfigError, RunError
 from trainrig.formatting import measured, one_line, suggestion

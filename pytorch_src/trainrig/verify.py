@@ -15,7 +15,7 @@ import safetensors.torch
 
 from trainrig.config.factory import require_trust
 from trainrig.config.files import read_settings
-from trainrig.config.layers import differences, lay_over
+from trainrig.config.overrides import differences, lay_over
 from trainrig.config.schema import InferConfig, TrainConfig
 from trainrig.data.recipe import Recipe
 from trainrig.errors import DataError, RunError

@@ -20,7 +20,7 @@ from scipy.spatial.transform import Rotation
 import trainrig
 from support import read_json, read_rows, run
 from trainrig.datasets.atomic import AtomicData, Calculator
-from trainrig.datasets.atomic.demo import rattled_cell
+from trainrig.datasets.atomic.loader import rattled_cell
 from trainrig.errors import ConfigError, DataError
 from trainrig.models import EquivariantPotential
 from trainrig.optimizers import SOAP

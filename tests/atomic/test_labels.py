@@ -10,7 +10,7 @@ import torch
 from atomic.samples import write_store
 from atomic.test_loader import CLEAN, FRAMES, energies, load, saved
 from trainrig.datasets.atomic import AtomicDataZarrWriter
-from trainrig.datasets.atomic.demo import rattled_cell, with_neighbors
+from trainrig.datasets.atomic.loader import rattled_cell, with_neighbors
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.io.files import cache_root
 

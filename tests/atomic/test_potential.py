@@ -19,7 +19,7 @@ import trainrig
 from atomic.samples import open_dataset
 from support import Command, read_json, read_rows, run, shared_data
 from trainrig.datasets.atomic import AtomicData, AtomicDataZarrWriter, Calculator, Neighbors
-from trainrig.datasets.atomic.demo import rattled_cell, with_neighbors, write_demo
+from trainrig.datasets.atomic.loader import rattled_cell, with_neighbors, write_demo
 from trainrig.errors import DataError
 
 TINY = ["data_loader=atomic", "model=potential", "model.args.width=8"]

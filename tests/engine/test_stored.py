@@ -21,7 +21,7 @@ import yaml
 
 from support import ROOT, history, infer, read_json, read_rows, run, train
 from trainrig import load_model
-from trainrig.config.layers import flatten
+from trainrig.config.overrides import flatten
 
 STORED = ROOT / "tests" / "stored"
 VERSIONS = sorted(STORED.glob("v*"))

@@ -9,8 +9,7 @@ from typing import NoReturn
 from hydra.core.override_parser.types import Override
 
 from trainrig.config import presets
-from trainrig.config.layers import lay_over
-from trainrig.config.overrides import as_layers
+from trainrig.config.overrides import as_layers, lay_over
 from trainrig.config.schema import InferConfig
 from trainrig.errors import ConfigError
 from trainrig.formatting import suggestion

@@ -17,12 +17,13 @@ from hydra.core.override_parser.types import Override
 from trainrig.cli.arguments import Parser
 from trainrig.config.compose import Composition, Finding, asks_for_plan, chooses_preset
 from trainrig.config.files import to_yaml
-from trainrig.config.layers import flatten, lay_over
 from trainrig.config.overrides import (
     PATH_KEYS,
     as_literal,
     as_overrides,
     as_switch,
+    flatten,
+    lay_over,
     nested,
     parse_overrides,
     take,

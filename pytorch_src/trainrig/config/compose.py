@@ -21,8 +21,7 @@ from trainrig.config.credentials import restored, set_aside
 from trainrig.config.factory import find_class, parameters, untrusted_modules
 from trainrig.config.files import read_settings
 from trainrig.config.formats import FORMATS
-from trainrig.config.layers import flatten, lay_over
-from trainrig.config.overrides import as_layers, as_overrides, nested
+from trainrig.config.overrides import as_layers, as_overrides, flatten, lay_over, nested
 from trainrig.config.schema import SHORT_KEYS, Spec
 from trainrig.errors import ConfigError
 from trainrig.formatting import suggestion

@@ -46,7 +46,7 @@ FORMATS = {
     "atomic": Format(
         "AtomicDataLoader",
         "atomic",
-        demo="trainrig.datasets.atomic.demo",
+        demo="trainrig.datasets.atomic.loader",
         manifest=("zarr.json", "zarr_format"),
         files=r"(?!thumbs).*\.((ext)?xyz|traj|db|cif|zarr)(\.(gz|bz2|xz))?",
         packages=("ase", "periodictable", "torch_geometric", "vesin", "zarr"),
@@ -69,7 +69,7 @@ FORMATS = {
     "table": Format(
         "TableDataLoader",
         "table",
-        demo="trainrig.datasets.table.demo",
+        demo="trainrig.datasets.table",
         packages=("openpyxl",),
     ),
     "series": Format(

@@ -16,7 +16,7 @@ from trainrig.data import Loader
 from trainrig.datasets.memory import MemoryTable, as_frame, called_the_data, holds_curves
 from trainrig.datasets.series.curves import SIGNAL
 from trainrig.datasets.series.loader import SeriesDataLoader
-from trainrig.datasets.table.loader import TableDataLoader
+from trainrig.datasets.table import TableDataLoader
 from trainrig.errors import ConfigError, DataError
 from trainrig.inference import records
 from trainrig.inference.predictions import columns_of

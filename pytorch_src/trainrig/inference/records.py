@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainrig.config.factory import build, parameters
-from trainrig.config.layers import lay_over
+from trainrig.config.overrides import lay_over
 from trainrig.config.schema import InferConfig
 from trainrig.data import Loader, Record, Source
 from trainrig.data.field import dates_as_seconds, is_missing

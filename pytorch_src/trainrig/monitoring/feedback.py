@@ -192,7 +192,7 @@ class Sheet:
     def _other_columns(self) -> list[str]:
         table = self.table
         table.load(table.names)
-        others = {table.id_column, *table.row_number_columns()}
+        others = {table.id_column, *table.bookkeeping_columns()}
         return [n for n in table.names if n not in others and table.kinds[n] != "date"]
 
     def _texts(self, name: str) -> np.ndarray:
@@ -436,7 +436,7 @@ def _labels_meanings(normal: Mapping[str, Any], labels: Mapping[str, np.ndarray]
 def _id_column(table: Table, ids: np.ndarray, outcomes: Collection[str]) -> str:
     """Return the column whose cells are the data's ids, whatever it is called."""
     table.load(table.names)
-    others = set(map(folded, (*outcomes, *table.row_number_columns())))
+    others = set(map(folded, (*outcomes, *table.bookkeeping_columns())))
     names = [name for name in table.names if table.kinds[name] in ("text", "integer")]
     names = [name for name in names if folded(name) not in others]
     counts = {name: len(set(_matches(table.columns[name], ids).tolist()) - {-1}) for name in names}

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from trainrig.config.formats import MODULE_ALIASES
-from trainrig.config.layers import flatten
+from trainrig.config.overrides import flatten
 from trainrig.config.schema import TrainerConfig
 from trainrig.formatting import SHARES, measured, metric_name, metric_text, percent
 from trainrig.runs.folder import Folder

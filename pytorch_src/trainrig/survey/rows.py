@@ -181,7 +181,7 @@ class FirstRows:
     @cached_property
     def numbers(self) -> dict[str, np.ndarray]:
         """The columns of numbers that are no times, labels or saved row numbers."""
-        others = {*self.times, *self.labels, *self.table.row_number_columns()}
+        others = {*self.times, *self.labels, *self.table.bookkeeping_columns()}
         return {
             name: values.astype(float)
             for name, values in self.columns.items()
@@ -191,7 +191,7 @@ class FirstRows:
     @cached_property
     def keys(self) -> list[str]:
         """The columns that could name something: text or whole numbers, with no empty cell."""
-        others = {*self.times, *self.labels, *self.table.doubts, *self.table.row_number_columns()}
+        others = {*self.times, *self.labels, *self.table.doubts, *self.table.bookkeeping_columns()}
         return [
             name
             for name, values in self.columns.items()

@@ -211,7 +211,7 @@ def as_records(rows: FirstRows, question: Question) -> list[Finding]:
     # A detector would flag each new record for its later date.
     dates = [name for name, values in rows.columns.items() if values.dtype.kind == "M"]
     left_out = [n for n in (*names, *dates, *_verdicts(rows, question)) if folded(n) not in taken]
-    others = {*left_out, *rows.table.row_number_columns()}
+    others = {*left_out, *rows.table.bookkeeping_columns()}
     inputs = [n for n in rows.table.names if n not in others and folded(n) not in taken]
     reason = f"all other columns but {listed(left_out)}" if left_out else "all other columns"
     return [*found, Finding(f"{ARGS}.inputs", inputs, reason)]

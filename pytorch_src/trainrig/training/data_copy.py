@@ -14,8 +14,7 @@ from hydra.core.override_parser.types import Override
 from trainrig.config.compose import Composition, ConfigSource
 from trainrig.config.factory import build
 from trainrig.config.files import read_settings
-from trainrig.config.layers import flatten, lay_over
-from trainrig.config.overrides import as_layers, as_overrides, peek
+from trainrig.config.overrides import as_layers, as_overrides, flatten, lay_over, peek
 from trainrig.config.schema import Spec
 from trainrig.datasets.memory import MemoryTable, called_the_data
 from trainrig.datasets.table import TableDataLoader

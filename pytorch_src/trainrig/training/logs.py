@@ -10,7 +10,7 @@ from lightning_fabric.loggers import Logger, TensorBoardLogger
 
 from trainrig.callbacks import Callback, Run
 from trainrig.config.factory import build
-from trainrig.config.layers import flatten
+from trainrig.config.overrides import flatten
 from trainrig.config.schema import Spec
 from trainrig.formatting import measured
 from trainrig.runs.folder import STEPS, Folder

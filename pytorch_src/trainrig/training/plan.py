@@ -12,8 +12,7 @@ from typing import Any
 from trainrig import survey
 from trainrig.config.compose import Composition, UserSettings, asks_for_plan
 from trainrig.config.factory import build, find_class, require_trust
-from trainrig.config.layers import flatten, lay_over
-from trainrig.config.overrides import nested
+from trainrig.config.overrides import flatten, lay_over, nested
 from trainrig.config.schema import Spec, TrainConfig
 from trainrig.data import Loader
 from trainrig.formatting import listed

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainrig.config.factory import find_class, parameters
-from trainrig.config.layers import flatten
+from trainrig.config.overrides import flatten
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Field, Loader
 from trainrig.data.field import TEXT

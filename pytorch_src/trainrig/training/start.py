@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainrig.config.factory import code_of, require_trust
-from trainrig.config.layers import differences
+from trainrig.config.overrides import differences
 from trainrig.config.schema import STEP_KEYS, TrainConfig
 from trainrig.data import Loader
 from trainrig.data.recipe import Recipe

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 from trainrig.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from trainrig.datasets.atomic.compat.batch import Batch
-    from trainrig.datasets.atomic.compat.data import AtomicData
+    from trainrig.datasets.atomic.compat.data import AtomicData, Batch
     from trainrig.datasets.atomic.compat.dataloader import BatchDatasetProtocol, DataLoader
     from trainrig.datasets.atomic.compat.datasets import Dataset, InMemoryDataset, MultiDataset
     from trainrig.datasets.atomic.compat.reader import AtomicDataZarrReader, Reader, ReaderProtocol
@@ -47,7 +46,7 @@ __getattr__ = lazy_names(
     AtomicDataLoader=".loader",
     AtomicDataZarrReader=".compat.reader",
     AtomicDataZarrWriter=".compat.writer",
-    Batch=".compat.batch",
+    Batch=".compat.data",
     BatchDatasetProtocol=".compat.dataloader",
     Calculator="trainrig.inference.calculator",
     DataLoader=".compat.dataloader",

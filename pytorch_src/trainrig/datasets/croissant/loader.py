@@ -14,8 +14,7 @@ from trainrig.datasets.croissant.manifest import MANIFEST_NAME, Manifest, read_m
 from trainrig.datasets.croissant.members import find_members
 from trainrig.datasets.croissant.source import CroissantSource, home_of
 from trainrig.datasets.croissant.view import View, needs_manifest, view_from_config
-from trainrig.datasets.table.loader import open_columns, settled_args, warn_of_filled_cells
-from trainrig.datasets.table.source import TableSource
+from trainrig.datasets.table import TableSource, open_columns, settled_args, warn_of_filled_cells
 from trainrig.errors import ConfigError
 from trainrig.io.files import absolute
 from trainrig.io.tables import Kind, Mark, ReadOptions

@@ -27,7 +27,7 @@ from trainrig.datasets.croissant.resources import (
     extract_of,
     transformed,
 )
-from trainrig.datasets.table.source import TableSource
+from trainrig.datasets.table import TableSource
 from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import listed, suggestion
 from trainrig.io.files import stamp_of

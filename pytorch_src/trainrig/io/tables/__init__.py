@@ -8,7 +8,6 @@ from trainrig.io.tables.cells import canonical_id
 from trainrig.io.tables.columns import read_cell
 from trainrig.io.tables.dates import as_dates
 from trainrig.io.tables.file import Kind, Mark, ReadOptions, TableFile, is_gzip, open_text
-from trainrig.io.tables.first_rules import FirstRulesTable
 from trainrig.io.tables.header import folded
 from trainrig.io.tables.log import LogFile, is_log, log_holds_curves
 from trainrig.io.tables.sheets import (
@@ -17,7 +16,7 @@ from trainrig.io.tables.sheets import (
     WorkbookFile,
     width_without_header,
 )
-from trainrig.io.tables.table import Table
+from trainrig.io.tables.table import FirstRulesTable, Table
 from trainrig.io.tables.typed import (
     JSON_LINES_SUFFIXES,
     PARQUET_SUFFIXES,

@@ -12,11 +12,17 @@ import pyarrow as pa
 
 from trainrig.errors import DataError
 from trainrig.formatting import listed, suggestion
-from trainrig.io.tables.cells import find_duplicate, parse_ids
-from trainrig.io.tables.columns import Converter
+from trainrig.io.tables.cells import Cells, find_duplicate, matches, parse_ids
+from trainrig.io.tables.columns import Column, Converter, as_numbers, as_written, kind_of, plain
 from trainrig.io.tables.file import Kind, ReadOptions, TableFile
 from trainrig.io.tables.header import folded
-from trainrig.io.tables.numbers import DECIMAL, THOUSANDS, as_plain_integers
+from trainrig.io.tables.numbers import (
+    DECIMAL,
+    PLAIN_NUMBER,
+    THOUSANDS,
+    are_booleans,
+    as_plain_integers,
+)
 
 _SAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)*|\.\.\.1")
 """What pandas and R call the row numbers of a file that they have saved and read again."""
@@ -134,8 +140,8 @@ class Table:
             args[option] = given if isinstance(given, str) else {**shown, **(given or {})} or None
         return args
 
-    def row_number_columns(self) -> list[str]:
-        """Return the columns that only keep the books: saved row numbers, and a log's own."""
+    def bookkeeping_columns(self) -> list[str]:
+        """Return the columns that describe no record: saved row numbers, and a log's own."""
         saved = list(filter(_SAVED_INDEX.fullmatch, self.names))
         self.load(saved)
         return [*(name for name in saved if self.kinds[name] == "integer"), *self._file.bookkeeping]
@@ -297,3 +303,68 @@ def totalled_columns(columns: Mapping[str, np.ndarray]) -> list[str]:
     if is_labelled:
         return sums + means
     return sums if evident and 2 * len(sums + means) >= numbers else []
+
+
+class _FirstConverter(Converter):
+    """Reads the cells of a `FirstRulesTable`."""
+
+    def convert(self, name: str, place: int, raw: pa.ChunkedArray, kind: Kind | None) -> Column:
+        is_date = kind_of(plain(raw).type) == "date"
+        return super().convert(name, place, raw, kind or ("text" if is_date else None))
+
+    def cells(self, name: str, place: int, raw: pa.ChunkedArray) -> Cells:
+        """Keep no-break spaces, spell a whole float as `1.0`, and a day with its midnight."""
+        raw = plain(raw)
+        if pa.types.is_floating(raw.type):
+            values = as_numbers(raw)
+            raw = pa.chunked_array([np.where(np.isnan(values), "", values.astype(str))])
+        elif pa.types.is_date(raw.type):
+            raw = raw.cast(pa.timestamp("s"))
+        cells = Cells.of(name, as_written(raw), self.file.locate)
+        return cells.tidied(trim=not self.file.is_typed(place), plain_spaces=False)
+
+    def infer(self, cells: Cells, given: np.ndarray, is_typed: bool) -> Kind:
+        """Take `038` for a number, and dates and `14 044` for text."""
+        if is_typed:
+            return "text"
+        if are_booleans(cells, given):
+            return "boolean"
+        plain_numbers = cells.count(matches(cells.values, PLAIN_NUMBER))
+        return "integer" if 2 * plain_numbers > cells.count(given) else "text"
+
+    def settle(self, cells: Cells, mark: str) -> str | None:
+        has_commas = self.file.separator == ";" and "," in self._decimal_marks | {mark}
+        return DECIMAL if (mark == ",") == has_commas else None
+
+
+class FirstRulesTable(Table):
+    """A table read by `table_rules=1`: `0042` is the id 42, and totals and row numbers are data.
+
+    A run that resumes must meet the same ids, labels and columns as it did, or its splits and
+    digests would change. All that differs from today's rules is overridden here.
+    """
+
+    converter_class = _FirstConverter
+
+    def refuse_totals(self) -> None:
+        pass
+
+    def bookkeeping_columns(self) -> list[str]:
+        return []
+
+    def _parse_ids(self, name: str, raw: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
+        place, is_plain = self._places[name], self._declared.get(name) != "text"
+        if is_plain and pa.types.is_floating(raw.type) and not raw.null_count:
+            ids = as_numbers(raw)
+        elif self._file.is_typed(place) and not pa.types.is_integer(raw.type):
+            ids = self._converter.cells(name, place, raw).as_numpy()
+        else:
+            _, ids = super()._parse_ids(name, raw)
+        return ids, ids
+
+    def _find_places(self, id_names: Sequence[str], known: Sequence[str]) -> dict[str, int]:
+        """Match a Parquet file's names exactly, and pass over a pandas index called `index`."""
+        file = self._file
+        header = ["" if n == "index" and n in file.index_names else n for n in file.header]
+        is_typed = any(map(file.is_typed, range(len(header))))
+        return places_of(file, header, id_names, known, str if is_typed else folded)

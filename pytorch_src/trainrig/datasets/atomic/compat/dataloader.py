@@ -14,8 +14,7 @@ from torch.utils.data import BatchSampler
 
 from trainrig.data.plan import EpochPlan, require_shared_seed
 from trainrig.data.workers import Prefetcher
-from trainrig.datasets.atomic.compat.batch import Batch
-from trainrig.datasets.atomic.compat.data import AtomicData
+from trainrig.datasets.atomic.compat.data import AtomicData, Batch
 from trainrig.datasets.atomic.compat.reader import Metadata
 from trainrig.errors import ConfigError, DataError, require_whole
 

@@ -8,8 +8,14 @@ import numpy as np
 import torch
 
 from trainrig.data.batch import pointers
-from trainrig.datasets.atomic.compat.batch import Batch, pack_samples
-from trainrig.datasets.atomic.compat.data import AtomicData, Device, Graphs, validated
+from trainrig.datasets.atomic.compat.data import (
+    AtomicData,
+    Batch,
+    Device,
+    Graphs,
+    pack_samples,
+    validated,
+)
 from trainrig.datasets.atomic.compat.dataloader import (
     BatchDatasetProtocol,
     BatchTransform,

@@ -17,18 +17,18 @@ from pydantic import PositiveInt
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
 from trainrig.config.schema import Settings
-from trainrig.datasets.atomic.chunks import WINDOW_BYTES, open_array
-from trainrig.datasets.atomic.compat.batch import Batch
-from trainrig.datasets.atomic.compat.data import AtomicData, as_tensor, validated
+from trainrig.datasets.atomic.compat.data import AtomicData, Batch, as_tensor, validated
 from trainrig.datasets.atomic.packed import Packed, as_positions, implied_rows
 from trainrig.datasets.atomic.store import (
     FORMAT_VERSION,
     GROUPS,
     MARK,
+    WINDOW_BYTES,
     AtomicStore,
     beside,
     check_name,
     local_path,
+    open_array,
 )
 from trainrig.datasets.atomic.structures import KNOWN, NEIGHBORS, check_layout, check_level
 from trainrig.errors import ConfigError, DataError, RunError
