@@ -21,6 +21,7 @@ from support import (
     write_series,
     write_signal,
 )
+from trainrig.datasets.series.demo import write_demo
 
 INPUTS = ["signal", "colour", "subject"]
 
@@ -278,6 +279,17 @@ def test_a_run_that_names_the_users_module_needs_trust(series):
         run(*command).refused("mine", "trust=true")
     assert not Path("imported").exists()
     infer("run", "trust=true")
+
+
+def test_a_model_that_takes_no_steps_is_trained_without_the_heavy_libraries():
+    write_demo(Path("press"), 24)
+    heavy = {"lightning_fabric", "torch._dynamo", "matplotlib", "scipy", "sklearn"}
+    program = (
+        "import sys; from trainrig.cli import main\n"
+        "assert main(['train', 'data=press', 'normal={result:OK}', 'report=false']) == 0\n"
+        f"assert not (found := {heavy} & sys.modules.keys()), found"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """The commands, and the one place where errors become messages."""
 
+import atexit
+import gc
 import io
 import os
 import re
@@ -7,6 +9,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -43,6 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):  # A score in eV/Å must not end a run in ASCII.
         sys.stdout.reconfigure(errors="backslashreplace")
+    _collect_less_often()
     show_log()
     warnings.formatwarning = _printable_warning
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises against a setting we need.
@@ -73,6 +77,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
+
+
+@cache
+def _collect_less_often() -> None:
+    """Spare the garbage collector its walks over all that torch imports, a fifth of a short run."""
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
+    # Last in, first out: one collection closes what the run left open, and then Python makes none.
+    atexit.register(gc.freeze)
+    atexit.register(gc.collect)
 
 
 def _printable_warning(*details: Any, **named: Any) -> str:

@@ -61,7 +61,8 @@ def use_threads(threads: int | None, ranks: Ranks) -> int:
 def use_deterministic_kernels(wanted: bool) -> None:
     """Choose the kernels. An operation with no deterministic one still runs, with a warning."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(wanted, warn_only=True)
+    # `use_deterministic_algorithms` would import the compiler, which takes as long as torch itself.
+    torch.set_deterministic_debug_mode("warn" if wanted else "default")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = not wanted
 

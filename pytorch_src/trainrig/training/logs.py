@@ -4,9 +4,7 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Self
-
-from lightning_fabric.loggers import Logger, TensorBoardLogger
+from typing import TYPE_CHECKING, Any, Self
 
 from trainrig.callbacks import Callback, Run
 from trainrig.config.factory import build
@@ -18,11 +16,14 @@ from trainrig.tasks.hooks import unit_of
 from trainrig.terminal import is_interactive, log, progress_bar
 from trainrig.training.loop import Loop
 
+if TYPE_CHECKING:  # Importing Fabric takes as long as importing torch.
+    from lightning_fabric.loggers import Logger
+
 SECONDS_BETWEEN_LINES = 2.0
 
 
 @contextmanager
-def logging_to(folder: Folder, loop: Loop, logger: Logger | None) -> Iterator[Callback]:
+def logging_to(folder: Folder, loop: Loop, logger: "Logger | None") -> Iterator[Callback]:
     """Yield the callback that reports on `loop`, and close its bar afterwards."""
     with progress_bar("Training", loop.settings.epochs * loop.steps_per_epoch) as update_bar:
         yield ProgressLog(folder, loop, logger, update_bar)
@@ -32,7 +33,7 @@ class ProgressLog(Callback):
     """Writes each line to its file and the logger. A terminal gets a bar, a log file some lines."""
 
     def __init__(
-        self, folder: Folder, loop: Loop, logger: Logger | None, update_bar: Callable[..., None]
+        self, folder: Folder, loop: Loop, logger: "Logger | None", update_bar: Callable[..., None]
     ) -> None:
         self.folder, self.loop, self.logger, self.update_bar = folder, loop, logger, update_bar
         self.every, self.has_bar = loop.settings.log_every_steps, is_interactive()
@@ -82,8 +83,10 @@ class Tracking:
         self.spec, self.folder = spec, folder
         self.logger: Logger | None = None
 
-    def start(self) -> Logger | None:
+    def start(self) -> "Logger | None":
         if self.spec:
+            from lightning_fabric.loggers import Logger, TensorBoardLogger
+
             offered = {"root_dir": str(self.folder.path), "name": "logs", "version": ""}
             self.logger = build(self.spec, Logger, "logger", offered=offered)
             if not isinstance(self.logger, TensorBoardLogger):
@@ -98,7 +101,9 @@ class Tracking:
         if self.logger:
             self._finish(self.logger)
 
-    def _finish(self, logger: Logger) -> None:
+    def _finish(self, logger: "Logger") -> None:
+        from lightning_fabric.loggers import TensorBoardLogger
+
         record = self.folder.record
         is_finished = record["status"] == "finished"
         # The kept epoch's validation scores have names of their own, so as not to bend the curves.

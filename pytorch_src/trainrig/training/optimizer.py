@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from lightning_fabric.plugins import MixedPrecision, Precision
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -25,13 +24,16 @@ from trainrig.predictor import Predictor
 from trainrig.tasks.head import loss_terms
 from trainrig.terminal import log
 
+if TYPE_CHECKING:
+    from lightning_fabric.plugins import Precision
+
 SCHEDULED = ("lr", "momentum", "betas")
 
 
 class Objective(nn.Module):
     """The loss of a batch. DDP wraps this, so it synchronises a task's own parameters too."""
 
-    def __init__(self, predictor: Predictor, precision: Precision) -> None:
+    def __init__(self, predictor: Predictor, precision: "Precision") -> None:
         super().__init__()
         self.predictor, self.precision = predictor, precision
 
@@ -61,6 +63,8 @@ class Updater:
             else torch.default_generator
         )
         if config.trainer.compile:
+            # This form of the switch reaches the compiler too.
+            torch.use_deterministic_algorithms(config.trainer.deterministic, warn_only=True)
             predictor.model.compile()
         self.precision = _precision(str(config.trainer.precision), device)
         self.objective: Any = Objective(predictor, self.precision)
@@ -166,7 +170,9 @@ def _running_statistics(module: nn.Module) -> Iterator[None]:
         norm.train()
 
 
-def _precision(name: str, device: torch.device) -> Precision:
+def _precision(name: str, device: torch.device) -> "Precision":
+    from lightning_fabric.plugins import MixedPrecision, Precision
+
     if name.startswith("32"):
         return Precision()
     if name == "16-mixed" and device.type == "cpu":

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning_fabric.loggers import Logger
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainrig.callbacks import Callback
@@ -35,7 +34,6 @@ _PLUG_INS: dict[str, tuple[type, tuple[str, ...]]] = {
     "task": (Task, ()),
     "optimizer": (torch.optim.Optimizer, ("params",)),
     "lr_scheduler": (LRScheduler, schedule.FILLED_IN),
-    "logger": (Logger, ("root_dir",)),
 }
 """Each block's base class, and the arguments that the harness supplies."""
 CHANGED_BY_PLANS = {"batch_size", "validation_split", "transforms"}
@@ -44,7 +42,12 @@ CHANGED_BY_PLANS = {"batch_size", "validation_split", "transforms"}
 
 def completed(config: TrainConfig) -> TrainConfig:
     """Return `config` with each plug-in checked and its defaults spelled out. No data is read."""
-    specs = {key: getattr(config, key) for key in _PLUG_INS}
+    plug_ins = dict(_PLUG_INS)
+    if config.logger:
+        from lightning_fabric.loggers import Logger
+
+        plug_ins["logger"] = (Logger, ("root_dir",))
+    specs = {key: getattr(config, key) for key in plug_ins}
     callbacks = {
         name: factory.complete(spec, Callback, f"callbacks.{name}")
         for name, spec in config.callbacks.items()
@@ -53,7 +56,7 @@ def completed(config: TrainConfig) -> TrainConfig:
         update={"callbacks": callbacks}
         | {
             key: factory.complete(specs[key], base, key, supplied=supplied)
-            for key, (base, supplied) in _PLUG_INS.items()
+            for key, (base, supplied) in plug_ins.items()
             if specs[key] is not None
         }
     )

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning_fabric.loggers import Logger
 
 from trainrig.compute import hardware
 from trainrig.compute.ranks import Ranks, on_ranks
@@ -41,6 +40,9 @@ from trainrig.training.plan import planned
 from trainrig.training.preparation import check_categories, open_loader, split
 from trainrig.training.start import Resumed, Start
 from trainrig.training.suspects import write_suspects
+
+if TYPE_CHECKING:
+    from lightning_fabric.loggers import Logger
 
 
 def train(
@@ -112,7 +114,7 @@ class _Job(ExitStack):
     """What surrounds the stages: stop signals, warnings, and the run's folder with its record."""
 
     run: Folder
-    _logger: Logger | None = None
+    _logger: "Logger | None" = None
 
     def __init__(self, resume: Folder | None, command: list[str], ranks: Ranks) -> None:
         super().__init__()
