@@ -7,7 +7,6 @@ import argparse
 import logging
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -20,27 +19,15 @@ from scipy.signal import lfilter
 import trainrig
 from anomaly_quality import header, row
 from measure import describe_machine
+from training_runs import predictions, train
 
 RATE = 0.01
 BASELINE = 400
 
 
-def command(*arguments: str) -> None:
-    done = subprocess.run([sys.executable, "-m", "trainrig", *arguments], capture_output=True)
-    if done.returncode:
-        sys.exit(done.stderr.decode())
-
-
 def trained(run: Path, data: Path, *options: str) -> Path:
-    command("train", f"data={data}", *options, f"run_dir={run}", "report=false")
+    train(run, f"data={data}", *options, "report=false")
     return run
-
-
-def predictions(run: Path, *options: str) -> pd.DataFrame:
-    """Return the predictions.csv of an inference, which is of the test split without `options`."""
-    out = Path(tempfile.mkdtemp(dir=run.parent))
-    command("infer", f"run={run}", *options, f"out={out}", "report=false")
-    return pd.read_csv(out / "predictions.csv", dtype={"recording": str})
 
 
 def per_sample(folder: Path, windows: pd.DataFrame) -> pd.DataFrame:

@@ -73,7 +73,7 @@ def housing(scratch: Path) -> dict[str, bool]:
     print_row("housing", "RMSE", *scores, f"{seconds:.0f} s", f"{peer_seconds:.1f} s")
     ratio = seconds / (start_up + peer_seconds)
 
-    test, validation = (predictions(run, split) for split in ("test", "val"))
+    test, validation = (predictions(run, f"split={split}") for split in ("test", "val"))
     is_inside = test["target"].between(test["prediction_low"], test["prediction_high"])
     by_fifth = is_inside.groupby(pd.qcut(test["prediction"], 5), observed=True).mean()
     width = (test["prediction_high"] - test["prediction_low"]).mean()

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,12 @@ def train(run: Path, *options: str) -> float:
     return seconds_of(*command, TRAINRIG_CACHE=f"{run}.cache")
 
 
-def predictions(run: Path, split: str) -> pd.DataFrame:
-    """Return what `infer` predicts for one split of the run's own data."""
-    out = run / f"on_{split}"
-    options = [f"run={run}", f"split={split}", f"out={out}", "report=false"]
-    seconds_of("-m", "trainrig", "infer", *options, TRAINRIG_CACHE=f"{run}.cache")
-    return pd.read_csv(out / "predictions.csv")
+def predictions(run: Path, *options: str) -> pd.DataFrame:
+    """Return what `infer` predicts with `options`. Without any, that is for the test split."""
+    out = Path(tempfile.mkdtemp(dir=run))
+    command = ["-m", "trainrig", "infer", f"run={run}", *options, f"out={out}", "report=false"]
+    seconds_of(*command, TRAINRIG_CACHE=f"{run}.cache")
+    return pd.read_csv(out / "predictions.csv", dtype={"recording": str})
 
 
 def read_json(path: Path) -> Any:
