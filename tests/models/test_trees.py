@@ -9,6 +9,9 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 import trainrig
 from support import infer, read_json, run, train, weights
 from trainrig.models.forest import Forest, Layout, Rows
+from trainrig.predictor.evaluation import Evaluation
+from trainrig.report.run import _learning_curves
+from trainrig.runs.folder import Folder
 
 
 def table(count, seed=0):
@@ -56,6 +59,13 @@ def test_intervals_are_narrow_for_easy_records_and_cover_hard_ones_too(new):
     is_inside, width = ((low <= rows["y"]) & (rows["y"] <= high)).groupby(rows["shift"]), high - low
     assert is_inside.mean().between(0.83, 0.96).all()
     assert width[rows["shift"] == "night"].mean() > 2.5 * width[rows["shift"] == "day"].mean()
+
+
+def test_a_report_says_that_the_width_is_a_mean_and_that_the_curve_is_tabms(trained, new):
+    task, (rows, _, found) = trainrig.load_model(trained).task, new
+    assert " on average cover " in task.findings(found | {"target": rows["y"].to_numpy()})[0]
+    chart = _learning_curves(Folder(trained), task, Evaluation([], {}, {}, {}))[1]
+    assert chart.figure.axes[0].lines[0].get_label() == "TabM, before trees are added"
 
 
 def test_a_record_has_the_same_answer_alone_and_an_unseen_category_has_one(trained, new):

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import trainrig
-from support import infer, read_json, run
+from support import infer, read_json, run, series_config, train
 from trainrig.errors import TrainrigError
 
 QUIET = {"report": False, "verbose": False}
@@ -218,3 +218,41 @@ def test_classes_that_only_the_feedback_names_get_their_commonest_spelling(tmp_p
     model = trained(tmp_path, NEW.drop(columns="result"), *options, target="result")
     assert trainrig.load_model(model).scaling.categories("result") == ["NOK", "OK"]
     assert sum(read_json("run/run.json")["data"]["records"].values()) == 199
+
+
+@pytest.fixture(scope="module")
+def coded(tmp_path_factory):
+    """A classifier of a file in cp1252, some of whose classes look like numbers."""
+    file = tmp_path_factory.mktemp("c") / "parts.csv"
+    table = parts(60, 0).assign(result=["grün", "007", "1234567"] * 20)
+    table.to_csv(file, index=False, encoding="cp1252")
+    options = ["data_loader.args.encoding=cp1252", "data_loader.args.columns.result=text"]
+    options += ["model=mlp", "trainer.epochs=1", "target=result"]
+    return trainrig.train(None, *options, data=file, run_dir=file.parent / "run", **QUIET)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_feedback_may_be_in_utf_8_or_in_the_encoding_of_the_data(coded, encoding):
+    Path("feedback.csv").write_text("id,result\n1,grün\n", encoding=encoding)
+    assert coded.predict(parts(3, 1), feedback="feedback.csv").target[1] == "grün"
+    trainrig.train(init_from=coded.path, feedback="feedback.csv", run_dir="run", **QUIET)
+    assert trainrig.load_model("run").scaling.categories("result") == ["007", "1234567", "grün"]
+
+
+def test_classes_that_look_like_numbers_keep_their_digits(coded):
+    found = predicted(coded, "id,actual\n1000,1234567\n1001,007\n")
+    assert found.target[:3].tolist() == ["1234567", "007", ""]
+
+
+def test_feedback_keeps_a_faulty_curve_out_of_training_and_scores_its_alarms(series):
+    outcomes = {"id": range(40), "outcome": ["ok"] * 38 + ["fault"] * 2}
+    pd.DataFrame(outcomes).to_csv("feedback.csv", index=False)
+    config = series_config(series, inputs=["label"], target="signal")
+    model = train(*config, "task=curves", "feedback=feedback.csv", "report=false")
+    assert {38, 39} <= set(read_json(model / "splits.json")["test"])
+
+    out = infer(model, f"data={series}", "feedback=feedback.csv", "report=false")
+    flags, found = pd.read_csv(out / "predictions.csv").is_anomaly, read_json(out / "metrics.json")
+    assert found["feedback"]["checked"] == 40
+    assert found["metrics"]["faults_caught"] == flags[38:].mean()
+    assert found["metrics"]["false_alarms"] == pytest.approx(flags[:38].mean())

@@ -56,9 +56,11 @@ def test_new_rows_need_no_id_in_a_file_a_frame_or_a_request():
     assert [row["id"] for row in rows] == ["0", "1"]
     frame = pd.DataFrame({"x": [0.25, 0.75]})
     assert trainrig.load_model(trained).predict(frame)["prediction"].tolist() == expected
-    with serving(trained.resolve(), "max_records=2") as server:
+    with serving(trained.resolve(), "max_records=2", f"log={Path.cwd() / 'log'}") as server:
         found = posted(server, "new.csv", Path("new.csv").read_bytes())[1]["predictions"]
         assert [row["prediction"] for row in found] == expected
+        again = posted(server, "new.csv", b"x\n0.1\n0.2\n")[1]["predictions"]
+        assert len({row["id"] for row in found + again}) == 4  # Feedback must tell them apart.
         assert posted(server, "parts.csv", Path("parts.csv").read_bytes())[0] == 413
 
     parts.assign(y=parts["x"].where(parts.index != 7)).to_csv("gap.csv", index=False)

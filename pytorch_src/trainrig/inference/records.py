@@ -99,7 +99,7 @@ def choose_records(
         split = next((name for name in ("test", "val") if run.sizes[name]), "all")
     chosen = np.ones(len(source), bool) if split == "all" else _in_split(source, split, run, is_new)
     if run and not is_new and not is_drawn_anew:
-        _warn_of_drift(source, selection, run, split, [n for n in targets if n in source.columns])
+        _warn_of_changes(source, selection, run, split, [n for n in targets if n in source.columns])
     chosen &= source.predictable()
     if not (chosen & selection.usable).any():
         raise DataError(f"There is no {split} record to predict for.")
@@ -138,7 +138,7 @@ def warn_of_overlap(
     here: RecordInventory, run: RecordInventory, *, scored: bool, is_new: bool
 ) -> None:
     """Records are compared by content, since new parts may well reuse old ids."""
-    # Where there are files, they identify a record. Settings alone recur among parts.
+    # Where there are files, they identify a record. Columns alone recur among parts.
     part = 0 if run.digests[:, 0].any() or not scored else 1
     trained, content = run.digests[run.in_split("train"), part], here.digests[:, part]
     is_seen = find_ids(content.view(np.int64), trained[trained != 0].view(np.int64)) >= 0
@@ -197,7 +197,7 @@ def _in_split(source: Source, split: str, run: RecordInventory | None, is_new: b
     return chosen
 
 
-def _warn_of_drift(
+def _warn_of_changes(
     source: Source, selection: Selection, run: RecordInventory, split: str, targets: Sequence[str]
 ) -> None:
     is_gone = find_ids(run.ids, source.ids[~selection.absent]) < 0

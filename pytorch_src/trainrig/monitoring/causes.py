@@ -45,7 +45,7 @@ class Change:
 
     @property
     def effect(self) -> float:
-        """The difference in spreads. For a share that is Cohen's h."""
+        """The difference in standard deviations. For a share that is Cohen's h."""
         if self.aspect.kind == "share":
             return 2 * (math.asin(math.sqrt(self.now)) - math.asin(math.sqrt(self.before)))
         return self.now - self.before
@@ -56,7 +56,10 @@ class Change:
 
     @property
     def size(self) -> float:
-        """The size in spreads. Scores stop growing at the last cell, and the values tell on."""
+        """The `effect` without its sign or, if larger, the shift of the values themselves.
+
+        The effect cannot grow once all values lie in an outer cell of the histogram.
+        """
         size = abs(self.effect)
         if self.aspect.kind == "level" and self.share is None:
             size = max(size, abs(self.typical - self.histogram.typical) / self.histogram.spread)
@@ -71,7 +74,7 @@ class Cause:
     direction: str
     """`lower`, `higher` or `other`."""
     size: float
-    """In spreads of the training records."""
+    """In standard deviations of the training records."""
     text: str
     change: Change
 
@@ -98,7 +101,7 @@ def causes_of(changes: Sequence[Change]) -> list[Cause]:
 
 
 def _cause(changes: Sequence[Change]) -> Cause:
-    """A sensor that reads low moves every statistic, and the plainest strong one tells it best."""
+    """Describe one name's changes by the plainest large one, since a fault moves many at once."""
 
     def plainness(change: Change) -> tuple[bool, int, bool, float]:
         statistic, is_level = change.histogram.quantity.statistic, change.aspect.kind == "level"

@@ -22,19 +22,21 @@ from trainrig.tasks import Outputs
 FALSE_ALARMS = 0.01
 """The chance that any of all the tests finds a change in records that are as in training."""
 SMALLEST = {"level": 0.3, "spread": 0.25, "share": 0.25}
-"""The least change that matters, in spreads."""
+"""The least change that matters, in standard deviations of the training records."""
 SMALLEST_SHARE = 0.05
 """The least that the share of a category, or of empty cells, must also move by."""
 FEW = 0.1
 """If a smaller share of the records stands out, they are single faults."""
 FEWEST_LATEST = 50
-DIM = 0.75
-"""If a shift of so many spreads could go unseen, the verdict says so."""
+"""The fewest of the latest records that are judged on their own."""
+LARGE_SHIFT = 0.75
+"""If a shift of so many standard deviations could go unseen, the verdict says so."""
 MOST_NAMED = 3
 
 Status = Literal[
-    "shift", "some", "few", "stable", "unclear", "too_small", "no_summary", "nothing_to_judge"
-]
+    "shift", "some", "few", "stable", "unclear", "too_small", "no_summary", "nothing_to_judge",
+    "off",
+]  # fmt: skip
 _FOUND = {"shift": True, "some": True, "few": False, "stable": False}
 
 
@@ -88,7 +90,7 @@ class Drift:
 
 
 class Monitor:
-    """Reduces records to a row of numbers each, and judges such rows by a model's reference."""
+    """Judges drift for a model: `measure` each batch as it is predicted, then `judge` the rows."""
 
     def __init__(self, predictor: Predictor) -> None:
         self._reference, self._gauge = predictor.reference, Gauge(predictor)
@@ -121,7 +123,7 @@ class Monitor:
         """
         if obstacle := self._obstacle(len(rows)):
             return Drift(obstacle[0], f"Drift is not judged: {obstacle[1]}.", len(rows))
-        firsts = [0]
+        firsts = [0]  # Where each stretch that is judged begins.
         if times is not None:
             order = np.argsort(times, kind="stable")
             rows, times = rows[order], times[order]
@@ -210,7 +212,7 @@ class _Sample:
 
     @cached_property
     def causes(self) -> list[Cause]:
-        """A channel that has changed is described by all of its statistics that differ."""
+        """The changes in words. For a channel that has one, its other statistics count too."""
         names = {change.histogram.quantity.name for change in self.changes}
         tests = [test.at_face_value for test in self.tests if test.histogram.quantity.name in names]
         return causes_of([*self.changes, *(change for test in tests for change in test.changes())])
@@ -249,7 +251,7 @@ class _Test:
 
     @property
     def least_visible(self) -> float:
-        """The smallest shift that is significant, in spreads."""
+        """The smallest shift that is significant, in standard deviations."""
         return self.critical * math.sqrt(self.design_effect / len(self.numbers) + 1 / self._worth)
 
     @cached_property
@@ -277,7 +279,7 @@ class _Test:
         return Change(self.histogram, aspect, self.numbers, before, now, evidence)
 
     def standard_error(self, aspect: Aspect, count: float, variance: float = 0) -> float:
-        """Return that of the difference, to which the reference's own finite size adds."""
+        """Return the standard error of a difference, from `count` new records and training's."""
         trained, _, before = _moments(self.histogram.counts, aspect.scores)
         before = max(before * self._worth / (self._worth - 1), 1 / trained)
         # With the larger variance, two records of a rare category are no evidence.
@@ -338,7 +340,7 @@ def _onset(change: Change, whole: _Sample, times: np.ndarray) -> int:
 
 
 def _with_drift(whole: _Sample, clearest: _Sample, times: np.ndarray | None) -> Drift:
-    """Describe the change by the records since it began, so that earlier ones do not dilute it."""
+    """Return the verdict, told from the records since the change, lest earlier ones dilute it."""
     causes, since = clearest.causes, None
     if times is not None and (first := _onset(causes[0].change, whole, times)):
         causes, since = whole.latest(first).causes or causes, float(times[first])
@@ -349,7 +351,7 @@ def _with_drift(whole: _Sample, clearest: _Sample, times: np.ndarray | None) -> 
 
 
 def _tracks(whole: _Sample, causes: Sequence[Cause], times: np.ndarray) -> list[Track]:
-    """Follow the strongest causes, or else the input that differs most, and then an output."""
+    """Return what to chart: the main causes or the input that differs most, and then an output."""
     changes = [cause.change for cause in causes]
     found = (test.difference(test.histogram.aspects[0]) for test in whole.tests)
     others = sorted(filter(None, found), key=lambda change: -abs(change.effect))
@@ -375,14 +377,14 @@ def _in_words(causes: Sequence[Cause], since: float | None) -> str:
 
 
 def _without_drift(samples: Sequence[_Sample]) -> Drift:
-    """Say "no drift" only if the allowance for dependence has not hidden a difference."""
+    """Return the verdict where no test fires. It is `unclear` if dependence hides a difference."""
     whole = samples[0]
     count = whole.numbers.shape[1]
     records = counted(count, "record")
     for sample in samples:
-        blind = [test.at_face_value for test in sample.tests if test.least_visible > DIM]
+        blind = [test.at_face_value for test in sample.tests if test.least_visible > LARGE_SHIFT]
         # The last of several occasions always differs a little from their mixture.
-        least = 0 if sample is whole else DIM
+        least = 0 if sample is whole else LARGE_SHIFT
         if causes := causes_of([c for t in blind for c in t.changes() if abs(c.effect) > least]):
             which = "these" if sample is whole else f"the latest {sample.numbers.shape[1]:,} of"
             message = (
@@ -396,13 +398,13 @@ def _without_drift(samples: Sequence[_Sample]) -> Drift:
     if outliers := _outliers(numeric):
         return Drift("few", f"No drift: the {records} have not shifted, but {outliers}.", count)
     message = f"No drift: the {records} are like those of training."
-    if (unseen := max(test.at_face_value.least_visible for test in whole.tests)) > DIM:
+    if (unseen := max(test.at_face_value.least_visible for test in whole.tests)) > LARGE_SHIFT:
         message += f" In this batch, a shift under {unseen:.1f} standard deviations can go unseen."
     return Drift("stable", message, count)
 
 
 def _outliers(tests: Sequence[_Test]) -> str | None:
-    """Say where more records lie past an outer edge than chance explains: by the score, if any."""
+    """Name a quantity with more extreme values than chance explains. A detector's is its score."""
     tails = [(test, -2) for test in tests if test.histogram.quantity == SCORE]
     tails = tails or [(test, cell) for test in tests for cell in (0, -2)]
     found, least_effect = [], min((test.design_effect for test in tests), default=1)

@@ -102,13 +102,16 @@ class Sheet:
             return None
         self.table.refuse_doubts(column)
         cells = self.table.columns[column]
-        if cells.dtype.kind not in "UO":
+        if any(isinstance(label, str) for label in classes):
+            cells = self._texts(column)  # The few classes that the file names may all be numbers.
+        elif cells.dtype.kind not in "UO":
             return cells
         written, inverse, counts = np.unique(cells, return_inverse=True, return_counts=True)
         if not len(classes):  # Only the file has any, and their commonest spellings count.
             by_count = written[np.argsort(counts, kind="stable")].tolist()
             classes = list({folded(cell): cell for cell in by_count if cell.strip("?")}.values())
-        spellings = {folded(str(label)): str(label) for label in classes}
+        spellings = {str(canonical_id(str(label))): str(label) for label in classes}  # 7 is 007.
+        spellings |= {folded(str(label)): str(label) for label in classes}
         labels = [self._class_of(str(cell), spellings, classes, cells) for cell in written]
         if new := sorted(set(labels) - {"", *map(str, classes)}):
             log.warning(f"The feedback has classes of '{name}' that are new: {listed(new)}.")
@@ -145,7 +148,10 @@ class Sheet:
     def _by_word(
         self, name: str, normal: Mapping[str, Any], labels: Mapping[str, np.ndarray], is_label: bool
     ) -> np.ndarray:
-        """The data's own labels come before plain words. A label column may name new faults."""
+        """Return each row's verdict by its word in a column. The data's own labels come first.
+
+        An unknown word is an error, unless the column `is_label`: there it is a new kind of fault.
+        """
         cells = self._texts(name)
         meanings = WORDS | _answers_under(name) | _labels_meanings(normal, labels)
         written, inverse = np.unique(cells, return_inverse=True)
@@ -199,7 +205,7 @@ class Sheet:
         cells = self.table.columns[name]
         if cells.dtype.kind in "UO":
             return cells
-        return np.where(is_missing(cells), "", np.char.mod("%g", cells.astype(float)))
+        return np.where(is_missing(cells), "", np.char.mod("%.15g", cells.astype(float)))
 
     def _refuse_typo(self, cell: str, known: Mapping[str, str], cells: np.ndarray) -> None:
         word = folded(cell)
@@ -215,12 +221,12 @@ class Sheet:
 
 @dataclass(frozen=True)
 class Feedback:
-    """A file of feedback, and what is needed to understand it."""
+    """The path of a file of feedback, with the run's task and options, which say how to read it."""
 
     path: str
     task: Spec
     args: Mapping[str, Any]
-    """The loader's options. The file is read in the notation that they name."""
+    """The loader's options. Those in `NOTATION` say how the file is written."""
     classes: Mapping[str, Collection[Any]]
     """The classes of each target, if a trained model knows them."""
     trains: bool
@@ -237,8 +243,9 @@ class Feedback:
         if config.feedback is None:
             path = predictor.about.get("feedback") if config.data is None else None
             return cls(path, task, args, {}, trains=True) if path else None
-        # The notation that the model keeps is that of its training files.
-        args = {"id_column": args.get("id_column")} | config.data_loader.args
+        # The marks that the model keeps are those of its training files.
+        args = {key: args[key] for key in ("id_column", "encoding") if key in args}
+        args |= config.data_loader.args
         classes = {
             name: predictor.scaling.categories(name) or () for name in predictor.recipe.targets
         }
@@ -319,9 +326,11 @@ class Feedback:
         return Amendment(columns, withheld, agreed.account())
 
     def _open(self, source: Source, kinds: Mapping[str, Kind | None]) -> Sheet:
-        options = ReadOptions.of(**{key: self.args[key] for key in NOTATION if key in self.args})
-        id_name = self.args.get("id_column")
-        return Sheet.open(absolute(self.path), source.ids, id_name, kinds, options)
+        path, id_name = absolute(self.path), self.args.get("id_column")
+        notation = {key: self.args[key] for key in NOTATION if key in self.args}
+        if "encoding" in notation and _is_utf8(path):  # Another program has written this file.
+            del notation["encoding"]
+        return Sheet.open(path, source.ids, id_name, kinds, ReadOptions.of(**notation))
 
     def _kind(self, name: str, column: np.ndarray | None) -> Kind | None:
         if column is not None:
@@ -375,7 +384,7 @@ class _Agreed:
         return cls(path, len(source), places, source.ids[places], values, unknown, contradicted)
 
     def account(self) -> dict[str, Any]:
-        """Return the entry of `run.json`. Its digest is of what counts, however it was written."""
+        """Return the entry of `run.json`. Its digest is of the outcomes, and not of the bytes."""
         order = np.argsort(self.ids, kind="stable")
         content = [column[order].tolist() for column in (self.ids, *self.values.values())]
         return {
@@ -387,14 +396,19 @@ class _Agreed:
         }
 
 
+def _is_utf8(path: Path) -> bool:
+    try:
+        return "\0" not in path.read_text("utf-8")
+    except (OSError, UnicodeDecodeError):
+        return False
+
+
 def _laid_over(column: np.ndarray | None, agreed: _Agreed, name: str, sheet: Sheet) -> np.ndarray:
     """Return the data's `column` with the feedback in it, or the feedback with empty cells."""
     values = agreed.values[name]
     is_text, is_given = values.dtype.kind in "UO", ~is_missing(values)
     if column is None:
         column = np.full(agreed.count, "" if is_text else np.nan)
-    elif column.dtype.kind in "UO" and not is_text:
-        values = np.char.mod("%g", values)
     elif is_text and column.dtype.kind not in "UO":
         raise DataError(f"'{name}' holds numbers, but {sheet.table.path} gives text for it.")
     elif not is_text and (values[is_given] == values[is_given].astype(column.dtype)).all():

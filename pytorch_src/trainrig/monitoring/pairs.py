@@ -133,8 +133,9 @@ class Pair:
         )
 
     def _labels_at_hand(self) -> tuple[np.ndarray, tuple[str, str] | None]:
-        """Return which records are checked and, if an answer led to that, its name and its truth's.
+        """Return a mask of the checked records, and whether an answer made a check likelier.
 
+        If one did, the second part names that output and its truth, and otherwise it is None.
         Operators check what the model in use has flagged. On those records any other model has
         fewer false alarms, since its own fall on records that nobody has looked at.
         """

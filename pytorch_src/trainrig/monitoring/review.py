@@ -1,4 +1,4 @@
-"""What feedback on some of an inference's records says of the model, and what it leaves open."""
+"""The scores of an inference with feedback, where only some records may have been checked."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,7 +21,7 @@ fair sample."""
 
 @dataclass(frozen=True)
 class Review:
-    """An inference with feedback. `found` has only the scores that the feedback can bear."""
+    """An inference with feedback. `found` lacks the scores that an uneven check would bias."""
 
     found: Evaluation
     facts: dict[str, Any]
@@ -32,7 +32,7 @@ class Review:
 
     @property
     def shown(self) -> Evaluation:
-        """What a report may draw and count from. It would take rates from any known outcomes."""
+        """`found` for a report: without outcomes, if it would work out biased rates from them."""
         if self.is_fair:
             return self.found
         outputs = {name: values for name, values in self.found.outputs.items() if name != KNOWN}

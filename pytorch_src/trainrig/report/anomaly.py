@@ -15,6 +15,7 @@ from trainrig.formatting import counted, fraction, measured
 from trainrig.predictor.evaluation import Evaluation
 from trainrig.report.figures import BLUE, GREY, RED, head_charts, new_axes, with_unit
 from trainrig.report.summary import with_planted
+from trainrig.runs.inventory import find_ids
 from trainrig.tasks import Curves
 from trainrig.tasks.base import Chart, Listing, Outputs, Sketch
 from trainrig.tasks.inspection import NEAREST, PLANTED, Inspection, known
@@ -99,9 +100,8 @@ def suspect_list(
 def table_of(
     source: Source, ids: Sequence[Any], columns: Iterable[str]
 ) -> tuple[dict[str, np.ndarray], tuple[str, np.ndarray] | None]:
-    """Return the first column of dates and the `columns` for these records, and that one alone."""
-    order = np.argsort(source.ids)
-    places = order[np.searchsorted(source.ids, np.array(ids), sorter=order)]
+    """Return these records' first date column and `columns`, and then the name and the dates."""
+    places = find_ids(np.array(ids), source.ids)
     dated = [name for name, values in source.columns.items() if values.dtype.kind == "M"][:1]
     table = {n: source.columns[n][places] for n in (*dated, *columns) if n in source.columns}
     return table, (dated[0], table[dated[0]]) if dated else None

@@ -24,11 +24,11 @@ from trainrig.tasks.head import heads_of
 
 MOST_RECORDS, MOST_VALUES, BATCH_VALUES = 20_000, 4_000_000, 2**20
 BOOSTING_WORK = 1e8
-"""Trees times the values that each is grown on or applied to. About two seconds."""
+"""The most trees times values that boosting may take, which is about two seconds."""
 TREE_OVERHEAD, VALUES_PER_PREDICTION, VALUES_PER_HISTOGRAM = 50_000, 5, 5_000
 FEWEST_ROUNDS = 10
 NEIGHBOUR_WORK = 2e10
-"""Training records times scored records times values. About a second."""
+"""The most training records times scored records times values, which is about a second."""
 FEWEST_RECORDS, SMALLEST_SHARE = 200, 0.05
 """With less of the training records than this, beating the baseline would mean nothing."""
 MOST_CATEGORIES = 255

@@ -27,7 +27,6 @@ MOST_CLASSES = 25
 MOST_CURVES = 8
 FEWEST_FOR_RELIABILITY = 100
 MOST_ROWS, MOST_TABLES = 10, 8
-
 MOST_LEGEND_ENTRIES = 12
 OPACITY = 0.5
 
@@ -39,6 +38,17 @@ def new_axes(width: float = 4.8, height: float = 3.8) -> tuple[Figure, Axes]:
 
 def with_unit(name: str, unit: str) -> str:
     return f"{name} ({unit})" if unit else name
+
+
+def downsampled(x: np.ndarray, y: np.ndarray, stretches: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the lowest and the highest point of each stretch of a line, so that a spike stays."""
+    if len(y) <= 2 * stretches:
+        return x, y
+    width = -(-len(y) // stretches)
+    starts = np.linspace(0, len(y) - width, stretches).astype(int)
+    parts = y[starts[:, None] + np.arange(width)]
+    kept = np.unique([starts + parts.argmin(axis=1), starts + parts.argmax(axis=1)])
+    return x[kept], y[kept]
 
 
 def parity(
@@ -81,7 +91,7 @@ def class_counts(predicted: np.ndarray, field: Field) -> Chart:
     labels, counts = np.unique(predicted, return_counts=True)
     shown = np.sort(np.argsort(-counts, kind="stable")[:MOST_CLASSES])
     figure, axes = new_axes()
-    axes.barh(_ticks(labels[shown]), counts[shown], color=BLUE)
+    axes.barh(range(len(shown)), counts[shown], color=BLUE, tick_label=_ticks(labels[shown]))
     axes.set(xlabel="records", ylabel=with_unit(f"predicted {field.name}", field.unit))
     return Chart("Predicted classes", "The data has no targets to compare them with.", figure)
 
@@ -123,7 +133,7 @@ def draw_confusion(axes: Axes, matrix: np.ndarray, labels: Sequence[str]) -> Non
 
 
 def roc_curves(curves: Sequence[tuple[object, np.ndarray, float]], of: int, field: Field) -> Chart:
-    """Each curve is a class, its (2, points) false and true positive rates, and their area."""
+    """Draw some `of` all classes: each is a label, its (2, points) rates, and their area."""
     figure, axes = new_axes()
     axes.plot([0, 1], [0, 1], color=GREY, lw=1, ls="--")
     lines = [axes.plot(*rates, color=BLUE if of == 1 else None)[0] for _, rates, _ in curves]
@@ -247,9 +257,12 @@ def loss_curves(history: History, best_epoch: int) -> Chart:
     return Chart("Learning curves", caption, figure)
 
 
-def score_curve(history: History, metric: str, label: str, baselines: Mapping[str, float]) -> Chart:
+def score_curve(
+    history: History, metric: str, label: str, model: str, baselines: Mapping[str, float]
+) -> Chart:
+    """Draw the validation score of each epoch. `label` names the metric, and `model` the line."""
     figure, axes = new_axes()
-    _draw(axes, history, f"val/{metric}", label="model", color=RED)
+    _draw(axes, history, f"val/{metric}", label=model, color=RED)
     for (name, value), dashes in zip(baselines.items(), ("--", ":", "-."), strict=False):
         axes.axhline(value, color=GREY, lw=1, ls=dashes, label=name)
     _finish(axes, f"validation {label}")

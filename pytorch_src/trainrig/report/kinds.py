@@ -21,15 +21,19 @@ MOST_COMPARED = 1000
 """So many flagged records are compared with each other. Any others join the nearest of these."""
 MOST_KINDS, FEWEST_MEMBERS, SMALLEST_SHARE = 8, 3, 0.02
 ALIKE, UNLIKE = 0.1, 0.5
-"""Mean cosine distances between two groups' signatures. Under the first, they are one kind."""
+"""Bounds on the mean cosine distance between two groups. Below `ALIKE`, they are one kind."""
 NARROW_GAP, WIDE_GAP = 1.4, 2.5
-"""The gap that parts unlike groups, and that which parts others, in spacings of their members."""
+"""The gap that it takes to keep two groups apart: narrow beyond `UNLIKE`, and otherwise wide.
+Both are multiples of the usual distance from a member to its nearest fellow."""
 LEAST_SPACING = 0.05
 PANELS_IN_A_ROW, MOST_BARS = 5, 8
 
 
 def kinds_of(signatures: np.ndarray) -> np.ndarray:
-    """Number the kinds among (records, values) from 1, the largest first. Strays get 0."""
+    """Cluster (records, values) signatures, which say how each record departs from normal.
+
+    Kinds are numbered from 1, the largest first. A record that fits none gets 0.
+    """
     directions = signatures[:, :-1].astype(np.float32)
     order = np.random.RandomState(0).permutation(len(directions))
     compared, rest = order[:MOST_COMPARED], order[MOST_COMPARED:]

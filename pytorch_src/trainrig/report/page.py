@@ -15,12 +15,12 @@ from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
 from trainrig.formatting import measured
 from trainrig.io.files import write_text
+from trainrig.report.figures import downsampled
 from trainrig.runs.comparison import Table
 from trainrig.tasks.base import Chart, Listing, Sketch
 
 WIDTH, HEIGHT = 480, 80
-MOST_POINTS = 160
-
+STRETCHES = 80
 DOTS_PER_INCH = 150
 STYLE = {
     "text.parse_math": False,  # A label with dollar signs is text.
@@ -38,7 +38,9 @@ STYLE = {
 
 
 @dataclass(frozen=True)
-class Outline:
+class _Svg:
+    """A `Sketch` as the template draws it. `left` and `width` are of the marked stretch."""
+
     line: str
     others: str
     """Each of these two is the `d` of a path."""
@@ -47,8 +49,8 @@ class Outline:
     box: str = f"-2 -2 {WIDTH + 4} {HEIGHT + 4}"
 
 
-def outlined(cell: object) -> Outline | None:
-    """None for a cell that is no sketch."""
+def _as_svg(cell: object) -> _Svg | None:
+    """Scale a table's cell to the box, or return None if it is no sketch."""
     if not isinstance(cell, Sketch):
         return None
     points = np.hstack([cell.line, *cell.others])
@@ -64,17 +66,8 @@ def outlined(cell: object) -> Outline | None:
 
     left, right = (round((x - low[0, 0]) * scale[0, 0]) for x in cell.marked)
     others = "".join(path(line[:, ::2] if line.shape[1] > 64 else line) for line in cell.others)
-    return Outline(path(_thinned(cell.line)), others, left - 2, right - left + 4)
-
-
-def _thinned(line: np.ndarray) -> np.ndarray:
-    """Both extremes of each stretch, so that a spike stays."""
-    if line.shape[1] <= MOST_POINTS:
-        return line
-    width = -(-2 * line.shape[1] // MOST_POINTS)
-    starts = np.linspace(0, line.shape[1] - width, MOST_POINTS // 2).astype(int)
-    parts = line[1][starts[:, None] + np.arange(width)]
-    return line[:, np.unique([starts + parts.argmin(axis=1), starts + parts.argmax(axis=1)])]
+    own = np.stack(downsampled(cell.line[0], cell.line[1], STRETCHES))
+    return _Svg(path(own), others, left - 2, right - left + 4)
 
 
 @dataclass(frozen=True)
@@ -100,7 +93,7 @@ class Page:
     warnings: Sequence[str] = ()
     tables: Mapping[str, Table] = field(default_factory=dict)
     facts: Mapping[str, object] = field(default_factory=dict)
-    settings: str = ""
+    config: str = ""
     sections: Sequence[Section] = ()
 
     def write(self, path: Path) -> None:
@@ -114,7 +107,7 @@ class Page:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        environment.filters["outlined"] = outlined
+        environment.filters["as_svg"] = _as_svg
         template = environment.get_template("page.html")
         write_text(path, template.render(page=self, sections=sections))
 
@@ -125,8 +118,8 @@ class Page:
         return section, pictures, [part for part in parts if isinstance(part, Listing)]
 
     def _drawn(self, chart: Chart) -> tuple[str, int]:
-        """The PNG in base64, and the width to show it at. A figure may travel without its page."""
-        if self.synthetic:
+        """Return the PNG in base64, and the width to show it at."""
+        if self.synthetic:  # A figure may be copied out of its page.
             chart.figure.suptitle("synthetic data", x=0.995, ha="right", size=7, color="#92400e")
         for axis in (axis for axes in chart.figure.axes for axis in (axes.xaxis, axes.yaxis)):
             is_plain = type(axis.get_major_formatter()) is ScalarFormatter

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from trainrig.data.windows import END, RECORDING, START, TIMES, WindowSource, as_dates
 from trainrig.formatting import counted, measured, percent
 from trainrig.report.anomaly import AMBER, trade_off
-from trainrig.report.figures import BLUE, GREY, RED, with_unit
+from trainrig.report.figures import BLUE, GREY, RED, downsampled, with_unit
 from trainrig.tasks import Anomaly
 from trainrig.tasks.base import Chart, Listing, Outputs, Sketch
 from trainrig.tasks.events import IS_FAULT, by_recording, events_in, sample_labels, spans_of
@@ -57,8 +57,8 @@ def _recording(
         return date2num(as_dates(times[at])) if windowing.is_dated else times[at]
 
     def shade(axes: Axes, mask: np.ndarray, **style: Any) -> None:
-        """However many spans there are, no more than `COLUMNS` are drawn."""
-        edges = _edges(len(mask))
+        """Shade where `mask` is true, in at most `COLUMNS` spans."""
+        edges = np.linspace(0, len(mask), min(len(mask), COLUMNS) + 1).astype(int)
         firsts, stops = spans_of(np.logical_or.reduceat(mask, edges[:-1]))
         left, right = x(edges[firsts]), x(edges[stops] - 1)
         if len(left):
@@ -70,7 +70,7 @@ def _recording(
     names, counts = np.unique(blamed[flags] if flags.any() else blamed, return_counts=True)
     worst = str(names[counts.argmax()])
     channel = channels.index(worst) if worst in channels else 0
-    at, values = _extremes(np.arange(len(samples)), samples[:, channel], COLUMNS)
+    at, values = downsampled(np.arange(len(samples)), samples[:, channel], COLUMNS)
     above.plot(x(at), values, color=GREY, lw=0.6)
     above.set_ylabel(with_unit(channels[channel][:24], source.signal.unit_of(channel)))
     if windowing.baseline:
@@ -79,7 +79,7 @@ def _recording(
     if (labels := sample_labels(source, name, task.normal)) is not None:
         shade(above, labels == IS_FAULT, color=RED, alpha=0.15, lw=0.5, label="known fault")
 
-    at, values = _extremes(outputs[END], scores, COLUMNS)
+    at, values = downsampled(outputs[END], scores, COLUMNS)
     is_after_gap = np.diff(at, prepend=at[0]) > len(samples) / 100 + 2 * windowing.stride
     below.plot(x(at), np.where(is_after_gap, np.nan, values), color=BLUE, lw=0.7, label="score")
     below.axhline(threshold, color="black", lw=1, ls="--", label=f"threshold {measured(threshold)}")
@@ -87,14 +87,8 @@ def _recording(
     changes = np.zeros(len(samples) + 1, np.int8)
     np.add.at(changes, events[START], 1)
     np.add.at(changes, events[END] + 1, -1)
-    shade(
-        below,
-        changes[:-1].cumsum(dtype=np.int8) != 0,
-        color=AMBER,
-        alpha=0.4,
-        lw=0.5,
-        label="event",
-    )
+    is_event = changes[:-1].cumsum(dtype=np.int8) != 0
+    shade(below, is_event, color=AMBER, alpha=0.4, lw=0.5, label="event")
     if np.nanmax(values, initial=0) > 5 * max(threshold, 1):
         below.set_yscale("symlog", linthresh=max(threshold, 1), linscale=1)
         below.yaxis.set_major_formatter(lambda value, _: measured(value))
@@ -116,7 +110,7 @@ def _recording_list(each: list[tuple[str, Outputs]], threshold: float, stride: i
     rows = []
     for name, own in each[:MOST_SKETCHED]:
         events, scores = events_in(own, stride), own["anomaly_score"]
-        line = np.stack(_extremes(own[END], np.fmin(scores, 3 * abs(threshold)), 80))
+        line = np.stack(downsampled(own[END], np.fmin(scores, 3 * abs(threshold)), 80))
         limit = np.stack([line[0, [0, -1]], [threshold, threshold]])
         marked, blamed = (line[0, 0],) * 2, ""
         if count := len(events[START]):
@@ -152,16 +146,3 @@ def _event_list(events: Outputs) -> Listing:
         note += f" The first {MOST_EVENTS:,} are listed; events.csv has all."
     header = [name.replace("_", " ") for name in cells]
     return Listing("Events", note, header, list(zip(*cells.values(), strict=True)))
-
-
-def _edges(count: int, columns: int = COLUMNS) -> np.ndarray:
-    return np.linspace(0, count, min(count, columns) + 1).astype(int)
-
-
-def _extremes(at: np.ndarray, values: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return a line of at most twice `columns` points that reaches the same highs and lows."""
-    if len(values) <= 2 * columns:
-        return at, values
-    edges = _edges(len(values), columns)
-    pairs = [extreme.reduceat(values, edges[:-1]) for extreme in (np.minimum, np.maximum)]
-    return at[np.stack([edges[:-1], edges[1:] - 1], axis=1).ravel()], np.stack(pairs, 1).ravel()

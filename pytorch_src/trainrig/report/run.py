@@ -78,7 +78,7 @@ def report_on(
         tables=tables,
         charts=charts,
         facts=_facts(record),
-        settings=to_yaml(record["config"]),
+        config=to_yaml(record["config"]),
         sections=sections,
     ).write(folder.path / REPORT)
 
@@ -110,7 +110,10 @@ def _learning_curves(run: Folder, task: Task, validation: Evaluation | None) -> 
     if validation:
         scored = validation.baselines.items()
         baselines = {baseline_name(key): own[metric] for key, own in scored if metric in own}
-        charts.append(figures.score_curve(history, metric, _axis_label(task, metric), baselines))
+        has_trees = run.record["config"]["model"]["type"] == "TabMWithTrees"
+        model = "TabM, before trees are added" if has_trees else "model"
+        label = _axis_label(task, metric)
+        charts.append(figures.score_curve(history, metric, label, model, baselines))
     return charts
 
 

@@ -49,10 +49,10 @@ def summary(
         *own[:leading],
         _score(task, split, scores, source),
         *_tie(task, scores),
-        *gain(task, record, split, scores),
-        *contest(task, scores, record.get("rival")),
+        *_gain(task, record, split, scores),
+        *_contest(task, scores, record.get("rival")),
         *own[leading:],
-        *leaks(task, record.get("leaks", {}), split),
+        *_leaks(task, record.get("leaks", {}), split),
     ]
 
 
@@ -109,7 +109,7 @@ def _tie(task: Task, scores: Scores) -> list[str]:
     ]
 
 
-def leaks(task: Task, found: Mapping[str, Any], split: str) -> list[str]:
+def _leaks(task: Task, found: Mapping[str, Any], split: str) -> list[str]:
     """Return one line on what may flatter the score, if `training.leaks` has `found` anything."""
 
     def score(scores: Scores) -> str:
@@ -140,7 +140,7 @@ def leaks(task: Task, found: Mapping[str, Any], split: str) -> list[str]:
     return [one_line(f"Leak checks: {' '.join(parts)}")] if parts else []
 
 
-def gain(task: Task, record: Mapping[str, Any], split: str, scores: Scores) -> list[str]:
+def _gain(task: Task, record: Mapping[str, Any], split: str, scores: Scores) -> list[str]:
     """Return a sentence on what fine-tuning changed, if the run's `record` has a score before."""
     before, key = record.get("scores_before", {}).get(split, {}), task.score
     if key not in before or key not in scores["metrics"]:
@@ -149,7 +149,7 @@ def gain(task: Task, record: Mapping[str, Any], split: str, scores: Scores) -> l
     return [f"Fine-tuning took the {score_name(task, key)} from {old} to {new}."]
 
 
-def contest(task: Task, scores: Scores, learned: Mapping[str, Any] | None) -> list[str]:
+def _contest(task: Task, scores: Scores, learned: Mapping[str, Any] | None) -> list[str]:
     """Return a sentence on how the `learned` baseline did on the same records, if it ran."""
     shared = learned["metrics"].keys() & scores["metrics"].keys() if learned else set()
     common = [metric for metric in (task.score, "roc_auc") if metric in shared]

@@ -28,7 +28,7 @@ FILES = 16
 
 
 class LogFormat:
-    """Spells the records of one model, with their answers, as lines of a log.
+    """Turns the records of one model, with their answers, into the JSON lines of a log.
 
     Values are written as the model read them, so that reading the log needs none of the options
     by which its training files were read.

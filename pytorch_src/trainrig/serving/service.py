@@ -30,7 +30,7 @@ from trainrig.formatting import counted, listed, without_credentials
 from trainrig.inference.records import open_loader, raw_record
 from trainrig.inference.run import load_predictor, use_hardware
 from trainrig.io.files import absolute
-from trainrig.monitoring.drift import Monitor
+from trainrig.monitoring.drift import Drift, Monitor
 from trainrig.predictor import Predictor
 from trainrig.predictor.storage import identify
 from trainrig.serving import messages
@@ -115,8 +115,7 @@ class LatestRecords:
     def drift(self) -> dict[str, Any]:
         """Return the verdict as JSON values. It is worked out only when it is asked for."""
         if not self.size:
-            message = "Drift is not judged, since drift_records is 0."
-            return {"found": None, "status": "off", "message": message, "records": 0, "causes": []}
+            return Drift("off", "Drift is not judged, since drift_records is 0.", 0).to_json()
         if self._verdict is None:
             times = np.array([moment for moment, _ in self._rows])
             rows = np.array([row for _, row in self._rows]).reshape(len(times), self.monitor.width)
@@ -192,20 +191,17 @@ class Service:
 
         If `file` gives a name, the body is the content of such a file.
         """
-        model, rows = self.model, []
+        model, predictor, rows = self.model, self.model.answerer.predictor, []
         if file is None:
             records = model.answerer.records_in(body)
         else:
-            records = records_in_file(
-                model.answerer.predictor, file, body, self.options.max_records
-            )
+            records = _records_in_file(predictor, file, body, self.options.max_records)
 
         def measure(batch: Any, outputs: Any) -> None:
             rows.append(model.latest.monitor.measure(batch, outputs))
 
         try:
             if model.log_format:
-                predictor = model.answerer.predictor
                 id_column = predictor.specs["data_loader"].args.get("id_column") or ID
                 records = _with_ids(messages.as_read(predictor, records), id_column)
             answer = model.answerer.answer(records, measure if model.latest.size else None)
@@ -302,17 +298,12 @@ def _say(level: int, message: str) -> None:
         log.log(level, message)
 
 
-def takes_files(predictor: Predictor) -> bool:
-    """Return whether the model reads tables or whole curves, for which one file is enough."""
-    is_plain = predictor.loader_class in (SeriesDataLoader, TableDataLoader)
-    return is_plain and not windowing_of(predictor.recipe.raw.values())
-
-
-def records_in_file(
+def _records_in_file(
     predictor: Predictor, name: str, body: bytes, most_records: int
 ) -> list[dict[str, Any]]:
     """Return the records of the file `name`, whose content is `body`. Raises `Refusal`."""
-    if not takes_files(predictor):
+    is_table_or_curve = predictor.loader_class in (SeriesDataLoader, TableDataLoader)
+    if not is_table_or_curve or windowing_of(predictor.recipe.raw.values()):
         raise Refusal(422, 'This model takes no file. Send {"records": [...]}.')
     is_plain = name.isprintable() and len(name.encode()) <= LONGEST_NAME and not {*name} & {*"/\\:"}
     if not is_plain or Path(name).suffix.lower() not in SUFFIXES:
@@ -337,9 +328,12 @@ def _records(predictor: Predictor, path: Path, most_records: int) -> list[dict[s
     # As in `infer.py`, a record is judged although its target is not known.
     targets = [name for name in predictor.recipe.targets if name in source.columns]
     unknown = {name for name in targets if is_missing(source.columns[name]).any()}
-    records = []
+    # Row numbers would be the same ids in every request, and so name no record of a log.
+    table = source.record_table.table if predictor.loader_class is TableDataLoader else None
+    has_ids, records = table is None or table.id_column is not None, []
     for index, id in enumerate(source.ids.tolist()):
         record = raw_record(predictor, source, index)
         values = {name: np.asarray(record[name]) for name in record if name not in unknown}
-        records.append({n: v if v.ndim else v.item() for n, v in values.items()} | {ID: id})
+        cells = {name: v if v.ndim else v.item() for name, v in values.items()}
+        records.append(cells | {ID: id} if has_ids else cells)
     return records

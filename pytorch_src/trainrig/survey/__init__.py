@@ -40,7 +40,7 @@ MOST_NAMES_SHOWN = 8
 INPUTS, TARGET = f"{ARGS}.inputs", f"{ARGS}.target"
 NO_TARGET = Finding("task", "anomaly", "there is no target, so it learns what is normal")
 MOST_CLASSES, MOST_NAMED_CLASSES = 20, 200
-"""Whole numbers with more values than this are amounts; the latter if they are named as classes."""
+"""Whole numbers with more distinct values are amounts. The second holds for names like `label`."""
 _CLASS_WORD = re.compile(
     r"label|class|klasse|category|type|kind|code|id|species|digit|state|status|mode|fault|result"
 )
@@ -96,7 +96,7 @@ def after_opening(composition: Composition, loader: Loader) -> Composition:
     config, users = TrainConfig.parse(composition.settings()), UserSettings(composition)
     format, is_open, found = _format_of(config.data_loader), _is_task_open(config, users), []
     if format in WITH_ANY_FIELDS:
-        found += fields_for(loader, config.task.args.get("normal") or {}, users)
+        found += _fields_for(loader, config.task.args.get("normal") or {}, users)
     elif isinstance(loader, TableDataLoader):
         inputs = loader.options.input_names
         found.append(Finding(INPUTS, inputs, "all other columns", is_default=True))
@@ -105,7 +105,7 @@ def after_opening(composition: Composition, loader: Loader) -> Composition:
             if value := getattr(loader.series.curves, key):
                 found.append(Finding(f"{ARGS}.{key}", value, is_default=True))
     if is_open and TARGET in users and (targets := loader.options.target_names):
-        tasks = task_for(loader, targets)
+        tasks = _task_for(loader, targets)
         # A preset's own task of that kind, such as one that weighs rare classes, is kept.
         if format in WITHOUT_JOB or [task.value for task in tasks] != [config.task.type.lower()]:
             found += tasks
@@ -128,7 +128,7 @@ def _is_task_open(config: TrainConfig, users: UserSettings) -> bool:
 def _with(
     composition: Composition, found: Iterable[Finding], users: UserSettings, settled: Sequence[str]
 ) -> Composition:
-    """Add the first finding for each option that is open. `settled` are groups that are not."""
+    """Add the first finding for each option, unless the user set it or its group is `settled`."""
     kept: dict[str, Finding] = {}
     for finding in found:
         if finding.key not in settled and not ("." in finding.key and finding.key in users):
@@ -148,15 +148,15 @@ def _check_arguments(named: Spec | None, args: Mapping[str, Any]) -> None:
         raise ConfigError("name one file or folder.", DATA_DIR_KEY)
     if named:
         complete(named, Loader, "data_loader")
-    for name, cls in () if named else LOADERS.items():
+        return
+    for name, cls in LOADERS.items():
         # The window of a scan has three sizes.
         own = {key: args[key] for key in args if key in parameters(cls) and key != "window"}
-        complete(
-            Spec(module=f"datasets.{name}", type=cls.__name__, args=own), Loader, "data_loader"
-        )
+        spec = Spec(module=f"datasets.{name}", type=cls.__name__, args=own)
+        complete(spec, Loader, "data_loader")
 
 
-def task_for(loader: Loader, targets: list[str]) -> list[Finding]:
+def _task_for(loader: Loader, targets: list[str]) -> list[Finding]:
     """Return the task for `targets`. Nothing, if they are neither all columns nor one curve."""
     source = loader.source
     if not all(name in source.columns for name in targets):
@@ -212,7 +212,7 @@ def _kind_of(name: str, source: Source, is_alone: bool) -> tuple[bool, str]:
     raise doubt(f"'{name}' holds {count}: {listed(map(int, distinct), 10)}.", *answers)
 
 
-def fields_for(
+def _fields_for(
     loader: Loader, normal: Container[str], set_by_user: Container[str]
 ) -> list[Finding]:
     """Return the inputs of a format with any fields, and drop a preset's target that it lacks."""

@@ -324,6 +324,7 @@ def _as_id(file: str) -> int | str:
 
 
 def _pattern(path: Path) -> str:
+    """Return a file's name with 0 for each number, which the files of a series have in common."""
     return re.sub(r"\d+", "0", path.name)
 
 

@@ -69,7 +69,7 @@ class Question:
 
 
 def doubt(cause: str, *answers: tuple[Mapping[str, Any], str]) -> ConfigError:
-    """Return the error for data that allows several readings: each as options, and in words."""
+    """Return the error for data with several readings. Each answer is options and their meaning."""
     typed = [shlex.join(as_argument(*option) for option in keys.items()) for keys, _ in answers]
     width = max(map(len, typed))
     lines = [f"  {keys:<{width}}  {words}" for keys, (_, words) in zip(typed, answers, strict=True)]
@@ -202,7 +202,7 @@ class FirstRows:
         return len(np.unique(self.columns[name])) == len(self) > 1
 
     def is_nearly_unique(self, name: str) -> bool:
-        """A stray duplicate is for the loader to refuse, which names its line."""
+        """Return whether most values are distinct. The loader refuses a duplicate, by its line."""
         return 2 * len(np.unique(self.columns[name])) > len(self)
 
     def is_smooth(self) -> bool:
@@ -242,8 +242,7 @@ class FirstRows:
 
     def even_clock(self) -> str | None:
         """Return the times, if they come at even steps and the numbers go with them smoothly."""
-        record = np.zeros(len(self), int)
-        likeness = self._likeness(record)
+        likeness = self._likeness(np.zeros(len(self), int))
         for name, times in self.times.items() if likeness else ():
             steps = np.diff(times)
             step = np.median(steps)

@@ -51,7 +51,7 @@ def series_found(reason: str) -> Finding:
 
 
 def id_found(name: str, reason: str) -> Finding:
-    """A column that the loaders take by themselves stays unnamed, so that new data may lack it."""
+    """Return the finding of an id column. A default name is not set, so new data may lack it."""
     return Finding(ID, name, reason, is_default=folded(name) in DEFAULT_IDS)
 
 
@@ -141,6 +141,7 @@ def _record_ids(
 
 
 def _is_state(grouping: Grouping, rows: FirstRows) -> bool:
+    """Return whether a column holds the phases or the labels of one recording, and no ids."""
     name = grouping.name
     is_few = grouping.count < FEWEST_CURVES and grouping.clock and not rows.is_partial
     looks_so = is_label(name, rows.columns[name]) or (is_few and not grouping.is_sure)
@@ -152,7 +153,7 @@ def _as_curves(grouping: Grouping, rows: FirstRows) -> str:
 
 
 def _refuse_few_long_curves(rows: FirstRows, question: Question, grouping: Grouping) -> None:
-    """The log of three machines is no three records to learn from."""
+    """Ask what is meant if there are only a few long curves, such as the logs of three machines."""
     is_few = grouping.count < FEWEST_CURVES and not rows.is_partial and not question.loader
     if is_few and len(rows) > LONG * grouping.count:
         cause = (
@@ -163,7 +164,7 @@ def _refuse_few_long_curves(rows: FirstRows, question: Question, grouping: Group
 
 
 def _refuse_recordings(rows: FirstRows, question: Question) -> None:
-    """Neighbouring samples are near copies, so a split of the rows at random would leak."""
+    """Ask what is meant if the rows look like samples, of which a random split would leak."""
     is_settled = any(key in question.args for key in ("id_column", "split_by", "split_in_order"))
     has_ids = any(rows.columns[name].dtype.kind in "UO" for name in _names_of_rows(rows, question))
     if is_settled or has_ids or not (clock := rows.even_clock()):
@@ -185,11 +186,8 @@ def _refuse_recordings(rows: FirstRows, question: Question) -> None:
 def as_records(rows: FirstRows, question: Question) -> list[Finding]:
     """Return the id and the inputs of a table with a row for each record."""
     args, found = question.args, [Finding("data_loader", "table", "each row is a record")]
-    if "inputs" in args:
-        taken = set(map(folded, as_list(args["inputs"])))
-        names = [name for name in _names_of_rows(rows, question) if folded(name) not in taken]
-    else:
-        names = _names_of_rows(rows, question)
+    taken = set(map(folded, as_list(args.get("inputs"))))
+    names = [name for name in _names_of_rows(rows, question) if folded(name) not in taken]
     given = [args.get("split_by"), args.get("split_in_order"), *as_list(args.get("exclude"))]
     ids = [args["id_column"]] if args.get("id_column") else DEFAULT_IDS
     id = next((n for wanted in ids for n in rows.table.names if folded(n) == folded(wanted)), None)

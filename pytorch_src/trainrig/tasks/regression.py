@@ -265,8 +265,9 @@ class Regression(Head):
                 margins = (high - outputs[self.key("prediction", target)])[known]
                 low, true = (outputs[self.key(s, target)] for s in ("prediction_low", "target"))
                 is_inside = (low <= true) & (true <= high)
+                mean = " on average" * (str(self.targets.index(target)) in self.spreads)
                 found.append(
-                    f"Intervals of ±{measured(margins.mean(), target.unit)} cover "
+                    f"Intervals of ±{measured(margins.mean(), target.unit)}{mean} cover "
                     f"{percent(is_inside[known].mean())} of the values of "
                     f"{target.name}, for a coverage of {percent(self.coverage or 0, 4)}."
                 )

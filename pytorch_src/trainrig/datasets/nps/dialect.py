@@ -46,16 +46,16 @@ class _Switches(Settings):
     early_stop: NonNegativeInt | None = None
 
 
-def translate(settings: Block, command: str) -> Block:
+def translate(config: Block, command: str) -> Block:
     """Turn an upstream config for `train` or `infer` into ours. Our own keys pass through."""
     idle: list[str] = []
     schema = TrainConfig if command == "train" else InferConfig
     known = {*TOP_LEVEL[command], *schema.model_fields} - {"format_version"}
     if command == "infer":
         known -= {"trainer"}
-    elif not isinstance(settings.get("report"), bool):
+    elif not isinstance(config.get("report"), bool):
         known -= {"report"}
-    given = _known(settings, known, "", idle)
+    given = _known(config, known, "", idle)
     translated = (_training if command == "train" else _inference)(given, idle)
     if idle:
         job = "training" if command == "train" else "inference"

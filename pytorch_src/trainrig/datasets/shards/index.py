@@ -143,8 +143,8 @@ def scan_once(
     store = None
     if options.cache and sum(stamp[0] for stamp in stamps if stamp) >= BYTES_WORTH_CACHING:
         home = paths[0].parent
-        settings = [INDEX_VERSION, scan.__name__, home]
-        key = CacheKey.of(settings, f"an index of the shards in {home}", paths, stamps)
+        parts = [INDEX_VERSION, scan.__name__, home]
+        key = CacheKey.of(parts, f"an index of the shards in {home}", paths, stamps)
         # An index is small, and most needed when the samples are beyond the budget.
         budget = max(options.cache_gb, CACHE_GB)
         filling = Filling(
