@@ -68,6 +68,18 @@ def test_xyz_reads_the_same_however_it_was_saved(name, content):
     assert batch["edges"].tolist() == [[0, 1]] * 4 + [[1, 0]] * 4
 
 
+@pytest.mark.parametrize(
+    ("end", "encoding"), [("\n", "utf-8"), ("\r", "latin-1"), ("\r\n", "utf-8-sig")]
+)
+def test_a_cif_reads_the_same_however_it_was_saved(end, encoding):
+    cell = [f"_cell_length_{axis} 4" for axis in "abc"]
+    cell += [f"_cell_angle_{angle} 90" for angle in ("alpha", "beta", "gamma")]
+    sites = ["_atom_site_label", *(f"_atom_site_fract_{axis}" for axis in "xyz"), "Cu1 0 0.5 0"]
+    text = end.join(["data_Cu", "# By Müller", *cell, "loop_", *sites])
+    (batch,) = load(saved(text.encode(encoding), "s.cif"), inputs=["positions"], target=None)
+    assert batch["positions"].tolist() == [[0, 2, 0]]
+
+
 @pytest.mark.parametrize("key", ["Lattice", "lattice", "LATTICE"])
 def test_a_cell_is_read_under_any_spelling_of_its_keys(key):
     text = CLEAN.replace('Lattice="4 0 0 0 4 0 0 0 4"', f'{key}="4 0 0 1 5 0 0 0 6" PBC="T F T"')

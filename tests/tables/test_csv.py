@@ -61,6 +61,7 @@ def test_a_declared_switch_may_be_1_and_0():
 REFUSED = {
     "utf-16": (CLEAN.encode("utf-16"), "Save this file as UTF-8"),
     "latin-1": (CLEAN.encode("latin-1"), "Save this file as UTF-8"),
+    "zeroed end": (CLEAN + "\0" * 9, "damaged or not text"),
     "repeated id": (CLEAN + "0042,1,True,x\n", "line 4: duplicate id 42; it is also on line 3"),
     "repeated header": (CLEAN.replace("label", "Size"), "line 1: the header has size twice"),
     "short row": (CLEAN + "\n8,1\n", "line 5: the row has 2 cells, but the header has 4"),

@@ -31,6 +31,7 @@ WRITTEN = {
     "zone": (pa.array([0], pa.timestamp("ns", "Asia/Tokyo")), {}, [datetime(1970, 1, 1)]),
     "coded numbers": (pa.array([7, 3, 7]).dictionary_encode(), {}, [7, 3, 7]),
     "digits as text": (pa.array(["1", "2", None]), {}, ["1", "2", ""]),
+    "bytes": (pa.array([b"\xff", "ü".encode(), None]), {}, ["\\xff", "ü", ""]),
     "delta": (pa.array([5, -9]), {"x": "DELTA_BINARY_PACKED"}, [5, -9]),
     "delta text": (pa.array(["ab", None, "ac"]), {"x": "DELTA_BYTE_ARRAY"}, ["ab", "", "ac"]),
     "delta lengths": (pa.array(["ab", "c"]), {"x": "DELTA_LENGTH_BYTE_ARRAY"}, ["ab", "c"]),
@@ -45,6 +46,12 @@ def test_parquet_gives_the_values_written(case):
     options = {"column_encoding": encodings, "use_dictionary": False} if encodings else {}
     pq.write_table(pa.table({"x": column}), "t.parquet", data_page_version="2.0", **options)
     assert read("t.parquet") == {"x": expected}
+
+
+def test_parquet_text_that_is_not_utf_8_is_damage():
+    pq.write_table(pa.table({"x": pa.array(["ü".encode("latin-1")]).view("string")}), "t.parquet")
+    with pytest.raises(DataError, match=r"t\.parquet is damaged.*UTF8"):
+        read("t.parquet")
 
 
 def test_a_timestamp_as_spark_writes_it_may_lie_in_the_year_9999():

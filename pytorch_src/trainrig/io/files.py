@@ -39,14 +39,12 @@ def stamp_of(file: str | Path | int) -> Stamp | None:
 def read_text(path: Path, error: type[TrainrigError]) -> str:
     """Return the text of a UTF-8 file. Whatever goes wrong is raised as `error`."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        text = None
+        advice = "Save this file as UTF-8 (in Excel: CSV UTF-8)."
+        raise error(f"{path} is not UTF-8 text. {advice}") from None
     except OSError as cause:
         raise error(f"Cannot read {path}: {cause.strerror}.") from cause
-    if text is None or "\0" in text:
-        raise error(f"{path} is not UTF-8 text. Save this file as UTF-8 (in Excel: CSV UTF-8).")
-    return text
 
 
 def read_json(path: Path, error: type[TrainrigError]) -> dict[str, Any]:

@@ -1,22 +1,21 @@
 """An atomic Zarr store and its arrays, read into NumPy so that each chunk is decoded once."""
 
 import asyncio
-import gzip
 import hashlib
-import io
 import math
 import os
 import re
 import threading
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numcodecs
 import numpy as np
+import pyarrow as pa
 import zarr
+from zarr.abc.codec import BytesBytesCodec
 from zarr.codecs import BytesCodec, GzipCodec, ShardingCodec, ZstdCodec
 
 from trainrig.data import Field
@@ -40,7 +39,6 @@ MOST_BYTES = 4 * 2**30
 """The limit on whatever must be in memory at once: a chunk, a sample's field or a pointer array."""
 
 _CHUNK_KEY = re.compile(r"(?:c[/.])?(\d+)(?:[/.]\d+)*")
-_UNWRITTEN = 0xA5
 _OFTEN_ZERO = ("core/velocities", "core/atom_categories")
 """Their default is zeros, for which nvalchemi writes no chunks: nearly all its stores lack them."""
 _NAME = re.compile(r"(?!zarr\.json$|__)[^./\\\0][^/\\\0]*")
@@ -369,10 +367,7 @@ def _list_files(root: Path) -> dict[str, dict[str, object]]:
 
 
 def bounded(array: Any) -> Any:
-    """Return the array with compressors that unpack no more than one chunk's size.
-
-    Zarr's own unpack whatever a file holds, and a file of kilobytes can hold gigabytes.
-    """
+    """Return the array with compressors that unpack no more than one chunk's size."""
     metadata = replace(array.metadata, codecs=_with_bounds(array.metadata.codecs))
     return zarr.Array(zarr.AsyncArray(metadata, array.store_path))
 
@@ -381,46 +376,28 @@ def _with_bounds(codecs: tuple[Any, ...]) -> tuple[Any, ...]:
     """Replace each compressor of raw values, since only its output has a known size."""
     found = list(codecs)
     for place, codec in enumerate(codecs):
+        is_raw = place and isinstance(codecs[place - 1], BytesCodec)
         if isinstance(codec, ShardingCodec):
             found[place] = replace(codec, codecs=_with_bounds(codec.codecs))
-        elif place and isinstance(codecs[place - 1], BytesCodec) and type(codec) in _BOUNDED:
-            found[place] = _BOUNDED[type(codec)].from_dict(codec.to_dict())
+        elif is_raw and isinstance(codec, ZstdCodec | GzipCodec):
+            found[place] = _BoundedCodec(codec.to_dict()["name"])
     return tuple(found)
 
 
-class _Bounded:
-    def unpack(self, packed: np.ndarray, size: int) -> Any:
-        """Decompress at most `size` bytes, or one more to show that the chunk is too long."""
-        raise NotImplementedError
+@dataclass(frozen=True)
+class _BoundedCodec(BytesBytesCodec):
+    """Unpacks `zstd` or `gzip` through Arrow. Zarr's own codecs let kilobytes become gigabytes."""
 
-    async def decode(self, chunks_and_specs: Iterable[tuple[Any, Any]]) -> list[Any]:
-        return await asyncio.gather(*(self._decode_one(*pair) for pair in chunks_and_specs))
+    name: str
+    is_fixed_size = False
 
-    async def _decode_one(self, chunk: Any, spec: Any) -> Any:
-        if chunk is None:
-            return None
+    async def _decode_single(self, chunk: Any, spec: Any) -> Any:
         size = math.prod(spec.shape) * spec.dtype.to_native_dtype().itemsize
-        content = await asyncio.to_thread(self.unpack, chunk.as_numpy_array(), size)
+        stream = pa.input_stream(pa.py_buffer(chunk.as_numpy_array()), compression=self.name)
+        content = await asyncio.to_thread(stream.read, size + 1)
         if len(content) != size:
             raise ValueError(f"it does not unpack to its {size:,} bytes")
         return spec.prototype.buffer.from_bytes(content)
 
-
-class _Zstd(_Bounded, ZstdCodec):
-    def unpack(self, packed: np.ndarray, size: int) -> Any:
-        room = np.empty(size, np.uint8)
-        room[-1] = _UNWRITTEN
-        try:
-            numcodecs.Zstd().decode(packed, room)
-        except ValueError:  # The room is too small.
-            return b""
-        # It does not say how much it wrote. If that is in doubt, it is at least known to be little.
-        return numcodecs.Zstd().decode(packed) if room[-1] == _UNWRITTEN else room
-
-
-class _Gzip(_Bounded, GzipCodec):
-    def unpack(self, packed: np.ndarray, size: int) -> Any:
-        return gzip.GzipFile(fileobj=io.BytesIO(packed.data)).read(size + 1)
-
-
-_BOUNDED: dict[type, Any] = {ZstdCodec: _Zstd, GzipCodec: _Gzip}
+    def compute_encoded_size(self, size: int, spec: Any) -> int:
+        raise NotImplementedError

@@ -199,7 +199,10 @@ def _shared_columns(
 
 def _frames(path: Path) -> Iterator[tuple[None, Any]]:
     try:
-        for atoms in ase.io.iread(path, ":", do_not_split_by_at_sign=True, parallel=False):
+        # ASE ends a CIF's lines only at line feeds. Its few letters beyond ASCII are in remarks.
+        is_cif = plain_name(path).suffix == ".cif"
+        file, format = (io.StringIO(_text(path, "replace")), "cif") if is_cif else (path, None)
+        for atoms in ase.io.iread(file, ":", format, do_not_split_by_at_sign=True, parallel=False):
             yield None, atoms
     except Exception as error:  # Each of ASE's readers raises its own kinds.
         raise DataError(f"ASE cannot read {path} ({type(error).__name__}: {error}).") from error
@@ -249,15 +252,12 @@ def _comment_keys(line: str) -> dict[str, Any]:
     return found
 
 
-def _text(path: Path) -> str:
+def _text(path: Path, errors: str = "strict") -> str:
     try:
         with open_with_compression(str(path), "rb") as file:
-            text = io.TextIOWrapper(file, "utf-8-sig").read()
+            return io.TextIOWrapper(file, "utf-8-sig", errors).read()
     except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise DataError(f"{path} is not UTF-8 text. Save this file as UTF-8.")
-    return text
+        raise DataError(f"{path} is not UTF-8 text. Save this file as UTF-8.") from None
 
 
 def _require_readable(path: Path) -> None:

@@ -41,7 +41,8 @@ class Cells:
         if pa.types.is_dictionary(column.type) and len(column):
             joined = column.unify_dictionaries().combine_chunks()
         else:
-            joined = column.cast(pa.large_binary()).combine_chunks()
+            joined = column.cast(pa.large_binary() if _is_bytes(column) else pa.large_string())
+            joined = joined.combine_chunks()
             if len(joined[:_ROWS_TO_JUDGE].unique()) == _ROWS_TO_JUDGE:
                 return cls(name, _decoded(joined).fill_null(""), None, locate)
             joined = joined.dictionary_encode()
@@ -104,12 +105,16 @@ def composed(values: pa.Array) -> pa.Array:
     return pa.array(texts, values.type)
 
 
+def _is_bytes(values: pa.Array | pa.ChunkedArray) -> bool:
+    return "binary" in str(values.type)
+
+
 def _decoded(values: pa.Array) -> pa.Array:
-    try:
+    """Return text. In a column of bytes, such as hashes, a byte may come out as `\\xff`."""
+    if not _is_bytes(values):
         return values.cast(pa.large_string())
-    except pa.ArrowInvalid:
-        texts = [v and v.decode(errors="backslashreplace") for v in values.to_pylist()]
-        return pa.array(texts, pa.large_string())
+    cells = values.to_numpy(zero_copy_only=False)
+    return pa.array([v and v.decode(errors="backslashreplace") for v in cells], pa.large_string())
 
 
 _WHOLE = r"([-+]?\d{1,18})([.,]0*)?"

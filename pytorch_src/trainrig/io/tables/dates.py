@@ -133,7 +133,7 @@ def _in_each_order(values: pa.Array) -> np.ndarray:
 def _by_format(values: pa.Array, format: str | None) -> np.ndarray:
     if format is None:
         return np.full(len(values), "NaT", DATE)
-    import pandas as pd  # Arrow's own strptime takes 31 February for a day in March.
+    import pandas as pd  # Arrow's own strptime has no %f for fractions of a second.
 
     texts = values.to_numpy(zero_copy_only=False)
     try:
@@ -148,7 +148,7 @@ def _by_format(values: pa.Array, format: str | None) -> np.ndarray:
 def _by_form(values: pa.Array, form: str) -> np.ndarray:
     """Parse by a regular expression. Other forms, and days that do not exist, become NaT.
 
-    pandas would parse such forms cell by cell, and before version 3 not as far as `31.12.9999`.
+    Arrow's `strptime` reads no fractions of a second and `24` as the year 24; pandas is slower.
     """
     dates, fits = np.full(len(values), "NaT", DATE), matches(values, form)
     if not fits.any():

@@ -187,7 +187,10 @@ def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
         with (gzip.open if is_gzip(path) else open)(path, "rt", encoding=codec) as file:
             yield file
     except UnicodeError:
-        raise not_text(path, encoding) from None
+        raise DataError(
+            f"{path} is not {encoding.upper()} text. Save this file as UTF-8 (in Excel: CSV "
+            "UTF-8), or name its encoding, such as data_loader.args.encoding=cp1252."
+        ) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as cause:
         raise DataError(f"{path} is damaged or not gzip ({cause}).") from cause
     except OSError as cause:
@@ -196,13 +199,6 @@ def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
 
 def open_bytes(path: Path) -> pa.NativeFile:
     return pa.input_stream(path, compression="gzip" if is_gzip(path) else None)
-
-
-def not_text(path: Path, encoding: str) -> DataError:
-    return DataError(
-        f"{path} is not {encoding.upper()} text. Save this file as UTF-8 (in Excel: CSV UTF-8), or "
-        "name its encoding, such as data_loader.args.encoding=cp1252."
-    )
 
 
 def require_unpacked_size(path: Path) -> None:

@@ -25,7 +25,6 @@ from trainrig.io.tables.file import (
     MOST_ZIP_GROWTH,
     ReadOptions,
     TableFile,
-    not_text,
     open_bytes,
     open_text,
     require_size,
@@ -45,8 +44,8 @@ class DelimitedFile(TableFile):
     """A text file with a separator between its cells, plain or gzipped.
 
     Arrow parses it if its rows are one line each and equally long. Any other goes through the
-    slower `csv` module, since Arrow would misread a space before a quote, refuse a spare separator
-    at the end of some rows, and let an unclosed quote swallow the rest of the file.
+    `csv` module, which is seven times slower: Arrow misreads a space before a quote, can only drop
+    a row with a spare separator, and lets an unclosed quote swallow the rest of the file.
     """
 
     _body: str | None = None
@@ -64,8 +63,6 @@ class DelimitedFile(TableFile):
         self.path, self._encoding = path, options.encoding
         with open_text(path, self._encoding) as file:
             top = list(itertools.islice(file, MOST_TITLE_LINES))
-        if any("\0" in line for line in top):
-            raise not_text(path, self._encoding)
         readings = _readings(top, options.column_names)
         found = find_header(path, readings, id_names, landmarks, options.column_names)
         self.separator, self.units, self.metadata = found.separator, found.units, found.metadata
@@ -133,7 +130,7 @@ class DelimitedFile(TableFile):
             while lines := file.readlines(2**18):
                 text = "".join(["\n", *lines])
                 if "\0" in text:
-                    raise not_text(self.path, self._encoding)
+                    raise DataError(f"{self.path} is damaged or not text: it holds zero bytes.")
                 if '"' in text and ' "' in text and spaced_quote.search(text):
                     return None
                 filled += [bool(line.lstrip(padding)) for line in lines]

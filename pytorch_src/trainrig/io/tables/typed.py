@@ -1,5 +1,6 @@
 """The formats whose values have types: Parquet files, folders of their parts, and JSON Lines."""
 
+import copy
 import json
 import os
 import re
@@ -16,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import pydantic_core
 from pyarrow import json as arrow_json
 
 from trainrig.errors import DataError
@@ -95,7 +97,12 @@ class ParquetFile(TableFile):
     """A Parquet file or a folder of parts.
 
     Its columns are a named pandas index, the stored columns and the keys of `key=value` folders.
+    `pyarrow.dataset` would read the keys `038` and `38` alike, and a part's missing column as null.
     """
+
+    _piece: pa.Table | None = None
+    """In a piece of the table: the rows of its one part, from the row `_first` on."""
+    _first = 0
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path, self.header_place = path, str(path)
@@ -118,7 +125,9 @@ class ParquetFile(TableFile):
         names = [self.header[place] for place in places]
         for name in names:
             require_readable(self.path, name, self._types.get(name, pa.null()))
-        budget = _Budget(self.path, sum(part.stat().st_size for part in self.parts))
+        if self._piece is not None:
+            return self._piece.select(names).columns
+        budget = _Budget(self.path, self.parts)
         tables, left = [], self._most_rows or sys.maxsize
         for part in self.parts:
             tables.append(self._read_part(part, names, budget, left))
@@ -132,7 +141,8 @@ class ParquetFile(TableFile):
 
     def locate(self, row: int) -> str:
         part = int(self._ends.searchsorted(row, side="right"))
-        return f"{self.parts[part]}, row {row - (self._ends[part - 1] if part else 0) + 1}"
+        above = self._ends[part - 1] if part else 0
+        return f"{self.parts[part]}, row {self._first + row - above + 1}"
 
     def pieces(self, cells: int) -> Iterator[TableFile]:
         size, rows = max(1, cells // len(self.header)), 0
@@ -142,14 +152,14 @@ class ParquetFile(TableFile):
         if rows <= size:
             yield self
             return
-        _Budget(self.path, sum(part.stat().st_size for part in self.parts)).spend(
-            8 * rows * len(self.header), f"declares {rows:,} rows, or"
-        )
+        budget = _Budget(self.path, self.parts)
+        budget.spend(8 * rows * len(self.header), f"declares {rows:,} rows, or")
         for part in self.parts:
             with _opened(part, buffer_size=2**20, pre_buffer=False) as file:
                 first, count, index = 0, file.metadata.num_rows, _index_of(file)
                 even = -(-count // max(1, count // size))
                 for batch in file.iter_batches(max(even, 1), use_threads=False):
+                    batch.validate(full=True)
                     table = flattened(pa.table(batch))
                     columns = dict(zip(table.column_names, table.columns, strict=True))
                     for key, value in self._keys_of(part).items():
@@ -157,7 +167,12 @@ class ParquetFile(TableFile):
                     for name, steps in index.items():
                         if steps is not None:
                             columns[name] = pa.array(steps[first : first + len(table)])
-                    yield _ParquetPiece(self, part, first, pa.table(columns))
+                    if absent := [name for name in self.header if name not in columns]:
+                        raise self._lacking(part, absent[0])
+                    piece = copy.copy(self)
+                    piece._piece, piece._first = pa.table(columns), first
+                    piece.parts, piece._ends = [part], np.array([len(table)])
+                    yield piece
                     first += len(table)
 
     def is_typed(self, place: int) -> bool:
@@ -165,6 +180,9 @@ class ParquetFile(TableFile):
 
     def is_list(self, place: int) -> bool:
         return is_list(self._types.get(self.header[place], pa.null()))
+
+    def _lacking(self, part: Path, name: str) -> DataError:
+        return DataError(f"{part} lacks the column '{name}' of {self.parts[0].name}.")
 
     def _keys_of(self, part: Path) -> dict[str, str]:
         pairs = (folder.partition("=") for folder in part.relative_to(self.path).parts[:-1])
@@ -194,7 +212,7 @@ class ParquetFile(TableFile):
                 elif (steps := index.get(name)) is not None:
                     column = pa.array(steps.start + steps.step * np.arange(rows))
                 else:
-                    raise DataError(f"{part} lacks the column '{name}' of {self.parts[0].name}.")
+                    raise self._lacking(part, name)
                 if len(column) != rows:
                     raise DataError(
                         f"{part} is damaged: it declares {rows:,} rows, but '{name}' has "
@@ -204,35 +222,11 @@ class ParquetFile(TableFile):
         return pa.table(columns).slice(0, min(most, rows))
 
 
-class _ParquetPiece(TableFile):
-    """Some rows of the file `part` of a table, from the row `first` on."""
-
-    def __init__(self, whole: ParquetFile, part: Path, first: int, rows: pa.Table) -> None:
-        self.path, self.header_place, self.header = whole.path, whole.header_place, whole.header
-        self._whole, self._part, self._first, self._rows = whole, part, first, rows
-        if absent := [name for name in self.header if name not in rows.column_names]:
-            raise DataError(f"{part} lacks the column '{absent[0]}' of {whole.parts[0].name}.")
-
-    def read(self, places: Sequence[int], numeric: Collection[int]) -> list[pa.ChunkedArray]:
-        for name in (names := [self.header[place] for place in places]):
-            require_readable(self.path, name, self._rows[name].type)
-        return [self._rows[name] for name in names]
-
-    def locate(self, row: int) -> str:
-        return f"{self._part}, row {self._first + row + 1}"
-
-    def is_typed(self, place: int) -> bool:
-        return self._whole.is_typed(place)
-
-    def is_list(self, place: int) -> bool:
-        return self._whole.is_list(place)
-
-
 class _Budget:
     """Counts the bytes that the columns unpack to, before they are unpacked."""
 
-    def __init__(self, path: Path, on_disk: int) -> None:
-        self.path, self.on_disk, self.size = path, on_disk, 0
+    def __init__(self, path: Path, parts: Sequence[Path]) -> None:
+        self.path, self.on_disk, self.size = path, sum(part.stat().st_size for part in parts), 0
 
     def spend(self, size: int, what: str) -> None:
         self.size += size
@@ -316,18 +310,18 @@ def _read_column(
     is_delta = any(_DELTA_TEXT & set(chunk.encodings) for chunk in chunks)
     # Arrow cannot read deltas as a dictionary. They come in batches that cannot be very large.
     rows = max(64, 2**28 // max(packed)) if is_delta else 2**30
-    parts = []
+    parts, type = [], pa.large_string() if "string" in str(field.type) else pa.large_binary()
     as_dictionary = None if is_delta else [name]
     with pq.ParquetFile(path, metadata=footer, read_dictionary=as_dictionary) as again:
         for group in range(groups):
             for batch in again.iter_batches(rows, [group], [name], use_threads=False):
                 for part in flattened(pa.table(batch))[name].chunks:
                     part = part if pa.types.is_dictionary(part.type) else part.dictionary_encode()
-                    values = part.dictionary.cast(pa.large_binary())
+                    values = part.dictionary.cast(pa.large_binary()).cast(type)  # Checks the UTF-8.
                     lengths = pc.binary_length(values).take(part.indices)
                     budget.spend(pc.sum(lengths).as_py() or 0, what)
                     parts.append(pa.DictionaryArray.from_arrays(part.indices.cast("int32"), values))
-    return pa.chunked_array(parts, pa.dictionary(pa.int32(), pa.large_binary()))
+    return pa.chunked_array(parts, pa.dictionary(pa.int32(), type))
 
 
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
@@ -336,8 +330,8 @@ JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 class JsonLinesFile(TableFile):
     """A file with a JSON object on each line. It is parsed whole, as any line may bring a new key.
 
-    Arrow refuses a key with several types, such as numbers and `"?"`, and does not name the line
-    of a fault. Such a file is parsed line by line, and that key is read as text in a CSV file is.
+    Arrow is several times the faster, but refuses a key with mixed types, such as numbers and
+    `"?"`, and names no line for a fault. Such a file is parsed line by line, and that key is text.
     """
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
@@ -398,16 +392,15 @@ class JsonLinesFile(TableFile):
 
     def _row(self, number: int, line: str) -> dict[str, Any]:
         try:
-            row = json.loads(line)
-            if isinstance(row, dict):
-                json.dumps(row, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
-                return dict(_flat_items(row))
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", error)
+            row = pydantic_core.from_json(line.rstrip())
+        except ValueError as error:
+            cause = str(error).replace("line 1 ", "")
             raise DataError(
                 f"{self.path}, line {number}: the JSON is broken or cut short ({cause})."
             ) from error
-        raise DataError(f"{self.path}, line {number}: each line should hold one JSON object.")
+        if not isinstance(row, dict):
+            raise DataError(f"{self.path}, line {number}: each line should hold one JSON object.")
+        return dict(_flat_items(row))
 
 
 def as_one_type(values: Sequence[Any]) -> pa.Array:
