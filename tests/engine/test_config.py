@@ -115,7 +115,7 @@ def test_a_stored_config_reads_back_the_same_here_and_in_plain_yaml(value):
         ("a.yaml", "model: fnc", ["fnc", "fcn"]),
         ("a.yaml", "optimizer: {args: {lr: n/a}}", ["optimizer.args.lr", "n/a"]),
         ("a.yaml", "trainer:\n\tepochs: 1", ["line 2", "not tabs"]),
-        ("a.yaml", "# to do", ["no settings"]),
+        ("a.yaml", "# to do", ["no options"]),
     ],
 )
 def test_a_mistake_in_a_file_names_the_file_and_the_key_or_line(name, text, words):

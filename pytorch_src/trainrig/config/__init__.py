@@ -1,4 +1,4 @@
-"""Settings: how they are read, composed and checked, and how `{module, type, args}` is built."""
+"""Options: how they are read, composed and checked, and how `{module, type, args}` is built."""
 
 from trainrig.config.schema import Spec
 

@@ -32,7 +32,7 @@ _REFERENCE = re.compile(r"\$\{\s*(\.*)([^\s${}:]+)\s*\}")
 
 AUTO = {"module": "trainrig.models", "type": "Auto"}
 WHOLE_GROUPS = ("optimizer", "lr_scheduler", "callbacks")
-"""A preset of one of these groups stands in for all that the plan has there."""
+"""A preset of one of these groups replaces all that `model=auto` would choose there."""
 
 Choices = dict[str, str | None]
 """The preset that is chosen in each group, or None for none."""
@@ -42,13 +42,13 @@ ConfigSource = Path | Mapping[str, Any] | None
 
 @dataclass(frozen=True)
 class Finding:
-    """An option that follows from the data, by its dotted key or its group of presets."""
+    """An option that was inferred from the data. `key` is a dotted key or a group of presets."""
 
     key: str
     value: Any
     reason: str = ""
     is_default: bool = False
-    """Whether the loader comes to the same by itself, so that the value is only shown."""
+    """Whether the loader would choose the same value, so that it is shown but not set."""
 
 
 @dataclass(frozen=True)
@@ -56,16 +56,16 @@ class Composition:
     """The layers of a config, kept apart so that an error can name the file of its key."""
 
     layers: Sequence[tuple[Path | None, dict[str, Any]]]
-    """Each set of settings with its file, lowest first. The command line has no file."""
+    """Each set of options with its file, lowest first. The command line has no file."""
     interpolate: bool = True
     preset_count: int = 0
     """How many of the layers, from the lowest, are presets."""
     chosen_groups: Collection[str] = ()
     """The groups whose preset the user named."""
     origin: tuple[ConfigSource, Sequence[Override]] = (None, ())
-    """What the user gave."""
+    """The config and the overrides as the user gave them."""
     follows_data: bool = False
-    """Whether the options that are left open follow from the data, as a short key asks."""
+    """Whether to infer the missing options from the data, as a short key like `data=` asks."""
     findings: Sequence[Finding] = ()
 
     def settings(self) -> dict[str, Any]:
@@ -85,9 +85,9 @@ class Composition:
         again = compose_training(config, [*added, *overrides]) if found else self
         return replace(again, origin=self.origin, follows_data=True, findings=findings)
 
-    def with_defaults(self, settings: dict[str, Any]) -> "Composition":
-        """Lay `settings` over the presets, except for groups whose preset the user named."""
-        layer = {key: value for key, value in settings.items() if key not in self.chosen_groups}
+    def with_defaults(self, options: dict[str, Any]) -> "Composition":
+        """Lay `options` over the presets, except for groups whose preset the user named."""
+        layer = {key: value for key, value in options.items() if key not in self.chosen_groups}
         count = self.preset_count
         layers = [*self.layers[:count], (None, layer), *self.layers[count:]]
         return replace(self, layers=layers, preset_count=count + 1)
@@ -110,32 +110,32 @@ def compose_training(config: ConfigSource, overrides: Sequence[Override]) -> Com
     """Gather the layers of a training. A run's own config is complete, and gets no presets."""
     typed, values = _split_choices(overrides)
     if isinstance(config, Path):
-        file, settings = config, _read(config, "train")
+        file, options = config, _read(config, "train")
     else:
-        file, settings = None, deepcopy(dict(config or {}))
+        file, options = None, deepcopy(dict(config or {}))
     # In the file and on the command line alike, the short keys lie below the long ones.
-    written = [nested(long, settings.pop(k)) for k, long in SHORT_KEYS.items() if k in settings]
+    written = [nested(long, options.pop(k)) for k, long in SHORT_KEYS.items() if k in options]
     short = [replace(o, key_or_group=long) for o in values if (long := _long_key(o.key_or_group))]
     values = [*short, *(o for o in values if not _long_key(o.key_or_group))]
     command_line = [(None, layer) for layer in as_layers(values)]
-    if "format_version" in settings:
-        frozen = _frozen_layers(file, settings, typed)
+    if "format_version" in options:
+        frozen = _frozen_layers(file, options, typed)
         return Composition([*frozen, *((file, layer) for layer in written), *command_line], False)
 
-    choices = _take_choices(settings, file) | typed
+    choices = _take_choices(options, file) | typed
     if not choices.keys() & {"data_loader", "experiment"}:
-        named = flatten(reduce(lay_over, [settings, *as_layers(values)])).get("data_loader.type")
+        named = flatten(reduce(lay_over, [options, *as_layers(values)])).get("data_loader.type")
         if named:
             by_type = {format.loader: format.preset for format in FORMATS.values()}
             choices["data_loader"] = by_type.get(named)
     below = presets.preset_layers(choices)
     chosen = Composition(below, False).settings()
-    for group in typed.keys() & settings.keys():
+    for group in typed.keys() & options.keys():
         # `model=fcn` on the command line must not be undone by the file's other model.
-        if _type_of(settings[group]) not in (None, _type_of(chosen.get(group))):
-            del settings[group]
+        if _type_of(options[group]) not in (None, _type_of(chosen.get(group))):
+            del options[group]
     return Composition(
-        [*below, (file, reduce(lay_over, [*written, settings])), *command_line],
+        [*below, (file, reduce(lay_over, [*written, options])), *command_line],
         preset_count=len(below),
         chosen_groups=[*choices],
         origin=(config, overrides),
@@ -163,14 +163,14 @@ def _long_key(key: str) -> str | None:
     return f"{SHORT_KEYS[first]}{dot}{rest}" if first in SHORT_KEYS else None
 
 
-def _resolved(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return `settings` with each `${...}` replaced by its value."""
-    if "${" not in repr(settings):
-        return settings
+def _resolved(options: dict[str, Any]) -> dict[str, Any]:
+    """Return `options` with each `${...}` replaced by its value."""
+    if "${" not in repr(options):
+        return options
     setup_globals()  # Hydra's `${now:...}`.
     try:
-        _require_small(settings)
-        found: Any = OmegaConf.to_container(OmegaConf.create(settings), resolve=True)
+        _require_small(options)
+        found: Any = OmegaConf.to_container(OmegaConf.create(options), resolve=True)
     except OmegaConfBaseException as error:
         raise ConfigError(f"{str(error).splitlines()[0]}.", error.full_key or None) from None
     except RecursionError:
@@ -178,9 +178,12 @@ def _resolved(settings: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _require_small(settings: dict[str, Any]) -> None:
-    """OmegaConf has no limit: ten keys that each name the one before nine times take it days."""
-    tree, begun = _keyed_by_text(settings), set()
+def _require_small(options: dict[str, Any]) -> None:
+    """Refuse `${...}` references that form a circle, or expand past the limits.
+
+    OmegaConf has no limit: ten keys that each name the one before nine times take it days.
+    """
+    tree, begun = _keyed_by_text(options), set()
 
     @cache
     def size(*place: str) -> tuple[int, int]:
@@ -239,15 +242,15 @@ def _with_inherited_task_args(layers: list[dict[str, Any]]) -> list[dict[str, An
 
 def _read(file: Path, command: str) -> dict[str, Any]:
     """Read a user's config file, and translate it if it is in a format's own dialect."""
-    if not (settings := read_settings(file)):
-        raise ConfigError(f"{file} holds no settings.")
+    if not (options := read_settings(file)):
+        raise ConfigError(f"{file} holds no options.")
     for format in FORMATS.values():
-        if format.dialect and settings.keys() & set(format.dialect_keys):
+        if format.dialect and options.keys() & set(format.dialect_keys):
             try:
-                return import_module(format.dialect).translate(settings, command)
+                return import_module(format.dialect).translate(options, command)
             except ConfigError as error:
                 raise ConfigError(f"{file}: {error}") from error
-    return settings
+    return options
 
 
 def _split_choices(overrides: Sequence[Override]) -> tuple[Choices, list[Override]]:
@@ -263,11 +266,11 @@ def _split_choices(overrides: Sequence[Override]) -> tuple[Choices, list[Overrid
     return choices, values
 
 
-def _take_choices(settings: dict[str, Any], file: Path | None) -> Choices:
+def _take_choices(options: dict[str, Any], file: Path | None) -> Choices:
     """Remove and return a file's presets: `model: fcn`, or entries of a `defaults` list."""
     groups = presets.groups()
     choices: Choices = {}
-    entries = settings.pop("defaults", None) or []
+    entries = options.pop("defaults", None) or []
     for entry in entries if isinstance(entries, list) else [entries]:
         if entry in ("_self_", "train", "/train"):
             continue
@@ -281,8 +284,8 @@ def _take_choices(settings: dict[str, Any], file: Path | None) -> Choices:
                 raise ConfigError(f"{file}: no group '{group}'. {suggestion(group, groups)}")
             choices[group] = name
     for group in groups:
-        if isinstance(settings.get(group), str):
-            choices[group] = settings.pop(group)
+        if isinstance(options.get(group), str):
+            choices[group] = options.pop(group)
     for group, name in choices.items():
         if name and name not in groups[group]:
             advice = suggestion(name, groups[group])
@@ -291,13 +294,13 @@ def _take_choices(settings: dict[str, Any], file: Path | None) -> Choices:
 
 
 def _frozen_layers(
-    file: Path | None, settings: dict[str, Any], choices: Choices
+    file: Path | None, options: dict[str, Any], choices: Choices
 ) -> list[tuple[Path | None, dict[str, Any]]]:
     """Return a run's own config, with the blocks of any presets chosen on the command line."""
     if "experiment" in choices:
         raise ConfigError(f"{file} is a run's complete config, so no experiment lies under it.")
     chosen = Composition(presets.preset_layers(choices)).settings() if choices else {}
-    kept = {key: value for key, value in settings.items() if key not in {*choices, "run_dir"}}
+    kept = {key: value for key, value in options.items() if key not in {*choices, "run_dir"}}
     return [(file, kept), (None, {group: chosen.get(group) for group in choices})]
 
 
@@ -312,9 +315,9 @@ def _type_of(block: object) -> object:
     return block.get("type") if isinstance(block, dict) else None
 
 
-def asks_for_plan(settings: Mapping[str, Any]) -> bool:
+def asks_for_plan(options: Mapping[str, Any]) -> bool:
     """Return whether the model is `auto`, and so has yet to be chosen from the data."""
-    model = settings.get("model")
+    model = options.get("model")
     return isinstance(model, Mapping) and all(model.get(key) == AUTO[key] for key in AUTO)
 
 
@@ -339,7 +342,7 @@ class UserSettings:
         return key in self._groups or any(f"{name}.".startswith(f"{key}.") for name in written)
 
     def over(self, plan: Mapping[str, Any]) -> Composition:
-        """Return the composition with the nested settings `plan` in their place."""
+        """Return the composition with `plan` above the presets and below the user's own options."""
         kept = {k: v for k, v in plan.items() if not (k in WHOLE_GROUPS and k in self._groups)}
         layers = [*self._presets, (None, kept), *self._layers]
         return Composition(layers, self.composition.interpolate)
@@ -356,7 +359,7 @@ class UserSettings:
 
 
 def _is_written_by_user(preset: Path) -> bool:
-    """Return whether a preset counts as the user's word. `train.yaml` only lists defaults."""
+    """Return whether a preset counts as the user's choice. `train.yaml` only lists defaults."""
     folders = presets.folders()
     is_ours = preset.is_relative_to(folders[-1])
     return preset.parent not in folders and (not is_ours or preset.parent.name == "experiment")

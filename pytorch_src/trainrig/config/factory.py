@@ -82,29 +82,29 @@ def find_class(spec: Spec, base: type[T], key: str) -> type[T]:
     return found
 
 
-def untrusted_modules(settings: object) -> list[str]:
-    """Return the modules that `settings` name outside trainrig and its dependencies."""
+def untrusted_modules(options: object) -> list[str]:
+    """Return the modules that `options` name outside trainrig and its dependencies."""
     return sorted(
         module
-        for module in set(_modules_named(settings))
+        for module in set(_modules_named(options))
         if MODULE_ALIASES.get(module, module).split(".")[0] not in TRUSTED_PACKAGES
         or "__main__" in module
     )
 
 
-def code_of(settings: object) -> dict[str, str]:
-    """Return a digest of the file of each outside module that trusted `settings` name."""
+def code_of(options: object) -> dict[str, str]:
+    """Return a digest of the file of each outside module that trusted `options` name."""
     digests = {}
-    for name in untrusted_modules(settings):
+    for name in untrusted_modules(options):
         look_in_working_folder(name)
         if file := file_of(name):
             digests[name] = digest_of_source(source_of(name, file))
     return digests
 
 
-def require_trust(settings: object, origin: Path) -> None:
-    """Refuse stored settings that name a module whose import would run untrusted code."""
-    if untrusted := untrusted_modules(settings):
+def require_trust(options: object, origin: Path) -> None:
+    """Refuse stored options that name a module whose import would run untrusted code."""
+    if untrusted := untrusted_modules(options):
         raise ConfigError(
             f"{origin} names code outside trainrig ({listed(untrusted)}), and importing it runs "
             "it. If you trust it, add trust=true (in Python: trust=True)."
@@ -190,12 +190,12 @@ def _converted(value: Any, expected: Any, key: str) -> Any:
 
 @cache
 def _checker(expected: Any, spelled: str) -> pydantic.TypeAdapter[Any]:
-    """`spelled` keeps `int | str` apart from `str | int`, which is equal but converts otherwise."""
+    """Return a type's validator. `spelled` keeps `int | str` and `str | int` cached apart."""
     return pydantic.TypeAdapter(expected, config=pydantic.ConfigDict(arbitrary_types_allowed=True))
 
 
 def look_in_working_folder(name: str = "") -> None:
-    """Let the user's modules be imported from there. Ours never are."""
+    """Put the working folder on `sys.path`, unless the module `name` is of a trusted package."""
     if name.split(".")[0] not in TRUSTED_PACKAGES and str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
 
@@ -209,12 +209,12 @@ def _import(name: str, key: str) -> ModuleType:
         raise ConfigError(message, f"{key}.module") from cause
 
 
-def _modules_named(settings: object) -> Iterable[str]:
-    if isinstance(settings, dict):
-        if "module" in settings and "type" in settings:
-            yield str(settings["module"])
-        settings = list(settings.values())
-    for item in settings if isinstance(settings, list) else ():
+def _modules_named(options: object) -> Iterable[str]:
+    if isinstance(options, dict):
+        if "module" in options and "type" in options:
+            yield str(options["module"])
+        options = list(options.values())
+    for item in options if isinstance(options, list) else ():
         yield from _modules_named(item)
 
 

@@ -48,7 +48,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is larger than the limit for a config, {MAX_BYTES:,} bytes.")
     text = read_text(path, ConfigError)
     try:
-        settings = _parse_json(text) if path.suffix.lower() == ".json" else _parse_yaml(text)
+        options = _parse_json(text) if path.suffix.lower() == ".json" else _parse_yaml(text)
     except json.JSONDecodeError as error:
         raise ConfigError(f"{path}, line {error.lineno}: {error.msg}.") from None
     except yaml.MarkedYAMLError as error:
@@ -58,12 +58,12 @@ def read_settings(path: Path) -> dict[str, Any]:
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{path}: {error}.") from None
     except RecursionError:
-        raise ConfigError(f"{path}: settings are nested over {MAX_DEPTH} deep.") from None
-    if not isinstance(settings, dict | None):
+        raise ConfigError(f"{path}: options are nested over {MAX_DEPTH} deep.") from None
+    if not isinstance(options, dict | None):
         raise ConfigError(f"{path} should hold keys and values, such as 'seed: 1'.")
-    if settings and "format_version" in settings:
-        upgrade_config(settings, path)
-    return settings or {}
+    if options and "format_version" in options:
+        upgrade_config(options, path)
+    return options or {}
 
 
 def read_block(text: str) -> Any:
@@ -75,15 +75,15 @@ def read_block(text: str) -> Any:
         return None
 
 
-def depth_of(value: object) -> int:
+def _depth_of(value: object) -> int:
     """Return how deeply lists and mappings are nested in `value`."""
     if not isinstance(value, dict | list):
         return 0
-    return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
+    return 1 + max(map(_depth_of, value.values() if isinstance(value, dict) else value), default=0)
 
 
-def to_yaml(settings: object) -> str:
-    """Return text that `read_settings`, and any other YAML reader, reads back as `settings`."""
+def to_yaml(options: object) -> str:
+    """Return text that `read_settings`, and any other YAML reader, reads back as `options`."""
 
     class Dumper(yaml.SafeDumper):
         def ignore_aliases(self, data: object) -> bool:
@@ -96,7 +96,7 @@ def to_yaml(settings: object) -> str:
     # Text that only our reader would take for a number has to be quoted too.
     for tag, pattern in _Loader.yaml_implicit_resolvers[None]:
         Dumper.add_implicit_resolver(tag, pattern, None)
-    return yaml.dump(settings, Dumper=Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(options, Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _parse_json(text: str) -> Any:
@@ -108,10 +108,10 @@ def _parse_json(text: str) -> Any:
             mapping[key] = value
         return mapping
 
-    settings = json.loads(text, object_pairs_hook=without_repeats)
-    if depth_of(settings) > MAX_DEPTH:
+    options = json.loads(text, object_pairs_hook=without_repeats)
+    if _depth_of(options) > MAX_DEPTH:
         raise RecursionError
-    return settings
+    return options
 
 
 def _parse_yaml(text: str) -> Any:

@@ -6,6 +6,8 @@ from importlib.util import find_spec
 
 @dataclass(frozen=True)
 class Format:
+    """How a built-in format is named in configs, known by its files and installed."""
+
     loader: str
     """The class that configs name."""
     preset: str
@@ -19,7 +21,7 @@ class Format:
     packages: tuple[str, ...] = ()
     """What it imports from the extra of the format's name."""
     dialect: str | None = None
-    """The module whose `translate(settings, command)` turns its own config files into ours."""
+    """The module whose `translate(options, command)` turns its own config files into ours."""
     dialect_keys: tuple[str, ...] = ()
     """Top-level keys that tell such a file from one of ours."""
 

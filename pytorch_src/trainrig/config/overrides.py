@@ -40,7 +40,7 @@ def parse_overrides(arguments: Iterable[str], *, sweep: bool = False) -> list[Ov
 
 
 def as_layers(overrides: Iterable[Override]) -> list[dict[str, Any]]:
-    """Turn each override into nested settings. `~key` sets its key to `DELETE`.
+    """Turn each override into nested options. `~key` sets its key to `DELETE`.
 
     A new `type` drops its block's args, so types come first, whatever the order typed.
     """
@@ -168,13 +168,13 @@ def lay_over(lower: Any, upper: Any, key: str = "") -> Any:
     return merged
 
 
-def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
-    """Turn nested settings into dotted keys: `{"a": {"b": 1}}` gives `{"a.b": 1}`."""
-    if not isinstance(settings, Mapping):
-        return {prefix: settings}
+def flatten(options: Any, prefix: str = "") -> dict[str, Any]:
+    """Turn nested options into dotted keys: `{"a": {"b": 1}}` gives `{"a.b": 1}`."""
+    if not isinstance(options, Mapping):
+        return {prefix: options}
     return {
         key: value
-        for name, inner in settings.items()
+        for name, inner in options.items()
         for key, value in flatten(inner, f"{prefix}.{name}".lstrip(".")).items()
     }
 

@@ -82,8 +82,8 @@ def _layers(*overrides: str) -> list[tuple[Path, dict[str, Any]]]:
         if package.split(".")[0] == "hydra" or name.startswith("hydra/"):
             continue
         path = next(p for folder in folders() if (p := folder / f"{name}.yaml").is_file())
-        settings = read_settings(path)
-        layer: Any = {k: v for k, v in settings.items() if k not in ("defaults", "hydra")}
+        options = read_settings(path)
+        layer: Any = {k: v for k, v in options.items() if k not in ("defaults", "hydra")}
         for part in reversed(package.split(".") if package else []):
             layer = {part: layer}
         layers.append((path, layer))

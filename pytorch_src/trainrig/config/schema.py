@@ -29,17 +29,17 @@ SHORT_KEYS = {
 
 
 class Settings(pydantic.BaseModel):
-    """A block of settings that refuses unknown keys."""
+    """A block of options that refuses unknown keys."""
 
     model_config = pydantic.ConfigDict(
         extra="forbid", frozen=True, defer_build=True, protected_namespaces=()
     )
 
     @classmethod
-    def parse(cls, settings: object, key: str = "") -> Self:
-        """Check `settings`, which stand at the dotted `key`; raise `ConfigError` if wrong."""
+    def parse(cls, options: object, key: str = "") -> Self:
+        """Check `options`, which stand at the dotted `key`; raise `ConfigError` if wrong."""
         try:
-            return cls.model_validate(settings)
+            return cls.model_validate(options)
         except pydantic.ValidationError as error:
             raise explain(error, key) from None
 
@@ -48,11 +48,11 @@ class Settings(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, settings: Any) -> Any:
-        for name in settings if isinstance(settings, Mapping) else ():
+    def _refuse_unknown_keys(cls, options: Any) -> Any:
+        for name in options if isinstance(options, Mapping) else ():
             if name not in cls.model_fields:
                 raise KeyFault(name, f"unknown key. {cls.advice_on(name)}")
-        return settings
+        return options
 
     @classmethod
     def advice_on(cls, unknown: str) -> str:
@@ -60,7 +60,7 @@ class Settings(pydantic.BaseModel):
 
 
 class KeyFault(ValueError):
-    """Carries a key and the advice on it through pydantic."""
+    """An unknown key and the advice on it. Pydantic hands it on to `explain`."""
 
 
 def explain(error: pydantic.ValidationError, key: str) -> ConfigError:
@@ -109,7 +109,7 @@ class CallbackSpec(Spec):
 
 
 class ParameterGroup(pydantic.BaseModel):
-    """The parameters whose names `match`. Any other key is a setting of the optimizer for them."""
+    """The parameters whose names `match`. Any other key is an option of the optimizer for them."""
 
     model_config = pydantic.ConfigDict(extra="allow", frozen=True, defer_build=True)
     match: Annotated[Patterns, pydantic.Field(min_length=1)]
@@ -183,7 +183,7 @@ class TrainConfig(Settings):
 
     @pydantic.model_validator(mode="after")
     def _name_labels(self) -> Self:
-        """Tell a loader of windows which columns `normal` names, lest they become channels."""
+        """Add the columns that `normal` names to a window loader's `labels`: they are no inputs."""
         loader, normal = self.data_loader, self.task.args.get("normal")
         if loader.type != "SeriesDataLoader" or not loader.args.get("window"):
             return self
@@ -196,7 +196,7 @@ class TrainConfig(Settings):
 
     @classmethod
     def advice_on(cls, unknown: str) -> str:
-        """Whoever knows the short keys may well type any other option without its block."""
+        """Suggest the dotted key for an option that was typed without its block, as `epochs`."""
         if unknown in TrainerConfig.model_fields:
             return f"Did you mean 'trainer.{unknown}'?"
         advice = suggestion(unknown, [*cls.model_fields, *SHORT_KEYS])

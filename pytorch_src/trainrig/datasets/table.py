@@ -273,7 +273,7 @@ def open_columns(
     make_source: Callable[..., TableSource] = TableSource,
     arrays: Sequence[str] = (),
 ) -> tuple[TableSource, dict[str, Any]]:
-    """Read the columns in use. Returns the source, and a loader's `options` with inputs settled.
+    """Read the columns in use. Return the source, and `options` with their `inputs` filled in.
 
     `arrays` are the fields that `make_source` offers beside the table's columns.
     """

@@ -106,7 +106,7 @@ class Labelling:
     keys: Mapping[str, str]
     """The name in the data of each label that is read."""
     virials_key: str | None = None
-    """If given, it goes before the stress. Otherwise `virial` or `virials` may stand in for it."""
+    """A virial to use instead of the stress. Without it, `virial` or `virials` is a fallback."""
     optional: Collection[str] = ()
     """The labels that a structure may lack, as long as it has another."""
     isolated_atoms: bool = False

@@ -71,8 +71,9 @@ def open_table(
     kind, and the kinds of the others are inferred. All these names match in any letter case, and
     so do those in `known`.
 
-    `landmarks` are names by which the header is told from a title above it. If they are given, the
-    table need not have an id column; if the list is empty, the header is known by its width.
+    `landmarks` are column names that the header is expected to have, which tell it from a title
+    above it. With None, the id column must be there. With an empty list, the header is the first
+    line of full width.
     """
     landmarks = landmarks if id_names else landmarks or []
     if is_log(path):

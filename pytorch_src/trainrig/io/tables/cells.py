@@ -32,7 +32,7 @@ class Cells:
     name: str
     values: pa.Array
     codes: np.ndarray | None
-    """Each row's place in `values`. None if there is a value for each row."""
+    """Each row's index in `values`. None if there is a value for each row."""
     locate: Callable[[int], str]
 
     @classmethod
@@ -65,7 +65,7 @@ class Cells:
         return self.with_values(pc.utf8_trim_whitespace(values) if trim else values)
 
     def spread(self, by_value: np.ndarray) -> np.ndarray:
-        """Return a result for each row, from one for each of `values`."""
+        """Expand an array with an entry for each of `values` to one with an entry for each row."""
         return by_value if self.codes is None else by_value[self.codes]
 
     def count(self, chosen: np.ndarray) -> int:

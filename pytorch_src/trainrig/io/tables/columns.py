@@ -89,7 +89,7 @@ class Converter:
         return "text"
 
     def settle(self, cells: Cells, mark: str) -> str | None:
-        """Say what `mark` means in a column whose cells are all like `1.234`. None is doubt.
+        """Return `DECIMAL` or `THOUSANDS` for the `mark` in cells like `1.234`, or None if unclear.
 
         An option, which a model stores from training, decides unless the file's other columns
         contradict it: the file then comes from another country's spreadsheet.
@@ -148,6 +148,8 @@ def read_cell(text: str, name: str, kind: Kind, options: ReadOptions) -> np.gene
 
 
 class _NoFile(TableFile):
+    """Stands in for the file of a single value, as `predict` and the server get them."""
+
     def read(self, places: Sequence[int], numeric: Collection[int]) -> list[pa.ChunkedArray]:
         return []
 

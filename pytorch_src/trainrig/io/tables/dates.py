@@ -37,7 +37,7 @@ _ORDERS = ("%d/%m/%Y", "%m/%d/%Y", "%y/%m/%d")
 _SHORT_FORMS = (r"(?P<y>(?:19|20)\d\d)-(?P<m>\d\d)", rf"{_MONTH}[- ](?P<y>\d{{4}})", _CLOCK)
 """A month, or a time of day. Labels look like these too, so they count only if all cells do."""
 _UNREAD_FORM = r"\d\d?(\.\d\d?\.|\.? [a-zäéû]{3,10}\.? )(19|20)\d\d( \d.*)?"
-"""Plainly a date, even with the month first or in another language, and so never a category."""
+"""Dates that we cannot read, such as `14. März 2024`. They are an error, and not a category."""
 _COMPACT_FORM = rf"(?P<y>\d{{4}})(?P<m>\d\d)(?P<d>\d\d){_TIME}"
 _CELLS_TO_JUDGE = 1000
 
@@ -60,9 +60,10 @@ def are_dates(cells: Cells, given: np.ndarray, format: str | None) -> bool:
 def parse_dates(
     cells: Cells, given: np.ndarray, format: str | None
 ) -> tuple[np.ndarray, str | None]:
-    """Return a date or NaT for each row, and a format if the cells had to show their order.
+    """Return a date or NaT for each row, and the order of day and month if it was inferred.
 
-    `format` is tried first, and any form that leaves no doubt is read besides.
+    `given` marks the values that are not empty. `format` is tried first, and then each form that
+    can be read in only one way. The order is returned as a format, such as `%d/%m/%Y`.
     """
     values = pc.if_else(given, cells.values, None)
     if format is None:

@@ -41,7 +41,7 @@ class ReadOptions:
     thousands_mark: Mark | Mapping[str, Mark] | None = None
     """For all columns, or for each by name. They decide only where cells leave doubt: `1.234`."""
     most_cells: int | None = field(default=None, repr=False)
-    """Reads only the first rows, with about so many cells, for a look at what the table holds."""
+    """Reads only the first rows, with about so many cells, as a preview."""
 
     @classmethod
     def of(
@@ -88,7 +88,7 @@ class ReadOptions:
         thousands = _of_column(self.thousands_mark, column)
         if decimal != thousands:
             return decimal, thousands
-        # A model stores marks by column, so one for all columns is the user's later word.
+        # A model stores marks by column, so one for all columns is the user's override.
         return (decimal, None) if isinstance(self.decimal_mark, str) else (None, thousands)
 
     @property
@@ -129,7 +129,7 @@ class TableFile(ABC):
     """Where the header is, for messages."""
     separator = ","
     decimal_mark: str | None = None
-    """That of the text which `read` has last parsed as floats."""
+    """The decimal mark of the columns that the last `read` parsed as floats."""
     index_names: Sequence[str] = ()
     """The columns that are a pandas index."""
     parts: Sequence[Path] = ()
@@ -137,13 +137,13 @@ class TableFile(ABC):
     units: Sequence[str] = ()
     """What a row of units below the header says, in the header's order."""
     bookkeeping: Sequence[str] = ()
-    """The columns that the file's writer has added, and that are no values of a record."""
+    """The columns that describe no record, such as the time at which the server logged it."""
     metadata: Mapping[str, str] = MappingProxyType({})
     """What the `key,value` lines above the header say."""
 
     @abstractmethod
     def read(self, places: Sequence[int], numeric: Collection[int]) -> list[pa.ChunkedArray]:
-        """Return the columns at `places` of the header. Those in `numeric` may be floats."""
+        """Return the columns at these indices of `header`. Those in `numeric` may be floats."""
 
     @abstractmethod
     def locate(self, row: int) -> str:

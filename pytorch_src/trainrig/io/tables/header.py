@@ -171,7 +171,7 @@ def _end_of_metadata(lines: Sequence[Line]) -> int:
 
 
 def is_record(line: Line) -> bool:
-    """Return whether all cells are numbers, other than those that count columns or wavelengths."""
+    """Return whether all cells are numbers, unlike a header of `0,1,2` or rising wavelengths."""
     cells = [cell for cell in line.cells if cell]
     if not all(map(_NUMBER.fullmatch, cells)):
         return False

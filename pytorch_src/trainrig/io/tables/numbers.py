@@ -1,4 +1,4 @@
-"""Numbers and switches in text: decimal commas, thousands separators and spellings of "empty"."""
+"""Numbers and booleans in text: decimal commas, thousands separators and spellings of "empty"."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -63,7 +63,7 @@ def as_plain_integers(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def given_in(cells: Cells) -> np.ndarray:
-    """Return which values are none of the usual spellings of an empty cell."""
+    """Return the mask `given`: which values are not empty, nor `NA`, `null` or the like."""
     return ~among(pc.ascii_lower(cells.values), NO_VALUE)
 
 

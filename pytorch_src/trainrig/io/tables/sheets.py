@@ -254,7 +254,7 @@ def _readings(top: Sequence[str], column_names: Sequence[str]) -> list[Line]:
 
 
 def _has_spaced_columns(lines: Sequence[str], column_names: Sequence[str]) -> bool:
-    """Tell columns that spaces part from one column whose cells hold spaces, as `14 044` does."""
+    """Return whether spaces separate the columns, and do not just lie in cells like `14 044`."""
     if not lines or any(separator in "".join(lines[-3:]) for separator in SEPARATORS):
         return False
     if column_names:

@@ -392,15 +392,12 @@ class JsonLinesFile(TableFile):
 
     def _row(self, number: int, line: str) -> dict[str, Any]:
         try:
-            row = pydantic_core.from_json(line.rstrip())
+            if isinstance(row := pydantic_core.from_json(line.rstrip()), dict):
+                return dict(_flat_items(row))
+            cause = "this is no object"
         except ValueError as error:
-            cause = str(error).replace("line 1 ", "")
-            raise DataError(
-                f"{self.path}, line {number}: the JSON is broken or cut short ({cause})."
-            ) from error
-        if not isinstance(row, dict):
-            raise DataError(f"{self.path}, line {number}: each line should hold one JSON object.")
-        return dict(_flat_items(row))
+            cause = f"the JSON is broken or cut short ({str(error).replace('line 1 ', '')})"
+        raise DataError(f"{self.path}, line {number}: {cause}. Each line should hold one object.")
 
 
 def as_one_type(values: Sequence[Any]) -> pa.Array:

@@ -1,1 +1,1 @@
-"""nvalchemi's data classes, datasets, reader and writer, as a face on the store."""
+"""nvalchemi's data classes, datasets, reader and writer, built on `AtomicStore`."""
