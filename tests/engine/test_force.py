@@ -1,24 +1,38 @@
 """The main job, on synthetic experiments: from a part's settings to its force curve."""
 
+import io
 import re
 import shutil
 import zipfile
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
 from support import history, infer, read_json, read_rows, run, shared_data, train, weights
-from trainrig.datasets.rddac import demo
+from trainrig.datasets.rddac import demo, layout
 from trainrig.datasets.rddac.demo import Part
 
 SAMPLE = [0, 500, 1002, *range(1500, 9000, 500)]
 
 
+def force_alone(part):
+    content, channels = io.BytesIO(), layout.TABLES["force/data"]
+    with h5py.File(content, "w") as file:
+        file.attrs["synthetic"] = True
+        file["force/data"] = part.force().astype("f4")
+        file["force"].attrs.update(columns=list(channels), units=list(channels.values()))
+    return content.getvalue()
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """What `make train` does."""
+    """What `make train` does, but that its parts lack the scans, which take long to write."""
     home = tmp_path_factory.mktemp("force")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(demo, "hdf5_bytes", force_alone)
+        demo.write_demo(home / "data")
     result = run("train", "data_loader=rddac_force", "run_dir=run", cwd=home).ok()
     (home / "said").write_text(result.out + result.err, encoding="utf-8")
     return home / "run"

@@ -14,6 +14,7 @@ from torch_geometric.data import Batch, Data
 from nps.events import event, write_events
 from support import ROOT, read_json, shared_data
 from trainrig import ConfigError, build_loader
+from trainrig.data.location import given_or_demo
 from trainrig.datasets.nps import NPSDataLoader, NPSDataset, TorchGraphBatch, demo
 
 THINNING = {"module": "datasets.nps", "type": "DownsampleNoise", "args": {"mask_scale": 0.5}}
@@ -208,8 +209,9 @@ def test_downsampling_masks_every_array_and_spares_validation(tmp_path, num_work
 
 def test_find_data_takes_the_data_folder_or_else_marked_demo_data(folder, cache):
     spec = {"module": "datasets.nps", "type": "NPSDataLoader", "args": {"find_data": True}}
-    demo.write_demo(cache / "demo" / demo.CACHED_NAME, 3)
-    assert build_loader(spec).source.synthetic
+    given_or_demo(None, demo.CACHED_NAME, lambda place: demo.write_demo(place, 3))
+    source = build_loader(spec).source
+    assert (len(source), source.synthetic) == (3, True)
     folder.rename("data")
     source = build_loader(spec).source
     assert (len(source), source.synthetic) == (10, False)

@@ -91,5 +91,5 @@ def test_a_drift_is_seen_learned_from_the_log_and_mended_with_no_request_dropped
 
     answered = [row["id"] for row in reviewed] + [a["id"] for own in answers for a in own]
     assert sorted(read_table(Path("log"), ["id"]).ids) == sorted(answered)
-    anew = train(*learning, to="anew")
+    anew = train(*learning, "data_loader.args.length=16", to="anew")
     assert read_json(anew / "model/model.json")["recipe"]["inputs"] == ["signal"]
