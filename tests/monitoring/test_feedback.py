@@ -240,8 +240,9 @@ def test_feedback_may_be_in_utf_8_or_in_the_encoding_of_the_data(coded, encoding
 
 
 def test_classes_that_look_like_numbers_keep_their_digits(coded):
-    found = predicted(coded, "id,actual\n1000,1234567\n1001,007\n")
-    assert found.target[:3].tolist() == ["1234567", "007", ""]
+    Path("feedback.csv").write_text("id,actual\n0,1234567\n1,7\n")
+    found = coded.predict(parts(3, 1).assign(result="grün"), feedback="feedback.csv")
+    assert found.target.tolist() == ["1234567", "007", "grün"]
 
 
 def test_feedback_keeps_a_faulty_curve_out_of_training_and_scores_its_alarms(series):
