@@ -1,4 +1,4 @@
-"""What the harness adds to an epoch, and to the start of an inference. The data is synthetic.
+"""What the harness adds to an epoch, and what whole commands take. The data is synthetic.
 
 Each contender trains the `rddac_force` model at batch 64 with the same optimizer, and finds the
 validation loss after each epoch. All have the same number of threads. The harness also does
@@ -152,21 +152,28 @@ def time_epochs(data: Path, scratch: Path, repeats: int, threads: int) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def time_start_up(data: Path, scratch: Path, repeats: int) -> None:
+def time_commands(data: dict[int, Path], scratch: Path, repeats: int) -> None:
+    """Time whole processes. The turn that warms up fills the cache."""
+
     def python(*arguments: object) -> Turn:
         command = [sys.executable, *map(str, arguments)]
         return lambda: subprocess.run(command, cwd=scratch, check=True, capture_output=True)
 
-    train = ROOT / "train.py", f"data_loader.args.data_dir={data}", "trainer.epochs=1"
-    python(*train, "report=false", "run_dir=run")()
-    infer = ROOT / "infer.py", "run=run", "split=all", "report=false"
-    seconds = median_seconds(
-        {"infer": python(*infer), "torch": python("-c", "import torch")}, repeats
-    )
-    print(
-        f"\ninfer.py on 18 records: {duration(seconds['infer'])}, which is "
-        f"{seconds['infer'] / seconds['torch']:.2f}x `import torch` (target: at most 2x)"
-    )
+    train = ROOT / "train.py", "data_loader=rddac_force", "trainer.epochs=1"
+    python(*train, f"data_loader.args.data_dir={data[18]}", "report=false", "run_dir=run")()
+    commands = {
+        ("infer.py on 18 records, no report", "2x"): python(
+            ROOT / "infer.py", "run=run", "split=all", "report=false"
+        ),
+        ("train.py, one epoch on 9,000 records, with the report", "10 s"): python(
+            *train, f"data_loader.args.data_dir={data[9000]}"
+        ),
+    }
+    print("\n| Command | Time | Against `import torch` | Target |\n|---|---|---|---|")
+    for (name, target), command in commands.items():
+        contenders = {"ours": command, "torch": python("-c", "import torch")}
+        ours, peer = median_seconds(contenders, repeats).values()
+        print(f"| {name} | {duration(ours)} | {ours / peer:.2f}x | {target} |", flush=True)
 
 
 def main() -> None:
@@ -174,7 +181,7 @@ def main() -> None:
     parser.add_argument(
         "--data", type=Path, help="a folder in which to keep the data for next time"
     )
-    parser.add_argument("--only", choices=["epoch", "start-up"])
+    parser.add_argument("--only", choices=["epoch", "commands"])
     parser.add_argument("--repeats", type=int, default=15)
     given = parser.parse_args()
     logging.disable(logging.INFO)  # Lightning describes its settings at each turn.
@@ -188,11 +195,11 @@ def main() -> None:
         print(describe_machine("torch", "lightning"), end="\n\n")
         print("| Records | Threads | Bare epoch | trainrig (target: 1.15x) | Lightning's Trainer |")
         print("|---|---|---|---|---|")
-        for size in (9000, 720) if given.only != "start-up" else ():
+        for size in (9000, 720) if given.only != "commands" else ():
             for threads in (1, 2):
                 time_epochs(data[size], scratch, given.repeats, threads)
         if given.only != "epoch":
-            time_start_up(data[18], scratch, given.repeats)
+            time_commands(data, scratch, given.repeats)
 
 
 if __name__ == "__main__":

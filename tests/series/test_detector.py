@@ -143,6 +143,13 @@ def test_a_change_of_a_process_parameter_that_never_varied_is_flagged():
     assert VIEWS[fit(new, parameters=torch.tensor([[0.5, 4.1]])).view] == "parameters"
 
 
+def test_the_number_of_idle_cores_changes_no_digit(monkeypatch):
+    shared = Fit(waves(40, channels=2)).model.state_dict()
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "1")
+    alone = Fit(waves(40, channels=2)).model.state_dict()
+    torch.testing.assert_close(shared, alone, rtol=0, atol=0)
+
+
 def test_a_curve_that_is_no_number_is_never_normal(clean):
     curves = waves(2, seed=1)
     curves[:, 5, 0] = torch.tensor([torch.nan, torch.inf])

@@ -82,7 +82,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 @cache
 def _collect_less_often() -> None:
     """Spare the garbage collector its walks over all that torch imports, a fifth of a short run."""
-    gc.set_threshold(*gc.get_threshold()[:2], 100)
+    gc.set_threshold(*gc.get_threshold()[:2], 250)
     # Last in, first out: one collection closes what the run left open, and then Python makes none.
     atexit.register(gc.freeze)
     atexit.register(gc.collect)

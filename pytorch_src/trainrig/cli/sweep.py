@@ -1,5 +1,6 @@
 """`train.py -m`: a sweeper chooses the jobs, and Hydra's launcher starts them."""
 
+import gc
 import math
 import traceback
 from collections.abc import Sequence
@@ -103,6 +104,8 @@ def _job(file: Path | None, fixed: Sequence[str], folder: Path, by_loss: bool, _
             traceback.print_exc()
         write_text(folder / FAILED.format(hydra.job.num), without_credentials(f"{name}: {error}\n"))
         return math.nan
+    finally:
+        gc.collect()  # The next job needs the memory of this one's model and batches.
     return Metric.objective(record, by_loss).value(record)
 
 

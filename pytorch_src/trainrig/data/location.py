@@ -1,7 +1,7 @@
 """Where a loader's data is: in `data_dir`, else in `./data`, else synthetic and in the cache."""
 
 from collections.abc import Callable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from trainrig.data.cache.files import cached_folder
 from trainrig.data.options import ARGS
@@ -57,6 +57,9 @@ def is_demo(location: Path) -> bool:
 
 def require_inside(path: str, owner: str) -> None:
     """Refuse a path, written in a file of the data, that leads out of the data's folder."""
-    parts = PurePosixPath(path.replace("\\", "/"))
-    if parts.is_absolute() or ".." in parts.parts or path[1:2] == ":":
+    if (
+        path.startswith(("/", "\\"))
+        or ".." in path.replace("\\", "/").split("/")
+        or path[1:2] == ":"
+    ):
         raise DataError(f"{owner} names '{path}', which lies outside the data folder.")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from statistics import fmean
 from typing import Any
 
@@ -11,7 +12,7 @@ from trainrig.data import Field, FieldBatch, Loader
 from trainrig.data.plan import in_batches
 from trainrig.predictor import Predictor, evaluation
 from trainrig.report.figures import BLUE, new_axes
-from trainrig.tasks import Chart, Multi
+from trainrig.tasks import Chart, Curves, Multi
 from trainrig.tasks.head import heads_of
 
 FEWEST_RECORDS, MOST_RECORDS, MOST_VALUES = 20, 2000, 2**23
@@ -57,7 +58,8 @@ def permutation_importance(
             )
             for rows in plan
         )
-        found = evaluation.combine(task, evaluation.apply(predictor, batches, full=False))
+        with task.inspection.paused() if type(task) is Curves else nullcontext():
+            found = evaluation.combine(task, evaluation.apply(predictor, batches, full=False))
         return found.metrics.get(metric, math.nan) * (-1 if metric in task.maximised else 1)
 
     repeats = min(MOST_REPEATS, max(1, min(allowed, MOST_RECORDS) // count))

@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 import matplotlib
 import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
 from trainrig.formatting import measured
@@ -127,5 +128,6 @@ class Page:
                 axis.set_major_formatter(lambda value, _: measured(value))
                 axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5]))  # Such labels are wide.
         png = io.BytesIO()
-        chart.figure.savefig(png, format="png", dpi=DOTS_PER_INCH)
+        chart.figure.set_dpi(DOTS_PER_INCH)
+        FigureCanvasAgg(chart.figure).print_png(png)  # `savefig` would draw it twice.
         return base64.b64encode(png.getvalue()).decode(), round(chart.figure.get_figwidth() * 96)

@@ -156,7 +156,9 @@ class _Entries:
         """
         if not len(self.ids):
             return np.full(len(ids), "")
-        squares = self._squares - 2 * sought @ self.rows.T
+        # NumPy's threads would spin after the product, on the cores that torch needs next.
+        products = torch.from_numpy(sought).double() @ torch.from_numpy(self.rows).T
+        squares = self._squares - 2 * products.numpy()
         records, lacks_id = np.arange(len(ids)), [isinstance(id, Position) for id in ids]
         namesakes = [self._places.get(str(id), -1) for id in ids]
         own = np.where(lacks_id, _first_least(squares), namesakes)

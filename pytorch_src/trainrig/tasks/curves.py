@@ -91,10 +91,9 @@ class Curves(Regression):
         def summed_by_group() -> Iterator[Batch]:
             for batch in batches:
                 curves = self.measured(self.target, batch).astype(float)
-                for group, curve in zip(self._groups(batch), curves, strict=False):
-                    sums[group] = sums.get(group, 0) + np.stack(
-                        [np.nan_to_num(curve), curve == curve]
-                    )
+                counted = np.stack([np.nan_to_num(curves), curves == curves], axis=1)
+                for group, own in zip(self._groups(batch), counted, strict=False):
+                    sums[group] = sums.get(group, 0) + own
                 yield batch
 
         super().fit(summed_by_group())

@@ -97,6 +97,15 @@ class Inspection:
         finally:
             self._gives_looks = False
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Have no threshold for a while, so that a model of curves does not run its detector."""
+        self.threshold: Threshold | None = None
+        try:
+            yield
+        finally:
+            self._find_threshold()
+
     def keep(
         self, normal: tuple[Sequence[Any], np.ndarray], faults: tuple[Sequence[Any], np.ndarray]
     ) -> None:

@@ -16,6 +16,7 @@ from trainrig.compute.signals import StopRequest, stoppable
 from trainrig.config.compose import UserSettings
 from trainrig.config.schema import STEP_KEYS, TrainConfig
 from trainrig.data import Loader
+from trainrig.data.threads import idle_cores
 from trainrig.errors import DataError, Stopped, TrainrigError
 from trainrig.formatting import listed
 from trainrig.io.files import absolute
@@ -90,6 +91,8 @@ def _train(
         ending = job.take_steps(loop) if loop else None
         tensors = loop.best_tensors if loop else storage.tensors_of(predictor)
 
+        if device.type == "cpu":
+            job.enter_context(idle_cores())
         if ranks.is_first and (tensors or not ending):
             # Calibrate and save, with the model as inference will load it.
             predictor = storage.restore(storage.describe(predictor), tensors).to(device)

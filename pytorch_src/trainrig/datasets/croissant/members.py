@@ -3,6 +3,7 @@
 import bz2
 import io
 import os
+import re
 import stat
 import struct
 import zipfile
@@ -10,7 +11,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -103,6 +104,9 @@ def visible_files(folder: Path) -> list[Path]:
     return [path for path in paths if not path.name.startswith((".", "~$"))]
 
 
+_HIDDEN = re.compile(r"(^|/)(\.[^/]|__MACOSX/)")
+
+
 def _members_of(archive: Path) -> Iterator[Member]:
     with zipfile.ZipFile(archive) as listing:
         entries = listing.infolist()
@@ -111,7 +115,7 @@ def _members_of(archive: Path) -> Iterator[Member]:
         if not name.lower().endswith(HDF5_SUFFIXES):
             continue
         require_inside(name, str(archive))
-        if any(part[0] == "." or part == "__MACOSX" for part in PurePosixPath(name).parts):
+        if _HIDDEN.search(name):
             continue
         if stat.S_ISLNK(entry.external_attr >> 16) or entry.flag_bits & 1:
             raise DataError(f"{name} in {archive} is a link or is encrypted, so it is not read.")

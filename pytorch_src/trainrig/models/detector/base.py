@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainrig.data.threads import idle_cores
 from trainrig.models.base import Examples, Model
 from trainrig.models.detector.distances import Fitted
 from trainrig.models.detector.features import Measured
@@ -70,7 +71,8 @@ class Detector(Fitted, Model):
     def learn(self, batches: Iterable[Measured]) -> Screening:
         """Fit to normal records. That runs on the CPU, so that every device gives one result."""
         device = next(self.buffers()).device
-        found = self.cpu()._learn(batches)
+        with idle_cores():
+            found = self.cpu()._learn(batches)
         self.to(device)
         return found
 

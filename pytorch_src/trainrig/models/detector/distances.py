@@ -1,23 +1,55 @@
 """How far a row of features lies from those of normal records, and what is expected of it."""
 
+from collections.abc import Callable
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainrig.data.threads import side_by_side
+
 MOST_NEIGHBOURS = 5
 MOST_DIRECTIONS = 256
+ROWS_AT_ONCE = COLUMNS_AT_ONCE = 128
 
 
 def squared_distances(rows: Tensor, others: Tensor) -> Tensor:
     """Return (..., rows, others) by one matrix product, which makes small distances inexact."""
-    squares = rows.square().sum(dim=-1, keepdim=True) + others.square().sum(dim=-1)[..., None, :]
-    return squares.sub_(2 * rows @ others.transpose(-1, -2)).clamp_(min=0)
+    return _distances_to(others)(rows)
 
 
-def smallest_distances(rows: Tensor, others: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return each row's `count` smallest squared distances to `others`, and their indices."""
-    parts = (squared_distances(part, others) for part in rows.split(128, dim=-2))
-    squares, nearest = zip(*(part.topk(count, largest=False) for part in parts), strict=True)
-    return torch.cat(squares, dim=-2), torch.cat(nearest, dim=-2)
+def _distances_to(others: Tensor) -> Callable[[Tensor], Tensor]:
+    lengths = others.square().sum(dim=-1)[..., None, :]
+
+    def squares_of(rows: Tensor) -> Tensor:
+        squares = rows.square().sum(dim=-1, keepdim=True) + lengths
+        return squares.sub_(2 * rows @ others.transpose(-1, -2)).clamp_(min=0)
+
+    return squares_of
+
+
+def smallest_distances(rows: Tensor, others: Tensor, count: int) -> Tensor:
+    """Return each row's `count` smallest squared distances to `others`, in order. For the CPU."""
+
+    def smallest(part: Tensor) -> Tensor:
+        squares = squares_of(part).numpy()
+        squares.partition(count - 1)  # Several times as fast as `topk`.
+        return torch.from_numpy(np.sort(squares[..., :count]))
+
+    squares_of = _distances_to(others)
+    return torch.cat(side_by_side(smallest, rows.split(ROWS_AT_ONCE, dim=-2)), dim=-2)
+
+
+def nearest_rows(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the squared distances to each row's `count` nearest rows, and their indices."""
+    squares_of, parts = _distances_to(rows), rows.split(ROWS_AT_ONCE)
+    found = side_by_side(lambda part: squares_of(part).topk(count, largest=False), parts)
+    return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])
+
+
+def by_columns(work: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    """Return `work(values)` for work that treats each column alone, with no large temporary."""
+    return torch.cat(side_by_side(work, values.split(COLUMNS_AT_ONCE, dim=-1)), dim=-1)
 
 
 def rms(values: Tensor, *dims: int) -> Tensor:
@@ -53,24 +85,27 @@ class Neighbours(Fitted):
         """Keep the first `most` of the rows, which come in random order."""
         self.references = rows = rows[..., :most, :].contiguous().clone()
         nearest = min(self._count + 1, rows.shape[-2])  # The first is the row itself.
-        own = smallest_distances(rows, rows, nearest)[0].sqrt().sum(dim=-1) / self._count
+        own = smallest_distances(rows, rows, nearest).sqrt().sum(dim=-1) / self._count
         # Twins have no distance, and would make every other row infinitely far.
         self.reach = own + own.mean(dim=-1, keepdim=True).clamp(min=self.least_reach)
 
-    def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the distance, and the indices of the nearest references as (..., rows, count)."""
-        relative = squared_distances(rows, self.references) / self.reach.square()[..., None, :]
+    def forward(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the distance, the nearest references' indices as (..., rows, count), and those."""
+        relative = squared_distances(rows, self.references).div_(self.reach.square()[..., None, :])
         nearest = relative.topk(self._count, largest=False).indices
         # Measured again directly, a distance does not depend on the rounding of the product.
-        exact = (rows[..., None, :] - self.take(self.references, nearest)).square().sum(dim=-1)
-        return (exact.sqrt() / self.take(self.reach, nearest)).mean(dim=-1), nearest
+        others = self._take(self.references, nearest)
+        exact = (rows[..., None, :] - others).square_().sum(dim=-1)
+        return (exact.sqrt() / self._take(self.reach, nearest)).mean(dim=-1), nearest, others
 
     @staticmethod
-    def take(values: Tensor, nearest: Tensor) -> Tensor:
+    def _take(values: Tensor, nearest: Tensor) -> Tensor:
         """Of `values`, which has an entry for each reference, return those of the `nearest`."""
         if nearest.ndim == 2:
             return values[nearest]
-        return values[torch.arange(values.shape[0], device=values.device)[:, None, None], nearest]
+        firsts = values.shape[1] * torch.arange(values.shape[0], device=values.device)
+        at = (nearest + firsts[:, None, None]).flatten()
+        return values.flatten(0, 1).index_select(0, at).reshape(*nearest.shape, *values.shape[2:])
 
     @property
     def _count(self) -> int:
@@ -99,14 +134,14 @@ class Mahalanobis(Fitted):
         else:
             variances, directions = torch.linalg.eigh(rows.mT @ rows / count)
             variances, directions = variances.flip(-1).clamp(min=0), directions.flip(-1)
-        ridge = self.shrinkage * rows.square().mean(dim=(-2, -1)).clamp(min=1e-6)[..., None]
+        ridge = self.shrinkage * (variances.sum(dim=-1, keepdim=True) / features).clamp(min=1e-6)
         self.directions = directions[..., :MOST_DIRECTIONS].float().contiguous()
         damping = 1 - (ridge / (variances + ridge)).sqrt()
         self.damping = damping[..., :MOST_DIRECTIONS].float().contiguous()
 
     def whiten(self, rows: Tensor) -> Tensor:
         """Shrink the rows along the directions in which normal rows vary most."""
-        along = rows @ self.directions * self.damping[..., None, :]
+        along = (rows @ self.directions).mul_(self.damping[..., None, :])
         return rows - along @ self.directions.transpose(-1, -2)
 
     def forward(self, rows: Tensor) -> Tensor:

@@ -66,14 +66,14 @@ class Normal(Fitted):
     def forward(self, features: Features, parameters: Tensor | None) -> "_Comparison":
         scaled, expected = self._scaled(features, parameters)
         standard = self._standard(scaled)
-        outline, nearest = self.by_outline(scaled.outline.flatten(1))
+        outline, nearest, others = self.by_outline(scaled.outline.flatten(1))
         distances = [
             outline,
             self.by_summary(_summary_and_size(standard))[0],
             self.of_outline(standard.outline.flatten(1)),
             self.of_texture(standard.texture.flatten(1)),
         ]
-        others = self.by_outline.references[nearest].unflatten(2, scaled.outline.shape[1:])
+        others = others.unflatten(2, scaled.outline.shape[1:])
         level = (expected.outline / self.channel_spread)[:, None]
         return _Comparison(
             torch.stack(distances, dim=1),

@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from trainrig.data.threads import side_by_side
 from trainrig.models.detector import suspects
 from trainrig.models.detector.base import PRIOR_RECORDS, Detector, Screening, Verdict, random_sample
 from trainrig.models.detector.blame import (
@@ -68,7 +69,8 @@ class Scale(Fitted):
         self.median = distances.quantile(0.5, dim=0)
         logarithms = (distances / self.median).log()
         shares = [share for share in TAIL if share == 0.9 or count * (1 - share) >= 3]
-        widths = torch.stack([logarithms.quantile(share, dim=0) / TAIL[share] for share in shares])
+        tails = logarithms.quantile(torch.tensor(shares), dim=0)
+        widths = torch.stack([tail / TAIL[s] for s, tail in zip(shares, tails, strict=True)])
         self.width = (measured * widths.amax(dim=0) + (1 - measured) * 0.4).maximum(least)
         middle, ninth = self._combined(distances).quantile(torch.tensor([0.5, 0.9]))
         step = measured * (ninth - middle) + (1 - measured)
@@ -99,9 +101,7 @@ class _Sample:
     @cached_property
     def departure(self) -> Aspects:
         """From all of them, faults included."""
-        departure = Departure()
-        departure.fit(self.profile, self.parameters)
-        return departure.forward(self.profile, self.parameters)
+        return Departure().fit(self.profile, self.parameters)
 
     @cached_property
     def first_copies(self) -> Tensor:
@@ -222,9 +222,13 @@ class ViewDetector(Detector):
         fold = sample.first_copies % (10 if len(is_normal) < 200 else 5)
         _, distances, residuals = self._left_out(sample, is_normal, fold)
         scores, used = torch.zeros(len(fold)), distances_for(sample.departure)
-        for number in fold.unique():  # Scales that were fitted to a record would flatter it too.
-            self.scale.fit(distances[_others(is_normal, fold, number)], used)
-            scores[fold == number] = self.scale.forward(distances[fold == number])
+
+        def score(number: Tensor) -> None:
+            scale = Scale()  # One that was fitted to a record would flatter it too.
+            scale.fit(distances[_others(is_normal, fold, number)], used)
+            scores[fold == number] = scale.forward(distances[fold == number])
+
+        side_by_side(score, fold.unique())
         self.scale.fit(distances[is_normal], used)
         self.residual_spread = residual_spread(residuals[is_normal])
         return scores
@@ -236,13 +240,15 @@ class ViewDetector(Detector):
 
         Return those records in their order, their distances, and their outlines' residuals.
         """
+
+        def compared(records: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            found = self.normal.forward(*sample.take(records))
+            return records, found.distances, found.differences.get("outline", found.distances)
+
         parts = []
         for number in fold[fold >= 0].unique():
             self.normal.fit(*sample.take(_others(is_normal, fold, number)))
-            for records in (fold == number).nonzero()[:, 0].split(128):
-                found = self.normal.forward(*sample.take(records))
-                residuals = found.differences.get("outline", found.distances)
-                parts.append((records, found.distances, residuals))
+            parts += side_by_side(compared, (fold == number).nonzero()[:, 0].split(128))
         records, distances, residuals = (torch.cat(part) for part in zip(*parts, strict=True))
         order = records.argsort()
         return records[order], distances[order], residuals[order]

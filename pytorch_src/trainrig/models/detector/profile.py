@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainrig.data.threads import side_by_side
 from trainrig.models.detector.features import Features, Measured, stretches
 
 SHORTEST_FRAME, LONGEST_FRAME = 64, 512
@@ -51,7 +52,7 @@ class Profile(NamedTuple):
         return cls(mean, spread, *features, *more)
 
     def take(self, records: Tensor) -> Self:
-        return type(self)(*(part[records] for part in self))
+        return type(self)(*side_by_side(lambda part: part[records], self))
 
     def aspects(self, mean: Tensor, spread: Tensor) -> dict[str, Tensor]:
         """Return what the views compare, given the `mean` and the `spread` in a common unit.

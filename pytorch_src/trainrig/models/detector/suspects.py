@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from trainrig.models.detector.distances import smallest_distances, squared_distances
+from trainrig.data.threads import side_by_side
+from trainrig.models.detector.distances import nearest_rows, smallest_distances, squared_distances
 from trainrig.models.detector.views import ASPECTS, Aspects, robust_spread, rows_of
 
 CROWD = 0.06
@@ -23,7 +24,7 @@ def remote_records(departure: Aspects) -> tuple[Tensor, Tensor]:
 
     The second result says which have no few close neighbours there either.
     """
-    each = [_remoteness(rows_of(departure, name)) for name in ASPECTS if name in departure]
+    each = side_by_side(_remoteness, (rows_of(departure, a) for a in ASPECTS if a in departure))
     remoteness, near, far = (torch.cat(parts) for parts in zip(*each, strict=True))
     most, where = remoteness.max(dim=0, keepdim=True)
     is_remote = most > most.quantile(1 - MOST_SUSPECTS).clamp(min=2)
@@ -37,6 +38,8 @@ def regular_kinds(departure: Aspects, marks: Tensor, is_suspect: Tensor) -> Tens
     has, and repeats them closely. Faults scatter, so of a group that trails off only the core is a
     kind: the few that lie closest together, if that is as close as most normal records do.
     """
+    if not is_suspect.any():
+        return is_suspect
     marks = marks - marks.median(dim=0).values
     marks = marks / robust_spread(marks).clamp(min=0.01)
     remoteness, near, far = (part[0] for part in _remoteness(marks[None]))
@@ -45,7 +48,7 @@ def regular_kinds(departure: Aspects, marks: Tensor, is_suspect: Tensor) -> Tens
     is_beyond = (far >= far[:, None]) & (torch.cdist(marks[apart], marks[apart]) < far)
     rows = rows_of(departure, next(a for a in ("joint", "summary", "values") if a in departure))[0]
     count = min(FEWEST_OF_A_KIND, len(rows))
-    spacing = smallest_distances(rows, rows, count)[0].sqrt().mean(dim=1)
+    spacing = smallest_distances(rows, rows, count).sqrt().mean(dim=1)
     own = spacing[apart].where(is_tight, torch.inf)
     is_core = own.argsort().argsort() < CORE * len(rows)
     is_core &= own < spacing[~is_suspect].quantile(0.85)
@@ -81,7 +84,7 @@ def first_copies(departure: Aspects) -> Tensor:
     """
     rows = _compressed(departure)
     count = min(MOST_COPIES + 1, len(rows) // 8 + 1)
-    squares, nearest = smallest_distances(rows, rows, count)
+    squares, nearest = nearest_rows(rows, count)
     usual = squares[:, -1:].minimum(squares[:, -1].median())
     itself = torch.arange(len(rows))[:, None]
     return nearest.where(squares + 1e-9 < usual / 100, itself).amin(dim=1)
@@ -97,7 +100,7 @@ def _remoteness(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     count = references.shape[1]
     crowd = min(count, max(3, round(CROWD * count)))
     few = min(crowd, FEWEST_OF_A_KIND) - 1
-    near, far = smallest_distances(rows, references, crowd)[0][..., [few, -1]].sqrt().unbind(dim=2)
+    near, far = smallest_distances(rows, references, crowd)[..., [few, -1]].sqrt().unbind(dim=2)
     logarithm = (far + 0.01).log()
     middle, ninth = logarithm.quantile(torch.tensor([0.5, 0.9]), 1, True, interpolation="lower")
     return (logarithm - middle) / (ninth - middle).clamp(min=0.05), near, far

@@ -1,16 +1,20 @@
 """The ways in which the default detector looks at a record, and what is normal in each."""
 
+from functools import cache
 from typing import Literal, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainrig.data.threads import side_by_side
 from trainrig.models.detector.distances import (
+    ROWS_AT_ONCE,
     Expectation,
     Fitted,
     Mahalanobis,
     Neighbours,
+    by_columns,
     rms,
 )
 from trainrig.models.detector.features import FARTHEST
@@ -98,20 +102,21 @@ class Departure(Fitted):
         super().__init__("spread", "never_varied")
         self.channels, self.columns, self.expectation = Units(), Units(), Expectation()
 
-    def fit(self, profile: Profile, parameters: Tensor | None) -> None:
+    def fit(self, profile: Profile, parameters: Tensor | None) -> Aspects:
+        """Fit to these records, and return their departure."""
         self.channels.fit(profile.mean, profile.spread)
         if parameters is not None:
             self.columns.fit(parameters.double(), torch.zeros_like(parameters).double())
             self.never_varied = (self.columns(parameters).abs() < 0.01).all(dim=0).float()
         aspects = self._aspects(profile, parameters)
         flat = _flat(aspects)
-        middle = flat[-QUANTILE_RECORDS:].median(dim=0).values
-        reach = 30 * robust_spread(
-            flat[-QUANTILE_RECORDS:] - middle
-        )  # One wild value must not move the mean.
-        self.expectation.fit(self._scaled(parameters), flat.clamp(middle - reach, middle + reach))
-        residuals = flat - self.expectation(self._scaled(parameters))
-        spreads = _like(aspects, robust_spread(residuals)[None])
+        if parameters is None:  # Only the mean is wanted, which needs no copy of all the records.
+            tamed = by_columns(lambda part: _tamed(part).double().mean(dim=0, keepdim=True), flat)
+        else:
+            tamed = _tamed(flat)
+        self.expectation.fit(self._scaled(parameters), tamed)
+        residuals = flat.sub_(self.expectation(self._scaled(parameters)))
+        spreads = _like(aspects, by_columns(robust_spread, residuals)[None])
         for name, own in spreads.items():
             shared = rms(own, 1)[:, None].expand_as(own)
             spread = own.maximum(shared) if name == "roughness" else shared
@@ -119,6 +124,7 @@ class Departure(Fitted):
                 min=LEAST_SPREAD.get(name, 1e-3)
             )
         self.spread = _flat(spreads)
+        return _like(aspects, residuals.div_(self.spread).clamp_(-FARTHEST, FARTHEST))
 
     def forward(self, profile: Profile, parameters: Tensor | None) -> Aspects:
         aspects = self._aspects(profile, parameters)
@@ -166,20 +172,21 @@ class Cloud(Fitted):
         most = min(MOST_REFERENCES, max(FEWEST_REFERENCES, 2 * MOST_REFERENCES // len(rows)))
         self.neighbours.fit(rows if "neighbours" in self.methods else whitened, most)
         if "peak" in self.methods:
-            spread = rms(_stretch_sums(whitened), 1)[:, None]
+            sums = (_stretch_sums(part).double() for part in whitened.split(ROWS_AT_ONCE, dim=1))
+            squares = torch.stack([part.square_().sum(dim=1, keepdim=True) for part in sums])
+            spread = (squares.sum(dim=0) / rows.shape[1]).sqrt().float()
             self.stretch_spread = spread.maximum(rms(spread, 2)[..., None]).clamp(min=0.01)
 
     def forward(self, rows: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
         """Return the distances, the nearest references, and each row less their mean."""
         whitened = self.covariance.whiten(rows)
         compared = rows if "neighbours" in self.methods else whitened
-        distance, nearest = self.neighbours(compared)
+        distance, nearest, others = self.neighbours(compared)
         found = dict.fromkeys(self.methods, distance)
         if "centre" in found:
             found["centre"] = whitened.square().mean(dim=2).sqrt()
         if "peak" in found:
             found["peak"] = (_stretch_sums(whitened) / self.stretch_spread).abs().amax(dim=2)
-        others = self.neighbours.take(self.neighbours.references, nearest)
         return list(found.values()), nearest, compared - others.mean(dim=2)
 
 
@@ -208,11 +215,9 @@ class Normal(Fitted):
         self.clouds = nn.ModuleList(Cloud(aspect) for aspect in ASPECTS)
 
     def fit(self, profile: Profile, parameters: Tensor | None) -> None:
-        self.departure.fit(profile, parameters)
-        departure = self.departure(profile, parameters)
-        for aspect, cloud in zip(ASPECTS, self.clouds, strict=True):
-            if aspect in departure:
-                cast(Cloud, cloud).fit(rows_of(departure, aspect))
+        departure = self.departure.fit(profile, parameters)
+        clouds = self._clouds_for(departure)
+        side_by_side(lambda aspect: clouds[aspect].fit(rows_of(departure, aspect)), clouds)
         if "size" in departure:
             self.sizes = departure["size"][:MOST_REFERENCES, :, 0].contiguous().clone()
             self.size_spread = _like(departure, self.departure.spread)["size"][0, :, 0].clone()
@@ -225,12 +230,17 @@ class Normal(Fitted):
     def forward(self, profile: Profile, parameters: Tensor | None) -> Comparison:
         departure = self.departure(profile, parameters)
         distances, differences, nearest = [], {}, {}
-        for aspect, cloud in zip(ASPECTS, self.clouds, strict=True):
-            if aspect in departure:
-                found, nearest[aspect], difference = cloud(rows_of(departure, aspect))
-                distances += [each.T.expand(-1, profile.mean.shape[2]) for each in found]
-                differences[aspect] = difference.permute(1, 2, 0).reshape_as(departure[aspect])
+        clouds = self._clouds_for(departure)
+        results = side_by_side(lambda aspect: clouds[aspect](rows_of(departure, aspect)), clouds)
+        for aspect, result in zip(clouds, results, strict=True):
+            found, nearest[aspect], difference = result
+            distances += [each.T.expand(-1, profile.mean.shape[2]) for each in found]
+            differences[aspect] = difference.permute(1, 2, 0).reshape_as(departure[aspect])
         return Comparison(torch.stack(distances, dim=1), departure, differences, nearest)
+
+    def _clouds_for(self, departure: Aspects) -> dict[str, Cloud]:
+        pairs = zip(ASPECTS, self.clouds, strict=True)
+        return {aspect: cast(Cloud, cloud) for aspect, cloud in pairs if aspect in departure}
 
 
 def distances_for(departure: Aspects) -> list[Distance]:
@@ -249,16 +259,28 @@ def robust_spread(departures: Tensor) -> Tensor:
     sizes = departures.abs()
     some = sizes[-QUANTILE_RECORDS:]
     usual = some.kthvalue(max(1, len(some) * 9 // 10), dim=0).values
-    return rms(sizes.minimum(5 * usual).where(usual > 0, sizes), 0)
+    return rms(sizes.minimum((5 * usual).where(usual > 0, torch.inf)), 0)
+
+
+def _tamed(values: Tensor) -> Tensor:
+    """One wild value must not move the mean of a column."""
+    middle = values[-QUANTILE_RECORDS:].median(dim=0).values
+    reach = 30 * robust_spread(values[-QUANTILE_RECORDS:] - middle)
+    return values.clamp(middle - reach, middle + reach)
 
 
 def _stretch_sums(rows: Tensor) -> Tensor:
     """Sum stretches of 1, 2, 4 and more features, each overlapping the last by three quarters."""
-    place, windows = np.arange(rows.shape[2]), []
+    return rows @ torch.from_numpy(_stretch_weights(int(rows.shape[2]))).to(rows.device)
+
+
+@cache
+def _stretch_weights(features: int) -> np.ndarray:
+    place, windows = np.arange(features), []
     for width in (2**power for power in range(max(1, len(place) // 2).bit_length())):
         starts = np.arange(0, len(place) - width + 1, max(1, width // 4))[:, None]
         windows.append(((starts <= place) & (place < starts + width)) / np.sqrt(width))
-    return rows @ torch.from_numpy(np.concatenate(windows, dtype=np.float32).T).to(rows.device)
+    return np.concatenate(windows, dtype=np.float32).T
 
 
 def _flat(aspects: Aspects) -> Tensor:
