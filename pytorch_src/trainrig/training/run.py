@@ -30,17 +30,16 @@ from trainrig.runs.inventory import RecordInventory, account, in_words, warn_of_
 from trainrig.tasks.events import write_events
 from trainrig.tasks.hooks import unit_of
 from trainrig.terminal import collected_warnings, log, short
-from trainrig.training.catalogue import keep_known_records
 from trainrig.training.checkpoints import load_checkpoint, save_checkpoint, snapshot
 from trainrig.training.fine_tuning import FineTuned
 from trainrig.training.fit import calibrate, finish_model, splits_of
+from trainrig.training.known_records import keep_known_records, write_suspects
 from trainrig.training.leaks import find_leaks
 from trainrig.training.logs import Tracking, logging_to
 from trainrig.training.loop import DivergedError, Loop, choose_monitor
 from trainrig.training.plan import planned
 from trainrig.training.preparation import check_categories, open_loader, split
 from trainrig.training.start import Resumed, Start
-from trainrig.training.suspects import write_suspects
 
 if TYPE_CHECKING:
     from lightning_fabric.loggers import Logger

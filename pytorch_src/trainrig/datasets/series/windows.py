@@ -1,21 +1,25 @@
-"""Long recordings cut into windows: their size and stride, and where gaps end them."""
+"""Long recordings cut into windows: their size and stride, their gaps, and the life left."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from trainrig.data.field import Windowing, is_missing
 from trainrig.data.options import ARGS
+from trainrig.data.record_table import SPLIT_SPELLINGS
 from trainrig.data.windows import Recordings, WindowSource, as_dates, unload, window_ends
 from trainrig.datasets.series.curves import SIGNAL
-from trainrig.datasets.series.life import LIFE_COLUMN, life_left_of
+from trainrig.datasets.series.layout import split_in_name
 from trainrig.datasets.series.long_recordings import LongCurves
 from trainrig.datasets.series.source import SeriesSource
-from trainrig.errors import DataError
+from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted, listed
+from trainrig.io.tables import open_text
 from trainrig.terminal import log
 
 Auto = Literal["auto"]
@@ -28,6 +32,7 @@ SHORTEST, FOR_PROCESS, FOR_VIBRATION, LONGEST = 4, 32, 1024, 2048
 FAST_SECONDS = 1e-3
 DENSE_SAMPLES, DENSE_VALUES, PLENTY_OF_WINDOWS = 60_000, 2**23, 30_000
 _SETTLED = ("window", "stride", "sample_period", "max_step")
+LIFE_COLUMN, LIFE_KEY = "remaining_life", f"{ARGS}.life_left"
 
 
 @dataclass(frozen=True)
@@ -362,3 +367,59 @@ def stride_for(samples: int, window: int, has_life: bool = False) -> int:
     if samples <= leeway * min(DENSE_SAMPLES, DENSE_VALUES / window):
         return 1
     return min(max(window // 4, -(-samples // PLENTY_OF_WINDOWS)), window)
+
+
+def life_left_of(
+    series: SeriesSource, recordings: Recordings, given: float | str | None
+) -> np.ndarray:
+    """Return the samples from each recording's end to its failure, or NaN where that is unknown.
+
+    `given` is a number for all, a column, or a file with a number on each line. With `auto`, the
+    recordings ran to failure, but not those that the data sets aside for testing: a benchmark stops
+    these early. With None, as for new data, none is known to have failed.
+    """
+    count = len(recordings.names)
+    if isinstance(given, int | float):
+        return np.full(count, float(given))
+    if given is not None and given in recordings.columns:
+        if recordings.columns[given].dtype.kind not in "iuf":
+            raise ConfigError(f"the column '{given}' does not hold numbers.", LIFE_KEY)
+        return recordings.columns[given].astype(float)
+
+    marks = recordings.columns.get("split", np.full(count, "")).astype(str).tolist()
+    is_tested = np.array([SPLIT_SPELLINGS.get(mark.casefold()) == "test" for mark in marks])
+    # One file of test recordings has no column `split`, but is no more likely to end in failures.
+    is_cut_short = is_tested | [split_in_name(file) == "test" for file in series.curves.files]
+    life = np.where(is_cut_short | (given is None), np.nan, 0.0)
+    files = series.layout.life_files
+    if given and given != "auto":
+        place = series.layout.location
+        folder = place if place.is_dir() else place.parent
+        if not (files := [folder / given])[0].is_file():
+            raise ConfigError(f"'{given}' is neither a number, a column nor a file.", LIFE_KEY)
+    if files:
+        told = np.flatnonzero(is_tested) if is_tested.any() else np.arange(count)
+        ends = np.concatenate([_numbers_in(file) for file in files])
+        if len(ends) != len(told):
+            raise DataError(
+                f"{files[0]} gives the life left of {counted(len(ends), 'recording')}, but there "
+                f"are {len(told):,}{' to test on' * bool(is_tested.any())}."
+            )
+        life[sorted(told, key=lambda number: _place(recordings.names[number]))] = ends
+    return life
+
+
+def _place(name: str) -> list[str]:
+    """Return what puts `test/9` before `test/10`."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _numbers_in(path: Path) -> np.ndarray:
+    """Return the number on each line, below a header if there is one."""
+    with open_text(path) as file:
+        lines = [line.strip() for line in file if line.strip()]
+    lines = lines[1:] if lines and lines[0][0].isalpha() else lines
+    try:
+        return np.array(lines, float)
+    except ValueError as error:
+        raise DataError(f"{path} should have one number on each line ({error}).") from None
