@@ -48,7 +48,7 @@ def watched_run(arguments: list[str]) -> Counter[str]:
     """Run `trainrig train`, and return the records that it `read` and its seconds of `checks`."""
     from trainrig.cli import main
     from trainrig.data.cache import keys, lookup
-    from trainrig.data.reader import Reader
+    from trainrig.data.records import Reader
 
     found: Counter[Any] = Counter()
 

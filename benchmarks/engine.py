@@ -36,7 +36,7 @@ from trainrig.training import preparation
 from trainrig.training.fit import new_predictor
 from trainrig.training.logs import logging_to
 from trainrig.training.loop import Loop
-from trainrig.training.schedule import Monitor
+from trainrig.training.optimizer import Monitor
 
 ROOT = Path(__file__).parents[1]
 BATCH = 64

@@ -13,8 +13,7 @@ from lightning_fabric.loggers import Logger
 
 from trainrig.errors import ConfigError
 from trainrig.formatting import without_credentials
-from trainrig.predictor.storage import load_model
-from trainrig.predictor.user_code import CODE
+from trainrig.predictor.storage import CODE, load_model
 from trainrig.runs.folder import CONFIG, RECORD, REPORT, Folder
 from trainrig.terminal import log
 

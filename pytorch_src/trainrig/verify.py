@@ -20,11 +20,10 @@ from trainrig.config.schema import InferConfig, TrainConfig
 from trainrig.data.recipe import Recipe
 from trainrig.errors import DataError, RunError
 from trainrig.formatting import counted, listed
-from trainrig.inference.predictions import ARRAYS, TABLE
+from trainrig.inference.run import ARRAYS, TABLE
 from trainrig.io.files import read_text
 from trainrig.predictor import storage
-from trainrig.predictor.storage import DESCRIPTION, WEIGHTS
-from trainrig.predictor.user_code import edited_files, use_saved_code
+from trainrig.predictor.storage import DESCRIPTION, WEIGHTS, edited_files, use_saved_code
 from trainrig.runs.folder import CONFIG, LOCK, METRICS, RECORD, Folder, software
 from trainrig.runs.inventory import (
     DIGESTS_FILE,

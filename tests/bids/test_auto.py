@@ -12,8 +12,8 @@ from support import read_json, read_rows, run
 from trainrig.config.schema import SchedulerSpec, TrainConfig
 from trainrig.data.volumes import strays
 from trainrig.models import ResidualUNet
+from trainrig.training.optimizer import Monitor, Schedule
 from trainrig.training.rules import Facts, choose
-from trainrig.training.schedule import Monitor, Schedule
 
 
 def write_balls(root, sizes, length=(24, 24, 24), balls=((1, (0, 0, 0)),), air=0):

@@ -20,7 +20,7 @@ from support import series_args, write_rows, write_signal
 from trainrig import DamagedRecordError, DataError
 from trainrig.data.selection import count_by_split
 from trainrig.datasets.croissant import CroissantDataLoader
-from trainrig.datasets.croissant.members import Member, Members, find_members, open_member
+from trainrig.datasets.croissant.hdf5 import Member, Members, find_members, open_member
 
 STORED, DEFLATED = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED
 SIGNAL = np.arange(32, dtype="f4").reshape(16, 2) + 0.5

@@ -8,7 +8,7 @@ import pytest
 
 from support import ROOT, read_rows, series_args, shared_data, write_rows, write_signal
 from trainrig import ConfigError
-from trainrig.data.copies import copies_of_rows
+from trainrig.data.leaks import copies_of_rows
 from trainrig.datasets.croissant import CroissantDataLoader
 from trainrig.datasets.series import SeriesDataLoader
 from trainrig.datasets.table import TableDataLoader

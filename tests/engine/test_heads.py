@@ -22,8 +22,7 @@ from support import (
     write_rows,
 )
 from trainrig import load_model
-from trainrig.tasks.probabilities import fit_temperature, softmax
-from trainrig.tasks.threshold import Threshold, tail_of
+from trainrig.tasks.threshold import Threshold, fit_temperature, softmax, tail_of
 
 QUICK = ["data_loader=table", "trainer.epochs=4", "data_loader.args.batch_size=100"]
 QUICK += ["model=mlp", "optimizer.args.lr=1e-2", "model.args.hidden=[16]"]

@@ -11,7 +11,7 @@ from trainrig.config.compose import UserSettings, compose_training
 from trainrig.config.files import to_yaml
 from trainrig.config.overrides import parse_overrides
 from trainrig.config.schema import TrainConfig
-from trainrig.training.plan import planned
+from trainrig.training.preparation import planned
 
 TABLE = ["data_loader.args.data_dir=table.csv", "data_loader.args.target=y"]
 AUTO = ["data_loader=table", "model=auto", *TABLE]

@@ -6,7 +6,8 @@ import pytest
 
 from nps.events import assert_scikit_learn_agrees
 from trainrig.datasets.nps.demo import label, shower_shape, simulate_event
-from trainrig.tasks.condensation import baseline, results
+from trainrig.tasks.condensation import results
+from trainrig.tasks.condensation.task import dbscan_clusters, tune_dbscan
 
 MARKS = results.Marks(noise=-1, empty=-1)
 
@@ -73,10 +74,10 @@ def test_the_baseline_learns_its_radius_and_threshold_and_keeps_events_apart():
         "truth_ids": np.array([0, 0, 1, 1, 0, 0]),
         "cluster_type": np.array([1, 1, 0, 0, 0, 0]),
     }
-    settings = baseline.tune(hits, -1)
+    settings = tune_dbscan(hits, -1)
     assert settings["eps"] > 2**0.5
     assert settings["threshold"] == (900 + 500) / 2
-    found = baseline.predict(hits, settings, -1)
+    found = dbscan_clusters(hits, settings, -1)
     assert found["object_ids"].tolist() == [0, 0, 1, 1, 2, 2]
     assert found["is_triggered"].tolist() == [True, True, False, False, False, False]
 

@@ -19,7 +19,7 @@ from scipy.io import wavfile
 from support import shared_data
 from trainrig.data.loader import for_training
 from trainrig.data.windows import baselines_in
-from trainrig.datasets.series import SeriesDataLoader, long_recordings, pieces
+from trainrig.datasets.series import SeriesDataLoader, long_files, long_recordings
 from trainrig.errors import ConfigError, DataError
 from trainrig.tasks import Anomaly
 
@@ -119,8 +119,8 @@ def save(frame, path):
     "suffix", ["csv", "csv.gz", "txt", "parquet", "jsonl", "npz", "mat", "json", "h5"]
 )
 def test_each_format_gives_the_same_windows_in_pieces_and_from_a_mapped_file(suffix, monkeypatch):
-    monkeypatch.setattr(pieces, "CELLS_AT_ONCE", 400)
-    monkeypatch.setattr(pieces, "SHORT", 64)
+    monkeypatch.setattr(long_files, "CELLS_AT_ONCE", 400)
+    monkeypatch.setattr(long_files, "SHORT", 64)
     monkeypatch.setattr(long_recordings, "MOST_HELD_BYTES", 1000)
     frame = recording(700, mode=np.arange(700) // 300)
     save(frame, Path(f"x.{suffix}"))
@@ -134,8 +134,8 @@ def test_each_format_gives_the_same_windows_in_pieces_and_from_a_mapped_file(suf
 @pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["csv", "parquet", "h5"])
 def test_a_recording_that_is_read_in_pieces_is_never_in_memory_whole(suffix, monkeypatch):
-    monkeypatch.setattr(pieces, "CELLS_AT_ONCE", 2**13)
-    monkeypatch.setattr(pieces, "SHORT", 256)
+    monkeypatch.setattr(long_files, "CELLS_AT_ONCE", 2**13)
+    monkeypatch.setattr(long_files, "SHORT", 256)
     monkeypatch.setattr(long_recordings, "MOST_HELD_BYTES", 1000)
     values = np.random.RandomState(0).randint(0, 99, (40_000, 20))
     save(pd.DataFrame(values, columns=[*"ABCDEFGHIJKLMNOPQRSU"]), Path(f"x.{suffix}"))
@@ -149,7 +149,7 @@ def test_a_recording_that_is_read_in_pieces_is_never_in_memory_whole(suffix, mon
 
 
 def test_a_bad_cell_in_a_later_piece_is_named_by_its_line_in_the_file(monkeypatch):
-    monkeypatch.setattr(pieces, "CELLS_AT_ONCE", 200)
+    monkeypatch.setattr(long_files, "CELLS_AT_ONCE", 200)
     frame = recording(700).astype({"b": object})
     frame.loc[600, "b"] = "oops"
     with pytest.raises(DataError, match=r"x\.csv, line 602.*oops"):
@@ -166,7 +166,7 @@ def test_sound_has_times_by_its_rate_and_a_window_for_its_spectrum():
 
 @pytest.mark.parametrize("form", ["interleaved", "shuffled", "by day", "tags", "wide", "columns"])
 def test_each_layout_gives_the_windows_of_a_file_for_each_recording(form, monkeypatch):
-    monkeypatch.setattr(pieces, "CELLS_AT_ONCE", 300)
+    monkeypatch.setattr(long_files, "CELLS_AT_ONCE", 300)
     frames = {id: recording(60, id).drop(columns="a") for id in (1, 2, 3)}
     long = pd.concat(frames, names=["id", None]).reset_index("id")
     wide = long.pivot(index="id", columns="time", values="b")

@@ -13,7 +13,7 @@ from support import shared_data
 from trainrig import ConfigError, TrainrigError
 from trainrig.config.overrides import parse_overrides
 from trainrig.training.launch import composed
-from trainrig.training.plan import opened
+from trainrig.training.preparation import opened
 
 PARTS, SAMPLES = 24, 30
 

@@ -10,8 +10,8 @@ from datetime import datetime
 from trainrig.cli.arguments import Parser
 from trainrig.data.cache import folder
 from trainrig.data.cache.folder import Entry
-from trainrig.data.cache.index import INDEX, Index
 from trainrig.data.cache.keys import DamagedEntryError
+from trainrig.data.cache.store import INDEX, Index
 from trainrig.errors import RunError
 from trainrig.formatting import counted, in_bytes
 from trainrig.io.files import cache_root

@@ -15,8 +15,8 @@ from trainrig.config.overrides import as_switch, parse_overrides, take
 from trainrig.config.schema import TrainConfig
 from trainrig.data import Field, Loader
 from trainrig.data.loader import draft_pipeline
-from trainrig.data.reader import Reader
 from trainrig.data.recipe import Pipeline
+from trainrig.data.records import Reader
 from trainrig.data.selection import count_by_split
 from trainrig.errors import DamagedRecordError
 from trainrig.formatting import counted, listed
@@ -37,8 +37,7 @@ def main(arguments: Sequence[str]) -> int:
     with composition.naming_files():
         config = TrainConfig.parse(settings := composition.settings())
         if composition.follows_data or asks_for_plan(settings):
-            from trainrig.training.plan import planned
-            from trainrig.training.preparation import open_loader
+            from trainrig.training.preparation import open_loader, planned
 
             _, loader = open_loader(*planned(config, UserSettings(composition)))
         else:

@@ -50,7 +50,7 @@ def main(arguments: Sequence[str]) -> int:
         raise ConfigError("a file cannot remove a key. Set it to null.", override.key_or_group)
 
     composition = composed(None, overrides)
-    from trainrig.training.plan import opened
+    from trainrig.training.preparation import opened
 
     with composition.naming_files():
         composition, _ = opened(composition)

@@ -12,8 +12,8 @@ import numpy as np
 from trainrig.config.factory import build
 from trainrig.config.schema import Spec
 from trainrig.data.batch import Batch, Gathered, collate_fields, stack
-from trainrig.data.copies import find_copies
 from trainrig.data.field import Fields, has_volumes
+from trainrig.data.leaks import find_copies
 from trainrig.data.options import ARGS, LoaderOptions
 from trainrig.data.plan import EpochPlan, in_batches
 from trainrig.data.recipe import Pipeline, Recipe
@@ -22,8 +22,7 @@ from trainrig.data.selection import Selection, select
 from trainrig.data.source import Source
 from trainrig.data.splits import Split, all_indices, split_records
 from trainrig.data.transform import Augmentation
-from trainrig.data.window_records import WindowRecords
-from trainrig.data.window_splits import copies_of_windows, split_windows
+from trainrig.data.window_records import WindowRecords, copies_of_windows, split_windows
 from trainrig.data.windows import WindowSource
 from trainrig.data.workers import Workers
 from trainrig.errors import ConfigError

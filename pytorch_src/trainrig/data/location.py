@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from trainrig.data.cache.files import cached_folder
+from trainrig.data.cache.folder import cached_folder
 from trainrig.data.options import ARGS
 from trainrig.errors import ConfigError, DataError
 from trainrig.io.files import absolute, cache_root

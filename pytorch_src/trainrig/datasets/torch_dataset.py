@@ -12,7 +12,7 @@ from trainrig.config.factory import build
 from trainrig.data import Field, Loader, Record, Source
 from trainrig.data.field import TEXT
 from trainrig.data.options import ARGS
-from trainrig.data.reader import digest_of
+from trainrig.data.records import digest_of
 from trainrig.errors import ConfigError, DamagedRecordError
 from trainrig.formatting import quoted
 from trainrig.terminal import log

@@ -19,8 +19,7 @@ from trainrig.data.windows import RECORDING, START
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import counted, listed, share_of
 from trainrig.inference import records
-from trainrig.inference.predictions import write_columns
-from trainrig.inference.run import load_predictor, use_hardware
+from trainrig.inference.run import load_predictor, use_hardware, write_columns
 from trainrig.io.files import write_json
 from trainrig.monitoring.pairs import Pair, Scored, answers_of, table_of
 from trainrig.predictor import Predictor, evaluation

@@ -19,8 +19,7 @@ from trainrig.datasets.series.loader import SeriesDataLoader
 from trainrig.datasets.table import TableDataLoader
 from trainrig.errors import ConfigError, DataError
 from trainrig.inference import records
-from trainrig.inference.predictions import columns_of
-from trainrig.inference.run import predict_all, training_of, use_hardware, warn_before
+from trainrig.inference.run import columns_of, predict_all, training_of, use_hardware, warn_before
 from trainrig.monitoring.drift import Drift
 from trainrig.predictor import Predictor
 from trainrig.predictor.evaluation import Evaluation

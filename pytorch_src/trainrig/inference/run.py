@@ -1,8 +1,8 @@
-"""An inference from beginning to end."""
+"""An inference from beginning to end, and its `predictions.csv` and `predictions.npz`."""
 
 import itertools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -20,22 +20,23 @@ from trainrig.config.schema import InferConfig
 from trainrig.data import Batch, Loader
 from trainrig.data.records import ROW_HASH
 from trainrig.errors import ConfigError, RunError
+from trainrig.formatting import inert
 from trainrig.inference import records
-from trainrig.inference.predictions import TABLE, write_predictions
 from trainrig.io.allocation import usable_cores
-from trainrig.io.files import absolute, write_json
+from trainrig.io.files import absolute, atomic_file, write_csv, write_json
 from trainrig.monitoring.drift import Drift, Monitor
 from trainrig.monitoring.reference import times_of, without_classes
 from trainrig.monitoring.review import review
 from trainrig.predictor import Predictor, evaluation, storage
 from trainrig.predictor.ensemble import Ensemble, members_of
-from trainrig.predictor.ranges import RangeWatch
+from trainrig.predictor.scaling import RangeWatch
 from trainrig.report.summary import summary
 from trainrig.runs.folder import REPORT, START_AGAIN, Folder, now, software
 from trainrig.runs.inventory import SPLITS_FILE, RecordInventory, account, warn_of_gaps
 from trainrig.tasks import Outputs, Task, hooks
 from trainrig.tasks.condensation.task import ObjectCondensation
 from trainrig.tasks.events import write_events
+from trainrig.tasks.inspection import SIGNATURE
 from trainrig.terminal import collected_warnings, log, progress_bar, short
 
 
@@ -249,3 +250,61 @@ def _as_stored(config: InferConfig, split: str, threads: int, ranks: Ranks) -> d
         if holder.get(key):
             holder[key] = str(absolute(holder[key]))
     return stored | {"split": split}
+
+
+TABLE, ARRAYS = "predictions.csv", "predictions.npz"
+CELLS_AT_ONCE = 2**17
+
+
+def columns_of(ids: Sequence[int | str], outputs: Outputs) -> dict[str, np.ndarray]:
+    """Return the columns of `predictions.csv`: the id, and each output with one value a record."""
+    scalars = {name: v for name, v in outputs.items() if v.ndim == 1 and v.dtype != object}
+    return {"id": np.array(ids)} | scalars
+
+
+def write_predictions(folder: Path, ids: Sequence[int | str], outputs: Outputs) -> None:
+    scalars = columns_of(ids, outputs)
+    write_columns(folder / TABLE, scalars)
+
+    arrays: dict[str, Any] = {}
+    for name, values in outputs.items():
+        if values.dtype == object:
+            arrays[name] = np.concatenate(values.tolist())
+            arrays[f"{name}_offsets"] = np.cumsum([0, *map(len, values)])
+        elif name not in scalars and name != SIGNATURE:
+            arrays[name] = values
+    if arrays:
+        with atomic_file(folder / ARRAYS) as file:
+            np.savez(file, id=np.array(ids), **arrays)
+
+
+def write_columns(path: Path, columns: Mapping[str, np.ndarray]) -> None:
+    """Write a CSV file in which no text is taken for a formula."""
+    header = list(map(inert, columns))
+    write_csv(path, itertools.chain([header], _rows(list(map(_coarsest, columns.values())))))
+
+
+def _coarsest(values: np.ndarray) -> np.ndarray:
+    """Return dates in whole seconds if all are, so that a column is written in one form."""
+    is_whole = values.dtype.kind == "M" and (values == values.astype("M8[s]")).all()
+    return values.astype("M8[s]") if is_whole else values
+
+
+def _rows(columns: Sequence[np.ndarray]) -> Iterator[tuple[str, ...]]:
+    step = 1 + CELLS_AT_ONCE // len(columns)
+    for start in range(0, len(columns[0]), step):
+        yield from zip(*(_cells(values[start : start + step]) for values in columns), strict=True)
+
+
+def _cells(values: np.ndarray) -> list[str]:
+    """Return a column as text. A number has the fewest digits that read back as the same."""
+    if values.dtype.kind == "U":
+        distinct, places = np.unique(values, return_inverse=True)
+        return np.array(list(map(inert, distinct.tolist())), object)[places].tolist()
+    if values.dtype.kind == "M":
+        return values.astype(str).tolist()
+    is_narrow = values.dtype.kind == "f" and values.itemsize < 8  # Python would widen these.
+    cells = list(map(str, values if is_narrow else values.tolist()))
+    for place in np.flatnonzero(values != values):
+        cells[place] = ""
+    return cells

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainrig.formatting import measured, one_line, percent
-from trainrig.monitoring.quantities import OF_CURVES
-from trainrig.monitoring.reference import Aspect, Histogram, typical_of
+from trainrig.monitoring.reference import OF_CURVES, Aspect, Histogram, typical_of
 from trainrig.transforms import EMPTY
 
 SUBJECTS = {

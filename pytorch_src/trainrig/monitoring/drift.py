@@ -14,8 +14,7 @@ from trainrig.data.field import windowing_of
 from trainrig.data.windows import RECORDING, START
 from trainrig.formatting import counted, percent
 from trainrig.monitoring.causes import Cause, Change, causes_of
-from trainrig.monitoring.quantities import SCORE, Gauge
-from trainrig.monitoring.reference import FEWEST_RECORDS, Aspect, Histogram
+from trainrig.monitoring.reference import FEWEST_RECORDS, SCORE, Aspect, Gauge, Histogram
 from trainrig.predictor import Predictor
 from trainrig.tasks import Outputs
 

@@ -23,8 +23,7 @@ from trainrig.errors import ConfigError, DamagedRecordError, DataError
 from trainrig.formatting import listed
 from trainrig.models.base import Model
 from trainrig.predictor.cells import as_cell
-from trainrig.predictor.ranges import Ranges, RangeWatch
-from trainrig.predictor.scaling import Scaling
+from trainrig.predictor.scaling import Ranges, RangeWatch, Scaling
 from trainrig.predictor.stream import Stream, stretch_loaders
 from trainrig.scalers import AffineScaler, FixedScaler, is_constant
 from trainrig.tasks.base import Outputs, Problem, Tally, Task

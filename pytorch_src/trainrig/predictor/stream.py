@@ -14,8 +14,7 @@ from trainrig.data.selection import Selection
 from trainrig.data.splits import Split
 from trainrig.data.windows import PLACES, RECORDING
 from trainrig.datasets.series.curves import SIGNAL
-from trainrig.datasets.series.live import STATE, State, as_mapping, windows_in
-from trainrig.datasets.series.requests import records_in
+from trainrig.datasets.series.requests import STATE, State, as_mapping, records_in, windows_in
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.predictor.cells import as_cell
 from trainrig.tasks.base import Outputs

@@ -11,7 +11,7 @@ import numpy as np
 from trainrig.data import Field
 from trainrig.data.field import TEXT, windowing_of
 from trainrig.data.windows import RECORDING, START
-from trainrig.datasets.series.live import STATE
+from trainrig.datasets.series.requests import STATE
 from trainrig.errors import DataError
 from trainrig.formatting import counted, listed
 from trainrig.predictor import Predictor

@@ -8,7 +8,7 @@ from trainrig.config.compose import Finding
 from trainrig.data.options import ARGS, as_list
 from trainrig.data.record_table import matching_rows
 from trainrig.datasets.series.curves import split_unit
-from trainrig.datasets.series.roles import is_label
+from trainrig.datasets.series.long_files import is_label
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, listed, quoted
 from trainrig.io.tables import folded

@@ -18,8 +18,15 @@ from trainrig.formatting import counted, fraction, listed, percent
 from trainrig.tasks.base import Outputs, Problem, Tally
 from trainrig.tasks.head import Head, require_width
 from trainrig.tasks.hooks import Passes
-from trainrig.tasks.probabilities import OperatingPoint, find_class, fit_temperature, softmax
-from trainrig.tasks.threshold import Share, places_of, roc_auc
+from trainrig.tasks.threshold import (
+    OperatingPoint,
+    Share,
+    find_class,
+    fit_temperature,
+    places_of,
+    roc_auc,
+    softmax,
+)
 
 MOST_NUMERIC_CLASSES = 1000
 MOST_FRACTIONAL_CLASSES = 20

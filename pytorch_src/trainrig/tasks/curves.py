@@ -17,6 +17,7 @@ from trainrig.models.detector.base import Detector
 from trainrig.models.detector.features import Measured
 from trainrig.models.detector.four_distances import DistanceDetector
 from trainrig.models.detector.model import ViewDetector
+from trainrig.tasks.anomaly import known_as, not_normal
 from trainrig.tasks.base import Outputs, Problem
 from trainrig.tasks.hooks import Passes
 from trainrig.tasks.inspection import (
@@ -26,7 +27,6 @@ from trainrig.tasks.inspection import (
     threshold_name,
     trusted_in,
 )
-from trainrig.tasks.labels import known_as, not_normal
 from trainrig.tasks.regression import Regression
 from trainrig.tasks.threshold import Threshold, records_needed, tail_of
 

@@ -19,7 +19,7 @@ from trainrig.io.files import absolute
 from trainrig.models.base import Model
 from trainrig.predictor import Predictor, evaluation, load_model, storage
 from trainrig.predictor.scaling import choose_scalers
-from trainrig.predictor.user_code import use_saved_code
+from trainrig.predictor.storage import use_saved_code
 from trainrig.scalers import Scaler
 from trainrig.tasks import Task
 from trainrig.tasks.hooks import has_class_targets

@@ -19,14 +19,13 @@ from trainrig.models.base import Model
 from trainrig.models.detector.base import Screening
 from trainrig.models.detector.recordings import LeftOut
 from trainrig.predictor import Predictor
-from trainrig.predictor.ranges import widen
-from trainrig.predictor.scaling import choose_scalers
+from trainrig.predictor.scaling import choose_scalers, widen
 from trainrig.scalers import Scaler
 from trainrig.tasks import Anomaly, Classification, Multi, Outputs, Regression, Task
+from trainrig.tasks.events import WindowInspection
 from trainrig.tasks.head import loss_terms
 from trainrig.tasks.hooks import Calibrated, has_class_targets, metrics_of
 from trainrig.tasks.scores import stated
-from trainrig.tasks.window_inspection import WindowInspection
 from trainrig.terminal import log
 
 FITTING_BYTES = 2**23

@@ -53,7 +53,7 @@ def launch(
         if run and settings.get("run_dir") and absolute(str(settings["run_dir"])) != run.path:
             raise ConfigError("a resumed run stays in its own folder.", "run_dir")
         config = TrainConfig.parse(settings)
-        from trainrig.training.plan import choices_to_plan_for
+        from trainrig.training.preparation import choices_to_plan_for
         from trainrig.training.run import train
 
         users = None if run else choices_to_plan_for(config, composition)
@@ -96,7 +96,7 @@ def _with_trained_parts(composition: Composition) -> Composition:
             return composition
         config = TrainConfig.parse(settings)
     from trainrig.predictor import storage
-    from trainrig.predictor.user_code import use_saved_code
+    from trainrig.predictor.storage import use_saved_code
 
     model = storage.find_model(str(config.init_from))
     trained = storage.read_description(model)

@@ -1,16 +1,27 @@
-"""The stages `open` and `split`: from a config to its records, with each mistake found early."""
+"""The stages `open` and `split`: from a config to its records, with each mistake found early.
+
+The short keys and `model=auto` become plain options here, before a training starts."""
 
 import inspect
-from collections.abc import Sequence
-from dataclasses import dataclass
+import logging
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from trainrig import survey
 from trainrig.callbacks import Callback
 from trainrig.config import factory
+from trainrig.config.compose import Composition, UserSettings, asks_for_plan
+from trainrig.config.factory import build, find_class, require_trust
+from trainrig.config.overrides import flatten, lay_over, nested
 from trainrig.config.schema import Spec, TrainConfig
 from trainrig.data import Loader
 from trainrig.data.loader import for_training
@@ -20,20 +31,21 @@ from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import listed
 from trainrig.io.files import absolute
 from trainrig.monitoring.feedback import Feedback
-from trainrig.predictor import Predictor
+from trainrig.predictor import Predictor, storage
 from trainrig.predictor.evaluation import unseen_inputs
 from trainrig.predictor.predictor import FILLED_IN
 from trainrig.tasks import Anomaly, Multi, Task
 from trainrig.tasks.hooks import columns_for, held_out
 from trainrig.terminal import log
-from trainrig.training import schedule
+from trainrig.training.optimizer import SCHEDULER_ARGS
+from trainrig.training.rules import Facts, choose, reading_args
 
 _PLUG_INS: dict[str, tuple[type, tuple[str, ...]]] = {
     "data_loader": (Loader, ("seed",)),
     "model": (torch.nn.Module, FILLED_IN),
     "task": (Task, ()),
     "optimizer": (torch.optim.Optimizer, ("params",)),
-    "lr_scheduler": (LRScheduler, schedule.FILLED_IN),
+    "lr_scheduler": (LRScheduler, SCHEDULER_ARGS),
 }
 """Each block's base class, and the arguments that the harness supplies."""
 CHANGED_BY_PLANS = {"batch_size", "validation_split", "transforms"}
@@ -174,3 +186,102 @@ def _refuse_unseen_inputs(predictor: Predictor, loader: Loader) -> None:
             "out of the inputs. If the values are merely rare, allow them, as in "
             f"scaling.{next(iter(found))}=open_category."
         )
+
+
+MOST_SHOWN = 40
+
+
+def choices_to_plan_for(config: TrainConfig, composition: Composition) -> UserSettings | None:
+    """Return what the user chose, if the rest follows from the data or is for `model=auto`."""
+    users = UserSettings(composition)
+    return users if composition.follows_data or _needs_plan(config, users) else None
+
+
+def _needs_plan(config: TrainConfig, users: UserSettings) -> bool:
+    """Whether the model is `auto`, or only a preset chose a network where a detector is needed."""
+    if asks_for_plan(config.model_dump()):
+        return True
+    if config.task.module != "trainrig.tasks":  # Other code is not imported before it is trusted.
+        return False
+    return issubclass(find_class(config.task, Task, "task"), Anomaly) and "model" not in users
+
+
+def opened(composition: Composition) -> tuple[Composition, Draft]:
+    """Open the data, and print the options that follow from it. Return those and the loader."""
+    config, users = TrainConfig.parse(composition.settings()), UserSettings(composition)
+    args = reading_args(config, users) if _needs_plan(config, users) else {}
+    survey.show(shown := composition.findings)
+    draft = _draft(config.data_loader.with_args(**args), config.seed)
+    # The task may follow from a target that only the feedback has. A curve is never that.
+    source, targets = draft.loader.source, draft.loader.options.target_names
+    if config.feedback and all(n in source.columns or n not in source.fields for n in targets):
+        with _held_warnings(list(draft.warnings)) as warnings:
+            Feedback.of_training(config).apply_to(draft.loader)
+        draft = replace(draft, warnings=warnings)
+    if composition.follows_data:
+        composition = survey.after_opening(composition, draft.loader)
+    survey.show(composition.findings[len(shown) :])
+    return composition, draft
+
+
+def _draft(spec: Spec, seed: int) -> Draft:
+    with _held_warnings([]) as warnings:
+        return Draft(spec, build(spec, Loader, "data_loader", offered={"seed": seed}), warnings)
+
+
+def planned(config: TrainConfig, users: UserSettings) -> tuple[TrainConfig, Draft]:
+    """Settle all that the data decides, and print what was chosen. Return the opened data too."""
+    trained = storage.read_description(config.init_from) if config.init_from else None
+    trust = {"trust": config.trust}
+    if trained and not config.trust:
+        require_trust(trained, Path(str(config.init_from)))
+    composition, draft = opened(users.composition)
+    config, users = TrainConfig.parse(composition.settings() | trust), UserSettings(composition)
+    if not _needs_plan(config, users):
+        return config, draft
+    # The inputs of a format with any fields are known only now. Opening such data reads no record.
+    names = {key: config.data_loader.args.get(key) for key in ("inputs", "target")}
+    if any(draft.spec.args.get(key) != value for key, value in names.items()):
+        draft = _draft(draft.spec.with_args(**names), config.seed)
+    with _held_warnings(list(draft.warnings)) as warnings:
+        plan = choose(Facts(config, users, draft.loader, trained))
+    chosen = reduce(lay_over, (nested(*entry) for entry in plan.settings.items()), {})
+    if trained:
+        chosen["model"] = trained["model"]
+        chosen.pop("scaling", None)
+    result = users.over(chosen).settings()
+    _show(plan.reason, flatten(chosen), flatten(result))
+    return TrainConfig.parse(result | trust), replace(draft, warnings=warnings)
+
+
+def _show(reason: str, chosen: Mapping[str, Any], final: Mapping[str, Any]) -> None:
+    shown = {k: v for k, v in chosen.items() if not k.endswith(".module") and "${" not in str(v)}
+    kept = [f"{k}={_in_brief(v)}" for k, v in shown.items() if k in final and final[k] == v]
+    lines = textwrap.wrap(listed(kept, MOST_SHOWN), 96, break_long_words=False)
+    log.info("\n  ".join([f"model=auto chose, for {reason}:", *lines]))
+    if replaced := [key for key, value in shown.items() if final.get(key) != value]:
+        log.info(f"  Your own options replace its {listed(replaced)}.")
+
+
+def _in_brief(value: Any) -> str:
+    """A list of plug-ins is shown by their types; `config.yaml` has the rest."""
+    if isinstance(value, list):
+        types = [entry["type"] for entry in value if isinstance(entry, dict) and "type" in entry]
+        return f"[{','.join(dict.fromkeys(types) or map(_in_brief, value))}]"
+    return "null" if value is None else str(value).lower() if type(value) is bool else str(value)
+
+
+@contextmanager
+def _held_warnings(held: list[str]) -> Iterator[list[str]]:
+    """Add warnings to `held` and show none, since the plan may open the data in another way."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            held.append(record.getMessage())
+        return record.levelno < logging.WARNING
+
+    log.addFilter(is_shown)
+    try:
+        yield held
+    finally:
+        log.removeFilter(is_shown)

@@ -23,22 +23,27 @@ from trainrig.io.files import absolute
 from trainrig.monitoring.reference import summarise
 from trainrig.predictor import Predictor, storage
 from trainrig.predictor.evaluation import evaluate
-from trainrig.predictor.user_code import save_code
+from trainrig.predictor.storage import save_code
 from trainrig.report.summary import summary
 from trainrig.runs.folder import REPORT, START_AGAIN, Folder, now, software
 from trainrig.runs.inventory import RecordInventory, account, in_words, warn_of_gaps
 from trainrig.tasks.events import write_events
 from trainrig.tasks.hooks import unit_of
 from trainrig.terminal import collected_warnings, log, short
-from trainrig.training.checkpoints import load_checkpoint, save_checkpoint, snapshot
 from trainrig.training.fine_tuning import FineTuned
 from trainrig.training.fit import calibrate, finish_model, splits_of
 from trainrig.training.known_records import keep_known_records, write_suspects
 from trainrig.training.leaks import find_leaks
 from trainrig.training.logs import Tracking, logging_to
-from trainrig.training.loop import DivergedError, Loop, choose_monitor
-from trainrig.training.plan import planned
-from trainrig.training.preparation import check_categories, open_loader, split
+from trainrig.training.loop import (
+    DivergedError,
+    Loop,
+    choose_monitor,
+    load_checkpoint,
+    save_checkpoint,
+    snapshot,
+)
+from trainrig.training.preparation import check_categories, open_loader, planned, split
 from trainrig.training.start import Resumed, Start
 
 if TYPE_CHECKING:

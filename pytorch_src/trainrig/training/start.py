@@ -9,7 +9,7 @@ from trainrig.data import Loader
 from trainrig.data.recipe import Recipe
 from trainrig.errors import ConfigError, DataError
 from trainrig.predictor import Predictor, storage
-from trainrig.predictor.user_code import use_saved_code
+from trainrig.predictor.storage import use_saved_code
 from trainrig.runs.folder import Folder
 from trainrig.runs.inventory import RecordInventory, account, changed_feedback
 from trainrig.training import fit

@@ -21,9 +21,12 @@ import numpy as np
 
 import trainrig
 from trainrig.data.cache.folder import folder_lock, hold, locked, reserve
-from trainrig.data.cache.index import DAMAGED, INDEX, UNKEPT, Index
 from trainrig.data.cache.keys import CacheKey, DamagedEntryError, warn_of_damage
 from trainrig.data.cache.store import (
+    DAMAGED,
+    INDEX,
+    UNKEPT,
+    Index,
     Store,
     StoreWriter,
     check_values,

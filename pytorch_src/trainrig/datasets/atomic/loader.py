@@ -17,7 +17,7 @@ from trainrig.data.loader import draft_pipeline
 from trainrig.data.location import DATA_DIR_KEY, given_or_demo
 from trainrig.data.options import ARGS
 from trainrig.data.plan import in_batches
-from trainrig.data.reader import Reader
+from trainrig.data.records import Reader
 from trainrig.data.selection import Selection
 from trainrig.datasets.atomic.neighbors import Neighbors, find_neighbors
 from trainrig.datasets.atomic.source import AtomicSource

@@ -16,7 +16,7 @@ from ase.io.formats import open_with_compression
 
 from trainrig.data import Field, Record
 from trainrig.data.batch import pointers
-from trainrig.data.cache.files import cached_file
+from trainrig.data.cache.folder import cached_file
 from trainrig.datasets.atomic.structures import (
     LABELS,
     Labelling,

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from trainrig.data.cache.files import cached_file
+from trainrig.data.cache.folder import cached_file
 from trainrig.datasets.bids.tree import fetched
 from trainrig.errors import ConfigError, DamagedRecordError
 from trainrig.io.files import cache_root, stamp_of

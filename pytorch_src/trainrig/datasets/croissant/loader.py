@@ -10,10 +10,16 @@ from pydantic import PositiveInt
 from trainrig.data import Loader
 from trainrig.data.location import DATA_DIR_KEY
 from trainrig.data.options import ARGS, as_list
-from trainrig.datasets.croissant.manifest import MANIFEST_NAME, Manifest, read_manifest
-from trainrig.datasets.croissant.members import find_members
+from trainrig.datasets.croissant.hdf5 import find_members
+from trainrig.datasets.croissant.manifest import (
+    MANIFEST_NAME,
+    Manifest,
+    View,
+    needs_manifest,
+    read_manifest,
+    view_from_config,
+)
 from trainrig.datasets.croissant.source import CroissantSource, home_of
-from trainrig.datasets.croissant.view import View, needs_manifest, view_from_config
 from trainrig.datasets.table import TableSource, open_columns, settled_args, warn_of_filled_cells
 from trainrig.errors import ConfigError
 from trainrig.io.files import absolute

@@ -25,9 +25,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainrig.data.cache.files import cached_file
+from trainrig.data.cache.folder import cached_file
 from trainrig.data.location import require_inside
-from trainrig.datasets.croissant.view import first_group, regex_of
+from trainrig.datasets.croissant.manifest import first_group, regex_of
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.formatting import listed, suggestion
 from trainrig.io.files import Stamp, read_text, stamp_of

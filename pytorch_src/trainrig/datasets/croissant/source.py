@@ -15,10 +15,8 @@ from trainrig.data.field import TEXT
 from trainrig.data.hdf5 import MissingDatasetError, find_dataset
 from trainrig.data.record_table import RecordTable
 from trainrig.datasets.croissant import hdf5
-from trainrig.datasets.croissant.hdf5 import is_plain
-from trainrig.datasets.croissant.manifest import Manifest
-from trainrig.datasets.croissant.members import Members, find_members, visible_files
-from trainrig.datasets.croissant.view import View, ViewField, first_group
+from trainrig.datasets.croissant.hdf5 import Members, find_members, is_plain, visible_files
+from trainrig.datasets.croissant.manifest import Manifest, View, ViewField, first_group
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.formatting import listed, suggestion
 from trainrig.io.files import stamp_of

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from trainrig.datasets.nps.graphs import DownsampleNoise, HitScaler, TorchGraphBatch
     from trainrig.datasets.nps.loader import NPSDataLoader, NPSDataset
     from trainrig.models.gravnet import HitGnnOcModel
-    from trainrig.tasks.condensation.algorithm import cluster_hits, condensation_terms
+    from trainrig.tasks.condensation.task import cluster_hits, condensation_terms
 
 __all__ = [
     "NCOLS",
@@ -36,6 +36,6 @@ __getattr__ = lazy_names(
     NPSDataLoader=".loader",
     NPSDataset=".loader",
     TorchGraphBatch=".graphs",
-    cluster_hits="trainrig.tasks.condensation.algorithm",
-    condensation_terms="trainrig.tasks.condensation.algorithm",
+    cluster_hits="trainrig.tasks.condensation.task",
+    condensation_terms="trainrig.tasks.condensation.task",
 )

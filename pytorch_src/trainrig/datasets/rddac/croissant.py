@@ -6,9 +6,8 @@ from typing import Any
 
 import mlcroissant
 
-from trainrig.datasets.croissant.manifest import Manifest, load_dataset
+from trainrig.datasets.croissant.manifest import Manifest, load_dataset, to_json_path
 from trainrig.datasets.croissant.source import find_table, home_of
-from trainrig.datasets.croissant.view import to_json_path
 from trainrig.datasets.rddac import streaming
 from trainrig.datasets.rddac.experiments import (
     DEFAULT_DATA_DIR,

@@ -14,11 +14,11 @@ import numpy as np
 
 from trainrig.data.record_table import Where, matching_rows
 from trainrig.datasets.croissant import hdf5
+from trainrig.datasets.croissant.hdf5 import Member, find_members, folder_stamp, open_member
 from trainrig.datasets.croissant.manifest import MANIFEST_NAME, Manifest, read_manifest
-from trainrig.datasets.croissant.members import Member, find_members, folder_stamp, open_member
 from trainrig.datasets.croissant.source import home_of
 from trainrig.datasets.rddac.layout import SCAN_HEIGHT, SCAN_WIDTH
-from trainrig.datasets.rddac.source import RDDACSource, published_view
+from trainrig.datasets.rddac.loader import RDDACSource, published_view
 from trainrig.errors import DamagedRecordError, DataError
 from trainrig.formatting import counted, listed
 from trainrig.io.files import absolute

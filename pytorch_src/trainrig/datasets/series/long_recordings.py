@@ -17,8 +17,7 @@ from trainrig.data.windows import Runs, as_dates, unload
 from trainrig.datasets.series import ucr
 from trainrig.datasets.series.curves import Curves, Reading, Rows
 from trainrig.datasets.series.layout import Layout
-from trainrig.datasets.series.pieces import CELLS_AT_ONCE, read_pieces
-from trainrig.datasets.series.roles import is_label, with_roles
+from trainrig.datasets.series.long_files import CELLS_AT_ONCE, is_label, read_pieces, with_roles
 from trainrig.datasets.series.samples import all_columns, require_units, stated_id
 from trainrig.datasets.series.steps import needs_float64
 from trainrig.datasets.series.times import without_clock_jumps
