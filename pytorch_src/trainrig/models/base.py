@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 
@@ -21,6 +22,8 @@ class Examples(Protocol):
     count: int
     class_outputs: list[slice]
     """Which of the model's outputs are the logits of each target that has classes."""
+    device: torch.device
+    """Where heavy work may be done. In `fit`, the model and the records are on the CPU."""
 
     @property
     def validation(self) -> "Examples | None":

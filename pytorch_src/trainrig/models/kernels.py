@@ -1,27 +1,127 @@
-"""Banks of random convolution kernels, and the features that they pool from a series."""
+"""Banks of convolution kernels, and the features that they pool from a series.
+
+A `KernelBank` has short random kernels. A `ShapeletBank` has longer stretches of training records,
+and measures how close a series comes to each.
+"""
 
 import math
-from typing import Literal
+from abc import ABC, abstractmethod
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
-TAPS = 9
-GROUP_SIZE = 64
+from trainrig.data.threads import side_by_side
+
+TAPS, SHAPELET_TAPS = 9, 21
+GROUP_SIZE, SHAPELETS_OF_A_KIND = 64, 32
 MOST_CHANNELS = 3
 """How many channels, or mixtures of channels, one kernel spans."""
 RAMP_SHARE = 0.02
 """The share of a kernel's responses that lie on its threshold's ramp."""
-CHUNK_VALUES = 2**18
-"""Responses computed at a time, so that they stay in the processor's cache."""
+MOST_NEAR = 0.2
+"""At most this share of a record's windows count as near a shapelet."""
+BLUR = 0.3
+"""Noise in a shapelet, beside its own spread. So the model holds no record's true values."""
+CHUNK_VALUES = {"cpu": 2**18, "cuda": 2**26}
+"""Responses computed at a time: few enough for a processor's cache, or enough to busy a GPU."""
 
 Kind = Literal["shape", "swing", "level"]
 """What a kernel sees of a window: its form alone, that and its size, or its values as they are."""
+KINDS: tuple[Kind, ...] = get_args(Kind)
 STATISTICS = ("share", "peak", "place")
+SHAPELET_STATISTICS = ("distance", "closeness")
 
 
-class KernelBank(nn.Module):
-    """Groups of kernels of one `kind`. A group shares a dilation and its channels.
+class Bank(nn.Module, ABC):
+    """Groups of `width` kernels. A group shares its windows: their dilation and their channels.
+
+    `numbers` says which of all the groups these are, so that they differ from another bank's.
+    """
+
+    def __init__(
+        self,
+        dilations: list[int],
+        numbers: list[int],
+        *,
+        width: int,
+        taps: int,
+        channels: int,
+        steps: int,
+        positions: int,
+    ) -> None:
+        super().__init__()
+        self.numbers, self.width, self.span = numbers, width, min(channels, MOST_CHANNELS)
+        self.mixing: Tensor
+        self.floor: Tensor
+        self.register_buffer("mixing", torch.zeros(len(numbers), self.span, 2 * channels))
+        self.register_buffer("floor", torch.ones(len(numbers), 1, 1))
+
+        # Every other group keeps its windows inside the series. The rest read 0 beyond it.
+        dilation, number = torch.tensor(dilations)[:, None], torch.tensor(numbers)[:, None]
+        margin = (dilation * (taps // 2) * (number % 2)).clamp(max=3 * steps // 8)
+        # Where positions are fewer than steps, each group reads other ones.
+        sevenths = 7 * torch.arange(positions) + 3 * number % 7
+        centres = margin + (steps - 2 * margin) * sevenths // (7 * positions)
+        offsets = dilation * (torch.arange(taps) - taps // 2)
+        self.centres: Tensor
+        self.offsets: Tensor
+        self.register_buffer("centres", centres[:, None], persistent=False)
+        self.register_buffer("offsets", offsets[:, :, None], persistent=False)
+
+    @property
+    def kernel_count(self) -> int:
+        return len(self.numbers) * self.width
+
+    def forward(self, series: Tensor) -> Tensor:
+        """(batch, 2 * channels, steps) to (batch, statistics, kernels)."""
+        if torch.compiler.is_exporting():
+            return self._pool(series, slice(None), None)
+        per_group, count = self.width * self.centres.shape[-1], len(self.numbers)
+        most = CHUNK_VALUES.get(series.device.type, CHUNK_VALUES["cpu"])
+        groups = max(1, min(count, most // per_group // 2))
+        chunks = series.detach().split(max(1, most // (per_group * groups)))
+
+        def pooled(piece: tuple[int, int]) -> Tensor:
+            # Fresh memory for each chunk would cost more in page faults than all the arithmetic.
+            room = series.new_empty(len(chunks[0]) * groups * per_group)
+            at, some = slice(piece[0], piece[0] + groups), chunks[piece[1] : piece[1] + 8]
+            return torch.cat([self._pool(chunk, at, room) for chunk in some])
+
+        starts = range(0, len(chunks), 8)
+        found = side_by_side(pooled, [(g, s) for g in range(0, count, groups) for s in starts])
+        rows = range(0, len(found), len(starts))
+        return torch.cat([torch.cat(found[row : row + len(starts)]) for row in rows], dim=2)
+
+    @abstractmethod
+    def _pool(self, series: Tensor, at: slice, room: Tensor | None) -> Tensor:
+        """The features of the groups `at`. Their responses may be put in `room`."""
+
+    def _windows(self, series: Tensor, at: slice) -> Tensor:
+        """(batch, groups, span, taps, positions)"""
+        mixed = nn.functional.pad(self.mixing[at] @ series[:, None], (1, 1))
+        steps = (self.centres[at] + self.offsets[at] + 1).clamp(0, series.shape[2] + 1)
+        index = steps.flatten(1)[None, :, None].expand(mixed.shape[0], -1, mixed.shape[2], -1)
+        return mixed.gather(3, index).unflatten(3, (self.offsets.shape[1], -1))
+
+    def _draw_channels(self, group: int, of_changes: bool) -> None:
+        """Where there are many channels, each row of a kernel reads a mixture."""
+        channels = self.mixing.shape[2] // 2
+        first = channels if of_changes else 0
+        self.mixing[group] = 0
+        rows = int(torch.randint(self.span, ())) + 1
+        mixed = int(torch.randint(max(1, channels // 6), ())) + 1
+        for row, chosen in enumerate(torch.randperm(channels)[: rows * mixed].split(mixed)):
+            self.mixing[group, row, first + chosen] = torch.randint(2, chosen.shape) * 2.0 - 1
+
+    def _fit_floor(self, group: int, sizes: Tensor) -> None:
+        """Without a floor, the noise of a flat stretch would be blown up to a shape's full size."""
+        typical = sizes.median().clamp(min=1e-4 * float(sizes.mean()))
+        self.floor[group] = (0.01 * typical).clamp(min=1e-7)
+
+
+class KernelBank(Bank):
+    """Random kernels of one `kind`. Half of the groups look at the changes from step to step.
 
     Each kernel gives the `STATISTICS` of its responses: the share above a threshold, the largest,
     and the share weighted by a wave along the series. The threshold is a short ramp and not a
@@ -31,99 +131,47 @@ class KernelBank(nn.Module):
     def __init__(
         self, kind: Kind, dilations: list[int], channels: int, steps: int, positions: int
     ) -> None:
-        super().__init__()
-        self.kind, groups, span = kind, len(dilations), min(channels, MOST_CHANNELS)
-        self.mixing: Tensor
+        groups = len(dilations)
+        sizes = {"channels": channels, "steps": steps, "positions": positions}
+        super().__init__(dilations, list(range(groups)), width=GROUP_SIZE, taps=TAPS, **sizes)
+        self.kind = kind
         self.weight: Tensor
         self.bias: Tensor
-        self.floor: Tensor
-        self.register_buffer("mixing", torch.zeros(groups, span, 2 * channels))
-        self.register_buffer("weight", torch.zeros(groups, GROUP_SIZE, span * TAPS))
+        self.register_buffer("weight", torch.zeros(groups, GROUP_SIZE, self.span * TAPS))
         self.register_buffer("bias", torch.zeros(groups, GROUP_SIZE, 1))
-        self.register_buffer("floor", torch.ones(groups, 1, 1))
-
-        # Every other group keeps its windows inside the series. The rest read 0 beyond it.
-        reach = torch.tensor(dilations)[:, None] * (TAPS // 2)
-        margin = (reach * (torch.arange(groups)[:, None] % 2)).clamp(max=3 * steps // 8)
-        # Where positions are fewer than steps, each group reads other ones.
-        sevenths = 7 * torch.arange(positions) + 3 * torch.arange(groups)[:, None] % 7
-        centres = margin + (steps - 2 * margin) * sevenths // (7 * positions)
-        offsets = torch.tensor(dilations)[:, None] * (torch.arange(TAPS) - TAPS // 2)
-        self.centres: Tensor
-        self.offsets: Tensor
-        self.register_buffer("centres", centres[:, None], persistent=False)
-        self.register_buffer("offsets", offsets[:, :, None], persistent=False)
         along = (torch.arange(positions) + 0.5) / positions
         wave = torch.cos(math.pi * along * (torch.arange(groups)[:, None] % 3 + 1))
         self.pooling: Tensor
         pooling = torch.stack([torch.ones_like(wave), wave], dim=1) / positions
         self.register_buffer("pooling", pooling, persistent=False)
 
-    @property
-    def kernel_count(self) -> int:
-        return len(self.weight) * GROUP_SIZE
-
     def fit(self, sample: Tensor) -> None:
         """Draw the kernels, and set their thresholds by `sample`, as `with_changes` gives it."""
-        for group in range(len(self.weight)):
-            self._draw_channels(group)
-            windows = self._windows(sample, slice(group, group + 1))[:, 0]
+        for group in self.numbers:
+            self._draw_channels(group, of_changes=self.kind != "level" and group // 2 % 2 == 1)
+            windows = self._seen(sample, slice(group, group + 1))[:, 0]
             if self.kind == "shape":
                 sizes = windows.square().sum(dim=1, keepdim=True)
-                # Without a floor, the noise of a flat stretch would be blown up to full size.
-                typical = sizes.median().clamp(min=1e-4 * float(sizes.mean()))
-                self.floor[group] = (0.01 * typical).clamp(min=1e-7)
+                self._fit_floor(group, sizes)
                 windows = windows * (sizes + self.floor[group]).rsqrt()
             self._draw_kernels(group, windows)
 
-    def forward(self, series: Tensor) -> Tensor:
-        """(batch, 2 * channels, steps) to (batch, statistics, kernels)."""
-        if torch.compiler.is_exporting():
-            return self._pool(series, slice(None))
-        per_group = GROUP_SIZE * self.centres.shape[-1]
-        groups = max(1, min(len(self.weight), CHUNK_VALUES // per_group // 2))
-        chunks = series.detach().split(max(1, CHUNK_VALUES // (per_group * groups)))
-        parts = (slice(first, first + groups) for first in range(0, len(self.weight), groups))
-        # Fresh memory for each chunk would cost more in page faults than all the arithmetic.
-        room = series.new_empty(len(chunks[0]) * groups * per_group)
-        pooled = [torch.cat([self._pool(chunk, at, room) for chunk in chunks]) for at in parts]
-        return torch.cat(pooled, dim=2)
-
-    def _pool(self, series: Tensor, at: slice, room: Tensor | None = None) -> Tensor:
-        windows = self._windows(series, at)
+    def _pool(self, series: Tensor, at: slice, room: Tensor | None) -> Tensor:
+        windows = self._seen(series, at)
         if self.kind == "shape":
             windows = windows * (windows.square().sum(2, keepdim=True) + self.floor[at]).rsqrt()
-        if room is None:
-            responses = self.weight[at] @ windows
-        else:
-            shape = torch.Size([*windows.shape[:2], GROUP_SIZE, windows.shape[3]])
-            responses = torch.matmul(
-                self.weight[at], windows, out=room[: shape.numel()].view(shape)
-            )
+        responses = _product(self.weight[at], windows, room)
         peak = responses.amax(dim=3)
         above = responses.add_(self.bias[at]).clamp_(0, 1)
         share, place = (self.pooling[at] @ above.mT).unbind(dim=2)
         return torch.stack([share, peak, place], dim=1).flatten(2)
 
-    def _windows(self, series: Tensor, at: slice) -> Tensor:
+    def _seen(self, series: Tensor, at: slice) -> Tensor:
         """(batch, groups, span * taps, positions)"""
-        mixed = nn.functional.pad(self.mixing[at] @ series[:, None], (1, 1))
-        steps = (self.centres[at] + self.offsets[at] + 1).clamp(0, series.shape[2] + 1)
-        index = steps.flatten(1)[None, :, None].expand(mixed.shape[0], -1, mixed.shape[2], -1)
-        windows = mixed.gather(3, index).unflatten(3, (TAPS, -1))
+        windows = self._windows(series, at)
         if self.kind != "level":
             windows = windows - windows.mean(dim=3, keepdim=True)
         return windows.flatten(2, 3)
-
-    def _draw_channels(self, group: int) -> None:
-        """Half of the groups look at the changes from step to step. Many channels are mixed."""
-        span, channels = self.mixing.shape[1], self.mixing.shape[2] // 2
-        first = channels if self.kind != "level" and group // 2 % 2 else 0
-        self.mixing[group] = 0
-        rows = int(torch.randint(span, ())) + 1
-        mixed = int(torch.randint(max(1, channels // 6), ())) + 1
-        for row, chosen in enumerate(torch.randperm(channels)[: rows * mixed].split(mixed)):
-            self.mixing[group, row, first + chosen] = torch.randint(2, chosen.shape) * 2.0 - 1
 
     def _draw_kernels(self, group: int, windows: Tensor) -> None:
         """Each threshold is a random quantile of its kernel's responses to one random record."""
@@ -136,7 +184,7 @@ class KernelBank(nn.Module):
             ]
             weight[::2] = 0.01 * weight[::2] + found[::2]
         elif self.kind == "level":
-            weight += 2 * torch.randn(GROUP_SIZE, self.mixing.shape[1]).repeat_interleave(TAPS, 1)
+            weight += 2 * torch.randn(GROUP_SIZE, self.span).repeat_interleave(TAPS, 1)
         responses = (weight[:, None] @ windows[torch.randint(count, each.shape)])[:, 0]
         ordered = responses.sort(dim=1).values
         shares = torch.rand(GROUP_SIZE) + RAMP_SHARE * torch.tensor([-0.5, 0, 0.5])[:, None]
@@ -145,6 +193,92 @@ class KernelBank(nn.Module):
         width = (high - low).maximum(1e-3 * spread).clamp(min=1e-4)
         self.weight[group] = weight / width[:, None]
         self.bias[group, :, 0] = 0.5 - middle / width
+
+
+class ShapeletBank(Bank):
+    """Windows of training records, of each kind. A third of the groups look at the changes.
+
+    Each shapelet gives its `distance` from the series' nearest window, and the `closeness` of all
+    windows: how far, on average, they lie within a radius. Both are roots, raised by a floor since
+    a root would magnify rounding near 0.
+    """
+
+    def __init__(
+        self, dilations: list[int], numbers: list[int], channels: int, steps: int, positions: int
+    ) -> None:
+        sizes = {"channels": channels, "steps": steps, "positions": positions}
+        super().__init__(dilations, numbers, width=SHAPELETS_OF_A_KIND, taps=SHAPELET_TAPS, **sizes)
+        each = len(KINDS), len(numbers), self.width
+        self.shapelets: Tensor
+        self.radii: Tensor
+        self.units: Tensor
+        self.register_buffer("shapelets", torch.zeros(*each, self.span * SHAPELET_TAPS))
+        self.register_buffer("radii", torch.zeros(*each))
+        self.register_buffer("units", torch.ones(len(SHAPELET_STATISTICS), *each))
+
+    def fit(self, sample: Tensor) -> None:
+        """Draw the shapelets from `sample`. A radius takes in a few windows of one record."""
+        each = torch.arange(self.width)
+        for group, number in enumerate(self.numbers):
+            at = slice(group, group + 1)
+            self._draw_channels(group, of_changes=number % 3 == 2)
+            raw = self._windows(sample, at)
+            self._fit_floor(group, (raw - raw.mean(dim=3, keepdim=True)).square().sum(dim=(2, 3)))
+            for kind, (windows, sizes) in enumerate(self._seen(raw, at)):
+                count, _, _, positions = windows.shape
+                record, other = torch.randint(count, (2, self.width))
+                found = windows[record, 0, :, torch.randint(positions, each.shape)]
+                rows = found.unflatten(1, (self.span, -1))
+                found += (BLUR * rows.std(2, keepdim=True) * torch.randn_like(rows)).flatten(1)
+                size = found.square().sum(dim=1, keepdim=True)
+                squares = size + (sizes[other, 0] - 2 * found[:, None] @ windows[other, 0])[:, 0]
+                rank = (MOST_NEAR * torch.rand(self.width) * (positions - 1)).round().long()
+                self.shapelets[kind, group] = found
+                self.radii[kind, group] = squares.sort(dim=1).values[each, rank]
+                typical = self._measure(windows[:16], sizes[:16], kind, at, None).mean(dim=0)[:, 0]
+                self.units[:, kind, group] = (0.01 * typical).maximum(1e-4 * size.T + 1e-9)
+
+    def _pool(self, series: Tensor, at: slice, room: Tensor | None) -> Tensor:
+        seen = enumerate(self._seen(self._windows(series, at), at))
+        found = torch.stack([self._measure(*windows, kind, at, room) for kind, windows in seen], 2)
+        return (1 + found / self.units[:, :, at]).sqrt().flatten(3).flatten(1, 2)
+
+    def _seen(self, raw: Tensor, at: slice) -> list[tuple[Tensor, Tensor]]:
+        """Each kind's windows, as (batch, groups, span * taps, positions), and squared sizes."""
+        means = raw.mean(dim=3, keepdim=True)
+        swings = (raw - means).flatten(2, 3)
+        sizes = swings.square().sum(dim=2, keepdim=True)
+        floored = sizes + self.floor[at]
+        return [
+            (swings * floored.rsqrt(), sizes / floored),
+            (swings, sizes),
+            (raw.flatten(2, 3), sizes + SHAPELET_TAPS * means.square().sum(dim=2)),
+        ]
+
+    def _measure(
+        self, windows: Tensor, sizes: Tensor, kind: int, at: slice, room: Tensor | None
+    ) -> Tensor:
+        """(batch, statistics, groups, shapelets), in squared distances."""
+        shapelets, radii = self.shapelets[kind, at], self.radii[kind, at]
+        within = _product(2 * shapelets, windows, room).sub_(sizes)
+        within = within.add_((radii - shapelets.square().sum(dim=2))[..., None])
+        distance = (radii - within.amax(dim=3)).clamp(min=0)
+        return torch.stack([distance, within.clamp_(min=0).mean(dim=3)], dim=1)
+
+
+def _product(kernels: Tensor, windows: Tensor, room: Tensor | None) -> Tensor:
+    """The responses, as (batch, groups, kernels, positions)."""
+    if room is None:
+        return kernels @ windows
+    shape = torch.Size([*windows.shape[:2], kernels.shape[1], windows.shape[3]])
+    return torch.matmul(kernels, windows, out=room[: shape.numel()].view(shape))
+
+
+def smoothed(series: Tensor, level: int) -> Tensor:
+    """Average each step with those `2**level` away. Level by level, this halves the bandwidth."""
+    steps = torch.arange(series.shape[2], device=series.device)
+    before, after = ((steps + by).clamp(0, len(steps) - 1) for by in (-(2**level), 2**level))
+    return 0.5 * series + 0.25 * (series.index_select(2, before) + series.index_select(2, after))
 
 
 def with_changes(series: Tensor) -> Tensor:
@@ -156,16 +290,41 @@ def with_changes(series: Tensor) -> Tensor:
 def kernel_banks(
     kind: Kind, kernels: int, channels: int, steps: int, most_positions: int
 ) -> list[KernelBank]:
-    """Banks whose dilations go evenly, on a log scale, from 1 to the whole series.
+    """Banks with about that many kernels in all.
 
     A wider kernel's response changes more slowly, so it is read at fewer positions. The strides
     are odd, so as not to keep meeting one phase of a signal that alternates.
     """
-    groups, widest = max(2, round(kernels / GROUP_SIZE)), max((steps - 1) / (TAPS - 1), 1)
     by_positions: dict[int, list[int]] = {}
-    for group in range(groups):
-        dilation = int(widest ** (group / (groups - 1)) + 1e-6)
+    for dilation in _dilations(kernels / GROUP_SIZE, TAPS, steps):
         stride = 1 if dilation < 8 else 3 if dilation < 32 else 7
         positions = min(max(steps // stride, min(steps, 128)), most_positions)
         by_positions.setdefault(positions, []).append(dilation)
     return [KernelBank(kind, d, channels, steps, count) for count, d in by_positions.items()]
+
+
+def shapelet_banks(
+    shapelets: int, channels: int, steps: int, most_positions: int
+) -> dict[int, ShapeletBank]:
+    """Banks with about that many shapelets in all, by how often their series is `smoothed`.
+
+    That is about as far as their taps are apart, so that what lies between the taps is not missed
+    and does not pass for a shape. A smoother series is read at fewer positions.
+    """
+    dilations = _dilations(shapelets / (len(KINDS) * SHAPELETS_OF_A_KIND), SHAPELET_TAPS, steps)
+    by_level: dict[int, list[int]] = {}
+    for number, dilation in enumerate(dilations):
+        level = max(0, int(math.log2(dilation)) + (number + number // 3) % 3 - 1)
+        by_level.setdefault(level, []).append(number)
+    banks = {}
+    for level, numbers in sorted(by_level.items()):
+        positions = min(max(steps >> max(level - 1, 0), min(steps, 64)), most_positions)
+        own = [dilations[number] for number in numbers]
+        banks[level] = ShapeletBank(own, numbers, channels, steps, positions)
+    return banks
+
+
+def _dilations(groups: float, taps: int, steps: int) -> list[int]:
+    """They go evenly, on a log scale, from 1 to what spans the whole series."""
+    count, widest = max(2, round(groups)), max((steps - 1) / (taps - 1), 1)
+    return [int(widest ** (group / (count - 1)) + 1e-6) for group in range(count)]

@@ -7,14 +7,18 @@ intercept is not penalised. The solving is done in float64.
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
+
+from trainrig.data.threads import side_by_side
 
 PENALTIES = [10 ** (power / 2) for power in range(-8, 7)]
 INTERCEPT_VARIANCE = 1e4
 """So far above any penalty that the intercept is as good as free."""
 STANDARD_ERRORS = 2.0
+FOLDS = 4
 
 
 @dataclass(frozen=True)
@@ -36,32 +40,95 @@ def choose_kernel(kernels: Iterable[Tensor], targets: Tensor) -> tuple[int, floa
     The first is the default. Another must beat it by `STANDARD_ERRORS`, since among few records
     some candidate would win by chance.
     """
-    results = [_best_penalty(kernel, targets - targets.mean(dim=0)) for kernel in kernels]
+    results = side_by_side(partial(_best_penalty, targets=targets - targets.mean(dim=0)), kernels)
     gains = torch.stack([results[0][1] - errors for _, errors in results])
     doubt = gains.std(dim=1, correction=0) / math.sqrt(len(targets))
     best = int((gains.mean(dim=1) - STANDARD_ERRORS * doubt).argmax())
     return best, results[best][0]
 
 
-def solve(features: Tensor, targets: Tensor, penalties: Sequence[float]) -> Solution:
-    """Solve in the space of the records, which suits fewer records than features."""
+def relevance(features: Tensor, targets: Tensor) -> Tensor:
+    """Return a factor for each feature, by how much of it the targets explain.
+
+    Its square is Fisher's F ratio, raised by what chance would give. So a feature that tells
+    nothing alone is damped but not dropped. The factors keep the total variance.
+    """
+    basis, sizes, _ = torch.linalg.svd(targets - targets.mean(dim=0), full_matrices=False)
+    basis = basis[:, sizes > 1e-6 * sizes[0]].float()
+    centred = features - features.mean(dim=0)
+    total = torch.einsum("rf,rf->f", centred, centred)
+    explained = ((basis.T @ centred).square().sum(dim=0) / (total + 1e-12)).clamp(max=1)
+    chance = max(basis.shape[1], 1) / len(features)
+    ratio = (explained + chance) / (1.02 - explained + chance)
+    return (ratio * (total.sum() + 1e-12) / (ratio @ total + 1e-12)).sqrt()
+
+
+def solve_by_relevance(features: Tensor, targets: Tensor, *, prefer_small: bool) -> Solution:
+    """Solve for features times their `relevance`. The weights are for the features as given.
+
+    Relevance would flatter the records that it was found on. So there is a solution for each fold,
+    with the relevance that the other folds give, and it gives that fold's residuals. The result is
+    their mean. With `prefer_small`, the penalty is the smallest whose error is within a standard
+    error of the best. That suits classes, which shrinking moves toward the commonest.
+    """
+    mean, count = features.mean(dim=0), len(features)
+    centred, penalties = features - mean, torch.tensor(PENALTIES, dtype=torch.float64)
+    fold = torch.arange(count) % FOLDS
+
+    def solved(number: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        others = (fold != number) | (count == 1)
+        factors = relevance(centred[others], targets[others])
+        kernel = _gram(centred * factors).double() + INTERCEPT_VARIANCE / count
+        values, vectors = torch.linalg.eigh(kernel)
+        inverse = 1 / (values.clamp(min=0) + penalties[:, None])
+        duals = vectors @ (inverse[:, :, None] * (vectors.T @ targets))
+        return factors, duals, duals / (inverse @ vectors.square().T)[:, :, None]
+
+    factors, duals, each = zip(*side_by_side(solved, fold.unique()), strict=True)
+    residuals = torch.stack(each)[fold, :, torch.arange(count)]  # (records, penalties, values)
+    errors = residuals.square().sum(dim=2)
+    excess = errors - errors[:, errors.mean(dim=0).argmin(), None]
+    doubt = prefer_small * excess.std(dim=0, correction=0) / math.sqrt(count)
+    best = int((excess.mean(dim=0) <= doubt).int().argmax())
+    weights = _weights(centred, torch.cat([dual[best] for dual in duals], dim=1))
+    by_fold = weights.unflatten(1, (len(duals), -1)) * torch.stack(factors, 1).square()[..., None]
+    weight = by_fold.mean(dim=1)
+    return Solution(weight, -mean.double() @ weight, residuals[:, best])
+
+
+def solve(
+    features: Tensor, targets: Tensor, penalties: Sequence[float], judges: int | None = None
+) -> Solution:
+    """Solve in the space of the records, which suits fewer records than features.
+
+    The residuals, which choose the penalty, are those of the first `judges` records or of all.
+    """
     mean = features.mean(dim=0)
     centred = features - mean
-    kernel = (centred @ centred.T).double() + INTERCEPT_VARIANCE / len(features)
+    kernel = (centred @ centred.T if judges is None else _gram(centred)).double()
+    kernel += INTERCEPT_VARIANCE / len(features)
     solutions = []
     for penalty in penalties:
-        inverse = torch.cholesky_inverse(_factor(kernel, penalty))
-        dual = inverse @ targets
-        weight = torch.cat([part.double().T @ dual for part in centred.split(1024, dim=1)])
-        residuals = dual / inverse.diagonal()[:, None]
+        factor = _factor(kernel, penalty)
+        if judges is None:
+            inverse = torch.cholesky_inverse(factor)
+            dual, diagonal = inverse @ targets, inverse.diagonal()
+        else:  # A fraction of the work.
+            some = torch.eye(len(factor), judges, dtype=factor.dtype)
+            diagonal = torch.linalg.solve_triangular(factor, some, upper=False).square().sum(dim=0)
+            dual = torch.cholesky_solve(targets, factor)
+        weight = _weights(centred, dual)
+        residuals = dual[:judges] / diagonal[:, None]
         solutions.append(Solution(weight, -mean.double() @ weight, residuals))
     return min(solutions, key=lambda solution: solution.error)
 
 
-def solve_in_parts(parts: Iterable[tuple[Tensor, Tensor]], penalties: Sequence[float]) -> Solution:
+def solve_in_parts(
+    parts: Iterable[tuple[Tensor, Tensor]], penalties: Sequence[float], judges: int | None = None
+) -> Solution:
     """Solve from (features, targets) part by part, in memory that does not grow with the records.
 
-    The residuals are those of the first part.
+    The residuals are those of the first `judges` records, or of the first part.
     """
     parts = iter(parts)
     first, targets = next(parts)
@@ -73,7 +140,7 @@ def solve_in_parts(parts: Iterable[tuple[Tensor, Tensor]], penalties: Sequence[f
         moments += features.T.double() @ values
     mean = total / count
     products.addr_(mean, mean, alpha=-count)
-    centred, solutions = first - mean, []
+    centred, targets, solutions = first[:judges] - mean, targets[:judges], []
     for penalty in penalties:
         factor = _factor(products, penalty)
         weight = torch.cholesky_solve(moments, factor)
@@ -81,6 +148,23 @@ def solve_in_parts(parts: Iterable[tuple[Tensor, Tensor]], penalties: Sequence[f
         residuals = (targets - centred @ weight) / (1 - 1 / count - leverage)[:, None]
         solutions.append(Solution(weight, -mean @ weight, residuals))
     return min(solutions, key=lambda solution: solution.error)
+
+
+def _gram(rows: Tensor) -> Tensor:
+    """`rows @ rows.T`, at little more than half the cost since it is symmetric."""
+    gram = rows.new_empty(len(rows), len(rows))
+    size = max(128, len(rows) // 12)
+
+    def fill(start: int) -> None:
+        block = rows[start : start + size] @ rows[start:].T
+        gram[start : start + size, start:], gram[start:, start : start + size] = block, block.T
+
+    side_by_side(fill, range(0, len(rows), size))
+    return gram
+
+
+def _weights(features: Tensor, dual: Tensor) -> Tensor:
+    return torch.cat([part.double().T @ dual for part in features.split(1024, dim=1)])
 
 
 def _best_penalty(kernel: Tensor, targets: Tensor) -> tuple[float, Tensor]:

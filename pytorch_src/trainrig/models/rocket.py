@@ -1,4 +1,4 @@
-"""A model for series: fixed features from random kernels, and a linear head."""
+"""A model for series: fixed features from random kernels and shapelets, and a linear head."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +9,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
+from trainrig.data.threads import idle_cores, side_by_side
 from trainrig.errors import ConfigError
 from trainrig.models import ridge
 from trainrig.models.base import Examples, Model
@@ -19,6 +20,7 @@ MOST_IN_MEMORY = 5000
 """Up to this many records, all their features are held at once."""
 PART_SIZE = 2000
 MOST_FOR_CHOOSING = 800
+FEWEST_FOR_THREADS = 16
 
 USUAL_SHARES: Mapping[str, float] = {
     "shape share": 3.0,
@@ -30,6 +32,12 @@ USUAL_SHARES: Mapping[str, float] = {
     "level share": 0.5,
     "level peak": 0.25,
     "level place": 0.25,
+    "shape distance": 3.0,
+    "swing distance": 1.5,
+    "level distance": 0.7,
+    "shape closeness": 4.0,
+    "swing closeness": 3.5,
+    "level closeness": 1.0,
     "values": 0.1,
     "table": 1.0,
     "products": 0.25,
@@ -40,6 +48,7 @@ EMPHASES = (
     *(("shape share", "shape peak"), ("shape peak",), ("swing share", "swing peak")),
     *(("level share", "level peak", "level place"), ("shape place", "swing place", "level place")),
     *(("values",), ("table",), ("products",), ("table", "values", "level share", "level peak")),
+    *(("shape distance", "shape closeness"), ("level share", "level distance", "level closeness")),
 )
 """Families that get most of the variance instead, where that clearly predicts better."""
 
@@ -47,9 +56,10 @@ EMPHASES = (
 class Rocket(Model):
     """Random convolution kernels and a ridge head, after ROCKET (Dempster, Petitjean, Webb 2020).
 
-    `fit` draws about `kernels` kernels, each read at up to `positions` places, and solves for the
-    head. Logits are scaled so that leave-one-out probabilities are calibrated. With `train_head`,
-    the optimizer goes on from there with the task's own loss; without, no step is taken.
+    `fit` draws about that many `kernels` and `shapelets`, each read at up to `positions` places,
+    and solves for the head. With `by_relevance`, features that tell more of the target weigh more
+    in that. Logits are scaled so that leave-one-out probabilities are calibrated. With
+    `train_head`, the optimizer goes on from there with the task's own loss.
     """
 
     def __init__(
@@ -60,11 +70,14 @@ class Rocket(Model):
         kernels: PositiveInt = 3072,
         positions: PositiveInt = 1024,
         train_head: bool = False,
+        shapelets: NonNegativeInt = 0,
+        by_relevance: bool = False,
     ) -> None:
         super().__init__()
         if not series or any(len(shape) != 2 for shape in series):
             raise ValueError("it needs series, and no images, as inputs. Try model=auto.")
-        self.features = SeriesFeatures(series, columns, kernels, positions)
+        self.features = SeriesFeatures(series, columns, kernels, shapelets, positions)
+        self.by_relevance = by_relevance
         self.encoded_size, self.trains_head = self.features.count, train_head
         self.head = nn.Linear(self.features.count, out_features).requires_grad_(train_head)
         self.gain: Tensor
@@ -75,12 +88,17 @@ class Rocket(Model):
     def encode(self, *inputs: Tensor) -> list[Tensor]:
         # Thresholds this fine would not survive 16 bits.
         with torch.autocast(inputs[0].device.type, enabled=False):
-            return [self.features(*inputs)]
+            is_traced = torch.compiler.is_compiling()
+            if is_traced or inputs[0].is_cuda or len(inputs[0]) < FEWEST_FOR_THREADS:
+                return [self.features(*inputs)]
+            with idle_cores():
+                return [self.features(*inputs)]
 
     def forward(self, features: Tensor) -> Tensor:
         """(batch, features), as `encode` gives them, to (batch, out_features)."""
         return self.head(features) * self.gain + self.offset
 
+    @idle_cores()
     def fit(self, examples: Examples) -> None:
         order = torch.randperm(examples.count).numpy()
         for parameter in self.head.parameters():
@@ -91,11 +109,16 @@ class Rocket(Model):
         shares, penalty = USUAL_SHARES, 1.0
         if targets is not None:
             shares, penalty = self._choose_shares(first, targets)
-        first *= self.features.weigh(shares)
-        if targets is not None:
-            left_out = self._solve(first, parts, targets, penalty)
-            self._calibrate(examples, order[: len(first)], left_out)
-            examples.note_left_out(order[: len(first)], left_out * self.gain + self.offset)
+        first *= self.features.weigh(self.features.factors(shares))
+        if targets is None:
+            return
+        if self.by_relevance:
+            solution = self._solve_by_relevance(examples, first, parts, _centred(targets), penalty)
+        else:
+            solution = _solve(first, parts, _centred(targets), penalty)
+        left_out = self._add_to_head(solution, targets)
+        self._calibrate(examples, order[: len(left_out)], left_out)
+        examples.note_left_out(order[: len(left_out)], left_out * self.gain + self.offset)
 
     def adapt(self, examples: Examples) -> None:
         """Keep the kernels, and add to the head a ridge solution for what it gets wrong."""
@@ -107,17 +130,19 @@ class Rocket(Model):
         first = next(parts)
         some = first[:MOST_FOR_CHOOSING]
         _, penalty = ridge.choose_kernel([some @ some.T], _centred(errors)[: len(some)])
-        self._solve(first, parts, errors, penalty)
+        self._add_to_head(_solve(first, parts, _centred(errors), penalty), errors)
 
     def _parts(self, examples: Examples, order: np.ndarray) -> Iterator[Tensor]:
         """The features of the records `order`: all at once, or in parts if they are many."""
         size = MOST_IN_MEMORY if len(order) <= MOST_IN_MEMORY else PART_SIZE
         for start in range(0, len(order), size):
             found: list[Tensor] = []
+            self.features.to(examples.device)
             with progress_bar("Finding features", len(order)) as update:
                 for inputs in examples.inputs(order[start : start + size]):
-                    found += self.encode(*inputs)
+                    found.append(self.encode(*(x.to(examples.device) for x in inputs))[0].cpu())
                     update(start + sum(map(len, found)))
+            self.features.cpu()
             yield torch.cat(found)
 
     def _targets(self, examples: Examples, order: np.ndarray) -> Tensor | None:
@@ -133,7 +158,9 @@ class Rocket(Model):
         self, features: Tensor, targets: Tensor
     ) -> tuple[Mapping[str, float], float]:
         families = self.features.families(features[:MOST_FOR_CHOOSING])
-        kernels = {name: values @ values.T for name, values in families.items() if values.any()}
+        families = {name: values for name, values in families.items() if values.any()}
+        grams = side_by_side(lambda values: values @ values.T, families.values())
+        kernels = dict(zip(families, grams, strict=True))
         if not kernels:
             return USUAL_SHARES, 1.0
         total = sum(USUAL_SHARES[name] for name in kernels)
@@ -147,21 +174,28 @@ class Rocket(Model):
         best, penalty = ridge.choose_kernel(mixed, _centred(targets)[:MOST_FOR_CHOOSING])
         return candidates[best], penalty
 
-    def _solve(
-        self, first: Tensor, rest: Iterator[Tensor], targets: Tensor, penalty: float
-    ) -> Tensor:
-        """Add the solution to the head. Return the leave-one-out outputs for `first`."""
-        centred, mean = _centred(targets), targets.nanmean(dim=0).nan_to_num()
-        factors = (1,) if len(targets) <= MOST_FOR_CHOOSING else (0.25, 1, 4)
-        penalties = [penalty * factor for factor in factors]
-        if len(first) == len(targets):
-            solution = ridge.solve(first, centred, penalties)
-        else:
-            parts = zip(chain([first], rest), centred.split(len(first)), strict=True)
-            solution = ridge.solve_in_parts(parts, penalties)
+    def _solve_by_relevance(
+        self,
+        examples: Examples,
+        first: Tensor,
+        rest: Iterator[Tensor],
+        targets: Tensor,
+        penalty: float,
+    ) -> ridge.Solution:
+        if len(targets) <= MOST_FOR_CHOOSING:
+            has_classes = bool(examples.class_outputs)
+            return ridge.solve_by_relevance(first, targets, prefer_small=has_classes)
+        # One fold is then enough to judge by.
+        judges = len(first) // ridge.FOLDS
+        first *= self.features.weigh(ridge.relevance(first[judges:], targets[judges : len(first)]))
+        return _solve(first, rest, targets, penalty, judges)
+
+    def _add_to_head(self, solution: ridge.Solution, targets: Tensor) -> Tensor:
+        """Return the leave-one-out outputs, for as many records as the solution has residuals."""
+        mean = targets.nanmean(dim=0).nan_to_num()
         self.head.weight.add_(solution.weight.T.float())
         self.head.bias.add_((solution.bias + mean).float())
-        return (centred[: len(first)] - solution.residuals + mean).float()
+        return (_centred(targets)[: len(solution.residuals)] - solution.residuals + mean).float()
 
     def _calibrate(self, examples: Examples, at: np.ndarray, left_out: Tensor) -> None:
         """Fit a gain for each target's logits, and an offset for each class, by the task's loss.
@@ -192,6 +226,22 @@ class Rocket(Model):
             )
             search.step(settle)
             settle()
+
+
+def _solve(
+    first: Tensor,
+    rest: Iterator[Tensor],
+    targets: Tensor,
+    penalty: float,
+    judges: int | None = None,
+) -> ridge.Solution:
+    """`penalty` was chosen on few records, and without relevance, so its neighbours are tried."""
+    powers = range(-3, 2) if judges else range(-1, 2) if len(targets) > MOST_FOR_CHOOSING else [0]
+    penalties = [penalty * 4**power for power in powers]
+    if len(first) == len(targets):
+        return ridge.solve(first, targets, penalties, judges)
+    parts = zip(chain([first], rest), targets.split(len(first)), strict=True)
+    return ridge.solve_in_parts(parts, penalties, judges)
 
 
 def _centred(targets: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The fixed features of series, and of any table columns beside them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -8,26 +8,41 @@ from torch import Tensor, nn
 
 from trainrig.models.base import Examples
 from trainrig.models.columns import Columns
-from trainrig.models.kernels import STATISTICS, Kind, kernel_banks, with_changes
+from trainrig.models.kernels import (
+    KINDS,
+    SHAPELET_STATISTICS,
+    STATISTICS,
+    Kind,
+    ShapeletBank,
+    kernel_banks,
+    shapelet_banks,
+    smoothed,
+    with_changes,
+)
 
-KINDS: Mapping[Kind, float] = {"shape": 0.52, "swing": 0.36, "level": 0.12}
-"""Each kind's share of the kernels."""
+KERNEL_SHARES: Mapping[Kind, float] = {"shape": 0.52, "swing": 0.36, "level": 0.12}
 SAMPLE_RECORDS, SAMPLE_VALUES = 64, 2**23
 MOST_VALUES = 512
 BINS, MOST_CATEGORIES = 8, 256
 NOISE = {"share": 1e-3, "place": 1e-3, "peak": 0.05, "values": 1e-3, "table": 0.3}
+NOISE |= dict.fromkeys(SHAPELET_STATISTICS, 0.03)
 """A feature that varies by less than this in training is damped, not stretched to variance 1."""
 
 
 class SeriesFeatures(nn.Module):
     """Maps a `Model`'s inputs to (batch, count), in named families.
 
-    These are each statistic of each kind of kernel, the series' own `values` averaged over short
-    stretches, the `table`, and `products` of a table feature with any other.
+    These are each statistic of each kind of kernel and of shapelet, the series' own `values`
+    averaged over short stretches, the `table`, and `products` of a table feature with any other.
     """
 
     def __init__(
-        self, series: Sequence[Sequence[int]], columns: Sequence[int], kernels: int, positions: int
+        self,
+        series: Sequence[Sequence[int]],
+        columns: Sequence[int],
+        kernels: int,
+        shapelets: int,
+        positions: int,
     ) -> None:
         super().__init__()
         channels = sum(shape[0] for shape in series)
@@ -35,11 +50,15 @@ class SeriesFeatures(nn.Module):
         self.stretch = -(-self.steps // min(64, max(1, MOST_VALUES // channels)))
         self.banks = nn.ModuleDict()
         self.sizes: dict[str, int] = {}
-        for kind, share in KINDS.items():
+        for kind, share in KERNEL_SHARES.items():
             banks = kernel_banks(kind, round(share * kernels), channels, self.steps, positions)
             self.banks[kind] = nn.ModuleList(banks)
             count = sum(bank.kernel_count for bank in banks)
             self.sizes |= {f"{kind} {statistic}": count for statistic in STATISTICS}
+        by_level = shapelet_banks(shapelets, channels, self.steps, positions) if shapelets else {}
+        self.shapelets = nn.ModuleDict({str(level): bank for level, bank in by_level.items()})
+        if count := sum(bank.kernel_count for bank in by_level.values()):
+            self.sizes |= {f"{k} {stat}": count for stat in SHAPELET_STATISTICS for k in KINDS}
         self.sizes["values"] = channels * (self.steps // self.stretch)
         self.columns = Columns(columns, BINS, MOST_CATEGORIES) if columns else None
         if self.columns:
@@ -64,6 +83,9 @@ class SeriesFeatures(nn.Module):
             torch.cat([bank(both) for bank in banks], dim=2).flatten(1)  # type: ignore[attr-defined]
             for banks in self.banks.values()
         ]
+        if self.shapelets:
+            found = [bank(smooth) for bank, smooth in self._smoothed(series)]
+            parts.append(torch.cat(found, dim=2).flatten(1))
         parts.append(nn.functional.avg_pool1d(series, self.stretch).flatten(1))
         if self.columns:
             numbers, is_empty = self.columns.numbers(inputs[-1])
@@ -82,10 +104,13 @@ class SeriesFeatures(nn.Module):
         self.weights.fill_(1)
         values = self.steps * self.sizes["values"] // (self.steps // self.stretch)
         batches = examples.inputs(order[: int(np.clip(SAMPLE_VALUES // values, 4, SAMPLE_RECORDS))])
-        sample = with_changes(torch.cat([self._joined(inputs) for inputs in batches]))
+        series = torch.cat([self._joined(inputs) for inputs in batches])
+        sample = with_changes(series)
         for banks in self.banks.values():
             for bank in banks:  # type: ignore[attr-defined]
                 bank.fit(sample)
+        for bank, smooth in self._smoothed(series):
+            bank.fit(smooth)
         if self.columns:
             self.columns.fit(examples)
 
@@ -109,14 +134,26 @@ class SeriesFeatures(nn.Module):
         self.weights = self._per_feature([float(t**-0.5) if t > 1e-6 else 0.0 for t in totals])
         return features.mul_(self.weights)
 
-    def weigh(self, shares: Mapping[str, float]) -> Tensor:
-        """Multiply each family's variance by its share. Return each feature's factor."""
-        factors = self._per_feature([shares.get(name, 0.0) ** 0.5 for name in self.sizes])
+    def factors(self, shares: Mapping[str, float]) -> Tensor:
+        """Return the factor for each feature that multiplies its family's variance by its share."""
+        return self._per_feature([shares.get(name, 0.0) ** 0.5 for name in self.sizes])
+
+    def weigh(self, factors: Tensor) -> Tensor:
+        """Multiply the features by `factors` from now on, and return those."""
         self.weights *= factors
         return factors
 
     def families(self, features: Tensor) -> dict[str, Tensor]:
         return dict(zip(self.sizes, features.split([*self.sizes.values()], dim=1), strict=True))
+
+    def _smoothed(self, series: Tensor) -> Iterator[tuple[ShapeletBank, Tensor]]:
+        """Each bank of shapelets, with the series as it reads them."""
+        done = 0
+        for key, bank in self.shapelets.items():
+            for level in range(done, int(key)):
+                series = smoothed(series, level)
+            done = int(key)
+            yield bank, with_changes(series)  # type: ignore[misc]
 
     def _plain_sizes(self) -> list[tuple[str, int]]:
         return [(name, size) for name, size in self.sizes.items() if name != "products"]

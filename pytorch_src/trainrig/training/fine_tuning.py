@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from trainrig.config.factory import find_class
@@ -53,7 +54,9 @@ class FineTuned(Start):
     def recipe(self, opened: Loader) -> Recipe:
         return _recipe(self.trained.recipe, opened)
 
-    def predictor(self, config: TrainConfig, loader: Loader) -> tuple[TrainConfig, Predictor]:
+    def predictor(
+        self, config: TrainConfig, loader: Loader, device: torch.device
+    ) -> tuple[TrainConfig, Predictor]:
         trained, scaling = self.trained, _scaling(config, self.trained, loader)
         dumped = {name: spec.model_dump() for name, spec in scaling.items()}
         config = config.model_copy(update={"scaling": dumped})

@@ -33,13 +33,15 @@ RECORDINGS_FOR_FOLDS, WINDOWS_A_BLOCK = 10, 8
 """With fewer recordings, the groups of windows are blocks of time that hold that many."""
 
 
-def new_predictor(config: TrainConfig, loader: Loader) -> Predictor:
+def new_predictor(
+    config: TrainConfig, loader: Loader, device: torch.device | None = None
+) -> Predictor:
     """Return a predictor that has learned all that it can without a gradient step."""
     predictor = unfitted_predictor(config, loader)
     fit_scalers(predictor, loader, list(predictor.scaling.by_name.values()))
     predictor.assemble(config.model)
     fit_task(predictor, loader)
-    fit_model(predictor, loader)
+    fit_model(predictor, loader, device)
     return predictor
 
 
@@ -68,9 +70,9 @@ def fit_task(predictor: Predictor, loader: Loader) -> None:
 
 
 @torch.no_grad()
-def fit_model(predictor: Predictor, loader: Loader) -> None:
+def fit_model(predictor: Predictor, loader: Loader, device: torch.device | None = None) -> None:
     if isinstance(predictor.model, Model):
-        predictor.model.fit(TrainingExamples(predictor, loader))
+        predictor.model.fit(TrainingExamples(predictor, loader, device=device))
 
 
 @torch.no_grad()
@@ -108,7 +110,14 @@ def splits_of(loader: Loader, *names: str) -> dict[str, Loader]:
 class TrainingExamples:
     """The `Examples` that a `Model` is fitted to: the training records of `loader`, unaugmented."""
 
-    def __init__(self, predictor: Predictor, loader: Loader, split: str = "train") -> None:
+    def __init__(
+        self,
+        predictor: Predictor,
+        loader: Loader,
+        split: str = "train",
+        device: torch.device | None = None,
+    ) -> None:
+        self.device = device or predictor.device
         self._predictor, self._loader = predictor, _plain(loader, split)
         self._batch_size = _fitting_size(loader)
         self.count = len(self._loader.indices)
@@ -123,7 +132,7 @@ class TrainingExamples:
     def validation(self) -> "TrainingExamples | None":
         if self._loader.split == "val" or not len(self._loader.splits["val"]):
             return None
-        return TrainingExamples(self._predictor, self._loader, "val")
+        return TrainingExamples(self._predictor, self._loader, "val", self.device)
 
     def groups(self) -> np.ndarray:
         loader, source = self._loader, self._loader.source

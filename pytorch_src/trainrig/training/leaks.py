@@ -153,7 +153,7 @@ def _refit(
     config: TrainConfig, loader: Loader, device: torch.device, on_loop: Callable[[Loop], None]
 ) -> dict[str, Any]:
     """Train as the run did, but in this process alone and with no trace, and score the result."""
-    predictor = fit.new_predictor(config, loader).to(device)
+    predictor = fit.new_predictor(config, loader, device).to(device)
     splits = dict(loader.splits)
     for name in loader.records.columns.keys() & set(predictor.recipe.inputs):
         # The model would refuse a category that the earlier records lack.

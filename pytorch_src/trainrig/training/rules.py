@@ -124,7 +124,7 @@ def detector(facts: Facts) -> Plan:
 
 
 def series(facts: Facts) -> Plan:
-    """Rocket, with as many kernels and positions as a fixed amount of work allows."""
+    """Rocket, with as many kernels, shapelets and positions as a fixed amount of work allows."""
     fields = [field for field in facts.inputs if field.level == "row"]
     records = facts.records() + facts.records("val")
     channels = sum(field.channel_count for field in fields)
@@ -132,15 +132,24 @@ def series(facts: Facts) -> Plan:
     if any(len(field.shape) > 2 for field in fields):
         return Plan(f"{reason} as images", {"model": _model("FCN"), "trainer.epochs": 100})
 
-    kernels = 8192 if records <= 300 else 4096 if records <= 1200 else 3072
-    kernels = kernels if facts.records() <= MOST_IN_MEMORY else 1536
-    positions = _within(RESPONSES // (max(records + facts.records("test"), 1) * kernels), 256, 2048)
+    count = 6144 if records <= 300 else 4096 if records <= 1200 else 2048
+    count = count if facts.records() <= MOST_IN_MEMORY else 1024
+    positions = _within(
+        RESPONSES // max(2 * count * (records + facts.records("test")), 1), 256, 2048
+    )
     # Least squares stands in for the loss of our own plain tasks, unless steps are asked for.
     takes_steps = _needs_steps(facts)
-    model = _model("Rocket", kernels=kernels, positions=positions, train_head=takes_steps)
+    model = _model(
+        "Rocket",
+        kernels=count,
+        shapelets=count,
+        positions=positions,
+        by_relevance=True,
+        train_head=takes_steps,
+    )
     settings = {"model": model, **_any_cell(facts)}
     if records <= MOST_IN_MEMORY:
-        settings["trainer.threads"] = 1  # The work comes in pieces too small to share.
+        settings["trainer.threads"] = 1  # It shares its work among the cores in larger pieces.
     if takes_steps:
         settings |= ROCKET_STEPS
     elif records < 1000 and facts.records("test") and not _needs_validation(facts):

@@ -85,7 +85,7 @@ def _train(
         inventory = _take_inventory(loader, ranks)
 
         # Fit: in one call, and then by gradient steps if there is a parameter to train.
-        config, predictor = start.predictor(config, loader)
+        config, predictor = start.predictor(config, loader, device)
         check_categories(predictor, loader)
         monitor = choose_monitor(config.trainer.monitor, predictor.to(device), loader)
         loop = None

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from trainrig.config.factory import code_of, require_trust
 from trainrig.config.overrides import differences
 from trainrig.config.schema import STEP_KEYS, TrainConfig
@@ -42,9 +44,11 @@ class Start:
         """Return the recipe that prepares the records, or None if it is to be fitted."""
         return None
 
-    def predictor(self, config: TrainConfig, loader: Loader) -> tuple[TrainConfig, Predictor]:
+    def predictor(
+        self, config: TrainConfig, loader: Loader, device: torch.device
+    ) -> tuple[TrainConfig, Predictor]:
         """Return the final config, and the predictor as it is before the next step."""
-        predictor = fit.new_predictor(config, loader)
+        predictor = fit.new_predictor(config, loader, device)
         describe_origin(predictor, config, loader.source.synthetic)
         return config, predictor
 
@@ -76,7 +80,9 @@ class Resumed(Start):
         stored = self.checkpoint["predictor"]["recipe"]
         return Recipe.from_json(stored) if self._is_fine_tuned else None
 
-    def predictor(self, config: TrainConfig, loader: Loader) -> tuple[TrainConfig, Predictor]:
+    def predictor(
+        self, config: TrainConfig, loader: Loader, device: torch.device
+    ) -> tuple[TrainConfig, Predictor]:
         _require_same_data(self.run, loader)
         predictor = storage.restore(self.checkpoint["predictor"], self.checkpoint["tensors"])
         storage.warn_of_changed_code(predictor)
