@@ -1,4 +1,4 @@
-# Random convolution kernels and a ridge head, over series and any table columns
+# Random convolution kernels, shapelets and a ridge head, over series and any table columns
 module: trainrig.models
 type: Rocket
 args: {}

@@ -16,8 +16,8 @@ from typing import Any
 
 from trainrig.errors import RunError
 
-CONFIG_VERSION = 2
-MODEL_VERSION = 2
+CONFIG_VERSION = 3
+MODEL_VERSION = 3
 RUN_VERSION = 2
 CHECKPOINT_VERSION = 2
 DIGESTS_VERSION = 3
@@ -229,6 +229,14 @@ _PARTS_1_TO_2 = [
 ]
 
 
+# Version 2 to 3.
+
+
+def _keep_plain_rocket(stored: Stored, *_: Any) -> None:
+    """Rocket had random kernels alone, weighed them by family, and let its features grow freely."""
+    _pin(stored, ["Rocket"], kernels=3072, shapelets=0, by_relevance=False, bounded=False)
+
+
 # The digests of records.
 
 
@@ -246,9 +254,9 @@ def _name_row_hash(digests: Stored, *_: Any) -> None:
     digests["row_hash"] = {1: "sha256", 2: "splitmix64"}[digests.pop("digest_version")]
 
 
-CONFIG_UPGRADES: Upgrades = {1: [*_PARTS_1_TO_2, _keep_mixed_voxel_sizes]}
+CONFIG_UPGRADES: Upgrades = {1: [*_PARTS_1_TO_2, _keep_mixed_voxel_sizes], 2: [_keep_plain_rocket]}
 """Each step takes the config."""
-MODEL_UPGRADES: Upgrades = {1: [_move_normal_scores, *_PARTS_1_TO_2]}
+MODEL_UPGRADES: Upgrades = {1: [_move_normal_scores, *_PARTS_1_TO_2], 2: [_keep_plain_rocket]}
 """Each step takes the description and the tensors."""
 RUN_UPGRADES: Upgrades = {1: [_drop_scores_of_new_parts]}
 """Each step takes the record. A training's config in it is upgraded afterwards."""

@@ -287,6 +287,7 @@ def test_a_model_that_takes_no_steps_is_trained_without_the_heavy_libraries():
     program = (
         "import sys; from trainrig.cli import main\n"
         "assert main(['train', 'data=press', 'normal={result:OK}', 'report=false']) == 0\n"
+        "assert main(['train', 'data=press', 'target=result', 'report=false']) == 0\n"
         f"assert not (found := {heavy} & sys.modules.keys()), found"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -18,6 +18,7 @@ import pandas as pd
 import pytest
 import torch
 import yaml
+from torch.backends.cpu import get_cpu_capability
 
 from support import ROOT, history, infer, read_json, read_rows, run, train
 from trainrig import load_model
@@ -29,7 +30,7 @@ FORMATS = sorted(STORED.glob("formats-v*/*"))
 MODELS = sorted(path.parent for path in STORED.glob("models-v*/*/model"))
 TASKS = [f"{p.parts[-3]}/{p.parts[-2]}" for p in sorted(STORED.glob("tasks-v*/*/run"))]
 SINGLE_RUNS = [name for name in TASKS if not name.endswith("ensemble")]
-ROUNDING_WHERE_STORED = "759a4c17da96b9f2"
+ROUNDING_WHERE_STORED = ("AVX2", "759a4c17da96b9f2")
 
 
 @pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
@@ -143,7 +144,7 @@ def test_a_resume_leaves_an_old_run_in_todays_form_and_with_its_old_rules():
     record, model = read_json(stored / "run.json"), read_json(stored / "model/model.json")
     config = yaml.safe_load((stored / "config.yaml").read_text())
     assert config == record["config"]
-    assert [part["format_version"] for part in (record, config, model)] == [2, 2, 2]
+    assert [part["format_version"] for part in (record, config, model)] == [2, 3, 3]
     assert [part["data_loader"]["args"]["table_rules"] for part in (config, model)] == [1, 1]
     assert record["resumes"][0]["changed"] == {"trainer.epochs": [3, 4]}
     run("train", f"resume={stored}", "trainer.epochs=5").ok()
@@ -189,6 +190,6 @@ def test_verify_repeats_what_an_earlier_release_stored(job):
     result = run("verify", moved_here(name) / folder)
     said = result.out + result.err
     assert not re.search("Traceback|error: |Data: |can no longer", said), said
-    if result.status and rounding_here() != ROUNDING_WHERE_STORED:
+    if result.status and (get_cpu_capability(), rounding_here()) != ROUNDING_WHERE_STORED:
         pytest.skip("the records are the same, but this machine rounds differently")
     result.ok()

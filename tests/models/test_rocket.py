@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from sklearn.feature_selection import f_classif
 from sklearn.linear_model import Ridge
 
 from support import infer, read_json, read_rows, run, shared_data, train, weights, write_rows
 from trainrig import load_model
 from trainrig.models import ridge, rocket
-from trainrig.models.kernels import kernel_banks, with_changes
+from trainrig.models.kernels import kernel_banks, shapelet_banks, smoothed, with_changes
 
 STEPS = 40
 SMALL = ("model.args.kernels=512", "data_loader.args.validation_split=0")
@@ -95,10 +96,12 @@ def test_a_class_that_needs_both_the_curve_and_a_column_is_learned(joined):
     assert scores(joined)["accuracy"] > 0.9
 
 
-def test_a_number_is_predicted_from_the_curve_and_a_column(curves):
+def test_a_number_is_predicted_from_the_curve_and_a_column_and_never_wildly(curves):
     inputs = "data_loader.args.inputs=[signal,setting]"
     trained = train(*command(curves, "load", inputs, *SMALL))
     assert scores(trained)["rmse"] < 2  # The curve alone leaves 5 / sqrt(3) = 2.9.
+    huge = {"signal": 1000 * np.random.RandomState(0).randn(STEPS, 2), "setting": 0.0}
+    assert 65 < load_model(trained).predict(huge)["prediction"][0] < 195  # Loads are 115 to 145.
 
 
 def test_a_record_gets_the_same_answer_alone_and_with_an_empty_cell_or_a_new_category(joined):
@@ -119,16 +122,19 @@ def test_the_stored_config_repeats_the_run_without_the_rules(joined):
     assert weights("again") == weights(joined)
 
 
+@pytest.mark.parametrize("judges", [None, 20])
 @pytest.mark.parametrize("way", ["solve", "solve_in_parts"])
-def test_the_ridge_solution_and_its_leave_one_out_errors_are_those_of_refitting(way):
+def test_the_ridge_solution_and_its_leave_one_out_errors_are_those_of_refitting(way, judges):
     random = np.random.RandomState(0)
     x, y = (random.randn(30, 12) + 1).astype("f4") / 3, random.randn(30, 2)
     y -= y.mean(axis=0)
     features, targets = torch.tensor(x), torch.tensor(y)
     if way == "solve":
-        found = ridge.solve(features, targets, [0.3])
+        found = ridge.solve(features, targets, [0.3], judges)
     else:
-        found = ridge.solve_in_parts(zip(features.split(20), targets.split(20), strict=True), [0.3])
+        found = ridge.solve_in_parts(
+            zip(features.split(20), targets.split(20), strict=True), [0.3], judges
+        )
     whole = Ridge(0.3).fit(x, y)
     np.testing.assert_allclose(found.weight.T, whole.coef_, atol=1e-4)
     np.testing.assert_allclose(found.bias, whole.intercept_, atol=1e-4)
@@ -136,6 +142,53 @@ def test_the_ridge_solution_and_its_leave_one_out_errors_are_those_of_refitting(
         others = np.arange(30) != record
         error = y[record] - Ridge(0.3).fit(x[others], y[others]).predict(x[[record]])[0]
         np.testing.assert_allclose(found.residuals[record], error, atol=1e-3)
+
+
+def test_relevance_follows_the_f_ratio_of_an_analysis_of_variance():
+    random, labels = np.random.RandomState(0), np.arange(3000) % 3
+    x = random.randn(3000, 4) + labels[:, None] * [0, 0.3, 0.6, 1.2]
+    factors = ridge.relevance(torch.tensor(x).float(), torch.eye(3).double()[labels]).numpy()
+    ratios = f_classif(x, labels)[0]
+    np.testing.assert_allclose(
+        factors[1:] ** 2 / factors[3] ** 2, ratios[1:] / ratios[3], rtol=0.05
+    )
+    assert 0 < factors[0] < factors[1] / 4
+    assert (x * factors).var(axis=0).sum() == pytest.approx(x.var(axis=0).sum(), rel=1e-4)
+
+
+def test_relevance_finds_a_few_features_among_many_and_does_not_flatter_its_errors():
+    torch.manual_seed(0)
+    x = torch.randn(600, 3000) / 3000**0.5
+    y = x[:, :3].sum(dim=1, keepdim=True).double() * 1000**0.5
+    y -= y[:200].mean()
+    plain = ridge.solve(x[:200], y[:200], ridge.PENALTIES)
+    found = ridge.solve_by_relevance(x[:200], y[:200], prefer_small=False)
+    before, after = ((x[200:].double() @ s.weight + s.bias - y[200:]).var() for s in (plain, found))
+    assert after < 0.5 * before
+    noise = torch.randn(200, 1).double()
+    found = ridge.solve_by_relevance(x[:200], noise - noise.mean(), prefer_small=True)
+    assert found.error > 0.9 * noise.var()
+
+
+def test_a_shapelet_gives_its_distance_from_the_nearest_window_and_holds_no_true_values():
+    torch.manual_seed(0)
+    series = torch.randn(5, 1, 30)
+    bank = shapelet_banks(192, channels=1, steps=30, most_positions=30)[0]
+    bank.fit(with_changes(series))
+    padded = np.pad(float(bank.mixing[0, 0, 0]) * series[:, 0].numpy(), [(0, 0), (10, 10)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, 21, axis=1)
+    level = 2
+    shapelets = bank.shapelets[level, 0].numpy()
+    squares = ((windows[:, :, None] - shapelets) ** 2).sum(axis=3).min(axis=1)
+    found = bank(with_changes(series))[:, level, :32]
+    np.testing.assert_allclose((found**2 - 1) * bank.units[0, level, 0], squares, rtol=1e-3)
+    assert squares.min() > 0.1
+
+
+def test_smoothing_level_by_level_is_a_triangular_average():
+    spike = torch.eye(15)[None, 7:8]
+    triangle = np.array([0, 0, 0, 0, 1, 2, 3, 4, 3, 2, 1, 0, 0, 0, 0]) / 16
+    np.testing.assert_allclose(smoothed(smoothed(spike, 0), 1)[0, 0], triangle)
 
 
 def test_shape_features_of_windows_inside_a_curve_ignore_its_offset():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -56,10 +57,11 @@ EMPHASES = (
 class Rocket(Model):
     """Random convolution kernels and a ridge head, after ROCKET (Dempster, Petitjean, Webb 2020).
 
-    `fit` draws about that many `kernels` and `shapelets`, each read at up to `positions` places,
-    and solves for the head. With `by_relevance`, features that tell more of the target weigh more
-    in that. Logits are scaled so that leave-one-out probabilities are calibrated. With
-    `train_head`, the optimizer goes on from there with the task's own loss.
+    `fit` draws about that many `kernels` and `shapelets` (by default as many), each read at up to
+    `positions` places, and solves for the head. `by_relevance`, features that tell more of the
+    target weigh more in that. `bounded` keeps them near their training range. Logits are scaled so
+    that leave-one-out probabilities are calibrated. With `train_head`, the optimizer goes on from
+    there with the task's own loss; without, no step is taken.
     """
 
     def __init__(
@@ -67,16 +69,18 @@ class Rocket(Model):
         series: Sequence[Sequence[PositiveInt]],
         out_features: PositiveInt,
         columns: Sequence[NonNegativeInt] = (),
-        kernels: PositiveInt = 3072,
+        kernels: PositiveInt = 2048,
         positions: PositiveInt = 1024,
         train_head: bool = False,
-        shapelets: NonNegativeInt = 0,
-        by_relevance: bool = False,
+        shapelets: NonNegativeInt | None = None,
+        by_relevance: bool = True,
+        bounded: bool = True,
     ) -> None:
         super().__init__()
         if not series or any(len(shape) != 2 for shape in series):
             raise ValueError("it needs series, and no images, as inputs. Try model=auto.")
-        self.features = SeriesFeatures(series, columns, kernels, shapelets, positions)
+        shapelets = kernels if shapelets is None else shapelets
+        self.features = SeriesFeatures(series, columns, kernels, shapelets, positions, bounded)
         self.by_relevance = by_relevance
         self.encoded_size, self.trains_head = self.features.count, train_head
         self.head = nn.Linear(self.features.count, out_features).requires_grad_(train_head)
@@ -221,11 +225,15 @@ class Rocket(Model):
             return total.detach()
 
         with torch.enable_grad():
-            search = torch.optim.LBFGS(
-                [log_gains, offsets], max_iter=50, line_search_fn="strong_wolfe"
-            )
+            search = _LBFGS([log_gains, offsets], max_iter=50, line_search_fn="strong_wolfe")
             search.step(settle)
             settle()
+
+
+class _LBFGS(torch.optim.LBFGS):
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As PyTorch's, which would import its compiler and so take longer than a small fit."""
+        self.param_groups.append(self.defaults | param_group)
 
 
 def _solve(

@@ -23,6 +23,9 @@ from trainrig.models.kernels import (
 KERNEL_SHARES: Mapping[Kind, float] = {"shape": 0.52, "swing": 0.36, "level": 0.12}
 SAMPLE_RECORDS, SAMPLE_VALUES = 64, 2**23
 MOST_VALUES = 512
+REACH = 0.5
+"""How far a feature may leave its training range, in widths of that. A distance has no limit of
+its own, so a record unlike all others would get a wild prediction."""
 BINS, MOST_CATEGORIES = 8, 256
 NOISE = {"share": 1e-3, "place": 1e-3, "peak": 0.05, "values": 1e-3, "table": 0.3}
 NOISE |= dict.fromkeys(SHAPELET_STATISTICS, 0.03)
@@ -43,6 +46,7 @@ class SeriesFeatures(nn.Module):
         kernels: int,
         shapelets: int,
         positions: int,
+        bounded: bool,
     ) -> None:
         super().__init__()
         channels = sum(shape[0] for shape in series)
@@ -74,6 +78,8 @@ class SeriesFeatures(nn.Module):
         self.register_buffer("mean", torch.zeros(self.count - products))
         self.register_buffer("scale", torch.ones(self.count - products))
         self.register_buffer("weights", torch.ones(self.count))
+        self.bounds: Tensor | None
+        self.register_buffer("bounds", torch.zeros(2, len(self.mean)) if bounded else None)
         self.register_buffer("pairs", torch.zeros(2, products, dtype=torch.long))
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -93,15 +99,18 @@ class SeriesFeatures(nn.Module):
             one_hot = series.new_zeros(series.shape[0], self.columns.row_count)
             parts += [3 * numbers, is_empty, self.columns.ramps(numbers).flatten(1)]
             parts += [one_hot.scatter(1, rows, 1.0)] if self.columns.row_count else []
-        return (
-            self._with_products((torch.cat(parts, dim=1) - self.mean) * self.scale) * self.weights
-        )
+        plain = torch.cat(parts, dim=1)
+        if self.bounds is not None:
+            plain = plain.clamp(self.bounds[0], self.bounds[1])
+        return self._with_products((plain - self.mean) * self.scale) * self.weights
 
     def draw(self, examples: Examples, order: np.ndarray) -> None:
         """Fit the kernels to the first of the records `order`, and the columns to all."""
         self.mean.zero_()
         self.scale.fill_(1)
         self.weights.fill_(1)
+        if self.bounds is not None:
+            self.bounds[0], self.bounds[1] = -torch.inf, torch.inf
         values = self.steps * self.sizes["values"] // (self.steps // self.stretch)
         batches = examples.inputs(order[: int(np.clip(SAMPLE_VALUES // values, 4, SAMPLE_RECORDS))])
         series = torch.cat([self._joined(inputs) for inputs in batches])
@@ -117,6 +126,9 @@ class SeriesFeatures(nn.Module):
     def standardise(self, features: Tensor) -> Tensor:
         """Give each family a variance of 1 over `features`, and return them as they now are."""
         plain = features[:, : len(self.mean)]
+        if self.bounds is not None:
+            low, high = plain.aminmax(dim=0)
+            self.bounds = torch.stack([low, high]) + REACH * torch.stack([low - high, high - low])
         noise = [torch.full((n,), NOISE[name.split()[-1]]) for name, n in self._plain_sizes()]
         deviation, self.mean = torch.std_mean(plain, dim=0, correction=0)
         self.scale = deviation / (deviation**2 + (torch.cat(noise) + 1e-4 * self.mean.abs()) ** 2)

@@ -124,7 +124,7 @@ def detector(facts: Facts) -> Plan:
 
 
 def series(facts: Facts) -> Plan:
-    """Rocket, with as many kernels, shapelets and positions as a fixed amount of work allows."""
+    """Rocket, with as many kernels and positions as a fixed amount of work allows."""
     fields = [field for field in facts.inputs if field.level == "row"]
     records = facts.records() + facts.records("val")
     channels = sum(field.channel_count for field in fields)
@@ -132,21 +132,12 @@ def series(facts: Facts) -> Plan:
     if any(len(field.shape) > 2 for field in fields):
         return Plan(f"{reason} as images", {"model": _model("FCN"), "trainer.epochs": 100})
 
-    count = 6144 if records <= 300 else 4096 if records <= 1200 else 2048
-    count = count if facts.records() <= MOST_IN_MEMORY else 1024
-    positions = _within(
-        RESPONSES // max(2 * count * (records + facts.records("test")), 1), 256, 2048
-    )
+    kernels = 4096 if records <= 1200 else 2048 if facts.records() <= MOST_IN_MEMORY else 1024
+    work = 2 * kernels * max(records + facts.records("test"), 1)  # There are as many shapelets.
+    positions = _within(RESPONSES // work, 256, 2048)
     # Least squares stands in for the loss of our own plain tasks, unless steps are asked for.
     takes_steps = _needs_steps(facts)
-    model = _model(
-        "Rocket",
-        kernels=count,
-        shapelets=count,
-        positions=positions,
-        by_relevance=True,
-        train_head=takes_steps,
-    )
+    model = _model("Rocket", kernels=kernels, positions=positions, train_head=takes_steps)
     settings = {"model": model, **_any_cell(facts)}
     if records <= MOST_IN_MEMORY:
         settings["trainer.threads"] = 1  # It shares its work among the cores in larger pieces.
@@ -162,7 +153,7 @@ def windows(facts: Facts) -> Plan:
     reason = counted(facts.records(), "training window")
     options: dict[str, Any]
     if _needs_steps(facts) or _outputs(facts) > MOST_OUTPUTS:
-        options = {"model": _model("Rocket", kernels=1536, positions=256, train_head=True)}
+        options = {"model": _model("Rocket", kernels=1024, positions=256, train_head=True)}
         return Plan(reason, options | ROCKET_STEPS | _any_cell(facts))
     options = {"model": _model("Trees"), "trainer.threads": 1, **_any_cell(facts)}
     # Recordings are few beside their windows. Cross-validation lets each both train and calibrate.
