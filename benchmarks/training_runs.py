@@ -13,12 +13,22 @@ import pandas as pd
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
-def seconds_of(*arguments: str, **environment: str) -> float:
-    """Run Python with `arguments`. Return its processor seconds, start-up included."""
-    before = os.times()
+def cost_of(*arguments: str, **environment: str) -> tuple[float, int]:
+    """Run Python with `arguments`. Return its processor seconds and peak bytes, start-up included.
+
+    A child's peak starts at its parent's, so the caller should hold little.
+    """
     command = [sys.executable, *arguments]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | environment)
-    return sum(os.times()[2:4]) - sum(before[2:4])
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | environment)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+
+
+def seconds_of(*arguments: str, **environment: str) -> float:
+    return cost_of(*arguments, **environment)[0]
 
 
 def train(run: Path, *options: str) -> float:

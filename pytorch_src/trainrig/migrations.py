@@ -237,6 +237,9 @@ def _keep_plain_rocket(stored: Stored, *_: Any) -> None:
     _pin(stored, ["Rocket"], kernels=3072, shapelets=0, by_relevance=False, bounded=False)
 
 
+_PARTS_2_TO_3: list[Callable[..., None]] = [_keep_plain_rocket]
+
+
 # The digests of records.
 
 
@@ -254,9 +257,9 @@ def _name_row_hash(digests: Stored, *_: Any) -> None:
     digests["row_hash"] = {1: "sha256", 2: "splitmix64"}[digests.pop("digest_version")]
 
 
-CONFIG_UPGRADES: Upgrades = {1: [*_PARTS_1_TO_2, _keep_mixed_voxel_sizes], 2: [_keep_plain_rocket]}
+CONFIG_UPGRADES: Upgrades = {1: [*_PARTS_1_TO_2, _keep_mixed_voxel_sizes], 2: _PARTS_2_TO_3}
 """Each step takes the config."""
-MODEL_UPGRADES: Upgrades = {1: [_move_normal_scores, *_PARTS_1_TO_2], 2: [_keep_plain_rocket]}
+MODEL_UPGRADES: Upgrades = {1: [_move_normal_scores, *_PARTS_1_TO_2], 2: _PARTS_2_TO_3}
 """Each step takes the description and the tensors."""
 RUN_UPGRADES: Upgrades = {1: [_drop_scores_of_new_parts]}
 """Each step takes the record. A training's config in it is upgraded afterwards."""

@@ -1,0 +1,4 @@
+.PHONY: bench-series
+
+bench-series: $(INSTALLED)
+	$(BIN)/python benchmarks/series_growth.py
