@@ -4,3 +4,4 @@ type: Anomaly
 args:
   normal: null
   false_alarm_rate: 0.01
+  steady_columns: true

@@ -25,8 +25,9 @@ def waves(records, channels=1, seed=0):
 
 
 class Fit:
-    def __init__(self, curves, kind=ViewDetector, **more):
+    def __init__(self, curves, kind=ViewDetector, steady_columns=False, **more):
         self.model = kind()
+        self.model.steady_columns = steady_columns
         self.found = found = self.model.learn([Measured(curves, **more)])
         self.tails = {"train": tail_of(found.scores.numpy(), whole=True)}
 
@@ -53,6 +54,29 @@ def test_new_normal_records_are_flagged_at_about_the_rate_asked_for(clean):
     # A threshold from 400 records and a share of 1,500 have a standard error of 0.023 and 0.0056.
     assert clean.flagged(waves(1500, seed=1), 0.2) == pytest.approx(0.2, abs=0.05)
     assert clean.flagged(waves(1500, seed=1), 0.01) <= 0.022
+
+
+def table_rows(records, categories, seed):
+    """Two Gaussian columns, and a column for each of some equally common categories."""
+    random = np.random.RandomState(seed)
+    numbers, kinds = random.randn(records, 2), random.randint(categories, size=records)
+    return torch.from_numpy(np.c_[numbers, np.eye(categories)[kinds]])[:, None]
+
+
+def test_the_tails_of_a_clean_table_are_not_taken_for_faults():
+    fits = [Fit(table_rows(300, 2, seed), steady_columns=True) for seed in range(100, 106)]
+    assert np.mean([fit.flagged(table_rows(2000, 2, seed=9)) for fit in fits]) <= 0.014
+    assert np.mean([len(fit.suspects) for fit in fits]) <= 2
+
+
+@pytest.mark.parametrize("categories", [2, 16])
+def test_neither_rare_categories_nor_faults_in_training_hide_a_table_s_faults(categories):
+    rows, faults = table_rows(300, categories, seed=0), table_rows(100, categories, seed=1)
+    rows[:6, 0, 0] += 8
+    faults[:, 0, 0] += 8
+    fit = Fit(rows, steady_columns=True)
+    assert set(range(6)) <= fit.suspects and len(fit.suspects) <= 12
+    assert fit.flagged(faults) >= 0.95
 
 
 @pytest.mark.parametrize("count", [2, 12])

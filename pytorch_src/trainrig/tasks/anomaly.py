@@ -49,6 +49,8 @@ class Anomaly(Task, Exportable):
     parameters that decide what is normal. Without a curve, the columns themselves are judged.
     `is_anomaly` is true above the score that `false_alarm_rate` of normal records exceed.
     `trusted` names the ids of good records, so that they and their groups are no suspects.
+    `steady_columns`, which the preset sets, keeps a table's ordinary tails and rare categories
+    from being taken for faults.
     """
 
     score = "roc_auc"
@@ -61,10 +63,11 @@ class Anomaly(Task, Exportable):
         normal: dict[str, Any] | None = None,
         false_alarm_rate: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.01,
         trusted: Sequence[int | str] = (),
+        steady_columns: bool = False,
     ) -> None:
         super().__init__()
         self.normal, self.false_alarm_rate = normal or {}, false_alarm_rate
-        self.columns, self.trusted = self.normal, trusted
+        self.columns, self.trusted, self.steady_columns = self.normal, trusted, steady_columns
 
     def held_out(self, source: Source) -> np.ndarray | None:
         return not_normal(self.normal, source)
@@ -97,6 +100,8 @@ class Anomaly(Task, Exportable):
 
     def fit(self, batches: Iterable[Batch]) -> None:
         self.inspection.reset()
+        if isinstance(self.problem.model, ViewDetector):
+            self.problem.model.steady_columns = self.steady_columns
 
     def calibrate(self, passes: Passes, sizes: Mapping[str, int]) -> None:
         """Training records count by their left-out scores, if the model has given those."""

@@ -1,7 +1,7 @@
 """The default detector, which looks at a record in several ways and learns from dirty data."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -27,7 +27,6 @@ from trainrig.models.detector.views import (
     Aspects,
     Comparison,
     Departure,
-    Distance,
     Normal,
     distances_for,
 )
@@ -42,6 +41,12 @@ LEAST_DISTANCE = 0.02
 """Less than this is rounding, which must not count where normal records are all alike."""
 TAIL = {0.9: 1.0, 0.97: 1.6, 0.99: 2.1}
 """The most that a standardised distance may be at each of these quantiles."""
+COLUMN_WIDTH, CATEGORY_WIDTH = 0.8, 4.5
+"""The least widths for a table's columns, and for those of them that have two values.
+
+In one dimension, the gaps in an ordinary tail would pass the fence. A category's distance is 0 or
+huge, so its measured width jumps with whether a quantile happens to reach its records.
+"""
 
 
 class Scale(Fitted):
@@ -60,9 +65,8 @@ class Scale(Fitted):
     def __init__(self) -> None:
         super().__init__("median", "width", "ends")
 
-    def fit(self, distances: Tensor, used: Sequence[Distance]) -> None:
-        """Fit to the `used` distances of normal records, each from a fit that left it out."""
-        least = torch.tensor([distance.least_width for distance in used])[:, None]
+    def fit(self, distances: Tensor, least: Tensor) -> None:
+        """Fit to the left-out distances of normal records, with widths of `least` or more."""
         count = len(distances)
         measured = count / (count + PRIOR_RECORDS)
         distances = distances.clamp(min=LEAST_DISTANCE)
@@ -93,6 +97,7 @@ class _Sample:
 
     profile: Profile
     parameters: Tensor | None
+    steady_columns: bool
 
     def take(self, records: Tensor) -> tuple[Profile, Tensor | None]:
         parameters = None if self.parameters is None else self.parameters[records]
@@ -113,8 +118,33 @@ class _Sample:
         columns = self.profile.mean[:, 0] if "values" in self.departure else self.parameters
         if columns is None:
             return self.profile.size
-        is_binary = ((columns == columns.amin(dim=0)) | (columns == columns.amax(dim=0))).all(dim=0)
-        return torch.cat([self.profile.size, (columns > columns.amin(dim=0))[:, is_binary]], dim=1)
+        is_high = columns > columns.amin(dim=0)
+        return torch.cat([self.profile.size, is_high[:, _is_binary(columns)]], dim=1)
+
+    @cached_property
+    def is_category(self) -> Tensor | None:
+        """Which columns have just two values. None for curves, and without `steady_columns`."""
+        if not (self.steady_columns and "values" in self.departure):
+            return None
+        columns = self.profile.mean[:, 0]
+        return _is_binary(columns) & (columns != columns[0]).any(dim=0)
+
+    @cached_property
+    def least_widths(self) -> Tensor:
+        """(distances, channels or 1), for a `Scale`."""
+        used = distances_for(self.departure)
+        least = torch.tensor([distance.least_width for distance in used])[:, None]
+        if self.is_category is None:
+            return least
+        is_own = torch.tensor([distance.aspect == "values" for distance in used])[:, None]
+        return torch.where(self.is_category, CATEGORY_WIDTH, COLUMN_WIDTH).where(is_own, least)
+
+    @property
+    def measurements(self) -> Aspects:
+        """The departure without categories. One that was set aside whole could never come back."""
+        if self.is_category is None:
+            return self.departure
+        return {name: part * ~self.is_category for name, part in self.departure.items()}
 
 
 class ViewDetector(Detector):
@@ -132,6 +162,9 @@ class ViewDetector(Detector):
     A small kind scores higher than a common one. So this is taken off the score of a record whose
     nearest references, in any aspect, are all of that kind.
     """
+
+    steady_columns = False
+    """The option of `task=anomaly`, which only a fit asks for."""
 
     def __init__(self) -> None:
         super().__init__("residual_spread", "allowance")
@@ -167,13 +200,13 @@ class ViewDetector(Detector):
     def _learn(self, batches: Iterable[Measured]) -> Screening:
         parts = ((*Profile.of(batch), batch.parameters, batch.trusted) for batch in batches)
         positions, (*profile, parameters, trusted) = random_sample(parts, MOST_VALUES)
-        sample = _Sample(Profile(*profile), parameters)
+        sample = _Sample(Profile(*profile), parameters, self.steady_columns)
 
         is_suspect, is_kind = self._set_aside(sample)
         # Only the first records become references, and a small kind needs all of its own.
         order = (~is_kind).argsort(stable=True)
         positions, is_suspect, is_kind = positions[order], is_suspect[order], is_kind[order]
-        sample = _Sample(*sample.take(order)) if is_kind.any() else sample
+        sample = _Sample(*sample.take(order), self.steady_columns) if is_kind.any() else sample
         scores = self._left_out_scores(sample, ~is_suspect)
         # A suspect has to score well below the fence to be cleared, since it could hide its like.
         is_suspect = scores > torch.where(is_suspect, 0.8 * FENCE, FENCE)
@@ -197,7 +230,7 @@ class ViewDetector(Detector):
 
         Return which of them are suspects, and which are small but regular kinds.
         """
-        is_suspect, is_alone = suspects.remote_records(sample.departure)
+        is_suspect, is_alone = suspects.remote_records(sample.measurements)
         before = torch.zeros_like(is_suspect)
         for _ in range(3):  # Those that are let back in vouch for their own neighbours.
             if is_suspect.any() and not is_suspect.equal(before):
@@ -214,22 +247,22 @@ class ViewDetector(Detector):
         enough = math.ceil(4 * ROUGH_RECORDS / len(fold))
         records, distances, _ = self._left_out(sample, is_normal, fold.where(fold < enough, -1))
         normal = distances[is_normal[records]] if is_normal[records].any() else distances
-        self.scale.fit(normal, distances_for(sample.departure))
+        self.scale.fit(normal, sample.least_widths)
         return torch.zeros(len(fold)).index_put((records,), self.scale.forward(distances))
 
     def _left_out_scores(self, sample: _Sample, is_normal: Tensor) -> Tensor:
         """Score each record by a fit without it and its copies, and fit the scales to that."""
         fold = sample.first_copies % (10 if len(is_normal) < 200 else 5)
         _, distances, residuals = self._left_out(sample, is_normal, fold)
-        scores, used = torch.zeros(len(fold)), distances_for(sample.departure)
+        scores, least = torch.zeros(len(fold)), sample.least_widths
 
         def score(number: Tensor) -> None:
             scale = Scale()  # One that was fitted to a record would flatter it too.
-            scale.fit(distances[_others(is_normal, fold, number)], used)
+            scale.fit(distances[_others(is_normal, fold, number)], least)
             scores[fold == number] = scale.forward(distances[fold == number])
 
         side_by_side(score, fold.unique())
-        self.scale.fit(distances[is_normal], used)
+        self.scale.fit(distances[is_normal], least)
         self.residual_spread = residual_spread(residuals[is_normal])
         return scores
 
@@ -274,6 +307,10 @@ class ViewDetector(Detector):
         _, first, last = worst_stretch(residual, roughness, size)
         curves = origin[channel, None, None] + unit[channel, None, None] * others
         return first, last, curves.to(measured.curves.dtype), durations
+
+
+def _is_binary(columns: Tensor) -> Tensor:
+    return ((columns == columns.amin(dim=0)) | (columns == columns.amax(dim=0))).all(dim=0)
 
 
 def _others(is_normal: Tensor, fold: Tensor, number: Tensor) -> Tensor:
