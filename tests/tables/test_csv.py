@@ -60,6 +60,7 @@ def test_a_declared_switch_may_be_1_and_0():
 
 REFUSED = {
     "utf-16": (CLEAN.encode("utf-16"), "Save this file as UTF-8"),
+    "utf-16 without a mark": ("index,size\n1,2\n".encode("utf-16-be"), "UTF-16 .*encoding="),
     "latin-1": (CLEAN.encode("latin-1"), "Save this file as UTF-8"),
     "zeroed end": (CLEAN + "\0" * 9, "damaged or not text"),
     "repeated id": (CLEAN + "0042,1,True,x\n", "line 4: duplicate id 42; it is also on line 3"),

@@ -144,6 +144,19 @@ def test_json_lines_may_leave_keys_out_and_mix_placeholders_with_numbers():
     np.testing.assert_equal(found, {"id": ["007", "008"], "x": [1.5, np.nan], "at.site": ["a", ""]})
 
 
+def test_long_serial_numbers_in_json_lines_keep_their_digits():
+    serials = [12345678901234567890, 12345678901234567891]
+    Path("t.jsonl").write_text("".join(f'{{"id": {n}, "lot": {n}, "x": 0.5}}\n' for n in serials))
+    assert read("t.jsonl") == {"id": list(map(str, serials)), "lot": serials, "x": [0.5, 0.5]}
+
+
+def test_json_lines_in_utf_16_without_a_mark_are_refused_until_the_encoding_is_named():
+    Path("t.jsonl").write_text('{"x": 1}\n', "utf-16-le")
+    with pytest.raises(DataError, match="encoding=utf-16-le"):
+        read("t.jsonl")
+    assert read("t.jsonl", encoding="utf-16-le") == {"x": [1]}
+
+
 @pytest.mark.parametrize("line", ['{"x": 2', "[2]"])
 def test_a_broken_json_line_is_named(line):
     Path("t.jsonl").write_text(f'{{"x": 1}}\n\n{line}\n')

@@ -175,6 +175,14 @@ def require_size(path: Path, size: int, on_disk: int, what: str, growth: int = M
         )
 
 
+def zero_bytes(path: Path) -> DataError:
+    """Return the refusal of text with zero bytes, of which UTF-16 has one for each letter."""
+    return DataError(
+        f"{path} is damaged or not text: it holds zero bytes. If it is UTF-16 without a byte order "
+        "mark, set data_loader.args.encoding=utf-16-le, or utf-16-be."
+    )
+
+
 def is_gzip(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 
@@ -187,9 +195,10 @@ def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
         with (gzip.open if is_gzip(path) else open)(path, "rt", encoding=codec) as file:
             yield file
     except UnicodeError:
+        other = "utf-16-le, if it has no byte order mark" if encoding == "utf-16" else "cp1252"
         raise DataError(
             f"{path} is not {encoding.upper()} text. Save this file as UTF-8 (in Excel: CSV "
-            "UTF-8), or name its encoding, such as data_loader.args.encoding=cp1252."
+            f"UTF-8), or name its encoding, such as data_loader.args.encoding={other}."
         ) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as cause:
         raise DataError(f"{path} is damaged or not gzip ({cause}).") from cause

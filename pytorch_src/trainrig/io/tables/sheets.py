@@ -29,6 +29,7 @@ from trainrig.io.tables.file import (
     open_text,
     require_size,
     require_unpacked_size,
+    zero_bytes,
 )
 from trainrig.io.tables.header import MOST_TITLE_LINES, Line, find_header, folded, is_record
 from trainrig.io.tables.numbers import NO_VALUE, plain_decimal_mark
@@ -63,6 +64,8 @@ class DelimitedFile(TableFile):
         self.path, self._encoding = path, options.encoding
         with open_text(path, self._encoding) as file:
             top = list(itertools.islice(file, MOST_TITLE_LINES))
+        if top and all("\0" in line for line in top):
+            raise zero_bytes(path)
         readings = _readings(top, options.column_names)
         found = find_header(path, readings, id_names, landmarks, options.column_names)
         self.separator, self.units, self.metadata = found.separator, found.units, found.metadata
@@ -130,7 +133,7 @@ class DelimitedFile(TableFile):
             while lines := file.readlines(2**18):
                 text = "".join(["\n", *lines])
                 if "\0" in text:
-                    raise DataError(f"{self.path} is damaged or not text: it holds zero bytes.")
+                    raise zero_bytes(self.path)
                 if '"' in text and ' "' in text and spaced_quote.search(text):
                     return None
                 filled += [bool(line.lstrip(padding)) for line in lines]

@@ -29,6 +29,7 @@ from trainrig.io.tables.file import (
     open_text,
     require_size,
     require_unpacked_size,
+    zero_bytes,
 )
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
@@ -332,6 +333,7 @@ class JsonLinesFile(TableFile):
 
     Arrow is several times the faster, but refuses a key with mixed types, such as numbers and
     `"?"`, and names no line for a fault. Such a file is parsed line by line, and that key is text.
+    So is a file with numbers too large for a float to keep their digits, which Arrow may round.
     """
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
@@ -363,7 +365,9 @@ class JsonLinesFile(TableFile):
             table.validate(full=True)
         except (pa.ArrowException, OSError, UnicodeError):
             return self._read_by_line()
-        return table
+        floats = (column for column in table.columns if pa.types.is_floating(column.type))
+        is_rounded = any((pc.max(pc.abs(column)).as_py() or 0) >= 2**53 for column in floats)
+        return self._read_by_line() if is_rounded else table
 
     def _parse(self, schema: pa.Schema | None = None) -> pa.Table:
         with open_bytes(self.path) as file:
@@ -396,6 +400,8 @@ class JsonLinesFile(TableFile):
                 return dict(_flat_items(row))
             cause = "this is no object"
         except ValueError as error:
+            if "\0" in line:
+                raise zero_bytes(self.path) from None
             cause = f"the JSON is broken or cut short ({str(error).replace('line 1 ', '')})"
         raise DataError(f"{self.path}, line {number}: {cause}. Each line should hold one object.")
 
