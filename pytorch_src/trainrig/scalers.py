@@ -265,12 +265,7 @@ class CategoryScaler(Scaler):
             if isinstance(v, str) and (whole := _as_whole(v)) != v and whole in self._seen
         }
         self.fitted["categories"] = sorted(self._seen - twins)
-        counts = Counter(map(_folded, self.categories))
-        if alike := [category for category in self.categories if counts[_folded(category)] > 1]:
-            log.warning(
-                f"In '{self.field.name}', {listed(map(repr, alike))} differ only in letter case "
-                "or spaces, and are taken as different categories."
-            )
+        warn_of_alike(self.field.name, self.categories)
 
     def codes(self, values: np.ndarray) -> np.ndarray:
         """Return each value's code. `Red ` finds `red` and `1.0` finds `1`, if no other fits."""
@@ -296,6 +291,16 @@ class CategoryScaler(Scaler):
 
 class OpenCategoryScaler(CategoryScaler):
     """Codes an input with rare values: one that training never saw is all zeros, and no error."""
+
+
+def warn_of_alike(name: str, categories: Sequence[Any]) -> None:
+    """Warn of those of a column's categories that may be one, spelled in several ways."""
+    counts = Counter(map(_folded, categories))
+    if alike := [category for category in categories if counts[_folded(category)] > 1]:
+        log.warning(
+            f"In '{name}', {listed(map(repr, alike))} differ only in letter case or spaces, and "
+            "are taken as different categories."
+        )
 
 
 def _folded(value: Any) -> str:

@@ -1,11 +1,12 @@
 """scikit-learn estimators that fit by `trainrig.train`, and keep the model in memory."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from sklearn.base import BaseEstimator, ClassifierMixin, OutlierMixin, RegressorMixin
 from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
@@ -17,11 +18,17 @@ from trainrig.compute.process import borrowed_process, scratch_folder
 from trainrig.config.schema import InferConfig
 from trainrig.datasets.memory import as_frame, holds_curves
 from trainrig.errors import DataError
+from trainrig.formatting import listed
 from trainrig.io.tables import folded
+from trainrig.io.tables.cells import Cells
+from trainrig.io.tables.dates import are_dates
+from trainrig.terminal import log, log_for_caller
 
 __all__ = ["Classifier", "Detector", "Regressor"]
 
 Seed = int | np.random.RandomState | None
+FEWEST_NAMES = 20
+"""In fewer rows, text that never repeats may still be a category."""
 RESERVED = ("", "id", "index", "split", "target")
 """A table's columns of these names have a role. In `X`, they are features like any other."""
 
@@ -43,6 +50,20 @@ class _SavedModel:
         return type(self), (self.files,)
 
 
+def _names_of_rows(frame: pd.DataFrame) -> list[str]:
+    """Return the columns of text, but for dates, that have another value in each row."""
+    names = []
+    for name, column in frame.items() if len(frame) >= FEWEST_NAMES else ():
+        if pd.api.types.is_string_dtype(column) and column.is_unique and not column.hasnans:
+            cells = Cells.of(str(name), pa.chunked_array([column.tolist()]), str)
+            if not are_dates(cells, np.ones(len(cells.values), bool), None):
+                names.append(str(name))
+    if names:
+        with log_for_caller(False):
+            log.warning(f"Left out of X: {listed(names)}, where each value only names its row.")
+    return names
+
+
 class _Estimator(BaseEstimator):
     """What the three estimators share: checking `X`, and the calls of trainrig."""
 
@@ -50,6 +71,7 @@ class _Estimator(BaseEstimator):
     model: str
     options: Mapping[str, Any] | None
     random_state: Seed
+    _left_out: Sequence[str] = ()
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -116,7 +138,11 @@ class _Estimator(BaseEstimator):
             frame = pd.DataFrame(values)
         names = getattr(self, "feature_names_in_", [f"x{n}" for n in range(frame.shape[1])])
         names = [f"X[{name}]" if folded(name) in RESERVED else name for name in names]
-        return frame.set_axis(names, axis=1).reset_index(drop=True)
+        frame = frame.set_axis(names, axis=1).reset_index(drop=True)
+        if is_fit:
+            is_chosen = any(key.endswith("inputs") for key in self.options or ())
+            self._left_out = [] if is_chosen else _names_of_rows(frame)
+        return frame.drop(columns=list(self._left_out))
 
     def _checked_target(self, y: Any, dtype: Any) -> np.ndarray:
         if y is None:
@@ -176,6 +202,10 @@ class Classifier(ClassifierMixin, _Estimator):
         self.classes_, codes = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise DataError(f"y has one class, '{y[0]}', and a classifier needs two or more.")
+        with borrowed_process():  # The run sees only the codes.
+            from trainrig.scalers import warn_of_alike
+
+            warn_of_alike("y", self.classes_.tolist())
         weights: Any = self.class_weight
         if isinstance(weights, Mapping):
             by_class = compute_class_weight(dict(weights), classes=self.classes_, y=y)

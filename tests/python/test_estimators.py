@@ -85,6 +85,17 @@ def test_every_column_of_a_frame_is_a_feature_whatever_its_name():
     np.testing.assert_array_equal(found, expected)
 
 
+def test_serial_numbers_are_left_out_and_a_misspelt_label_is_named(caplog):
+    days = pd.date_range("2024-01-01", periods=len(Y)).astype(str)
+    frame = pd.DataFrame({"serial": [f"SN-{n}" for n in range(len(Y))], "x": X[:, 0], "day": days})
+    labels = ["Good", *np.array(["good", "bad"])[Y[1:]]]
+    model = Classifier("mlp", epochs=1).fit(frame, labels)
+    assert "Left out of X: serial, where" in caplog.text
+    assert "'Good', 'good' differ only in letter case" in caplog.text
+    renamed = frame.assign(serial="new")
+    np.testing.assert_array_equal(model.predict_proba(renamed), model.predict_proba(frame))
+
+
 def test_a_detector_flags_what_the_run_flags_and_survives_pickling():
     normal = np.random.default_rng(0).normal(size=(40, 16, 2))
     new = np.concatenate([normal[:2], normal[:1] + 50])
