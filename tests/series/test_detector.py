@@ -1,5 +1,7 @@
 """The detectors themselves, on synthetic curves."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -89,6 +91,20 @@ def test_faults_among_the_training_records_are_suspects_and_hide_no_other(clean,
     assert len(dirty.suspects) <= count + 3
     assert dirty.flagged(faults) >= clean.flagged(faults) - 0.03 >= 0.95
     assert dirty.flagged(waves(500, seed=1)) <= 0.025
+
+
+def test_a_quick_fit_learns_from_some_records_and_finds_the_faults_among_all(monkeypatch):
+    monkeypatch.setattr("trainrig.models.detector.model.MOST_REFERENCES", 200)
+    monkeypatch.setattr("trainrig.models.detector.model.QUICK_RECORDS", 400)
+    curves = waves(600)
+    curves[:12] += torch.linspace(0.9, 1.5, 12)[:, None, None] * BUMP
+    quick = Fit(curves, partial(ViewDetector, quick_fit=True))
+    assert quick.model.normal.outlines.shape[1] == 200
+    assert sorted(quick.found.positions.tolist()) == list(range(600))
+    assert set(range(12)) <= quick.suspects
+    assert len(quick.suspects) <= 16
+    assert quick.flagged(waves(100, seed=2) + BUMP) >= 0.95
+    assert quick.flagged(waves(500, seed=1)) <= 0.025
 
 
 @pytest.mark.parametrize("value", [9999, 32767, 9.9e37])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import islice
 from typing import TypeVar
 
 import torch
@@ -38,6 +39,13 @@ def side_by_side(work: Callable[[T], U], pieces: Iterable[T]) -> list[U]:
     if (pool := _pool.get()) is None or torch.is_grad_enabled():
         return list(map(work, pieces))
     return list(pool.map(work, pieces))
+
+
+def streamed(work: Callable[[T], U], pieces: Iterable[T]) -> Iterator[U]:
+    """Yield what `side_by_side` returns, with only a few pieces in memory."""
+    pieces = iter(pieces)
+    while some := list(islice(pieces, 2 * MOST_AT_ONCE)):
+        yield from side_by_side(work, some)
 
 
 def _start(threads: int) -> None:

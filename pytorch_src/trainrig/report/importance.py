@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext
 from statistics import fmean
 from typing import Any
 
@@ -12,7 +11,8 @@ from trainrig.data import Field, FieldBatch, Loader
 from trainrig.data.plan import in_batches
 from trainrig.predictor import Predictor, evaluation
 from trainrig.report.figures import BLUE, new_axes
-from trainrig.tasks import Chart, Curves, Multi
+from trainrig.tasks import Chart, Multi
+from trainrig.tasks.curves import for_metrics_only
 from trainrig.tasks.head import heads_of
 
 FEWEST_RECORDS, MOST_RECORDS, MOST_VALUES = 20, 2000, 2**23
@@ -58,7 +58,7 @@ def permutation_importance(
             )
             for rows in plan
         )
-        with task.inspection.paused() if type(task) is Curves else nullcontext():
+        with for_metrics_only(task):
             found = evaluation.combine(task, evaluation.apply(predictor, batches, full=False))
         return found.metrics.get(metric, math.nan) * (-1 if metric in task.maximised else 1)
 

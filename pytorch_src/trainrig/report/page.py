@@ -4,6 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import jinja2
 import matplotlib
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.image import imsave
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
 from trainrig.formatting import measured
@@ -27,6 +29,7 @@ STYLE = {
     "text.parse_math": False,  # A label with dollar signs is text.
     "font.size": 9,
     "axes.titlesize": 9,
+    "axes.titley": 1.0,  # Finding room for a title takes a tenth of the drawing.
     "axes.formatter.limits": (-6, 15),
     "axes.formatter.useoffset": False,
     "axes.grid": True,
@@ -115,11 +118,15 @@ class Page:
     def _laid_out(self, section: Section) -> tuple[Section, list[Any], list[Listing]]:
         """Return the section with its drawn charts and its lists."""
         parts = section.parts()
-        pictures = [(part, *self._drawn(part)) for part in parts if isinstance(part, Chart)]
+        charts = [part for part in parts if isinstance(part, Chart)]
+        with ThreadPoolExecutor(1) as pool:  # It packs one picture while the next is drawn.
+            pngs = pool.map(_as_png, map(self._drawn, charts))
+        widths = (round(chart.figure.get_figwidth() * 96) for chart in charts)
+        pictures = list(zip(charts, pngs, widths, strict=True))
         return section, pictures, [part for part in parts if isinstance(part, Listing)]
 
-    def _drawn(self, chart: Chart) -> tuple[str, int]:
-        """Return the PNG in base64, and the width to show it at."""
+    def _drawn(self, chart: Chart) -> memoryview:
+        """Return its pixels."""
         if self.synthetic:  # A figure may be copied out of its page.
             chart.figure.suptitle("synthetic data", x=0.995, ha="right", size=7, color="#92400e")
         for axis in (axis for axes in chart.figure.axes for axis in (axes.xaxis, axes.yaxis)):
@@ -127,7 +134,14 @@ class Page:
             if is_plain and np.ptp(axis.get_view_interval()) >= 10_000:
                 axis.set_major_formatter(lambda value, _: measured(value))
                 axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5]))  # Such labels are wide.
-        png = io.BytesIO()
         chart.figure.set_dpi(DOTS_PER_INCH)
-        FigureCanvasAgg(chart.figure).print_png(png)  # `savefig` would draw it twice.
-        return base64.b64encode(png.getvalue()).decode(), round(chart.figure.get_figwidth() * 96)
+        canvas = FigureCanvasAgg(chart.figure)
+        canvas.draw()  # `savefig` would draw it twice.
+        return canvas.buffer_rgba()
+
+
+def _as_png(pixels: memoryview) -> str:
+    """Return the file in base64."""
+    png = io.BytesIO()
+    imsave(png, pixels, format="png", origin="upper", dpi=DOTS_PER_INCH)
+    return base64.b64encode(png.getvalue()).decode()

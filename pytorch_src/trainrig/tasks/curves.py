@@ -1,7 +1,8 @@
 """Predicting the curve that a record should show, and scoring its departure from it."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -12,13 +13,15 @@ from torch import Tensor
 from trainrig.config import Spec
 from trainrig.data import Batch, Source
 from trainrig.data.batch import to_numpy, valid_of
+from trainrig.data.threads import streamed
 from trainrig.errors import ConfigError
 from trainrig.models.detector.base import Detector
 from trainrig.models.detector.features import Measured
 from trainrig.models.detector.four_distances import DistanceDetector
 from trainrig.models.detector.model import ViewDetector
 from trainrig.tasks.anomaly import known_as, not_normal
-from trainrig.tasks.base import Outputs, Problem
+from trainrig.tasks.base import Outputs, Problem, Task
+from trainrig.tasks.catalogue import looks
 from trainrig.tasks.hooks import Passes
 from trainrig.tasks.inspection import (
     Inspection,
@@ -32,10 +35,6 @@ from trainrig.tasks.threshold import Threshold, records_needed, tail_of
 
 SPREAD_FLOOR = 0.05
 """As a share of the channel's median spread: a row that never varied must not decide the score."""
-DETECTORS: dict[str, Callable[[], Detector]] = {
-    "views": ViewDetector,
-    "distances": DistanceDetector,
-}
 RESIDUAL_KEYS = ("threshold", "threshold_records", "threshold_splits")
 
 
@@ -47,7 +46,8 @@ class Curves(Regression):
     the spread of the training residuals at its row and channel, and the score is the root mean
     square of that over the worst channel: near 1 for an ordinary record. `is_anomaly` is true above
     the score that `false_alarm_rate` of ordinary records exceed. `group_by` names the columns whose
-    combinations have a mean curve each, as a baseline.
+    combinations have a mean curve each, as a baseline. `quick_fit` is as for `ViewDetector`, and
+    also spares the training records a second scoring.
     """
 
     def __init__(
@@ -59,13 +59,16 @@ class Curves(Regression):
         trusted: Sequence[int | str] = (),
         pool_units: bool = False,
         normal: dict[str, Any] | None = None,
+        quick_fit: bool = False,
     ) -> None:
         super().__init__(loss, pool_units=pool_units)
         self.false_alarm_rate = false_alarm_rate
         self.group_by, self.normal, self.trusted = list(group_by), normal or {}, trusted
         self.columns = list(dict.fromkeys([*group_by, *self.normal]))
-        self.detector = DETECTORS[detector]() if detector in DETECTORS else None
-        if self.detector:
+        self.quick_fit = quick_fit and detector == "views"
+        self.detector: Detector | None = None
+        if detector != "residual":
+            self.detector = ViewDetector(quick_fit) if detector == "views" else DistanceDetector()
             self.adjustable = ("false_alarm_rate",)  # type: ignore[misc]
         self.spread: Tensor
         self.group_means: Tensor
@@ -127,8 +130,10 @@ class Curves(Regression):
             self.inspection.reset()  # The passes would score with it while it is refitted.
             self.inspection.screen(self.detector.learn(map(self._from_outputs, passes["train"]())))
             if "val" in passes:
-                validation = [outputs["anomaly_score"] for outputs in passes["val"]()]
-                self.inspection.calibrate("val", np.concatenate(validation))
+                with self.inspection.paused(), torch.no_grad():
+                    measured = map(self._from_outputs, passes["val"]())
+                    scores = [verdict.score for verdict in streamed(self.detector, measured)]
+                self.inspection.calibrate("val", to_numpy(torch.cat(scores)))
             return
         # Unseen records give an honest threshold. Training records only fill in for too few.
         wanted, tails = records_needed(self.false_alarm_rate), {}
@@ -204,6 +209,10 @@ class Curves(Regression):
         standard = (outputs["target"] - outputs["prediction"]) / to_numpy(self.spread)
         return np.sqrt(np.nanmean(np.square(np.atleast_3d(standard)), axis=1))
 
+    def looks(self, outputs: Outputs) -> np.ndarray:
+        """Return the `LOOK` of each record, for which the detector need not run."""
+        return looks(self._from_outputs(outputs))
+
     def _from_outputs(self, outputs: Outputs) -> Measured:
         target, predicted, extent, trusted = (
             torch.from_numpy(outputs[key]).to(self.mean.device) if key in outputs else None
@@ -229,3 +238,8 @@ class Curves(Regression):
         if not all(name in batch for name in self.group_by):
             return []
         return list(zip(*(to_numpy(batch[name]).tolist() for name in self.group_by), strict=True))
+
+
+def for_metrics_only(task: Task) -> AbstractContextManager[None]:
+    """Spare a model of curves its detector for a while, since no metric depends on that."""
+    return task.inspection.paused() if type(task) is Curves else nullcontext()

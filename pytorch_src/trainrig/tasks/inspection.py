@@ -50,6 +50,8 @@ class Inspection:
         self.padded = bool(recipe and recipe.padded)
         self._catalogue = Catalogue(fitted[CATALOGUE]) if CATALOGUE in fitted else None
         self._gives_looks = False
+        self.screening: Screening | None = None
+        """Of the last fit in this process. It is not stored."""
         self._find_threshold()
 
     def reset(self) -> None:
@@ -61,6 +63,7 @@ class Inspection:
 
     def screen(self, found: Screening) -> None:
         """Keep what a fit found out about the training records."""
+        self.screening = found
         if found.groups is not None:
             chosen = found.groups >= 0
             pairs = torch.stack([found.positions[chosen], found.groups[chosen]], dim=1)

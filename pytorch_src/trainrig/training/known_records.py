@@ -1,5 +1,6 @@
 """The records that a finished detector names: those that it keeps by id, and its suspects."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,21 +37,35 @@ def keep_known_records(predictor: Predictor, loader: Loader) -> None:
     inspection = task.inspection
     rows, channels = inspection.field.shape[0] or 1, inspection.field.channel_count
 
-    def scored(split: str, is_wanted: np.ndarray) -> tuple[np.ndarray, Outputs]:
-        """Return the indices and some outputs of a random sample of records, in random order."""
+    def decoded(split: str, is_wanted: np.ndarray) -> tuple[np.ndarray, Iterable[Outputs]]:
+        """Return the indices and the outputs of a random sample of records, in random order."""
         subset, random = loader.subset(split), np.random.RandomState(0)
         if not (subset and is_wanted[subset.indices].any()):
-            return np.zeros(0, int), {}
+            return np.zeros(0, int), ()
         indices = random.permutation(subset.indices[is_wanted[subset.indices]])[:MOST_RECORDS]
         plan = in_batches(indices, int(np.clip(BATCH_VALUES // (rows * channels), 1, 512)))
+        return indices, (outputs for _, _, outputs in predictor.decoded(subset.batches(plan)))
+
+    def scored(split: str, is_wanted: np.ndarray) -> tuple[np.ndarray, Outputs]:
+        indices, batches = decoded(split, is_wanted)
         parts = [
             {name: outputs[name] for name in (LOOK, SIGNATURE, "is_anomaly")}
             | {"is_fault": known(outputs)[1]}
-            for _, _, outputs in predictor.decoded(subset.batches(plan))
+            for outputs in batches
             if SIGNATURE in outputs
         ]
         names = parts[0] if parts else ()
         return indices, {name: np.concatenate([part[name] for part in parts]) for name in names}
+
+    def passed(is_wanted: np.ndarray) -> tuple[np.ndarray, Outputs]:
+        """Go by the scores that the fit gave the training records, which are not scored again."""
+        found, threshold = inspection.screening, inspection.threshold
+        assert isinstance(task, Curves) and found and threshold
+        below = loader.splits["train"][found.positions[found.scores <= threshold.value].numpy()]
+        indices, batches = decoded("train", is_wanted & np.isin(np.arange(len(source)), below))
+        with inspection.paused():
+            parts = list(map(task.looks, batches))
+        return indices, {LOOK: np.concatenate(parts)} if parts else {}
 
     is_planted = np.isin(source.ids, list(source.planted_faults))
     is_named = held_out(task, source)
@@ -59,11 +74,12 @@ def keep_known_records(predictor: Predictor, loader: Loader) -> None:
     if suspects := (inspection.suspects or {}).get("train"):
         is_clean[loader.splits["train"][np.array(suspects)[:, 0]]] = False
     with inspection.collecting():
-        normal, of_normal = scored("train", is_clean)
+        is_quick = isinstance(task, Curves) and task.quick_fit
+        normal, of_normal = passed(is_clean) if is_quick else scored("train", is_clean)
         faults, of_faults = scored("test", is_wanted)
-    if not of_normal or (flagged := of_normal["is_anomaly"]).all():
+    if (flagged := of_normal.get("is_anomaly", np.zeros(len(normal), bool))).all():
         return
-    signatures = of_normal[SIGNATURE][:0]
+    signatures = np.zeros((0, 1))
     if of_faults:  # A record whose label is empty is held out too, but is no known fault.
         is_fault = of_faults["is_fault"] | is_planted[faults]
         faults, signatures = faults[is_fault], of_faults[SIGNATURE][is_fault]

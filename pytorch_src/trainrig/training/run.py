@@ -27,6 +27,7 @@ from trainrig.predictor.storage import save_code
 from trainrig.report.summary import summary
 from trainrig.runs.folder import REPORT, START_AGAIN, Folder, now, software
 from trainrig.runs.inventory import RecordInventory, account, in_words, warn_of_gaps
+from trainrig.tasks.curves import for_metrics_only
 from trainrig.tasks.events import write_events
 from trainrig.tasks.hooks import unit_of
 from trainrig.terminal import collected_warnings, log, short
@@ -272,9 +273,11 @@ def _report(
     for caution in predictor.cautions():
         log.warning(caution)
     subsets = splits_of(loader, "test", "val") or splits_of(loader, "train")
-    evaluations = {name: evaluate(predictor, subset) for name, subset in subsets.items()}
+    (name, first), *others = subsets.items()
+    evaluations = {name: (shown := evaluate(predictor, first))}
+    with for_metrics_only(predictor.task):
+        evaluations |= {other: evaluate(predictor, subset) for other, subset in others}
     run.note(scores={name: evaluation.scores() for name, evaluation in evaluations.items()})
-    name, shown = next(iter(evaluations.items()))
     run.note(leaks=find_leaks(config, predictor, loader, name, job.pass_signals_to))
     write_events(run.path, loader.source, shown.outputs)
     suspects = write_suspects(run.path, predictor, loader)

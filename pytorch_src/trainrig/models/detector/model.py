@@ -1,14 +1,15 @@
 """The default detector, which looks at a record in several ways and learns from dirty data."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from trainrig.data.threads import side_by_side
+from trainrig.data.threads import side_by_side, streamed
 from trainrig.models.detector import suspects
 from trainrig.models.detector.base import PRIOR_RECORDS, Detector, Screening, Verdict, random_sample
 from trainrig.models.detector.blame import (
@@ -37,6 +38,8 @@ FENCE = 3.2
 """The score above which a training record stands out."""
 ROUGH_RECORDS = 500
 """So many left-out records give scales that are good enough to find the suspects."""
+QUICK_RECORDS = 2 * MOST_REFERENCES
+"""So many distinct records fill the references of two fits that share none."""
 LEAST_DISTANCE = 0.02
 """Less than this is rounding, which must not count where normal records are all alike."""
 TAIL = {0.9: 1.0, 0.97: 1.6, 0.99: 2.1}
@@ -70,10 +73,10 @@ class Scale(Fitted):
         count = len(distances)
         measured = count / (count + PRIOR_RECORDS)
         distances = distances.clamp(min=LEAST_DISTANCE)
-        self.median = distances.quantile(0.5, dim=0)
+        self.median = _in_order(distances).quantile(0.5, dim=0)
         logarithms = (distances / self.median).log()
         shares = [share for share in TAIL if share == 0.9 or count * (1 - share) >= 3]
-        tails = logarithms.quantile(torch.tensor(shares), dim=0)
+        tails = _in_order(logarithms).quantile(torch.tensor(shares), dim=0)
         widths = torch.stack([tail / TAIL[s] for s, tail in zip(shares, tails, strict=True)])
         self.width = (measured * widths.amax(dim=0) + (1 - measured) * 0.4).maximum(least)
         middle, ninth = self._combined(distances).quantile(torch.tensor([0.5, 0.9]))
@@ -98,10 +101,19 @@ class _Sample:
     profile: Profile
     parameters: Tensor | None
     steady_columns: bool
+    quick_fit: bool = False
+
+    @cached_property
+    def is_quick(self) -> bool:
+        """Whether its fits are few, and each takes no more than `MOST_REFERENCES` records."""
+        return self.quick_fit and len(self.first_copies.unique()) >= QUICK_RECORDS
 
     def take(self, records: Tensor) -> tuple[Profile, Tensor | None]:
         parameters = None if self.parameters is None else self.parameters[records]
         return self.profile.take(records), parameters
+
+    def to_fit(self, is_wanted: Tensor) -> tuple[Profile, Tensor | None]:
+        return self.take(is_wanted.nonzero()[: MOST_REFERENCES if self.is_quick else None, 0])
 
     @cached_property
     def departure(self) -> Aspects:
@@ -109,8 +121,12 @@ class _Sample:
         return Departure().fit(self.profile, self.parameters)
 
     @cached_property
+    def compressed(self) -> Tensor:
+        return suspects.compressed(self.departure)
+
+    @cached_property
     def first_copies(self) -> Tensor:
-        return suspects.first_copies(self.departure)
+        return suspects.first_copies(self.compressed)
 
     @property
     def marks(self) -> Tensor:
@@ -152,6 +168,7 @@ class ViewDetector(Detector):
 
     The score is about 0 for the median normal record, and about 1 for the ninth of ten. Training
     records that stand out are set aside as suspects. docs/reference/anomaly.md has the method.
+    With `quick_fit` and thousands of records, its fits are fewer and smaller.
     """
 
     residual_spread: Tensor
@@ -166,8 +183,9 @@ class ViewDetector(Detector):
     steady_columns = False
     """The option of `task=anomaly`, which only a fit asks for."""
 
-    def __init__(self) -> None:
+    def __init__(self, quick_fit: bool = False) -> None:
         super().__init__("residual_spread", "allowance")
+        self.quick_fit = quick_fit
         self.normal, self.scale = Normal(), Scale()
 
     def forward(self, measured: Measured) -> Verdict:
@@ -198,12 +216,13 @@ class ViewDetector(Detector):
         return rms(departure["values" if "values" in departure else "outline"], 1, 2)
 
     def _learn(self, batches: Iterable[Measured]) -> Screening:
-        parts = ((*Profile.of(batch), batch.parameters, batch.trusted) for batch in batches)
+        parts = streamed(lambda part: (*Profile.of(part), part.parameters, part.trusted), batches)
         positions, (*profile, parameters, trusted) = random_sample(parts, MOST_VALUES)
-        sample = _Sample(Profile(*profile), parameters, self.steady_columns)
+        sample = _Sample(Profile(*profile), parameters, self.steady_columns, self.quick_fit)
 
         is_suspect, is_kind = self._set_aside(sample)
         # Only the first records become references, and a small kind needs all of its own.
+        # A quick refit would leave them all out at once.
         order = (~is_kind).argsort(stable=True)
         positions, is_suspect, is_kind = positions[order], is_suspect[order], is_kind[order]
         sample = _Sample(*sample.take(order), self.steady_columns) if is_kind.any() else sample
@@ -211,7 +230,7 @@ class ViewDetector(Detector):
         # A suspect has to score well below the fence to be cleared, since it could hide its like.
         is_suspect = scores > torch.where(is_suspect, 0.8 * FENCE, FENCE)
         is_suspect &= scores > scores.quantile(1 - suspects.MOST_SUSPECTS)
-        groups = suspects.groups_of(sample.departure, is_suspect | is_kind)
+        groups = suspects.groups_of(sample.compressed, is_suspect | is_kind)
         self.allowance = torch.zeros(0)
         if trusted is not None and trusted.any():
             trusted = trusted[order]
@@ -222,7 +241,7 @@ class ViewDetector(Detector):
             for group in good_groups:
                 allowance[groups == group] = scores[groups == group].median().clamp(min=0)
             scores, self.allowance = scores - allowance, allowance[~is_suspect][:MOST_REFERENCES]
-        self.normal.fit(*sample.take(~is_suspect))
+        self.normal.fit(*sample.to_fit(~is_suspect))
         return Screening(positions, scores, groups.where(is_suspect, -1), FENCE)
 
     def _set_aside(self, sample: _Sample) -> tuple[Tensor, Tensor]:
@@ -231,29 +250,42 @@ class ViewDetector(Detector):
         Return which of them are suspects, and which are small but regular kinds.
         """
         is_suspect, is_alone = suspects.remote_records(sample.measurements)
-        before = torch.zeros_like(is_suspect)
+        before, rough_scores = torch.zeros_like(is_suspect), self._rough_scorer(sample, is_suspect)
         for _ in range(3):  # Those that are let back in vouch for their own neighbours.
             if is_suspect.any() and not is_suspect.equal(before):
                 before = is_suspect
-                is_suspect = before & (self._rough_scores(sample, ~before) > FENCE)
+                is_suspect = before & (rough_scores(~before) > FENCE)
         is_kind = suspects.regular_kinds(sample.departure, sample.marks, is_suspect)
         if is_suspect.float().mean() > suspects.MOST_FAULTS:  # So the data has many small kinds.
             is_kind = is_suspect & ~is_alone
         return is_suspect & ~is_kind, is_kind
 
-    def _rough_scores(self, sample: _Sample, is_normal: Tensor) -> Tensor:
-        """Score the records that are not `is_normal`, by as few fits as will do."""
-        fold = (sample.first_copies % 4).where(is_normal, 0)
-        enough = math.ceil(4 * ROUGH_RECORDS / len(fold))
-        records, distances, _ = self._left_out(sample, is_normal, fold.where(fold < enough, -1))
-        normal = distances[is_normal[records]] if is_normal[records].any() else distances
-        self.scale.fit(normal, sample.least_widths)
-        return torch.zeros(len(fold)).index_put((records,), self.scale.forward(distances))
+    def _rough_scorer(self, sample: _Sample, is_remote: Tensor) -> Callable[[Tensor], Tensor]:
+        """Return a function that scores the records that are not normal, by few fits."""
+        count, used = len(is_remote), distances_for(sample.departure)
+        latest = torch.zeros(count, len(used), sample.profile.mean.shape[2])
+        is_wanted = torch.ones_like(is_remote)
+
+        def scores(is_normal: Tensor) -> Tensor:
+            fold = (sample.first_copies % 4).where(is_normal, 0)
+            is_scored = fold < math.ceil(4 * ROUGH_RECORDS / count)
+            fold = fold.where(is_scored, -1)
+            records, distances, _ = self._left_out(sample, is_normal, fold, is_wanted)
+            latest[records] = distances
+            if sample.is_quick:  # The distances of the others hardly change in a later round.
+                is_wanted.copy_(is_remote)
+            normal = is_scored & is_normal
+            self.scale.fit(latest[normal if normal.any() else is_scored], sample.least_widths)
+            return torch.zeros(count).masked_scatter(is_scored, self.scale(latest[is_scored]))
+
+        return scores
 
     def _left_out_scores(self, sample: _Sample, is_normal: Tensor) -> Tensor:
         """Score each record by a fit without it and its copies, and fit the scales to that."""
         fold = sample.first_copies % (10 if len(is_normal) < 200 else 5)
-        _, distances, residuals = self._left_out(sample, is_normal, fold)
+        # Most records then meet the very references that the final fit will have.
+        refit = (sample.first_copies < MOST_REFERENCES).long() if sample.is_quick else fold
+        _, distances, residuals = self._left_out(sample, is_normal, refit)
         scores, least = torch.zeros(len(fold)), sample.least_widths
 
         def score(number: Tensor) -> None:
@@ -267,9 +299,9 @@ class ViewDetector(Detector):
         return scores
 
     def _left_out(
-        self, sample: _Sample, is_normal: Tensor, fold: Tensor
+        self, sample: _Sample, is_normal: Tensor, fold: Tensor, is_wanted: Tensor | bool = True
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Compare each fold but -1 with the normal records of the others.
+        """Compare the wanted records of each fold but -1 with the normal records of the others.
 
         Return those records in their order, their distances, and their outlines' residuals.
         """
@@ -280,8 +312,9 @@ class ViewDetector(Detector):
 
         parts = []
         for number in fold[fold >= 0].unique():
-            self.normal.fit(*sample.take(_others(is_normal, fold, number)))
-            parts += side_by_side(compared, (fold == number).nonzero()[:, 0].split(128))
+            self.normal.fit(*sample.to_fit(_others(is_normal, fold, number)))
+            records = ((fold == number) & is_wanted).nonzero()[:, 0]
+            parts += side_by_side(compared, records.split(128))
         records, distances, residuals = (torch.cat(part) for part in zip(*parts, strict=True))
         order = records.argsort()
         return records[order], distances[order], residuals[order]
@@ -311,6 +344,11 @@ class ViewDetector(Detector):
 
 def _is_binary(columns: Tensor) -> Tensor:
     return ((columns == columns.amin(dim=0)) | (columns == columns.amax(dim=0))).all(dim=0)
+
+
+def _in_order(values: Tensor) -> Tensor:
+    """Sort each column. `quantile` then takes a third of the time, this included."""
+    return torch.from_numpy(np.sort(values.numpy(), axis=0))
 
 
 def _others(is_normal: Tensor, fold: Tensor, number: Tensor) -> Tensor:

@@ -56,14 +56,14 @@ def regular_kinds(departure: Aspects, marks: Tensor, is_suspect: Tensor) -> Tens
     return torch.zeros_like(is_suspect).index_put((apart,), is_kind)
 
 
-def groups_of(departure: Aspects, is_suspect: Tensor) -> Tensor:
+def groups_of(rows: Tensor, is_suspect: Tensor) -> Tensor:
     """Number the groups of suspects from 1, the largest first. All other records get 0.
 
     Two suspects belong together if they are nearer to each other than to any normal record.
+    `rows` are as `compressed` gives them.
     """
     if not is_suspect.any():
         return is_suspect.long()
-    rows = _compressed(departure)
     own = rows[is_suspect]
     to_normal = squared_distances(own, rows[~is_suspect]).amin(dim=1)
     linked = squared_distances(own, own) < to_normal.minimum(to_normal[:, None])
@@ -76,13 +76,12 @@ def groups_of(departure: Aspects, is_suspect: Tensor) -> Tensor:
     return groups.masked_scatter(is_suspect, (numbers * (sizes >= 3))[group])
 
 
-def first_copies(departure: Aspects) -> Tensor:
-    """Return for each record the first one that is an exact or near copy of it, or itself.
+def first_copies(rows: Tensor) -> Tensor:
+    """Return for each `compressed` record the first that is an exact or near copy, or itself.
 
     A record that recurs more than `MOST_COPIES` times, or makes up an eighth of all, is a usual
     value and has no copies.
     """
-    rows = _compressed(departure)
     count = min(MOST_COPIES + 1, len(rows) // 8 + 1)
     squares, nearest = nearest_rows(rows, count)
     usual = squares[:, -1:].minimum(squares[:, -1].median())
@@ -106,7 +105,7 @@ def _remoteness(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return (logarithm - middle) / (ninth - middle).clamp(min=0.05), near, far
 
 
-def _compressed(departure: Aspects) -> Tensor:
+def compressed(departure: Aspects) -> Tensor:
     """All aspects with equal weight, in 64 random directions, which keep distances roughly."""
     flat = torch.cat([part.flatten(1) / part.shape[1] ** 0.5 for part in departure.values()], dim=1)
     random = torch.Generator().manual_seed(0)
