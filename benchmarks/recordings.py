@@ -5,7 +5,6 @@ user runs them, with default options, a cold cache and their reports.
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from measure import describe_machine
-from training_runs import print_header, print_row, print_targets, read_json
+from training_runs import cost_of, print_header, print_row, print_targets, read_json
 
 CHANNELS, ROWS_AT_ONCE = 10, 250_000
 MOST_SECONDS, MOST_BYTES = 180, 1.5e9
@@ -57,16 +56,9 @@ def measure(folder: Path, samples: int, suffix: str, options: list[str]) -> Cost
         ["train", *training, "data_loader.args.window=auto", *options, f"run_dir={run}"],
         ["infer", f"run={run}", "split=all", f"out={out}"],
     ]
-    environment = os.environ | {"TRAINRIG_CACHE": str(folder / "cache")}
-    started, seconds, peak = time.perf_counter(), 0.0, 0
-    for command in commands:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "trainrig", *command], stdout=subprocess.DEVNULL, env=environment
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise SystemExit(f"trainrig {command[0]} failed.")
-        seconds, peak = seconds + usage.ru_utime + usage.ru_stime, max(peak, usage.ru_maxrss * 1024)
+    started, cache = time.perf_counter(), str(folder / "cache")
+    costs = [cost_of("-m", "trainrig", *command, TRAINRIG_CACHE=cache) for command in commands]
+    seconds, peak = sum(cost[0] for cost in costs), max(cost[1] for cost in costs)
     data.unlink()
     windows = read_json(out / "metrics.json")["records"]
     return Cost(windows, seconds, time.perf_counter() - started, peak)

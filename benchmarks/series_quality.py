@@ -1,4 +1,4 @@
-"""Test accuracy and processor time of `data_loader=series`, beside the best published and aeon's."""
+"""Test accuracy and processor time of `data_loader=series`, beside the best known methods."""
 
 import argparse
 import sys

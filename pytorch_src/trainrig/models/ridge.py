@@ -105,8 +105,7 @@ def solve(
     """
     mean = features.mean(dim=0)
     centred = features - mean
-    kernel = (centred @ centred.T if judges is None else _gram(centred)).double()
-    kernel += INTERCEPT_VARIANCE / len(features)
+    kernel = _gram(centred, in_blocks=bool(judges)).double() + INTERCEPT_VARIANCE / len(features)
     solutions = []
     for penalty in penalties:
         factor = _factor(kernel, penalty)
@@ -133,10 +132,10 @@ def solve_in_parts(
     parts = iter(parts)
     first, targets = next(parts)
     count, total = len(first), first.sum(dim=0).double()
-    products, moments = (first.T @ first).double(), first.T.double() @ targets
+    products, moments = _gram(first.T, bool(judges)).double(), first.T.double() @ targets
     for features, values in parts:
         count, total = count + len(features), total + features.sum(dim=0)
-        products += features.T @ features
+        products += _gram(features.T, bool(judges))
         moments += features.T.double() @ values
     mean = total / count
     products.addr_(mean, mean, alpha=-count)
@@ -150,8 +149,13 @@ def solve_in_parts(
     return min(solutions, key=lambda solution: solution.error)
 
 
-def _gram(rows: Tensor) -> Tensor:
-    """`rows @ rows.T`, at little more than half the cost since it is symmetric."""
+def _gram(rows: Tensor, in_blocks: bool = True) -> Tensor:
+    """`rows @ rows.T`, in blocks of which symmetry spares nearly half.
+
+    Blocks round otherwise, so a fit without relevance, which stored runs repeat, takes none.
+    """
+    if not in_blocks:
+        return rows @ rows.T
     gram = rows.new_empty(len(rows), len(rows))
     size = max(128, len(rows) // 12)
 

@@ -139,7 +139,7 @@ def series(facts: Facts) -> Plan:
     takes_steps = _needs_steps(facts)
     model = _model("Rocket", kernels=kernels, positions=positions, train_head=takes_steps)
     settings = {"model": model, **_any_cell(facts)}
-    if records <= MOST_IN_MEMORY:
+    if records <= MOST_IN_MEMORY or not takes_steps:
         settings["trainer.threads"] = 1  # It shares its work among the cores in larger pieces.
     if takes_steps:
         settings |= ROCKET_STEPS
