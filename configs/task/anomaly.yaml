@@ -4,4 +4,3 @@ type: Anomaly
 args:
   normal: null
   false_alarm_rate: 0.01
-  steady_columns: true

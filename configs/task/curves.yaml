@@ -3,4 +3,3 @@ module: trainrig.tasks
 type: Curves
 args:
   false_alarm_rate: 0.01
-  quick_fit: true

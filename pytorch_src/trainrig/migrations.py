@@ -237,7 +237,13 @@ def _keep_plain_rocket(stored: Stored, *_: Any) -> None:
     _pin(stored, ["Rocket"], kernels=3072, shapelets=0, by_relevance=False, bounded=False)
 
 
-_PARTS_2_TO_3: list[Callable[..., None]] = [_keep_plain_rocket]
+def _keep_detector_fits(stored: Stored, *_: Any) -> None:
+    """A table's columns had no least scale, and `task=curves` refitted to all its records."""
+    _pin(stored, ["Anomaly"], steady_columns=False)
+    _pin(stored, ["Curves"], quick_fit=False)
+
+
+_PARTS_2_TO_3: list[Callable[..., None]] = [_keep_plain_rocket, _keep_detector_fits]
 
 
 # The digests of records.

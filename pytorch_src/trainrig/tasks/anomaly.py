@@ -49,8 +49,7 @@ class Anomaly(Task, Exportable):
     parameters that decide what is normal. Without a curve, the columns themselves are judged.
     `is_anomaly` is true above the score that `false_alarm_rate` of normal records exceed.
     `trusted` names the ids of good records, so that they and their groups are no suspects.
-    `steady_columns`, which the preset sets, keeps a table's ordinary tails and rare categories
-    from being taken for faults.
+    `steady_columns` keeps a table's ordinary tails and rare categories from passing as faults.
     """
 
     score = "roc_auc"
@@ -63,7 +62,7 @@ class Anomaly(Task, Exportable):
         normal: dict[str, Any] | None = None,
         false_alarm_rate: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.01,
         trusted: Sequence[int | str] = (),
-        steady_columns: bool = False,
+        steady_columns: bool = True,
     ) -> None:
         super().__init__()
         self.normal, self.false_alarm_rate = normal or {}, false_alarm_rate

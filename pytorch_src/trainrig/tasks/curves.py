@@ -59,7 +59,7 @@ class Curves(Regression):
         trusted: Sequence[int | str] = (),
         pool_units: bool = False,
         normal: dict[str, Any] | None = None,
-        quick_fit: bool = False,
+        quick_fit: bool = True,
     ) -> None:
         super().__init__(loss, pool_units=pool_units)
         self.false_alarm_rate = false_alarm_rate
