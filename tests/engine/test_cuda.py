@@ -32,3 +32,13 @@ def test_a_model_learns_in_mixed_precision_and_predicts_alike_on_the_cpu(series,
         for out in (infer(trained, f"trainer.accelerator={a}", to=a) for a in ("cpu", "cuda"))
     )
     assert on_cpu == pytest.approx(on_gpu, rel=1e-4)
+
+
+@needs_a_gpu
+def test_rocket_finds_its_features_on_the_gpu_and_predicts_as_on_the_cpu(series):
+    found = []
+    for device in ("cpu", "cuda"):
+        config = [*series_config(series), "model=rocket", f"trainer.accelerator={device}"]
+        rows = read_rows(infer(train(*config, to=device), to=f"{device}_out") / "predictions.csv")
+        found.append([float(row["prediction"]) for row in rows])
+    assert found[0] == pytest.approx(found[1], rel=1e-2, abs=1e-2)

@@ -170,6 +170,17 @@ def test_relevance_finds_a_few_features_among_many_and_does_not_flatter_its_erro
     assert found.error > 0.9 * noise.var()
 
 
+@pytest.mark.parametrize("records", [1, 2, 5])
+@pytest.mark.parametrize("varies", [False, True])
+def test_a_solution_by_relevance_stands_very_few_records_and_one_class(records, varies):
+    torch.manual_seed(0)
+    x, y = torch.randn(records, 50) / 7, varies * torch.randn(records, 2).double()
+    y -= y.mean(dim=0)
+    found = ridge.solve_by_relevance(x, y, prefer_small=True)
+    assert found.residuals.isfinite().all()
+    assert (x.double() @ found.weight + found.bias - y).norm() <= y.norm() + 1e-9
+
+
 def test_a_shapelet_gives_its_distance_from_the_nearest_window_and_holds_no_true_values():
     torch.manual_seed(0)
     series = torch.randn(5, 1, 30)

@@ -23,8 +23,10 @@ MOST_NEAR = 0.2
 """At most this share of a record's windows count as near a shapelet."""
 BLUR = 0.3
 """Noise in a shapelet, beside its own spread. So the model holds no record's true values."""
-CHUNK_VALUES = {"cpu": 2**18, "cuda": 2**26}
+CHUNK_VALUES = {"cpu": 2**18, "cuda": 2**24}
 """Responses computed at a time: few enough for a processor's cache, or enough to busy a GPU."""
+CHUNKS_A_PIECE = 8
+"""A piece is what one thread takes on."""
 
 Kind = Literal["shape", "swing", "level"]
 """What a kernel sees of a window: its form alone, that and its size, or its values as they are."""
@@ -85,10 +87,13 @@ class Bank(nn.Module, ABC):
         def pooled(piece: tuple[int, int]) -> Tensor:
             # Fresh memory for each chunk would cost more in page faults than all the arithmetic.
             room = series.new_empty(len(chunks[0]) * groups * per_group)
-            at, some = slice(piece[0], piece[0] + groups), chunks[piece[1] : piece[1] + 8]
+            at, some = (
+                slice(piece[0], piece[0] + groups),
+                chunks[piece[1] : piece[1] + CHUNKS_A_PIECE],
+            )
             return torch.cat([self._pool(chunk, at, room) for chunk in some])
 
-        starts = range(0, len(chunks), 8)
+        starts = range(0, len(chunks), CHUNKS_A_PIECE)
         found = side_by_side(pooled, [(g, s) for g in range(0, count, groups) for s in starts])
         rows = range(0, len(found), len(starts))
         return torch.cat([torch.cat(found[row : row + len(starts)]) for row in rows], dim=2)

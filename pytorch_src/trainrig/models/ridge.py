@@ -34,6 +34,21 @@ class Solution:
         return float(self.residuals.square().mean())
 
 
+class _Spectrum:
+    """A Gram matrix's eigenvectors, with which a solution for any penalty is cheap."""
+
+    def __init__(self, kernel: Tensor, targets: Tensor) -> None:
+        values, self.vectors = torch.linalg.eigh(kernel)
+        self.values, self.projected = values.clamp(min=0), self.vectors.T @ targets
+        self.squares = self.vectors.square()
+
+    def dual(self, penalty: float) -> Tensor:
+        return self.vectors @ ((1 / (self.values + penalty))[:, None] * self.projected)
+
+    def residuals(self, penalty: float) -> Tensor:
+        return self.dual(penalty) / (self.squares @ (1 / (self.values + penalty)))[:, None]
+
+
 def choose_kernel(kernels: Iterable[Tensor], targets: Tensor) -> tuple[int, float]:
     """Return the position of the best of some Gram matrices, and its best penalty.
 
@@ -72,28 +87,28 @@ def solve_by_relevance(features: Tensor, targets: Tensor, *, prefer_small: bool)
     error of the best. That suits classes, which shrinking moves toward the commonest.
     """
     mean, count = features.mean(dim=0), len(features)
-    centred, penalties = features - mean, torch.tensor(PENALTIES, dtype=torch.float64)
-    fold = torch.arange(count) % FOLDS
+    centred, folds = features - mean, min(FOLDS, count)
+    fold = torch.arange(count) % folds
 
-    def solved(number: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def prepared(number: int) -> tuple[Tensor, _Spectrum]:
         others = (fold != number) | (count == 1)
         factors = relevance(centred[others], targets[others])
         kernel = _gram(centred * factors).double() + INTERCEPT_VARIANCE / count
-        values, vectors = torch.linalg.eigh(kernel)
-        inverse = 1 / (values.clamp(min=0) + penalties[:, None])
-        duals = vectors @ (inverse[:, :, None] * (vectors.T @ targets))
-        return factors, duals, duals / (inverse @ vectors.square().T)[:, :, None]
+        return factors, _Spectrum(kernel, targets)
 
-    factors, duals, each = zip(*side_by_side(solved, fold.unique()), strict=True)
-    residuals = torch.stack(each)[fold, :, torch.arange(count)]  # (records, penalties, values)
-    errors = residuals.square().sum(dim=2)
-    excess = errors - errors[:, errors.mean(dim=0).argmin(), None]
-    doubt = prefer_small * excess.std(dim=0, correction=0) / math.sqrt(count)
-    best = int((excess.mean(dim=0) <= doubt).int().argmax())
-    weights = _weights(centred, torch.cat([dual[best] for dual in duals], dim=1))
-    by_fold = weights.unflatten(1, (len(duals), -1)) * torch.stack(factors, 1).square()[..., None]
-    weight = by_fold.mean(dim=1)
-    return Solution(weight, -mean.double() @ weight, residuals[:, best])
+    factors, spectra = zip(*side_by_side(prepared, range(folds)), strict=True)
+
+    def residuals(penalty: float) -> Tensor:
+        return torch.stack([each.residuals(penalty) for each in spectra])[fold, torch.arange(count)]
+
+    errors = torch.stack([residuals(penalty).square().sum(dim=1) for penalty in PENALTIES])
+    excess = errors - errors[errors.mean(dim=1).argmin()]
+    doubt = prefer_small * excess.std(dim=1, correction=0) / math.sqrt(count)
+    penalty = PENALTIES[int((excess.mean(dim=1) <= doubt).int().argmax())]
+    weight = torch.zeros(len(mean), targets.shape[1], dtype=torch.float64)
+    for factor, spectrum in zip(factors, spectra, strict=True):
+        weight += _weights(centred, spectrum.dual(penalty)) * factor[:, None] ** 2 / folds
+    return Solution(weight, -mean.double() @ weight, residuals(penalty))
 
 
 def solve(
@@ -176,12 +191,8 @@ def _best_penalty(kernel: Tensor, targets: Tensor) -> tuple[float, Tensor]:
     kernel = kernel.double()
     means = kernel.mean(dim=0)
     centred = kernel - means - means[:, None] + means.mean() + INTERCEPT_VARIANCE / len(kernel)
-    values, vectors = torch.linalg.eigh(centred)
-    projected, squares, errors = vectors.T @ targets, vectors.square(), []
-    for penalty in PENALTIES:
-        inverse = 1 / (values.clamp(min=0) + penalty)
-        residuals = vectors @ (inverse[:, None] * projected) / (squares @ inverse)[:, None]
-        errors.append(residuals.square().sum(dim=1))
+    spectrum = _Spectrum(centred, targets)
+    errors = [spectrum.residuals(penalty).square().sum(dim=1) for penalty in PENALTIES]
     best = int(torch.stack(errors).mean(dim=1).argmin())
     return PENALTIES[best], errors[best]
 
