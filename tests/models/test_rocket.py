@@ -257,6 +257,13 @@ def test_it_exports_to_onnx(joined):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2])
+def test_it_exports_where_the_curves_are_nearly_identical(seed):
+    said = run("export", train(*command(shared_data("ucr") / "Wine", "label", f"seed={seed}"))).ok()
+    assert float(re.search(r"to a relative (\S+),", said.out)[1]) < 1e-3
+
+
+@pytest.mark.slow
 def test_a_class_and_a_number_are_solved_together(curves):
     targets = ("data_loader.args.target=[kind,load]", "task=multi")
     folder = f"data_loader.args.data_dir={curves}"

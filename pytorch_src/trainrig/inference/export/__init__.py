@@ -21,6 +21,7 @@ from trainrig.errors import DataError, RunError
 from trainrig.inference.export.graph import Graph, trace
 from trainrig.inference.export.inputs import GRAPH_OF_NODE, Input, Interface, Step
 from trainrig.io.files import write_bytes
+from trainrig.models.rocket import Rocket
 from trainrig.predictor import Predictor
 from trainrig.predictor.ensemble import members_of
 from trainrig.tasks.hooks import Exportable
@@ -32,7 +33,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 Feed = dict[str, np.ndarray]
 
-TOLERANCE = 1e-4
+TOLERANCE, ROCKET_TOLERANCE = 1e-4, 1e-3
+"""Rocket magnifies rounding where it has to tell nearly identical curves apart."""
 """Of each output's largest value."""
 MOST_TIES = 0.1
 """The share of records that may get another label or verdict, since rounding can decide a tie."""
@@ -130,6 +132,7 @@ def _check(
     cases = [*real, *_random_cases(predictor, interface)]
     found = _run(content, [feed for feed, _ in cases])
     expected = [_expected(predictor, batch) for _, batch in cases]
+    has_rocket = any(isinstance(part, Rocket) for part in predictor.modules())
     difference, ties = 0.0, 0
     for name in found:
         places = [place for place, outputs in enumerate(expected) if name in outputs]
@@ -137,7 +140,7 @@ def _check(
             raise RunError(f"No record is at hand on which to check {name}. Give data=PATH.")
         ours = np.concatenate([found[name][place] for place in places])
         errors = _errors(ours, np.concatenate([expected[place][name] for place in places]))
-        is_off = ~(errors <= TOLERANCE)
+        is_off = ~(errors <= (ROCKET_TOLERANCE if has_rocket else TOLERANCE))
         is_choice = ours.dtype.kind != "f" or name in PLACES
         if is_off.mean() > MOST_TIES * is_choice:
             raise RunError(
