@@ -10,6 +10,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -33,7 +34,7 @@ class Workers:
         self._busy = False
         self._arguments = (fetch, count, start_method)
         context = process_context(start_method)
-        is_ending = context.RawValue("b")
+        is_ending, self._forks = context.RawValue("b"), context.get_start_method() == "fork"
         # This runs before multiprocessing ends the workers with SIGTERM at exit.
         multiprocessing.util.Finalize(self, setattr, (is_ending, "value", 1), exitpriority=0)
         with warnings.catch_warnings(action="ignore"):  # More workers than cores is a fair choice.
@@ -45,7 +46,7 @@ class Workers:
                 num_workers=count,
                 persistent_workers=True,
                 multiprocessing_context=context,
-                worker_init_fn=partial(_start, is_ending),
+                worker_init_fn=partial(_start, is_ending, self._forks),
                 generator=torch.Generator(),  # Otherwise each epoch draws from the global one.
             )
 
@@ -56,7 +57,10 @@ class Workers:
         self._jobs[:] = [(indices, epoch) for indices in plan]
         self._busy = True
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), ExitStack() as starting:
+                if self._forks:  # SIGTERM waits until a new worker has its own handler.
+                    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+                    starting.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
                 results = iter(self._loader)
             for result in results:
                 if isinstance(result, TrainrigError):
@@ -119,8 +123,10 @@ def _unchanged(result: Any) -> Any:
     return result
 
 
-def _start(is_ending: Any, worker: int) -> None:
+def _start(is_ending: Any, is_forked: bool, worker: int) -> None:
     become_worker(lambda: os._exit(0) if is_ending.value else None)
+    if is_forked:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 class Prefetcher:
