@@ -16,8 +16,8 @@ from typing import Any
 
 from trainrig.errors import RunError
 
-CONFIG_VERSION = 3
-MODEL_VERSION = 3
+CONFIG_VERSION = 4
+MODEL_VERSION = 4
 RUN_VERSION = 2
 CHECKPOINT_VERSION = 2
 DIGESTS_VERSION = 3
@@ -246,6 +246,17 @@ def _keep_detector_fits(stored: Stored, *_: Any) -> None:
 _PARTS_2_TO_3: list[Callable[..., None]] = [_keep_plain_rocket, _keep_detector_fits]
 
 
+# Version 3 to 4.
+
+
+def _keep_second_table_rules(stored: Stored, *_: Any) -> None:
+    """Curves had no `table_rules`. The loaders of tables state theirs."""
+    _pin(stored, ["SeriesDataLoader"], table_rules=2)
+
+
+_PARTS_3_TO_4: list[Callable[..., None]] = [_keep_second_table_rules]
+
+
 # The digests of records.
 
 
@@ -263,9 +274,17 @@ def _name_row_hash(digests: Stored, *_: Any) -> None:
     digests["row_hash"] = {1: "sha256", 2: "splitmix64"}[digests.pop("digest_version")]
 
 
-CONFIG_UPGRADES: Upgrades = {1: [*_PARTS_1_TO_2, _keep_mixed_voxel_sizes], 2: _PARTS_2_TO_3}
+CONFIG_UPGRADES: Upgrades = {
+    1: [*_PARTS_1_TO_2, _keep_mixed_voxel_sizes],
+    2: _PARTS_2_TO_3,
+    3: _PARTS_3_TO_4,
+}
 """Each step takes the config."""
-MODEL_UPGRADES: Upgrades = {1: [_move_normal_scores, *_PARTS_1_TO_2], 2: _PARTS_2_TO_3}
+MODEL_UPGRADES: Upgrades = {
+    1: [_move_normal_scores, *_PARTS_1_TO_2],
+    2: _PARTS_2_TO_3,
+    3: _PARTS_3_TO_4,
+}
 """Each step takes the description and the tensors."""
 RUN_UPGRADES: Upgrades = {1: [_drop_scores_of_new_parts]}
 """Each step takes the record. A training's config in it is upgraded afterwards."""

@@ -144,7 +144,7 @@ def test_a_resume_leaves_an_old_run_in_todays_form_and_with_its_old_rules():
     record, model = read_json(stored / "run.json"), read_json(stored / "model/model.json")
     config = yaml.safe_load((stored / "config.yaml").read_text())
     assert config == record["config"]
-    assert [part["format_version"] for part in (record, config, model)] == [2, 3, 3]
+    assert [part["format_version"] for part in (record, config, model)] == [2, 4, 4]
     assert [part["data_loader"]["args"]["table_rules"] for part in (config, model)] == [1, 1]
     assert record["resumes"][0]["changed"] == {"trainer.epochs": [3, 4]}
     run("train", f"resume={stored}", "trainer.epochs=5").ok()

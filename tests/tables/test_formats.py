@@ -24,7 +24,7 @@ def read(path, **options):
 
 WRITTEN = {
     "float16": (pa.array(np.array([0.5, -2], "f2")), {}, [0.5, -2]),
-    "uint64": (pa.array([2**64 - 1, 1], pa.uint64()), {}, [2**64 - 1, 1]),
+    "uint64": (pa.array([2**64 - 1, 1], pa.uint64()), {}, [str(2**64 - 1), "1"]),
     "decimal": (pa.array([Decimal("0.30"), Decimal("19.99")]), {}, [0.3, 19.99]),
     "duration": (pa.array([timedelta(minutes=1), timedelta(0)]), {}, [60, 0]),
     "year 9999": (pa.array([date(9999, 12, 31), None]), {}, [datetime(9999, 12, 31), None]),
@@ -147,7 +147,8 @@ def test_json_lines_may_leave_keys_out_and_mix_placeholders_with_numbers():
 def test_long_serial_numbers_in_json_lines_keep_their_digits():
     serials = [12345678901234567890, 12345678901234567891]
     Path("t.jsonl").write_text("".join(f'{{"id": {n}, "lot": {n}, "x": 0.5}}\n' for n in serials))
-    assert read("t.jsonl") == {"id": list(map(str, serials)), "lot": serials, "x": [0.5, 0.5]}
+    texts = list(map(str, serials))
+    assert read("t.jsonl") == {"id": texts, "lot": texts, "x": [0.5, 0.5]}
 
 
 def test_json_lines_in_utf_16_without_a_mark_are_refused_until_the_encoding_is_named():

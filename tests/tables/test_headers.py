@@ -9,7 +9,7 @@ import pytest
 from support import shared_data
 from trainrig import ConfigError, DataError
 from trainrig.datasets.table import TableDataLoader
-from trainrig.io.tables import ReadOptions, read_table
+from trainrig.io.tables import ReadOptions, headerless_width, read_table
 
 ROWS = "0.0,1.5,7\n0.5,2.5,8\n1.0,3.5,9\n"
 CLEAN = f"time,pressure,flow\n{ROWS}"
@@ -138,3 +138,66 @@ def test_a_named_encoding_is_used_and_none_is_guessed(encoding, separator):
         TableDataLoader("t.csv")
     with pytest.raises(ConfigError, match="'ansi-1' is no encoding"):
         TableDataLoader("t.csv", encoding="ansi-1")
+
+
+def with_decimal_commas(text, separator):
+    return text.replace(",", separator).replace(".", ",")
+
+
+@pytest.mark.parametrize("separator", [";", "\t", "|"])
+def test_commas_in_the_names_and_in_the_numbers_do_not_part_the_columns(separator):
+    text = f"Time, s{separator}Force, kN\n" + with_decimal_commas(two_columns(ROWS), separator)
+    assert values(read(text)) == {"Time, s": VALUES["time"], "Force, kN": VALUES["pressure"]}
+    assert list(read(text, table_rules=2).columns) == ["Time", f"s{separator}Force", "kN"]
+
+
+@pytest.mark.parametrize("title", ["", "Press 4, line 2, early shift, Maier\n"])
+def test_columns_parted_by_spaces_may_have_decimal_commas(title):
+    assert values(read(title + with_decimal_commas(CLEAN, "  "))) == VALUES
+    assert values(read("net mass,n\n14 044,5\n15 100,6\n")) == {
+        "net mass": [14044, 15100],
+        "n": [5, 6],
+    }
+
+
+@pytest.mark.parametrize("separator", [";", " "])
+def test_a_first_row_with_decimal_commas_is_no_header(separator):
+    text = with_decimal_commas(two_columns(ROWS), separator)
+    with pytest.raises(DataError, match="column_names"):
+        read(text)
+    assert headerless_width(Path("t.csv"), ReadOptions()) == 2
+    named = read(text, column_names=["time", "pressure"])
+    assert values(named) == {"time": VALUES["time"], "pressure": VALUES["pressure"]}
+
+
+def test_one_column_with_decimal_commas_needs_its_mark_named():
+    with pytest.raises(DataError, match="decimal_mark"):
+        read("force\n1,5\n2,25\n3\n")
+    assert values(read("force\n1,5\n2,25\n3\n", decimal_mark=",")) == {"force": [1.5, 2.25, 3]}
+    assert values(read("a,b\n1,5\n2,25\n", decimal_mark=",")) == {"a": [1, 2], "b": [5, 25]}
+
+
+@pytest.mark.parametrize("units", ["", "s,bar,l/min\n"])
+@pytest.mark.parametrize(
+    "notes", ["# press 4, line 2, Maier\n", "Part,4711,\nTarget,12.5,kN\nDate,01.02.2024,13:05\n\n"]
+)
+def test_notes_as_wide_as_the_table_are_not_its_header(notes, units):
+    assert values(read(f"{notes}time,pressure,flow\n{units}{ROWS}")) == VALUES
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (",force\n0,1.5\n1,2.5\n", {"force": [1.5, 2.5]}),
+        ("Part;4711\nt;F\n0,1;5\n0,2;6\n", {"t": [0.1, 0.2], "F": [5, 6]}),
+        ("time;4711\ns;kN\n0,1;5\n0,2;6\n", {"time": [0.1, 0.2], "4711": [5, 6]}),
+    ],
+)
+def test_the_header_of_two_columns_is_found(text, expected):
+    assert values(read(text)) == expected
+
+
+@pytest.mark.parametrize("first", ["B,NA,1", "B,NA,none", "B,3,4\nREF,failed,failed"])
+def test_a_record_without_numbers_is_not_taken_for_the_header(first):
+    table = read(f"part,2019,2020\n{first}\n7,5,1\n8,6,2\n")
+    assert (table.names, table.columns["part"][0]) == (["part", "2019", "2020"], "B")

@@ -195,7 +195,7 @@ class TableDataLoader(Loader):
         column_names: list[str] | None = None,
         decimal_mark: Mark | dict[str, Mark] | None = None,
         thousands_mark: Mark | dict[str, Mark] | None = None,
-        table_rules: Literal[1, 2] = 2,
+        table_rules: Literal[1, 2, 3] = 3,
         **options: Any,
     ) -> None:
         given, excluded = self.Options.parse(options, ARGS), as_list(exclude)
@@ -211,7 +211,7 @@ class TableDataLoader(Loader):
                 missing_values,
                 date_format,
                 sheet,
-                first_rules=table_rules == 1,
+                table_rules=table_rules,
                 encoding=encoding,
                 column_names=column_names,
                 decimal_mark=decimal_mark,

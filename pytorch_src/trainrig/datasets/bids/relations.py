@@ -19,7 +19,7 @@ from trainrig.io.tables import Kind, ReadOptions, Table, read_table
 ID_COLUMNS = {"participants": "participant_id", "sessions": "session_id", "scans": "filename"}
 _PREFIXES = {"participants": "sub-", "sessions": "ses-"}
 _NO_VALUE = ("n/a", "")
-AS_IN_BIDS = ReadOptions(first_rules=True)
+AS_IN_BIDS = ReadOptions(table_rules=1)
 """A record gives a date as its text, and `007` as a number."""
 
 

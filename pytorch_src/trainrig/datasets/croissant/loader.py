@@ -62,7 +62,7 @@ class CroissantDataLoader(Loader):
         encoding: str = "utf-8",
         decimal_mark: Mark | dict[str, Mark] | None = None,
         thousands_mark: Mark | dict[str, Mark] | None = None,
-        table_rules: Literal[1, 2] = 2,
+        table_rules: Literal[1, 2, 3] = 3,
         **options: Any,
     ) -> None:
         given = self.Options.parse(options, ARGS)
@@ -71,7 +71,7 @@ class CroissantDataLoader(Loader):
             missing_values,
             date_format,
             sheet,
-            first_rules=table_rules == 1,
+            table_rules=table_rules,
             encoding=encoding,
             decimal_mark=decimal_mark,
             thousands_mark=thousands_mark,
@@ -79,7 +79,7 @@ class CroissantDataLoader(Loader):
         manifest = self._read_manifest(root, view, columns)
         if record_set and (view is not None or not manifest):
             raise ConfigError(f"it needs a {MANIFEST_NAME}, and no view.", f"{ARGS}.record_set")
-        is_open = view is None and table is None and not reading.first_rules
+        is_open = view is None and table is None and table_rules > 1
         if manifest and (record_set or (is_open and not _has_hdf5(root, manifest))):
             from trainrig.datasets.croissant.record_sets import (
                 RecordSets,

@@ -55,7 +55,7 @@ class LocalDataset(mlcroissant.Dataset):
             path,
             [manifest.id_column or "index"],
             manifest.kinds,
-            options=ReadOptions(first_rules=True),
+            options=ReadOptions(table_rules=1),
         )
         columns = {field.uuid: field.source.extract.column for field in fields}
         table.require(columns.values(), "The manifest")

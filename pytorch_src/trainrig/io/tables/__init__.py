@@ -80,7 +80,7 @@ def open_table(
         log = LogFile(path, *id_names[:1])
         return Table(log, id_names, kinds or {}, landmarks or (), unique_ids, options)
     file = _open_file(path, id_names, landmarks, options)
-    table_class = FirstRulesTable if options.first_rules else Table
+    table_class = FirstRulesTable if options.table_rules == 1 else Table
     table = table_class(file, id_names, kinds or {}, landmarks or known, unique_ids, options)
     if landmarks is None:
         table.require(id_names[:1], "id_column")
@@ -101,7 +101,7 @@ def open_pieces(
 def headerless_width(path: Path, options: ReadOptions) -> int:
     """Return the number of columns of a text file that starts with numbers, and else 0."""
     is_text = path.is_file() and _suffix(path) not in SUFFIXES[2:]
-    return width_without_header(path, options.encoding) if is_text else 0
+    return width_without_header(path, options) if is_text else 0
 
 
 def read_table(

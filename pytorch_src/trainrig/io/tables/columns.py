@@ -39,6 +39,15 @@ class Converter:
 
     def convert(self, name: str, place: int, raw: pa.ChunkedArray, kind: Kind | None) -> Column:
         """Convert a column to `kind`, or raise `DataError`. Without a kind, one is inferred."""
+        column = self._convert(name, place, raw, kind)
+        values, is_open = column.values, not kind and self.options.table_rules > 2
+        if is_open and values.dtype.kind in "fiu" and not types.is_floating(raw.type):
+            is_long = (np.abs(values) >= 2**53).any()
+            if is_long and numbers.are_long_codes(self.cells(name, place, raw), values):
+                return self._convert(name, place, raw, "text")
+        return column
+
+    def _convert(self, name: str, place: int, raw: pa.ChunkedArray, kind: Kind | None) -> Column:
         raw, is_typed = plain(raw), self.file.is_typed(place)
         if is_list(raw.type) and kind != "text":
             return Column(as_arrays(name, raw, self.file.locate), "number")

@@ -31,8 +31,8 @@ class ReadOptions:
     date_format: str | Mapping[str, str] | None = None
     """A `strptime` format for all columns, or one for each by name."""
     sheet: str | None = None
-    first_rules: bool = False
-    """Whether to read by the plainer rules of `FirstRulesTable`."""
+    table_rules: int = 3
+    """Stored runs keep theirs. 1 is a `FirstRulesTable`; 3 knows more headers and long codes."""
     encoding: str = "utf-8"
     """Python's name for the encoding of a text file."""
     column_names: Sequence[str] = ()
@@ -50,7 +50,7 @@ class ReadOptions:
         date_format: Any = None,
         sheet: Any = None,
         *,
-        first_rules: bool = False,
+        table_rules: int = 3,
         encoding: str = "utf-8",
         column_names: Sequence[str] | None = None,
         decimal_mark: Any = None,
@@ -67,7 +67,7 @@ class ReadOptions:
         sheet, names = None if sheet is None else str(sheet), tuple(column_names or ())
         codec = codecs.lookup(encoding).name
         return cls(
-            spellings, date_format, sheet, first_rules, codec, names, decimal_mark, thousands_mark
+            spellings, date_format, sheet, table_rules, codec, names, decimal_mark, thousands_mark
         )
 
     @classmethod

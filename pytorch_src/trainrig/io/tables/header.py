@@ -8,6 +8,8 @@ from pathlib import Path
 
 from trainrig.errors import DataError
 from trainrig.formatting import suggestion
+from trainrig.io.tables.file import ReadOptions
+from trainrig.io.tables.numbers import NO_VALUE
 
 MOST_TITLE_LINES = 100
 OFFER_NAMES = "If the file has no header, set data_loader.args.column_names=[...]."
@@ -44,6 +46,10 @@ class Line:
     def has_values(self) -> bool:
         return any(map(_VALUE.fullmatch, self.cells))
 
+    @property
+    def is_numeric(self) -> bool:
+        return all(_VALUE.fullmatch(cell) for cell in self.cells if cell)
+
 
 @dataclass(frozen=True)
 class Header:
@@ -70,19 +76,22 @@ def find_header(
     lines: Sequence[Line],
     id_names: Sequence[str],
     landmarks: Sequence[str] | None,
-    column_names: Sequence[str] = (),
+    options: ReadOptions,
 ) -> Header:
     """Find the header among a file's first `lines`, with what stands above and right below it.
 
     `lines` may hold a line several times, with the likeliest separator first. See `open_table`
     for the other arguments.
     """
-    lines = [line for line in lines if line.filled]
+    lines, column_names = [line for line in lines if line.filled], options.column_names
     if column_names and lines:
-        found = _first_record(path, lines, column_names)
+        found = _first_record(path, lines, column_names, options.table_rules)
         has_header = set(map(folded, filter(None, found.cells))) <= set(map(folded, column_names))
     else:
-        found, has_header = _header_line(path, lines, id_names, landmarks), True
+        found, has_header = (
+            _header_line(path, lines, id_names, landmarks, options.table_rules),
+            True,
+        )
     names = found.cells if has_header else list(column_names)
     below = [n for n in lines if n.number > found.number and n.separator == found.separator]
     is_wrapped = "\n" in "".join(names)
@@ -94,12 +103,16 @@ def find_header(
 
 
 def _header_line(
-    path: Path, lines: Sequence[Line], id_names: Sequence[str], landmarks: Sequence[str] | None
+    path: Path,
+    lines: Sequence[Line],
+    id_names: Sequence[str],
+    landmarks: Sequence[str] | None,
+    rules: int,
 ) -> Line:
     """Return the first line with the most of the given names, or else the first of full width."""
     if not lines:
         raise DataError(f"{path} has no header: it is empty.")
-    guess, start = _by_shape(lines)
+    guess, start = _by_shape(lines, rules)
     wanted = {folded(name) for name in (*id_names, *(landmarks or ()))}
     is_open = landmarks is not None and not landmarks
     known = [
@@ -122,27 +135,54 @@ def _header_line(
     names = [cell for cell in guess.cells if cell]
     advice = suggestion(landmarks[0], names) if landmarks and len(names) > 1 else ""
     advice = OFFER_NAMES if guess.has_values else advice
+    if guess.separator == "," and len(guess.cells) == 2 and guess.cells[1].isdigit():
+        advice += " If it has decimal commas, set data_loader.args.decimal_mark to ','."
     raise DataError(
         f"{path} has no header with the {missing}, separated by commas, semicolons, tabs or "
         f"spaces. The file starts: {first[:80]!r}. {advice}".strip()
     )
 
 
-def _by_shape(lines: Sequence[Line]) -> tuple[Line, int]:
+def _by_shape(lines: Sequence[Line], rules: int) -> tuple[Line, int]:
     """Return the line that looks like the header, and where any block of metadata has ended."""
     shapes = Counter((line.separator, len(line.cells)) for line in lines if len(line.cells) > 1)
     if not shapes:
         return lines[0], 0
-    # Decimal commas split every row too, but not the header, which tips the count.
+    # Decimal commas split every row too, and the header if it has names such as `Force, kN`.
     splits = Counter(separator for separator, _ in shapes.elements())
-    separator, _ = max(shapes, key=lambda shape: (shapes[shape], splits[shape[0]]))
+    separator, _ = max(shapes, key=lambda s: (shapes[s], rules > 2 and s[0] != ",", splits[s[0]]))
     split = [line for line in lines if line.separator == separator]
     start = _end_of_metadata(split)
     split = [line for line in split if line.number >= start]
     widths = Counter(len(line.cells) for line in split if len(line.cells) > 1)
     width = widths.most_common(1)[0][0]
     widest = max(line.filled for line in split if len(line.cells) == width)
-    return next(line for line in split if 2 * line.filled > widest or line.filled == widest), start
+    guess = next(line for line in split if 2 * line.filled > widest or line.filled == widest)
+    if rules > 2 and (names := _above_numbers(split, guess)):
+        return names, names.number
+    return guess, start
+
+
+def _above_numbers(lines: Sequence[Line], guess: Line) -> Line | None:
+    """Return the names right above rows of numbers, if the `guess` is a note or such a row."""
+    first = next((n for n, line in enumerate(lines) if _VALUE.fullmatch(line.cells[0])), 0)
+    top, rows = list(lines[:first]), lines[first : first + 20]
+    # `t` and `F` are units too, but far likelier the names of a time and a force.
+    if top and top[-1].cells[0] != "t" and _starts_with_units([top[-1], *rows]):
+        top.pop()
+    if not top or not all(row.is_numeric for row in rows):
+        return None
+    *notes, names = top
+    if guess is rows[0]:  # pandas gives its index no name.
+        return (
+            names
+            if guess.cells[0] == "0" and len(names.cells) == 2 and not names.cells[0]
+            else None
+        )
+    is_note = any(note.has_values or note.cells[0].startswith("#") for note in notes)
+    words = {cell for cell in names.cells if cell.casefold() not in NO_VALUE}
+    is_full = len(words) >= max(row.filled for row in rows) and not names.has_values
+    return names if is_note and is_full else None
 
 
 def _end_of_metadata(lines: Sequence[Line]) -> int:
@@ -164,7 +204,7 @@ def _end_of_metadata(lines: Sequence[Line]) -> int:
         return rest[0].number if is_header and not has_units and len(rest) > 1 else 0
     # In a table of two columns, the header is the last line of words above rows of numbers.
     block = block[:-1] if _starts_with_units([block[-1], *rest]) else block
-    is_numeric = all(_VALUE.fullmatch(cell) for line in rest for cell in line.cells if cell)
+    is_numeric = all(line.is_numeric for line in rest)
     is_header = len(block) > 1 and block[-1].filled == 2 and not block[-1].has_values
     is_named = is_header and all(re.search(r"\w", cell) for cell in block[-1].cells[:2])
     return block[-1].number if is_numeric and is_named and block[-1].number > 2 else 0
@@ -179,11 +219,14 @@ def is_record(line: Line) -> bool:
     return cells != [str(n) for n in range(len(cells))] and not (is_rising and len(cells) > 8)
 
 
-def _first_record(path: Path, lines: Sequence[Line], names: Sequence[str]) -> Line:
+def _first_record(path: Path, lines: Sequence[Line], names: Sequence[str], rules: int) -> Line:
     """Return the first line below any title or metadata, in a file that need have no header."""
     counts = Counter(line.separator for line in lines if len(line.cells) > 1)
     fitting = Counter(line.separator for line in lines if len(line.cells) == len(names))
-    separator = max(fitting or counts or ",", key=lambda key: (fitting[key], counts[key]))
+    separator = max(
+        fitting or counts or [lines[0].separator],
+        key=lambda s: (fitting[s], rules > 2 and s != ",", counts[s]),
+    )
     split = [line for line in lines if line.separator == separator]
     for line in split:
         is_short = len(line.cells) < len(names) and line.filled <= 2

@@ -87,6 +87,19 @@ def are_codes(cells: Cells, given: np.ndarray) -> bool:
     )
 
 
+def are_long_codes(cells: Cells, values: np.ndarray) -> bool:
+    """Return whether whole numbers pass int64, or repeat and are too close for a float to part.
+
+    `values` has each row's number. Other long ones stay numbers, as times in nanoseconds must.
+    """
+    given = ~np.isnan(values)
+    by_row = cells.values if cells.codes is None else cells.values.take(cells.codes)
+    floats, texts = values[given].astype(float), by_row.filter(given).unique()
+    would_merge = 2 * len(texts) <= len(floats) and len(np.unique(floats)) < len(texts)
+    is_whole = matches(texts, r"-?\d+").all()
+    return bool(is_whole and (would_merge or np.abs(floats).max() >= 2**63))
+
+
 def refuse_measurements(cells: Cells, given: np.ndarray) -> None:
     """Refuse quantities such as `$12.50` or `7 %`, if they have too many values for labels."""
     values = cells.values.filter(given)[:_CELLS_TO_JUDGE]

@@ -38,6 +38,8 @@ SEPARATORS = ",;\t|"
 ROWS_FOR_DECIMALS = 1000
 ROWS_AT_ONCE = 20_000
 CHARACTERS_PER_CELL = 8
+_NO_DECIMAL_COMMA = re.compile(r"[;|\t]|(?<!\d),|,(?!\d)|,\S*[,.]|[.:/]\S*,")
+"""A separator, or a comma that cannot be the decimal mark of a number between spaces."""
 _NULLS = sorted({spell(word) for word in NO_VALUE for spell in (str, str.upper, str.title)})
 
 
@@ -66,8 +68,7 @@ class DelimitedFile(TableFile):
             top = list(itertools.islice(file, MOST_TITLE_LINES))
         if top and all("\0" in line for line in top):
             raise zero_bytes(path)
-        readings = _readings(top, options.column_names)
-        found = find_header(path, readings, id_names, landmarks, options.column_names)
+        found = find_header(path, _readings(top, options), id_names, landmarks, options)
         self.separator, self.units, self.metadata = found.separator, found.units, found.metadata
         self.header_place = f"{path}, line {found.line}"
         self._width_from = "the header has" if found.rows else "column_names names"
@@ -126,18 +127,22 @@ class DelimitedFile(TableFile):
 
     def _filled_lines(self) -> np.ndarray | None:
         """Return which lines of the body hold a value, or None if Arrow would misread quotes."""
-        padding = f'{self.separator}" \t\n\N{NO-BREAK SPACE}'
+        padding = f'{self.separator}" \t\N{NO-BREAK SPACE}'
         spaced_quote = re.compile(f'[{self.separator}\n] +"')
-        filled: list[bool] = []
+        empty_line = re.compile(f"\n[{padding}]*+(?=\n)")
+        empty, lines = [], 0
         with self._text_from(self._start) as file:
-            while lines := file.readlines(2**18):
-                text = "".join(["\n", *lines])
+            while block := file.read(2**18) + file.readline():
+                text, place = "\n" + block.removesuffix("\n") + "\n", 0
                 if "\0" in text:
                     raise zero_bytes(self.path)
                 if '"' in text and ' "' in text and spaced_quote.search(text):
                     return None
-                filled += [bool(line.lstrip(padding)) for line in lines]
-        return np.array(filled, bool)
+                for found in empty_line.finditer(text):
+                    lines, place = lines + text.count("\n", place, found.start()), found.start()
+                    empty.append(lines)
+                lines += text.count("\n", place) - 1
+        return ~np.isin(np.arange(lines), np.array(empty, int))
 
     def _read_by_arrow(
         self, places: Sequence[int], numeric: Collection[int], lines: int
@@ -225,12 +230,14 @@ class DelimitedFile(TableFile):
                 ) from None
 
 
-def width_without_header(path: Path, encoding: str) -> int:
+def width_without_header(path: Path, options: ReadOptions) -> int:
     """Return the number of cells in a file's first line if they are all numbers, and else 0."""
-    with open_text(path, encoding) as file:
+    with open_text(path, options.encoding) as file:
         top = list(itertools.islice(file, MOST_TITLE_LINES))
-    first = next((line for line in _readings(top, ()) if line.filled), None)
-    return first.filled if first and is_record(first) else 0
+    lines = [line for line in _readings(top, options) if line.filled]
+    first = [line for line in lines if line.number == lines[0].number]
+    first = first if options.table_rules > 2 else first[:1]
+    return max((line.filled for line in first if is_record(line)), default=0)
 
 
 def _whole_rows(file: IO[str], size: int) -> str:
@@ -244,9 +251,17 @@ def _whole_rows(file: IO[str], size: int) -> str:
     return text
 
 
-def _readings(top: Sequence[str], column_names: Sequence[str]) -> list[Line]:
+def _readings(top: Sequence[str], options: ReadOptions) -> list[Line]:
     """Split each of a file's first lines at each separator that it may have."""
-    if _has_spaced_columns([line for line in top if line.strip()], column_names):
+    lines, names = [line for line in top if line.strip()], options.column_names
+    alike = [line for line in lines if line.count(",") == lines[-1].count(",")]
+    if options.table_rules > 2 and alike and not any(map(_NO_DECIMAL_COMMA.search, alike)):
+        rows = [Line(0, line.split()) for line in lines[-2:]]
+        if all(len(row.cells) > 1 and row.is_numeric for row in rows):
+            lines = [line.replace(",", ".") for line in lines]
+        elif options.decimal_mark == "," and all(map(is_record, rows)) and len(names) < 2:
+            return [Line(n, _split([line], ";"), ";") for n, line in enumerate(top, start=1)]
+    if _has_spaced_columns(lines, names):
         return [Line(n, _split([line.strip()], " "), " ") for n, line in enumerate(top, start=1)]
     return [
         Line(number, _split(top[number - 1 :], separator), separator)
@@ -303,7 +318,7 @@ class WorkbookFile(TableFile):
             Line(number, cells + [""] * (width - len(cells)))
             for number, cells in list(rows.items())[:MOST_TITLE_LINES]
         ]
-        found = find_header(path, top, id_names, landmarks, options.column_names)
+        found = find_header(path, top, id_names, landmarks, options)
         self.path, self.header = path, found.names
         self.units, self.metadata = found.units, found.metadata
         self.header_place = f"{path}, row {found.line}"
