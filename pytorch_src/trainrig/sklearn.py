@@ -1,5 +1,6 @@
 """scikit-learn estimators that fit by `trainrig.train`, and keep the model in memory."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, ClassVar, Literal, Self
@@ -203,9 +204,10 @@ class Classifier(ClassifierMixin, _Estimator):
         if len(self.classes_) < 2:
             raise DataError(f"y has one class, '{y[0]}', and a classifier needs two or more.")
         with borrowed_process():  # The run sees only the codes.
-            from trainrig.scalers import warn_of_alike
+            from trainrig.scalers import warn_of_alike, warn_of_misspelt
 
             warn_of_alike("y", self.classes_.tolist())
+            warn_of_misspelt("y", Counter(y.tolist()))
         weights: Any = self.class_weight
         if isinstance(weights, Mapping):
             by_class = compute_class_weight(dict(weights), classes=self.classes_, y=y)

@@ -1,6 +1,7 @@
 """Tables that were once misread, through the loader and the commands."""
 
 import io
+import json
 from datetime import date
 from pathlib import Path
 
@@ -14,6 +15,8 @@ import trainrig
 from support import infer, read_json, read_rows, run, shared_data, train, weights, write_rows
 from trainrig import ConfigError, DataError
 from trainrig.datasets.table import TableDataLoader
+from trainrig.io.tables import ReadOptions, read_table
+from trainrig.scalers import warn_of_labels
 
 TABLE = ["data_loader=table", "model=mlp", "report=false", "trainer.epochs=3"]
 
@@ -227,3 +230,79 @@ def test_a_split_scaled_in_pieces_gives_the_weights_of_one_scaled_batch_by_batch
     settings = [*TABLE, args, "task=classification", "trainer.epochs=1"]
     first, second = (train(*settings, f"trainer.resident_gb={gb}", to=f"gb{gb}") for gb in (0, 1))
     assert weights(first) == weights(second)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".xlsx", ".parquet"])
+@pytest.mark.parametrize("first", [10**17, 2**63, 2**64, -(10**19)])
+@pytest.mark.parametrize("gaps", [0, 1])
+def test_long_codes_stay_apart(first, suffix, gaps):
+    codes, path = [first + n % 3 for n in range(6)] + [None] * gaps, Path(f"t{suffix}")
+    texts = ["" if code is None else str(code) for code in codes]
+    if suffix == ".jsonl":
+        path.write_text("".join(json.dumps({"lot": code, "x": 1}) + "\n" for code in codes))
+    elif suffix == ".parquet":
+        pq.write_table(pa.table({"lot": pa.array(codes, pa.decimal128(38))}), path)
+    else:
+        frame = pd.DataFrame({"lot": texts, "x": 1})
+        (frame.to_csv if suffix == ".csv" else frame.to_excel)(path, index=False)
+    assert read_table(path).columns["lot"].tolist() == texts
+    assert read_table(path, options=ReadOptions(table_rules=2)).kinds["lot"] != "text"
+
+
+def test_times_in_nanoseconds_stay_numbers():
+    times = [17 * 10**17 + 100 * n for n in range(6)]
+    write_rows("t.csv", [{"time": time, "x": 1} for time in times])
+    assert read_table(Path("t.csv")).columns["time"].tolist() == times
+
+
+def test_long_codes_are_filtered_and_predicted_with_all_their_digits():
+    rows = [
+        {"line": 10**17 + n % 3, "x": n % 2 + n / 1000, "lot": 2**63 + n % 2} for n in range(60)
+    ]
+    write_rows("t.csv", rows)
+    where = f"data_loader.args.where={{line:{10**17 + 1}}}"
+    trained = trainrig.train(where, "trainer.epochs=40", data="t.csv", target="lot", report=False)
+    assert sum(map(len, read_json(trained.path / "splits.json").values())) == 20
+    answer = trainrig.load_model(trained.path).predict({"line": 10**17 + 1, "x": 1})
+    assert np.ravel(answer["prediction"]).tolist() == [str(2**63 + 1)]
+
+
+MISSPELT = {
+    "scratch": ["scrach", "scartch", "scratchh", "scretch", "scratch."],
+    "short shot": ["short_shot", "Short shoot"],
+    "good": ["god"],
+}
+DISTINCT = {
+    "A1": ["A2"],
+    "grade 1": ["grade 2", "grade 11", "grade -1"],
+    "class A": ["class B", "class A+", "class A-"],
+    "type VIII": ["type VII"],
+    "OK": ["NOK"],
+    "normal": ["abnormal"],
+    "typical": ["atypical"],
+    "phaseU": ["phaseV"],
+    "dent": ["bent"],
+    "1.5 mm": ["15 mm"],
+}
+
+
+@pytest.mark.parametrize("common", [*MISSPELT, *DISTINCT])
+def test_a_rare_label_is_named_only_if_it_looks_like_a_slip(common, caplog):
+    rare = (MISSPELT | DISTINCT)[common]
+    write_rows("t.csv", [{"x": n, "y": y} for n, y in enumerate([common] * 20 + rare)])
+    warn_of_labels(
+        TableDataLoader("t.csv", target="y", columns={"y": "text"}), None, is_training=True
+    )
+    named = [label for label in rare if f"'{label}' (1) looks like '{common}' (20)" in caplog.text]
+    assert named == MISSPELT.get(common, [])
+
+
+def test_check_and_train_name_a_misspelt_label_and_keep_it_apart():
+    labels = ["scrach", "Scratch", *["scratch", "dent"] * 20]
+    write_rows("t.csv", [{"x": n * 7 % 11, "y": y} for n, y in enumerate(labels)])
+    given = "data=t.csv", "model=mlp", "trainer.epochs=1", "report=false"
+    for arguments in (("check", "target=y"), ("train", "target=y"), ("check", "normal={y:dent}")):
+        said = run(*arguments, *given[: 1 if "normal" in arguments[1] else 4]).ok()
+        assert "In 'y', 'scrach' (1) looks like 'scratch' (20)." in said.err
+        assert said.err.count("'Scratch', 'scratch' differ only in letter case") == 1
+        assert "normal" in arguments[1] or "4 classes" in said.out

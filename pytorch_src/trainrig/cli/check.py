@@ -21,6 +21,7 @@ from trainrig.data.selection import count_by_split
 from trainrig.errors import DamagedRecordError
 from trainrig.formatting import counted, listed
 from trainrig.runs.inventory import SYNTHETIC, in_words
+from trainrig.scalers import warn_of_labels
 from trainrig.terminal import log, print_table, progress_bar
 from trainrig.training.launch import composed
 
@@ -45,6 +46,7 @@ def main(arguments: Sequence[str]) -> int:
         pipeline = draft_pipeline(loader, loader.names)
         _show_fields(loader, pipeline)
         _show_counts(loader)
+        warn_of_labels(loader, config.task.args.get("normal"), is_training=False)
         if deep:
             _read_everything(loader, pipeline)
     return 0

@@ -34,6 +34,7 @@ from trainrig.monitoring.feedback import Feedback
 from trainrig.predictor import Predictor, storage
 from trainrig.predictor.evaluation import unseen_inputs
 from trainrig.predictor.predictor import FILLED_IN
+from trainrig.scalers import warn_of_labels
 from trainrig.tasks import Anomaly, Multi, Task
 from trainrig.tasks.hooks import columns_for, held_out
 from trainrig.terminal import log
@@ -137,6 +138,7 @@ def split(config: TrainConfig, opened: Loader, recipe: Recipe | None = None) -> 
 def check_categories(predictor: Predictor, loader: Loader) -> None:
     """Before training: refuse categories that the model cannot take, and name unknown classes."""
     _refuse_unseen_inputs(predictor, loader)
+    warn_of_labels(loader, getattr(predictor.task, "normal", None), is_training=True)
     if isinstance(predictor.task, Anomaly) and not predictor.task.normal:
         _warn_of_unused_labels(loader)
     for name in loader.records.columns.keys() & set(predictor.recipe.targets):
