@@ -8,6 +8,7 @@ import torch
 
 from trainrig.models import DistanceDetector, ViewDetector
 from trainrig.models.detector import base
+from trainrig.models.detector.distances import Neighbours, squared_distances
 from trainrig.models.detector.features import Measured
 from trainrig.models.detector.views import VIEWS
 from trainrig.tasks.inspection import is_above
@@ -188,6 +189,15 @@ def test_the_number_of_idle_cores_changes_no_digit(monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "1")
     alone = Fit(waves(40, channels=2)).model.state_dict()
     torch.testing.assert_close(shared, alone, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("values", [2, 10_000])
+def test_many_rows_have_the_neighbours_that_topk_finds_even_among_ties(values):
+    random = torch.Generator().manual_seed(0)
+    references, rows = torch.randint(values, (2, 2, 300, 4), generator=random).float()
+    (neighbours := Neighbours()).fit(references, 300)
+    relative = squared_distances(rows, references) / neighbours.reach.square()[:, None]
+    assert neighbours(rows)[1].equal(relative.topk(5, largest=False).indices)
 
 
 def test_a_curve_that_is_no_number_is_never_normal(clean):

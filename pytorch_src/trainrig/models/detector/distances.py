@@ -33,11 +33,37 @@ def smallest_distances(rows: Tensor, others: Tensor, count: int) -> Tensor:
 
     def smallest(part: Tensor) -> Tensor:
         squares = squares_of(part).numpy()
+        if count <= MOST_NEIGHBOURS + 1:
+            return torch.from_numpy(_pop_smallest(squares, count)[0])
         squares.partition(count - 1)  # Several times as fast as `topk`.
         return torch.from_numpy(np.sort(squares[..., :count]))
 
     squares_of = _distances_to(others)
     return torch.cat(side_by_side(smallest, rows.split(ROWS_AT_ONCE, dim=-2)), dim=-2)
+
+
+def _pop_smallest(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the few smallest of each row, and their places. Infinity is left in those."""
+    rows = values.reshape(-1, values.shape[-1])
+    each, found, places = np.arange(len(rows)), [], []
+    for _ in range(count):
+        places.append(place := rows.argmin(axis=1))
+        found.append(rows[each, place])
+        rows[each, place] = np.inf
+    shape = *values.shape[:-1], count
+    return np.stack(found, axis=1).reshape(shape), np.stack(places, axis=1).reshape(shape)
+
+
+def _places_of_smallest(values: Tensor, count: int) -> Tensor:
+    """Return the indices that `topk` gives, in half its time if there are many values."""
+    if torch.compiler.is_compiling() or not values.is_cpu or values.numel() < 2**16:
+        return values.topk(count, largest=False).indices
+    found, places = _pop_smallest(numbers := values.detach().numpy(), count + 1)
+    if (is_tied := ~(found[..., :-1] < found[..., 1:]).all(axis=-1)).any():
+        tied = numbers[is_tied]
+        np.put_along_axis(tied, places[is_tied][:, ::-1], found[is_tied][:, ::-1], axis=1)
+        places[is_tied, :count] = torch.from_numpy(tied).topk(count, largest=False).indices.numpy()
+    return torch.from_numpy(places[..., :count])
 
 
 def nearest_rows(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -50,6 +76,11 @@ def nearest_rows(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def by_columns(work: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
     """Return `work(values)` for work that treats each column alone, with no large temporary."""
     return torch.cat(side_by_side(work, values.split(COLUMNS_AT_ONCE, dim=-1)), dim=-1)
+
+
+def in_order(values: Tensor) -> Tensor:
+    """Sort each column, on the CPU. PyTorch takes five times as long to find a single rank."""
+    return torch.from_numpy(np.sort(values.numpy(), axis=0))
 
 
 def rms(values: Tensor, *dims: int) -> Tensor:
@@ -92,7 +123,7 @@ class Neighbours(Fitted):
     def forward(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the distance, the nearest references' indices as (..., rows, count), and those."""
         relative = squared_distances(rows, self.references).div_(self.reach.square()[..., None, :])
-        nearest = relative.topk(self._count, largest=False).indices
+        nearest = _places_of_smallest(relative, self._count)
         # Measured again directly, a distance does not depend on the rounding of the product.
         others = self._take(self.references, nearest)
         exact = (rows[..., None, :] - others).square_().sum(dim=-1)

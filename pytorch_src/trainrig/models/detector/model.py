@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +18,7 @@ from trainrig.models.detector.blame import (
     unexplained,
     worst_stretch,
 )
-from trainrig.models.detector.distances import Fitted, rms
+from trainrig.models.detector.distances import Fitted, in_order, rms
 from trainrig.models.detector.features import Measured
 from trainrig.models.detector.profile import Profile, frame_rows
 from trainrig.models.detector.views import (
@@ -73,10 +72,10 @@ class Scale(Fitted):
         count = len(distances)
         measured = count / (count + PRIOR_RECORDS)
         distances = distances.clamp(min=LEAST_DISTANCE)
-        self.median = _in_order(distances).quantile(0.5, dim=0)
+        self.median = _quantiles(distances, [0.5])[0]
         logarithms = (distances / self.median).log()
         shares = [share for share in TAIL if share == 0.9 or count * (1 - share) >= 3]
-        tails = _in_order(logarithms).quantile(torch.tensor(shares), dim=0)
+        tails = _quantiles(logarithms, shares)
         widths = torch.stack([tail / TAIL[s] for s, tail in zip(shares, tails, strict=True)])
         self.width = (measured * widths.amax(dim=0) + (1 - measured) * 0.4).maximum(least)
         middle, ninth = self._combined(distances).quantile(torch.tensor([0.5, 0.9]))
@@ -346,9 +345,11 @@ def _is_binary(columns: Tensor) -> Tensor:
     return ((columns == columns.amin(dim=0)) | (columns == columns.amax(dim=0))).all(dim=0)
 
 
-def _in_order(values: Tensor) -> Tensor:
-    """Sort each column. `quantile` then takes a third of the time, this included."""
-    return torch.from_numpy(np.sort(values.numpy(), axis=0))
+def _quantiles(values: Tensor, shares: list[float]) -> Tensor:
+    """What `quantile` gives over the records of (records, distances, channels), but faster."""
+    ordered, ranks = in_order(values), torch.tensor(shares) * (len(values) - 1)
+    below, above = ordered[ranks.long()], ordered[ranks.ceil().long()]
+    return below.lerp(above, ranks.frac()[:, None, None])
 
 
 def _others(is_normal: Tensor, fold: Tensor, number: Tensor) -> Tensor:

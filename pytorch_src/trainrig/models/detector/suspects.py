@@ -45,6 +45,8 @@ def regular_kinds(departure: Aspects, marks: Tensor, is_suspect: Tensor) -> Tens
     remoteness, near, far = (part[0] for part in _remoteness(marks[None]))
     apart = (is_suspect & (remoteness > 2)).nonzero()[:, 0]
     is_tight, far = (near < far / 10)[apart], far[apart]
+    if not is_tight.any():
+        return torch.zeros_like(is_suspect)
     is_beyond = (far >= far[:, None]) & (torch.cdist(marks[apart], marks[apart]) < far)
     rows = rows_of(departure, next(a for a in ("joint", "summary", "values") if a in departure))[0]
     count = min(FEWEST_OF_A_KIND, len(rows))

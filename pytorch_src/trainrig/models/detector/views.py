@@ -15,6 +15,7 @@ from trainrig.models.detector.distances import (
     Mahalanobis,
     Neighbours,
     by_columns,
+    in_order,
     rms,
 )
 from trainrig.models.detector.features import FARTHEST
@@ -258,14 +259,15 @@ def robust_spread(departures: Tensor) -> Tensor:
     """Return the root mean square over the records, in which no outlier counts for much."""
     sizes = departures.abs()
     some = sizes[-QUANTILE_RECORDS:]
-    usual = some.kthvalue(max(1, len(some) * 9 // 10), dim=0).values
+    usual = in_order(some)[max(1, len(some) * 9 // 10) - 1]
     return rms(sizes.minimum((5 * usual).where(usual > 0, torch.inf)), 0)
 
 
 def _tamed(values: Tensor) -> Tensor:
     """One wild value must not move the mean of a column."""
-    middle = values[-QUANTILE_RECORDS:].median(dim=0).values
-    reach = 30 * robust_spread(values[-QUANTILE_RECORDS:] - middle)
+    some = values[-QUANTILE_RECORDS:]
+    middle = in_order(some)[(len(some) - 1) // 2]
+    reach = 30 * robust_spread(some - middle)
     return values.clamp(middle - reach, middle + reach)
 
 
