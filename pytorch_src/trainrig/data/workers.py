@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -19,9 +19,12 @@ import numpy as np
 from trainrig.data.batch import Batch
 from trainrig.errors import ConfigError, TrainrigError
 from trainrig.formatting import listed
+from trainrig.io.allocation import usable_cores
 
 Fetch = Callable[[np.ndarray, int], Batch]
 """Makes the batch for some indices in some epoch."""
+SECONDS_TO_ANSWER = 10
+_work: Callable[[Any], Any]
 
 
 class Workers:
@@ -79,6 +82,40 @@ def process_context(start_method: str | None) -> Any:
             "data_loader.args.start_method",
         )
     return multiprocessing.get_context(start_method)
+
+
+def cores_for_workers(context: Any) -> int:
+    """Return how many processes may be started unasked.
+
+    Only fork is safe for that: the other methods import the user's script a second time.
+    """
+    can_fork = context.get_start_method() == "fork" and not multiprocessing.current_process().daemon
+    return usable_cores() if can_fork else 0
+
+
+def in_workers(
+    work: Callable[[Any], Any], jobs: Iterable[Any], count: int, context: Any
+) -> Iterator[Any]:
+    """Yield `work` of each job, in order, from `count` processes. A fork needs no pickle of it."""
+    pool = partial(ProcessPoolExecutor, count, context, _take_on, (work,))
+    return Prefetcher(pool).map(_do, jobs, ahead=2 * count)
+
+
+def _take_on(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+    # Ended in the middle of an answer, it would leave the pool waiting for the rest for ever.
+    become_worker(lambda: _exit_after(SECONDS_TO_ANSWER))
+
+
+def _exit_after(seconds: float) -> None:
+    timer = threading.Timer(seconds, os._exit, [1])
+    timer.daemon = True
+    timer.start()
+
+
+def _do(job: Any) -> Any:
+    return _work(job)
 
 
 def become_worker(on_terminate: Callable[[], None]) -> None:

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy.cluster.hierarchy import linkage
-from scipy.spatial.distance import pdist, squareform
 
 from trainrig.data import Source
 from trainrig.formatting import counted, measured, percent
@@ -58,6 +56,9 @@ def _groups(directions: np.ndarray) -> list[list[int]]:
     A fault that varies in strength or place fills the space between its extremes, so it stays one
     group, where a fixed number of groups or a fixed distance would cut it up.
     """
+    from scipy.cluster.hierarchy import linkage
+    from scipy.spatial.distance import pdist, squareform
+
     lengths = pdist(directions)
     between = squareform(lengths)
     np.fill_diagonal(between, np.inf)

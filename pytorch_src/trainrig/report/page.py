@@ -2,12 +2,11 @@
 
 import base64
 import io
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import matplotlib
@@ -16,6 +15,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.image import imsave
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
+from trainrig.data.workers import cores_for_workers, in_workers, process_context
 from trainrig.formatting import measured
 from trainrig.io.files import write_text
 from trainrig.report.figures import downsampled
@@ -25,6 +25,7 @@ from trainrig.tasks.base import Chart, Listing, Sketch
 WIDTH, HEIGHT = 480, 80
 STRETCHES = 80
 DOTS_PER_INCH = 150
+CHARTS_WORTH_A_PROCESS = 3
 STYLE = {
     "text.parse_math": False,  # A label with dollar signs is text.
     "font.size": 9,
@@ -74,6 +75,10 @@ def _as_svg(cell: object) -> _Svg | None:
     return _Svg(path(own), others, left - 2, right - left + 4)
 
 
+def _width(chart: Chart) -> int:
+    return round(chart.figure.get_figwidth() * 96)
+
+
 @dataclass(frozen=True)
 class Section:
     """A part of a report on one subject: a heading, some sentences, and figures and lists."""
@@ -103,7 +108,17 @@ class Page:
     def write(self, path: Path) -> None:
         with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            sections = [self._laid_out(s) for s in (*self.sections, Section("", (), self.charts))]
+            parts = [(s, s.parts()) for s in (*self.sections, Section("", (), self.charts))]
+            charts = [part for _, own in parts for part in own if isinstance(part, Chart)]
+            pngs = iter(self._pictures(charts))
+        sections = [
+            (
+                section,
+                [(p, next(pngs), _width(p)) for p in own if isinstance(p, Chart)],
+                [part for part in own if isinstance(part, Listing)],
+            )
+            for section, own in parts
+        ]
         environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader(Path(__file__).parent),
             autoescape=True,
@@ -115,18 +130,18 @@ class Page:
         template = environment.get_template("page.html")
         write_text(path, template.render(page=self, sections=sections))
 
-    def _laid_out(self, section: Section) -> tuple[Section, list[Any], list[Listing]]:
-        """Return the section with its drawn charts and its lists."""
-        parts = section.parts()
-        charts = [part for part in parts if isinstance(part, Chart)]
-        with ThreadPoolExecutor(1) as pool:  # It packs one picture while the next is drawn.
-            pngs = pool.map(_as_png, map(self._drawn, charts))
-        widths = (round(chart.figure.get_figwidth() * 96) for chart in charts)
-        pictures = list(zip(charts, pngs, widths, strict=True))
-        return section, pictures, [part for part in parts if isinstance(part, Listing)]
+    def _pictures(self, charts: Sequence[Chart]) -> list[str]:
+        """Return each as a PNG file in base64. Drawing is Python's work, so threads cannot help."""
+        context = process_context(None)
+        workers = min(cores_for_workers(context), len(charts) // CHARTS_WORTH_A_PROCESS)
+        # A thread of the user's may hold matplotlib's lock, which no fork would ever get.
+        names = {thread.name.partition("_")[0] for thread in threading.enumerate()}
+        if workers < 2 or names - {"MainThread", "trainrig"}:
+            return list(map(self._png, charts))
+        places = range(len(charts))
+        return list(in_workers(lambda at: self._png(charts[at]), places, workers, context))
 
-    def _drawn(self, chart: Chart) -> memoryview:
-        """Return its pixels."""
+    def _png(self, chart: Chart) -> str:
         if self.synthetic:  # A figure may be copied out of its page.
             chart.figure.suptitle("synthetic data", x=0.995, ha="right", size=7, color="#92400e")
         for axis in (axis for axes in chart.figure.axes for axis in (axes.xaxis, axes.yaxis)):
@@ -137,11 +152,6 @@ class Page:
         chart.figure.set_dpi(DOTS_PER_INCH)
         canvas = FigureCanvasAgg(chart.figure)
         canvas.draw()  # `savefig` would draw it twice.
-        return canvas.buffer_rgba()
-
-
-def _as_png(pixels: memoryview) -> str:
-    """Return the file in base64."""
-    png = io.BytesIO()
-    imsave(png, pixels, format="png", origin="upper", dpi=DOTS_PER_INCH)
-    return base64.b64encode(png.getvalue()).decode()
+        png = io.BytesIO()
+        imsave(png, canvas.buffer_rgba(), format="png", origin="upper", dpi=DOTS_PER_INCH)
+        return base64.b64encode(png.getvalue()).decode()

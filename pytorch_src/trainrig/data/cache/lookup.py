@@ -5,16 +5,11 @@ It checks the entry, compacts it if that is due, and appends the records that ar
 
 import errno
 import gc
-import multiprocessing
-import os
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,9 +32,8 @@ from trainrig.data.cache.store import (
 from trainrig.data.field import Fields
 from trainrig.data.options import LoaderOptions
 from trainrig.data.recipe import Prepared
-from trainrig.data.workers import Prefetcher, become_worker, process_context
+from trainrig.data.workers import cores_for_workers, in_workers, process_context
 from trainrig.errors import DamagedRecordError
-from trainrig.io.allocation import usable_cores
 from trainrig.io.files import cache_root
 from trainrig.terminal import progress_bar
 
@@ -50,7 +44,6 @@ CHUNK_BYTES = 32 * 2**20
 CHUNK_RECORDS = 256
 CHUNK_SECONDS = 0.5
 SECONDS_WORTH_A_POOL = 2.0
-SECONDS_TO_ANSWER = 10
 
 Read = Callable[[Sequence[int]], list[Prepared]]
 
@@ -222,9 +215,7 @@ def read_in_chunks(
 ) -> Iterator[list[Prepared]]:
     """Yield chunks of records, in order. The first few show how large and slow the rest are."""
     context = process_context(options.start_method)
-    # Unasked, only fork is safe: the other methods import the user's script a second time.
-    can_fork = context.get_start_method() == "fork" and not multiprocessing.current_process().daemon
-    workers = options.num_workers or (min(usable_cores(), 16) if can_fork else 0)
+    workers = options.num_workers or min(cores_for_workers(context), 16)
     done, size = 0, 1
     while done < len(indices):
         started = time.perf_counter()
@@ -237,29 +228,8 @@ def read_in_chunks(
         size = max(1, int(min(limit, 8 * size)))
         if workers > 1 and done > 1 and seconds * (len(indices) - done) > SECONDS_WORTH_A_POOL:
             chunks = [indices[start : start + size] for start in range(done, len(indices), size)]
-            pool = partial(ProcessPoolExecutor, workers, context, _start_worker, (read,))
-            yield from Prefetcher(pool).map(_read_in_worker, chunks, ahead=2 * workers)
+            yield from in_workers(read, chunks, workers, context)
             return
-
-
-_worker_read: Read
-
-
-def _start_worker(read: Read) -> None:
-    global _worker_read
-    _worker_read = read
-    # Ended in the middle of an answer, it would leave the pool waiting for the rest for ever.
-    become_worker(lambda: _exit_after(SECONDS_TO_ANSWER))
-
-
-def _exit_after(seconds: float) -> None:
-    timer = threading.Timer(seconds, os._exit, [1])
-    timer.daemon = True
-    timer.start()
-
-
-def _read_in_worker(indices: Sequence[int]) -> list[Prepared]:
-    return _worker_read(indices)
 
 
 def _hold_while_mapped(store: Store) -> None:
