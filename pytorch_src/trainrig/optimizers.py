@@ -1,6 +1,7 @@
-"""Optimizers that torch lacks."""
+"""Optimizers that torch lacks, and its usual ones without the import of its compiler."""
 
 from collections.abc import Iterable
+from inspect import unwrap
 from typing import Any
 
 import torch
@@ -12,7 +13,37 @@ __all__ = ["SOAP"]
 LONGEST_ROTATED_AXIS = 512
 
 
-class SOAP(torch.optim.Optimizer):
+class _Eager(torch.optim.Optimizer):
+    """PyTorch's methods, without the decorators that hide them from its compiler.
+
+    Those import the compiler, which takes as long as torch itself. No run compiles its optimizer.
+    """
+
+    add_param_group = unwrap(torch.optim.Optimizer.add_param_group)
+    state_dict = unwrap(torch.optim.Optimizer.state_dict)
+    load_state_dict = unwrap(torch.optim.Optimizer.load_state_dict)
+
+
+class Adam(_Eager, torch.optim.Adam):
+    step = torch.no_grad()(unwrap(torch.optim.Adam.step))
+
+
+class AdamW(_Eager, torch.optim.AdamW):
+    step = torch.no_grad()(unwrap(torch.optim.AdamW.step))
+
+
+class SGD(_Eager, torch.optim.SGD):
+    step = torch.no_grad()(unwrap(torch.optim.SGD.step))
+
+
+EAGER: dict[type, type[torch.optim.Optimizer]] = {
+    torch.optim.Adam: Adam,
+    torch.optim.AdamW: AdamW,
+    torch.optim.SGD: SGD,
+}
+
+
+class SOAP(_Eager):
     """Adam in the eigenbasis of Shampoo's preconditioner (Vyas et al. 2024), with weight decay.
 
     A parameter's last two axes are a matrix, whose gradient is rotated on both sides. The bases

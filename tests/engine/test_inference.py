@@ -281,13 +281,15 @@ def test_a_run_that_names_the_users_module_needs_trust(series):
     infer("run", "trust=true")
 
 
-def test_a_model_that_takes_no_steps_is_trained_without_the_heavy_libraries():
+def test_a_plain_training_imports_none_of_the_heavy_libraries():
     write_demo(Path("press"), 24)
-    heavy = {"lightning_fabric", "torch._dynamo", "matplotlib", "scipy", "sklearn"}
+    heavy = {"lightning_fabric", "torch._dynamo", "sympy", "matplotlib", "scipy", "sklearn"}
     program = (
         "import sys; from trainrig.cli import main\n"
         "assert main(['train', 'data=press', 'normal={result:OK}', 'report=false']) == 0\n"
         "assert main(['train', 'data=press', 'target=result', 'report=false']) == 0\n"
+        "from trainrig import train\n"
+        "train(data='press', target='result', model='mlp', trainer={'epochs': 1}, report=False)\n"
         f"assert not (found := {heavy} & sys.modules.keys()), found"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -9,9 +9,13 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from matplotlib.figure import Figure
 
 import trainrig
 from support import Command, history, infer, read_json, run, series_config, train, weights
+from trainrig.optimizers import EAGER
+from trainrig.report.page import Page
+from trainrig.tasks import Chart
 
 NOISE = (
     "data_loader.args.augment="
@@ -111,6 +115,19 @@ def test_accumulated_batches_make_the_update_of_one_large_batch(series):
     large = train(*series_config(series, batch_size=15), "optimizer=sgd", to="large")
     small = train(*series_config(series, batch_size=5), "optimizer=sgd", "trainer.accumulate=3")
     torch.testing.assert_close(tensors(small), tensors(large))
+
+
+@pytest.mark.parametrize("kind", EAGER)
+def test_an_optimizer_that_spares_the_compiler_steps_as_pytorchs_own(kind):
+    def trained(cls):
+        weights = torch.nn.Parameter(torch.linspace(-1, 2, 5))
+        optimizer = cls([weights], lr=0.1, weight_decay=0.1)
+        for _ in range(3):
+            optimizer.step(lambda: weights.square().sum().backward())
+            optimizer.load_state_dict(optimizer.state_dict())
+        return weights.tolist(), optimizer.state_dict()["param_groups"]
+
+    assert trained(EAGER[kind]) == trained(kind)
 
 
 def test_clipping_bounds_the_step(series):
@@ -217,3 +234,15 @@ def test_init_from_starts_at_the_trained_weights_and_keeps_their_scaling(series)
     run("train", f"init_from={first}", "data_loader.args.inputs=[colour]").refused(
         "inputs", "signal"
     )
+
+
+def test_a_page_is_the_same_whether_one_process_draws_it_or_several(monkeypatch):
+    def charts():
+        figures = [Figure((1, 1), facecolor=str(grey / 6)) for grey in range(6)]
+        return [Chart(f"Grey {place}", "", figure) for place, figure in enumerate(figures)]
+
+    monkeypatch.setattr("threading.enumerate", list)  # The test runner has threads.
+    Page("Greys", "", charts).write(Path("several.html"))
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "1")
+    Page("Greys", "", charts).write(Path("one.html"))
+    assert Path("several.html").read_text() == Path("one.html").read_text()

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -86,11 +87,7 @@ def torch_as_new() -> Iterator[None]:
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         with suppress(RuntimeError):
             stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
-        stack.callback(
-            torch.use_deterministic_algorithms,
-            torch.are_deterministic_algorithms_enabled(),
-            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
+        stack.callback(_restore_kernels, torch.get_deterministic_debug_mode())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         if gpus:
@@ -101,6 +98,12 @@ def torch_as_new() -> Iterator[None]:
         stack.enter_context(np.errstate(all="warn", under="ignore"))
         torch.set_default_dtype(torch.float32)
         yield
+
+
+def _restore_kernels(mode: int) -> None:
+    torch.set_deterministic_debug_mode(mode)
+    if "torch._inductor.config" in sys.modules:  # The compiler has a switch of its own.
+        torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
 
 
 def describe(device: torch.device, ranks: Ranks) -> dict[str, Any]:

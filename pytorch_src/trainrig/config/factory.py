@@ -25,11 +25,17 @@ TRUSTED_PACKAGES = {"trainrig", "torch", "lightning_fabric"}
 
 
 def build(
-    spec: Spec, base: type[T], key: str, *positional: Any, offered: Mapping[str, Any] | None = None
+    spec: Spec,
+    base: type[T],
+    key: str,
+    *positional: Any,
+    offered: Mapping[str, Any] | None = None,
+    stand_ins: Mapping[type, type[T]] | None = None,
 ) -> T:
     """Construct the subclass of `base` that `spec`, found at `key`, names.
 
     Each of `offered` is passed on if the constructor names it and `spec.args` does not.
+    `stand_ins` maps classes to subclasses that are constructed in their place.
     """
     cls = find_class(spec, base, key)
     known = parameters(cls)
@@ -42,7 +48,7 @@ def build(
     args = {name: value for name, value in (offered or {}).items() if name in known}
     args |= _checked_args(cls, spec, key, supplied=[*args, *list(known)[: len(positional)]])
     try:
-        return cls(*positional, **args)
+        return (stand_ins or {}).get(cls, cls)(*positional, **args)
     except TrainrigError:
         raise
     except (TypeError, ValueError, ImportError) as cause:

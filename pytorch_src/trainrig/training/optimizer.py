@@ -23,6 +23,7 @@ from trainrig.config.schema import OptimizerSpec, SchedulerSpec, TrainConfig
 from trainrig.data import Batch
 from trainrig.errors import ConfigError
 from trainrig.formatting import suggestion
+from trainrig.optimizers import EAGER
 from trainrig.predictor import Predictor
 from trainrig.tasks.head import loss_terms
 from trainrig.terminal import log
@@ -36,15 +37,16 @@ SCHEDULED = ("lr", "momentum", "betas")
 class Objective(nn.Module):
     """The loss of a batch. DDP wraps this, so it synchronises a task's own parameters too."""
 
-    def __init__(self, predictor: Predictor, precision: "Precision") -> None:
+    def __init__(self, predictor: Predictor, precision: "Precision | None") -> None:
         super().__init__()
         self.predictor, self.precision = predictor, precision
 
     def forward(self, batch: Batch) -> tuple[dict[str, Tensor], float]:
         """The model runs in the chosen precision. The batch is not cast, and nor is the loss."""
-        with self.precision.forward_context():
+        with self.precision.forward_context() if self.precision else nullcontext():
             output = self.predictor(batch)
-        return loss_terms(self.predictor.task, self.precision.convert_output(output), batch)
+        output = self.precision.convert_output(output) if self.precision else output
+        return loss_terms(self.predictor.task, output, batch)
 
 
 class Updater:
@@ -76,7 +78,7 @@ class Updater:
             # order of sums after a resume. Looking for unused parameters turns that off.
             self.objective = DistributedDataParallel(self.objective, find_unused_parameters=True)
         # With nothing for them to do, the wrappers would add a tenth to a small model's step.
-        self.is_plain = ranks.count == 1 and str(config.trainer.precision).startswith("32")
+        self.is_plain = ranks.count == 1 and not self.precision
         self._forward, self._task = predictor.forward, predictor.task
 
     def start_epoch(self) -> None:
@@ -103,11 +105,12 @@ class Updater:
             share = len(range(self.ranks.rank, len(indices), self.ranks.count))
             if self.is_plain and share > 1:
                 terms, terms_count = loss_terms(self._task, self._forward(batch), batch)
-                terms["loss"].backward(self._as_tensor(weight))
+                (terms["loss"] * self._as_tensor(weight)).backward()  # An argument imports sympy.
             else:
                 with self._syncing(indices is plan[-1]), self._normalising(share):
                     terms, terms_count = self.objective(batch)
-                    self.precision.backward(terms["loss"] * (weight if share else 0.0), None)
+                    loss = terms["loss"] * (weight if share else 0.0)
+                    self.precision.backward(loss, None) if self.precision else loss.backward()
             if share:
                 count += terms_count
                 for name, term in terms.items():
@@ -120,16 +123,17 @@ class Updater:
             for parameter in self.parameters:
                 if parameter.grad is not None:
                     parameter.grad *= records / count
-        if not self.is_plain and (scaler := getattr(self.precision, "scaler", None)):
+        if scaler := getattr(self.precision, "scaler", None):
             scaler.unscale_(self.optimizer)
         if self.clip:
             nn.utils.clip_grad_norm_(self.parameters, self.clip)
 
     def step(self) -> None:
-        self.precision.optimizer_step(self.optimizer)
+        self.precision.optimizer_step(self.optimizer) if self.precision else self.optimizer.step()
 
     def state(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer.state_dict(), "precision": self.precision.state_dict()}
+        precision = self.precision.state_dict() if self.precision else {}
+        return {"optimizer": self.optimizer.state_dict(), "precision": precision}
 
     def load_state(self, state: dict[str, Any], *, keep_rates: bool) -> None:
         """With `keep_rates`, what the schedule has set by now overrides the stored values."""
@@ -139,7 +143,7 @@ class Updater:
         self.optimizer.load_state_dict(state["optimizer"])
         for group, values in zip(self.optimizer.param_groups, scheduled, strict=True):
             group.update(values)
-        if state["precision"]:
+        if self.precision and state["precision"]:
             self.precision.load_state_dict(state["precision"])
 
     def _syncing(self, is_last: bool) -> Any:
@@ -173,11 +177,11 @@ def _running_statistics(module: nn.Module) -> Iterator[None]:
         norm.train()
 
 
-def _precision(name: str, device: torch.device) -> "Precision":
-    from lightning_fabric.plugins import MixedPrecision, Precision
-
+def _precision(name: str, device: torch.device) -> "Precision | None":
     if name.startswith("32"):
-        return Precision()
+        return None
+    from lightning_fabric.plugins import MixedPrecision
+
     if name == "16-mixed" and device.type == "cpu":
         log.warning("On the CPU, trainer.precision=16-mixed runs as bf16-mixed.")
         name = "bf16-mixed"
@@ -216,7 +220,7 @@ def build_optimizer(predictor: Predictor, spec: OptimizerSpec) -> Optimizer:
         left = [parameter for parameter in left if parameter not in matched]
     # Not every optimizer takes groups, so a plain list goes where it will do.
     given = left if left and not groups else [{"params": left}, *groups]
-    optimizer = build(spec, Optimizer, "optimizer", given)
+    optimizer = build(spec, Optimizer, "optimizer", given, stand_ins=EAGER)
     for place, group in enumerate(spec.groups):
         for name, value in group.settings.items():
             _check_setting(optimizer, name, value, f"optimizer.groups.{place}.{name}")
