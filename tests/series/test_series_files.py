@@ -288,3 +288,13 @@ def test_a_column_named_as_a_time_is_the_axis_and_no_channel():
     loader = loader_of(write("long.csv", rows))
     assert loader.fields["signal"].channels == ("force",)
     assert next(iter(loader))["signal_extent"][0].tolist() == [4, 0, 0.3]
+
+
+@pytest.mark.parametrize("first", ["force\n1\n2\n", "force,way\n1,\n2,\n", "force,way\n1,0\n2,1\n"])
+def test_a_channel_that_the_first_file_lacks_is_named(first, caplog):
+    Path("parts/good").mkdir(parents=True)
+    Path("parts/good/1.csv").write_text(first)
+    Path("parts/good/2.csv").write_text("force,way,program\n1,5,7\n2,6,7\n")
+    SeriesDataLoader("parts").warn_of_traps()
+    assert ("2.csv also has way, which the first" in caplog.text) == ("2,1" not in first)
+    assert "program" not in caplog.text

@@ -268,3 +268,8 @@ def test_a_look_at_a_table_reads_only_its_first_rows(name):
     found = read(name, most_cells=500)
     assert 250 <= (count := len(found["x"])) < 400
     assert found == frame[:count].to_dict("list")
+
+
+def test_a_null_in_place_of_an_object_leaves_its_members_empty():
+    Path("t.jsonl").write_text('{"a": {"x": "p"}, "b": 1}\n{"a": null, "b": "2"}\n')
+    assert read("t.jsonl") == {"a.x": ["p", ""], "b": [1, 2]}

@@ -15,6 +15,7 @@ from trainrig.data.recipe import Recipe
 from trainrig.datasets.series import requests
 from trainrig.datasets.series.curves import SIGNAL, Reading, TableLayout
 from trainrig.datasets.series.layout import find_layout
+from trainrig.datasets.series.samples import channels_left_out
 from trainrig.datasets.series.source import SeriesSource
 from trainrig.datasets.series.steps import Precision, RepeatedTimes
 from trainrig.datasets.series.windows import Cutting, SeriesWindows
@@ -221,6 +222,11 @@ class SeriesDataLoader(Loader):
         if not source.reading.channels:
             axis = f", over '{curves.time}'" if curves.time else ""
             log.info(f"Channels: {listed(curves.channels)}{axis}")
+            if others := channels_left_out(curves, source.reading):
+                log.warning(
+                    f"{curves.files[-1]} also has {listed(others)}, which the first file lacks or "
+                    f"leaves empty, so that it is not used. {ARGS}.channels chooses the channels."
+                )
         if name := curves.ordered_by:
             log.info(f"'{name}' orders the samples. {ARGS}.time={name} also makes it their axis.")
         if source.layout.unnamed_folders and not source.table:

@@ -1,6 +1,7 @@
 """The samples of all files, grouped by record and put in order."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -97,6 +98,16 @@ def read_curve(path: Path, reading: Reading, curves: Curves) -> np.ndarray:
         return one_curve(path, _read_rows(path, reading, False, False), reading, curves.units)
     except DataError as error:
         raise DamagedRecordError(str(error)) from error
+
+
+def channels_left_out(curves: Curves, reading: Reading) -> list[str]:
+    """Return what the last of the records' own files would give as further channels."""
+    path, reading = curves.files[-1], replace(reading, constant_channels=False)
+    if len(set(curves.files)) == len(curves.ids):
+        with suppress(DataError):  # A damaged file is named when its record is read.
+            last = _joined({path: _read_rows(path, reading, True, False)}, {path: "last"}, reading)
+            return [name for name in last.channels if name not in curves.units]
+    return []
 
 
 def one_curve(path: Path, rows: Rows, reading: Reading, units: Mapping[str, str]) -> np.ndarray:

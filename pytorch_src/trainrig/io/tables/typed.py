@@ -388,6 +388,10 @@ class JsonLinesFile(TableFile):
             rows = list(islice(parsed, 1))
             rows += islice(parsed, self._options.most_rows(sum(map(len, rows))))
         names = dict.fromkeys(name for row in rows for name in row)
+        if self._options.table_rules > 2:  # A null in place of an object is no column of its own.
+            for name in names.keys() & {name.rpartition(".")[0] for name in names}:
+                if all(row.get(name) is None for row in rows):
+                    del names[name]
         if not names:
             raise DataError(f"{self.path} has no line with a JSON object.")
         size, what = 8 * len(rows) * len(names), f"has {len(names):,} keys, which take"
