@@ -1,6 +1,6 @@
 """Flagged records sorted into kinds, so that a report shows a few problems and not many alarms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,11 +56,8 @@ def _groups(directions: np.ndarray) -> list[list[int]]:
     A fault that varies in strength or place fills the space between its extremes, so it stays one
     group, where a fixed number of groups or a fixed distance would cut it up.
     """
-    from scipy.cluster.hierarchy import linkage
-    from scipy.spatial.distance import pdist, squareform
-
-    lengths = pdist(directions)
-    between = squareform(lengths)
+    products = (precise := directions.astype(float)) @ precise.T
+    between = np.sqrt((products.diagonal() + products.diagonal()[:, None] - 2 * products).clip(0))
     np.fill_diagonal(between, np.inf)
 
     def gap(first: list[int], second: list[int]) -> float:
@@ -72,8 +69,8 @@ def _groups(directions: np.ndarray) -> list[list[int]]:
 
     # Each node of the tree, as the groups that it falls into.
     nodes = [[[record]] for record in range(len(directions))]
-    for left, right, distance, _ in linkage(lengths**2 / 2, "average"):
-        halves = nodes[int(left)], nodes[int(right)]
+    for left, right, distance in _average_linkage(between**2 / 2):
+        halves = nodes[left], nodes[right]
         first, second = ([record for group in half for record in group] for half in halves)
         if any(sum(len(group) >= FEWEST_MEMBERS for group in half) > 1 for half in halves):
             is_apart = True
@@ -83,6 +80,18 @@ def _groups(directions: np.ndarray) -> list[list[int]]:
             is_apart = gap(first, second) > (NARROW_GAP if distance > UNLIKE else WIDE_GAP)
         nodes.append(halves[0] + halves[1] if is_apart else [first + second])
     return nodes[-1]
+
+
+def _average_linkage(distances: np.ndarray) -> Iterator[tuple[int, int, float]]:
+    """Yield the joins as SciPy's `linkage` lists them, whose import takes longer than this."""
+    count = len(distances)
+    nodes, sizes = list(range(count)), np.ones(count)
+    for node in range(count, 2 * count - 1):
+        kept, gone = pair = list(divmod(int(distances.argmin()), count))
+        yield min(nodes[kept], nodes[gone]), max(nodes[kept], nodes[gone]), distances[kept, gone]
+        distances[kept] = distances[:, kept] = np.average(distances[pair], 0, sizes[pair])
+        distances[gone] = distances[:, gone] = np.inf
+        nodes[kept], sizes[kept] = node, sizes[pair].sum()
 
 
 def with_kinds(outputs: Outputs) -> Outputs:
