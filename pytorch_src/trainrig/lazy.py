@@ -1,8 +1,28 @@
 """Module attributes that import on first use, so that nobody waits for torch in vain."""
 
-from collections.abc import Callable
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
+
+is_command = False
+"""Whether the process is ours, and so its garbage collector."""
+
+
+@contextmanager
+def importing_torch() -> Iterator[None]:
+    """Keep a command's garbage collector from ever walking over what the block imports."""
+    if not is_command or "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def lazy_names(package: str, **homes: str) -> Callable[[str], Any]:

@@ -14,6 +14,7 @@ from importlib import import_module
 from typing import Any
 
 import trainrig
+from trainrig import lazy
 from trainrig.config.formats import missing_extra
 from trainrig.errors import ConfigError, RunError, TrainrigError
 from trainrig.formatting import printable, suggestion
@@ -82,6 +83,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 @cache
 def _collect_less_often() -> None:
     """Spare the garbage collector its walks over all that torch imports, a fifth of a short run."""
+    lazy.is_command = True
     gc.set_threshold(*gc.get_threshold()[:2], 250)
     # Last in, first out: one collection closes what the run left open, and then Python makes none.
     atexit.register(gc.freeze)

@@ -16,6 +16,7 @@ from trainrig.cli.arguments import Parser
 from trainrig.config.compose import compose_inference
 from trainrig.config.overrides import parse_overrides
 from trainrig.config.schema import InferConfig
+from trainrig.lazy import importing_torch
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -27,7 +28,8 @@ def main(arguments: Sequence[str]) -> int:
     composition = compose_inference(given.config, parse_overrides(typed))
     with composition.naming_files():
         config = InferConfig.parse(composition.settings())
-        from trainrig.inference.run import infer
+        with importing_torch():
+            from trainrig.inference.run import infer
 
         infer(config)
     return 0

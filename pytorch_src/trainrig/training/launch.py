@@ -18,6 +18,7 @@ from trainrig.config.overrides import as_overrides, as_switch, peek, take
 from trainrig.config.schema import Spec, TrainConfig
 from trainrig.errors import ConfigError, RunError
 from trainrig.io.files import absolute
+from trainrig.lazy import importing_torch
 from trainrig.runs.folder import CONFIG, Folder
 
 
@@ -53,8 +54,9 @@ def launch(
         if run and settings.get("run_dir") and absolute(str(settings["run_dir"])) != run.path:
             raise ConfigError("a resumed run stays in its own folder.", "run_dir")
         config = TrainConfig.parse(settings)
-        from trainrig.training.preparation import choices_to_plan_for
-        from trainrig.training.run import train
+        with importing_torch():
+            from trainrig.training.preparation import choices_to_plan_for
+            from trainrig.training.run import train
 
         users = None if run else choices_to_plan_for(config, composition)
         return train(config, run, users, command)
@@ -69,7 +71,8 @@ def composed(config: ConfigSource, overrides: Sequence[Override]) -> Composition
         loader = TrainConfig.parse(composition.settings()).data_loader
         if not composition.follows_data and loader.args.get("data_dir") is not None:
             return composition
-        from trainrig import survey
+        with importing_torch():
+            from trainrig import survey
 
         return survey.before_opening(composition)
 
