@@ -70,11 +70,13 @@ class _Rows:
             self._found[name] = batch.to(self._rows_on_device.device)[name]
         elif name not in self._found:
             values = self._whole[name]
-            self._found[name] = (
-                values[self._rows]
-                if isinstance(values, np.ndarray)
-                else values.index_select(0, self._rows_on_device)
-            )
+            if isinstance(values, np.ndarray):
+                self._found[name] = values[self._rows]
+            elif values.dtype == torch.uint64:  # torch cannot select among these.
+                signed = values.view(torch.int64).index_select(0, self._rows_on_device)
+                self._found[name] = signed.view(torch.uint64)
+            else:
+                self._found[name] = values.index_select(0, self._rows_on_device)
         return self._found[name]
 
     def to(self, device: Any, non_blocking: bool = False) -> "_Rows":
