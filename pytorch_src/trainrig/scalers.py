@@ -1,6 +1,5 @@
 """Scalers: fitted in one pass over the training records, per channel, in float64."""
 
-import itertools
 import re
 import unicodedata
 from abc import ABC, abstractmethod
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainrig.data import Batch, Field, Loader
+from trainrig.data import Batch, Field
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.data.field import ELEMENTS, TEXT, as_text
 from trainrig.errors import ConfigError, DataError
@@ -24,9 +23,6 @@ ROUNDING = 64 * np.finfo(float).eps
 """The relative error that arithmetic leaves in a value such as `0.1 + 0.2`."""
 _ZERO_DECIMALS = re.compile(r"^(-?\d+)[.,]00?$")
 SMALLEST_SCALE = 1e-6
-MOST_LABELS_COMPARED = 40
-_WORD = re.compile(r"[^\W\d_]+|-?\d+(?:\W\d+)*|[+<>=]|-$")
-"""The parts of a label that tell it from others, which punctuation between words does not."""
 
 
 class Scaler(nn.Module, ABC):
@@ -266,7 +262,7 @@ class CategoryScaler(Scaler):
         twins = {
             v
             for v in self._seen
-            if isinstance(v, str) and (whole := _as_whole(v)) != v and whole in self._seen
+            if isinstance(v, str) and (whole := as_whole(v)) != v and whole in self._seen
         }
         self.fitted["categories"] = sorted(self._seen - twins)
         warn_of_alike(self.field.name, self.categories)
@@ -307,62 +303,11 @@ def warn_of_alike(name: str, categories: Sequence[Any]) -> None:
         )
 
 
-def warn_of_labels(loader: Loader, normal: Any, *, is_training: bool) -> None:
-    """Warn of misspelt text in the targets, and in the columns that the condition `normal` names.
-
-    Training leaves a target's letter case to its scaler, which warns of it later.
-    """
-    columns, targets = loader.source.columns, loader.options.target_names
-    for name in dict.fromkeys([*targets, *(normal if isinstance(normal, Mapping) else ())]):
-        if name in columns and columns[name].dtype.kind in "UO":
-            counts = Counter(columns[name][loader.selection.usable].tolist())
-            if not (is_training and name in targets):
-                warn_of_alike(name, sorted(n for n in counts if _as_whole(n) == n))
-            warn_of_misspelt(name, counts)
-
-
-def warn_of_misspelt(name: str, counts: Counter[Any]) -> None:
-    """Warn of each label that is one slip away from another, which is ten times as common."""
-    commonest = counts.most_common(MOST_LABELS_COMPARED)
-    pairs = [
-        f"{rare!r} ({count:,}) looks like {common!r} ({more:,})"
-        for rare, count in itertools.islice(counts.items(), MOST_LABELS_COMPARED**2)
-        for common, more in commonest
-        if more >= 10 * count and _is_slip(_folded(rare), _folded(common))
-    ]
-    if pairs:
-        log.warning(
-            f"In '{name}', {listed(pairs, 5)}. They are taken as different labels, so correct the "
-            "data if they are one."
-        )
-
-
-def _is_slip(rare: str, common: str) -> bool:
-    """Return whether two labels differ only in punctuation, or by one letter of a longer word.
-
-    Labels that are meant to differ do so in a number, a short word or an end of a word: `A1` and
-    `A2`, `type II` and `type III`, `OK` and `NOK`, `phaseU` and `phaseV`.
-    """
-    words, meant = _WORD.findall(rare), _WORD.findall(common)
-    if "".join(words) == "".join(meant):
-        return rare != common and any(map(str.isalpha, words))
-    changed = [(a, b) for a, b in zip(words, meant, strict=False) if a != b]
-    if len(words) != len(meant) or len(changed) != 1:
-        return False
-    a, b = changed[0]
-    start = next(n for n, (x, y) in enumerate(itertools.zip_longest(a, b)) if x != y)
-    if not start or len(b) < 4 or not (a + b).isalpha() or not (a + b).strip("ivx"):
-        return False
-    a, b = a[start:], b[start:]
-    is_swapped = a == b[1::-1] + b[2:]
-    return is_swapped or a[1:] == b or a == b[1:] or (len(a) > 1 and a[1:] == b[1:])
-
-
 def _folded(value: Any) -> str:
-    return _as_whole(" ".join(unicodedata.normalize("NFC", str(value)).casefold().split()))
+    return as_whole(" ".join(unicodedata.normalize("NFC", str(value)).casefold().split()))
 
 
-def _as_whole(text: str) -> str:
+def as_whole(text: str) -> str:
     """Drop the decimals of `1.0`, which pandas and spreadsheets add to whole numbers."""
     return _ZERO_DECIMALS.sub(r"\1", text)
 

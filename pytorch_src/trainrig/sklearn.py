@@ -204,7 +204,8 @@ class Classifier(ClassifierMixin, _Estimator):
         if len(self.classes_) < 2:
             raise DataError(f"y has one class, '{y[0]}', and a classifier needs two or more.")
         with borrowed_process():  # The run sees only the codes.
-            from trainrig.scalers import warn_of_alike, warn_of_misspelt
+            from trainrig.scalers import warn_of_alike
+            from trainrig.tasks.classification import warn_of_misspelt
 
             warn_of_alike("y", self.classes_.tolist())
             warn_of_misspelt("y", Counter(y.tolist()))

@@ -16,7 +16,7 @@ from support import infer, read_json, read_rows, run, shared_data, train, weight
 from trainrig import ConfigError, DataError
 from trainrig.datasets.table import TableDataLoader
 from trainrig.io.tables import ReadOptions, read_table
-from trainrig.scalers import warn_of_labels
+from trainrig.tasks.classification import warn_of_labels
 
 TABLE = ["data_loader=table", "model=mlp", "report=false", "trainer.epochs=3"]
 
@@ -267,6 +267,21 @@ def test_long_codes_are_filtered_and_predicted_with_all_their_digits():
     assert np.ravel(answer["prediction"]).tolist() == [str(2**63 + 1)]
 
 
+def test_codes_beyond_int64_that_are_declared_integers_are_classes():
+    write_rows("t.csv", [{"x": n % 2 + n / 1000, "lot": 2**63 + n % 2} for n in range(60)])
+    declared = "data_loader.args.columns.lot=integer", "task=classification", "trainer.epochs=40"
+    trained = trainrig.train(*declared, "model=mlp", data="t.csv", target="lot", report=False)
+    answer = trainrig.load_model(trained.path).predict({"x": 1})
+    assert np.ravel(answer["prediction"]).tolist() == [2**63 + 1]
+
+
+def test_a_slip_is_found_among_thousands_of_classes(caplog):
+    labels = [*(f"part {n}" for n in range(3000)), *["scratch"] * 10, "scrach"]
+    write_rows("t.csv", [{"x": 1, "y": y} for y in labels])
+    warn_of_labels(TableDataLoader("t.csv", target="y"), None, is_training=True)
+    assert "In 'y', 'scrach' (1) looks like 'scratch' (10). They" in caplog.text
+
+
 MISSPELT = {
     "scratch": ["scrach", "scartch", "scratchh", "scretch", "scratch."],
     "short shot": ["short_shot", "Short shoot"],
@@ -283,6 +298,11 @@ DISTINCT = {
     "phaseU": ["phaseV"],
     "dent": ["bent"],
     "1.5 mm": ["15 mm"],
+    "bolt": ["belt"],
+    "LLLG": ["LLG"],
+    "sensor": ["sensorA"],
+    "C": ["C#"],
+    "轴承外圈故障": ["轴承内圈故障"],
 }
 
 

@@ -21,7 +21,7 @@ from trainrig.data.selection import count_by_split
 from trainrig.errors import DamagedRecordError
 from trainrig.formatting import counted, listed
 from trainrig.runs.inventory import SYNTHETIC, in_words
-from trainrig.scalers import warn_of_labels
+from trainrig.tasks.classification import warn_of_labels
 from trainrig.terminal import log, print_table, progress_bar
 from trainrig.training.launch import composed
 

@@ -1,5 +1,7 @@
-"""Predicting one of several classes."""
+"""Predicting one of several classes, and naming the classes that look misspelt."""
 
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -10,11 +12,12 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from trainrig.config.schema import Spec
-from trainrig.data import Batch, FieldBatch
+from trainrig.data import Batch, FieldBatch, Loader
 from trainrig.data.batch import to_numpy, valid_of
 from trainrig.data.field import is_missing
 from trainrig.errors import ConfigError
 from trainrig.formatting import counted, fraction, listed, percent
+from trainrig.scalers import as_whole, warn_of_alike
 from trainrig.tasks.base import Outputs, Problem, Tally
 from trainrig.tasks.head import Head, require_width
 from trainrig.tasks.hooks import Passes
@@ -27,6 +30,11 @@ from trainrig.tasks.threshold import (
     roc_auc,
     softmax,
 )
+from trainrig.terminal import log
+
+MOST_LABELS_COMPARED = 40
+_WORD = re.compile(r"[^\W\d_]+|-?\d+(?:\W\d+)*|^-|-$|[^\s_.,;:/'-]")
+"""The parts of a label that tell it from others, which punctuation between words does not."""
 
 MOST_NUMERIC_CLASSES = 1000
 MOST_FRACTIONAL_CLASSES = 20
@@ -333,3 +341,64 @@ def _named_weights(given: Mapping[Any, float], classes: Sequence[Any]) -> Tensor
     if not weights.any():
         raise ConfigError(f"all classes ({listed(classes)}) have the weight 0.", WEIGHTS_KEY)
     return weights
+
+
+def warn_of_labels(loader: Loader, normal: Any, *, is_training: bool) -> None:
+    """Warn of misspelt text in the targets, and in the columns that the condition `normal` names.
+
+    Training leaves a target's letter case to its scaler, which warns of it later.
+    """
+    columns, targets = loader.source.columns, loader.options.target_names
+    for name in dict.fromkeys([*targets, *(normal if isinstance(normal, Mapping) else ())]):
+        if name in columns and columns[name].dtype.kind in "UO":
+            counts = Counter(columns[name][loader.selection.usable].tolist())
+            if not (is_training and name in targets):
+                warn_of_alike(name, sorted(n for n in counts if as_whole(n) == n))
+            warn_of_misspelt(name, counts)
+
+
+def warn_of_misspelt(name: str, counts: Counter[Any]) -> None:
+    """Warn of each label that is one slip away from another, which is ten times as common."""
+    words = {label: _words(str(label)) for label in counts}
+    by_start = defaultdict(list)
+    for common, _ in counts.most_common(MOST_LABELS_COMPARED):
+        by_start["".join(words[common])[:1]].append(common)
+    pairs = [
+        f"{rare!r} ({count:,}) looks like {common!r} ({counts[common]:,})"
+        for rare, count in counts.items()
+        for common in by_start["".join(words[rare])[:1]]
+        if counts[common] >= 10 * count
+        and str(rare).casefold().split() != str(common).casefold().split()
+        and _is_slip(words[rare], words[common], str(common).isupper())
+    ]
+    if pairs:
+        log.warning(
+            f"In '{name}', {listed(pairs, 5)}. They are taken as different labels, so correct the "
+            "data if they are one."
+        )
+
+
+def _words(label: str) -> list[str]:
+    return _WORD.findall(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", label).casefold())
+
+
+def _is_slip(words: Sequence[str], meant: Sequence[str], is_upper: bool) -> bool:
+    """Return whether two labels differ only in punctuation, or by one letter of a longer word.
+
+    Labels that are meant to differ do so in a number, a short word or an end of a word: `A1` and
+    `A2`, `belt` and `bolt`, `LLG` and `LLLG`, `OK` and `NOK`, `ethane` and `ethanol`.
+    """
+    if "".join(words) == "".join(meant):
+        return any(map(str.isalpha, words))
+    changed = [(a, b) for a, b in zip(words, meant, strict=False) if a != b]
+    if len(words) != len(meant) or len(changed) != 1:
+        return False
+    a, b = changed[0]
+    is_word = (a + b).isalpha() and (a + b).islower() and (a + b).strip("ivx")
+    if a[0] != b[0] or not is_word or len(b) < 4 + is_upper or abs(len(a) - len(b)) > 1:
+        return False
+    start = next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), len(a))
+    may_replace, start = len(b) > 5, min(start, len(b))
+    a, b = a[start:], b[start:]
+    is_replaced = may_replace and len(a) > 1 and a[1:] == b[1:]
+    return is_replaced or a == b[1::-1] + b[2:] or a[1:] == b or a == b[1:]

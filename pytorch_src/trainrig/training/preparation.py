@@ -34,8 +34,8 @@ from trainrig.monitoring.feedback import Feedback
 from trainrig.predictor import Predictor, storage
 from trainrig.predictor.evaluation import unseen_inputs
 from trainrig.predictor.predictor import FILLED_IN
-from trainrig.scalers import warn_of_labels
 from trainrig.tasks import Anomaly, Multi, Task
+from trainrig.tasks.classification import warn_of_labels
 from trainrig.tasks.hooks import columns_for, held_out
 from trainrig.terminal import log
 from trainrig.training.optimizer import SCHEDULER_ARGS
