@@ -298,3 +298,32 @@ def test_a_channel_that_the_first_file_lacks_is_named(first, caplog):
     SeriesDataLoader("parts").warn_of_traps()
     assert ("2.csv also has way, which the first" in caplog.text) == ("2,1" not in first)
     assert "program" not in caplog.text
+
+
+def write_curves(header, cell=str):
+    rows = [f"{n // 40};{n % 40 / 10};{cell(n % 7 + 0.5)};{n % 3}\n" for n in range(120)]
+    Path("c.csv").write_text("".join([f"id;{header}\n", *rows]))
+    return "c.csv"
+
+
+def test_a_unit_may_follow_a_comma():
+    path = write_curves("Time, s;Force, kN;Way, left", lambda value: f"{value:.1f}D+03")
+    loader = SeriesDataLoader(path)
+    curves = loader.series.curves
+    assert (curves.time, curves.units) == ("Time", {"Time": "s", "Force": "kN", "Way, left": ""})
+    assert curves.values[:2].tolist() == [[0, 500, 0], [0.1, 1500, 1]]
+    stored = SeriesDataLoader(path, table_rules=2)
+    assert stored.series.curves.channels == ["Time, s", "Way, left"]
+    twins = SeriesDataLoader(write_curves("t;Phase, A;Phase, B"))
+    assert twins.series.curves.channels == ["Phase, A", "Phase, B"]
+
+
+@pytest.mark.parametrize("window", [None, 8])
+@pytest.mark.parametrize(("form", "is_named"), [("<{}", True), ("{}-103", True), ("go {}", False)])
+def test_a_column_like_numbers_that_is_left_out_as_text_is_named(form, is_named, window, caplog):
+    path = write_curves("t;force;way", form.format)
+    SeriesDataLoader(path, window=window, columns={"force": "text"}).warn_of_traps()
+    assert "no channel," not in caplog.text
+    SeriesDataLoader(path, window=window).warn_of_traps()
+    said = f"'force' is no channel, since cells such as '{form.format(0.5)}' make it text"
+    assert (said in caplog.text) == is_named

@@ -1,5 +1,6 @@
 """What stands around a table's header, files without one, and other encodings."""
 
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -201,3 +202,73 @@ def test_the_header_of_two_columns_is_found(text, expected):
 def test_a_record_without_numbers_is_not_taken_for_the_header(first):
     table = read(f"part,2019,2020\n{first}\n7,5,1\n8,6,2\n")
     assert (table.names, table.columns["part"][0]) == (["part", "2019", "2020"], "B")
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "expected"),
+    [
+        ("59,a|b\n94,c|d", ["x", "y"], {"x": [59, 94], "y": ["a|b", "c|d"]}),
+        ("x,a;b\r1,c;d\r2,e;f\r", [], {"x": [1, 2], "a;b": ["c;d", "e;f"]}),
+        ("a;b;m, kg\nc;d;1,5\n", [], {"a": ["c"], "b": ["d"], "m, kg": [1.5]}),
+        ('"m, g",n\r\n3 375,74\r\n93 804,5', [], {"m, g": [3375, 93804], "n": [74, 5]}),
+        ("7,2024-03-01 10:00\n", ["x", "y"], {"x": [7], "y": [datetime(2024, 3, 1, 10)]}),
+    ],
+)
+def test_other_separators_within_cells_do_not_part_the_columns(text, names, expected):
+    assert values(read(text, column_names=names)) == expected
+
+
+def test_rows_that_either_commas_or_spaces_may_part_need_the_decimal_mark():
+    text, names = "4 125,65\n52 523,5\n", ["a", "b"]
+    with pytest.raises(DataError, match="commas or spaces may part the columns"):
+        read(text, column_names=names)
+    for mark, first in {".": [4125, 52523], ",": [4, 52]}.items():
+        assert values(read(text, column_names=names, decimal_mark=mark))["a"] == first
+
+
+@pytest.mark.parametrize(
+    ("header", "delimiter"),
+    [
+        ("time pressure flow", " "),
+        ("time, pressure, flow", " "),
+        ("time,pressure,flow", ","),
+        ("run 4, Maier\ntime\tpressure\tflow", "\t"),
+        ("time pressure flow\ns bar l/min", " "),
+    ],
+)
+def test_the_header_that_numpy_writes_loses_its_hash(header, delimiter):
+    np.savetxt("n.txt", np.transpose([*VALUES.values()]), header=header, delimiter=delimiter)
+    text = Path("n.txt").read_text()
+    assert values(read(text)) == VALUES == values(read(text, column_names=[*VALUES]))
+
+
+def test_a_hash_that_belongs_to_a_name_stays():
+    assert read("# of parts,mass\n1,2\n").names == ["# of parts", "mass"]
+    assert read("#,mass\n1,2\n").names == ["#", "mass"]
+    assert read("# parts,mass\n1,2\n", ["# parts"]).names == ["# parts", "mass"]
+    assert read("# time,mass\n1,2\n", table_rules=2).names == ["# time", "mass"]
+
+
+@pytest.mark.parametrize("header", ["Zeit;Kraft", "time;F", "t;F\ns;kN"])
+def test_a_note_of_two_words_above_a_time_or_units_is_not_the_header(header):
+    table = read(f"Bediener;Maier\n{header}\n0,1;5\n0,2;6\n")
+    assert table.metadata == {"Bediener": "Maier"}
+    assert [*values(table).values()] == [[0.1, 0.2], [5, 6]]
+
+
+def test_a_line_that_may_be_names_or_units_needs_the_names_given():
+    text = "Bediener;Maier\nt;F\n0,1;5\n0,2;6\n"
+    with pytest.raises(DataError, match=r"line 2: .* to \[t, F\] or to \[Bediener, Maier\]"):
+        read(text)
+    assert values(read(text, column_names=["t", "F"])) == {"t": [0.1, 0.2], "F": [5, 6]}
+    assert read(text, column_names=["Bediener", "Maier"]).units == {"Bediener": "t", "Maier": "F"}
+    assert read("time,heat\ns,F\n1,5\n").units == {"time": "s", "heat": "F"}
+    assert read("Part,4711\nload,way\nt,mm\n1,5\n").units == {"load": "t", "way": "mm"}
+
+
+def test_fortran_doubles_are_numbers_and_no_header():
+    rows = "1.5D+03 1D3\n-.25d-1 2D3\n"
+    assert values(read(f"x code\n{rows}")) == {"x": [1500, -0.025], "code": ["1D3", "2D3"]}
+    assert read(f"x code\n{rows}", table_rules=2).kinds["x"] == "text"
+    with pytest.raises(DataError, match="column_names"):
+        read("1.5D+03 2.0D+00\n2.5D+03 3.0D+00\n")

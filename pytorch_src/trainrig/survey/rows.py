@@ -154,7 +154,8 @@ class FirstRows:
     @cached_property
     def named_times(self) -> list[str]:
         """The columns that the loader takes for times by their names."""
-        return [name for name in self.columns if time_names(dict([split_unit(name)]))]
+        rules = self.table.options.table_rules
+        return [name for name in self.columns if time_names(dict([split_unit(name, rules)]))]
 
     @cached_property
     def times(self) -> dict[str, np.ndarray]:

@@ -97,7 +97,8 @@ def time_found(rows: FirstRows, clock: str | None) -> list[Finding]:
     # A time that is named must not repeat.
     if (np.diff((rows.numbers | rows.times)[str(clock)]) == 0).any():
         return []
-    return [Finding(f"{ARGS}.time", split_unit(str(clock))[0], "it rises within each curve")]
+    name, _ = split_unit(str(clock), rows.table.options.table_rules)
+    return [Finding(f"{ARGS}.time", name, "it rises within each curve")]
 
 
 def _record_ids(

@@ -1,6 +1,7 @@
 """The values that pass between the readers: the user's options, one file's rows, and all curves."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -12,7 +13,7 @@ import numpy as np
 from trainrig.data.options import ARGS
 from trainrig.errors import DataError
 from trainrig.formatting import listed, quoted, suggestion
-from trainrig.io.tables import Kind, ReadOptions, Table, folded, open_table
+from trainrig.io.tables import Kind, ReadOptions, Table, folded, is_unit, open_table
 
 SIGNAL, TIME, VALUE = "signal", "time", "value"
 """The field of the curves, and the names of a time and of a lone channel that have no other."""
@@ -23,12 +24,19 @@ LIFE = re.compile(r"(.*_)?(rul|remaining_(useful_)?life|time_to_failure)(_.*)?")
 T = TypeVar("T")
 NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 _WITH_UNIT = re.compile(r"(.*\S)\s*(?:[(\uff08](.+)[)\uff09]|\[(.+)\])")
+_LIKE_NUMBER = re.compile(r"\W*\d(?!.*[^\W\d_]{4})")
 
 
-def split_unit(header: str) -> tuple[str, str]:
-    """Return the name and the unit in `torque (N m)` or `torque [N m]`. The unit may be empty."""
-    match = _WITH_UNIT.fullmatch(header)
-    return (match[1], (match[2] or match[3]).strip()) if match else (header, "")
+def split_unit(header: str, table_rules: int = 3) -> tuple[str, str]:
+    """Return the name and the unit in `torque (N m)`, `torque [N m]` or `torque, N m`.
+
+    The unit may be empty. After a comma, only a common one counts.
+    """
+    if match := _WITH_UNIT.fullmatch(header):
+        return match[1], (match[2] or match[3]).strip()
+    name, _, unit = map(str.strip, header.rpartition(","))
+    has_unit = table_rules > 2 and name and is_unit(unit) and not unit.isdigit()
+    return (name, unit) if has_unit else (header, "")
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,23 @@ class Reading:
         """Open a table whose ids may repeat or be absent."""
         kinds = {**self.kinds, **(kinds or {})}
         return open_table(path, self.id_names, kinds, [], unique_ids=False, options=self.options)
+
+    def split_units(self, headers: Iterable[str]) -> dict[str, tuple[str, str]]:
+        """Return each header's name and unit. It stays whole if the config or a twin needs that."""
+        in_full = set(map(folded, [*self.curve, *self.named, *self.patterns.values()]))
+        rules = self.options.table_rules
+        parts = {header: split_unit(header, rules) for header in headers}
+        # Beside `phase, B`, the end of `phase, A` is no unit.
+        stems = Counter(
+            folded(name if unit or rules < 3 else name.rsplit(",", 1)[0])
+            for name, unit in parts.values()
+        )
+        return {
+            header: (header, "")
+            if stems[folded(name)] > 1 or folded(header) in in_full
+            else (name, unit)
+            for header, (name, unit) in parts.items()
+        }
 
     def spellings(self, path: Path, names: Sequence[str]) -> dict[str, str]:
         """Return the config's name for those of a file's `names` that it mentions.
@@ -130,6 +155,17 @@ class Rows:
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
 
+    def numbers_as_text(self, names: Iterable[str]) -> dict[str, str]:
+        """Return a cell of each of `names` that is text, though most of it looks like numbers."""
+        found = {}
+        for name in names:
+            if (values := self.columns[name]).dtype.kind in "UO":
+                cells = [str(cell) for cell in values[:: len(values) // 1000 + 1] if cell]
+                alike = list(filter(_LIKE_NUMBER.match, cells))
+                if alike and 2 * len(alike) >= len(cells):
+                    found[name] = next((c for c in cells if not NUMBER.fullmatch(c)), cells[0])
+        return found
+
 
 @dataclass(frozen=True)
 class Curves:
@@ -158,6 +194,8 @@ class Curves:
     """A column that has put the samples in order, without being their axis."""
     other_data: Mapping[str, Any] = field(default_factory=dict)
     """That of the first file's `Rows`."""
+    as_text: Mapping[str, str] = field(default_factory=dict)
+    """A cell of each column that looks like a channel, but is left out because it is text."""
 
     @property
     def channels(self) -> list[str]:

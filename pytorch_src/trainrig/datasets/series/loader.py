@@ -208,6 +208,11 @@ class SeriesDataLoader(Loader):
 
     def warn_of_traps(self) -> None:
         source, curves = self.series, self.series.curves
+        for column, cell in () if source.reading.channels else curves.as_text.items():
+            log.warning(
+                f"'{column}' is no channel, since cells such as {cell!r} make it text. Set "
+                f"{ARGS}.columns.{column} to number or to text, whichever it holds."
+            )
         if isinstance(self.source, SeriesWindows):
             self.source.describe(self.selection.usable, self.options.target_names)
             self.warn_at_inference()

@@ -155,12 +155,16 @@ class _Files:
         """The first piece of each file that has been read to its end, without its columns."""
         self._spans: list[_Spans] = []
         self._units: Mapping[str, str] = {}
+        self._as_text: dict[str, str] = {}
         self._restless: set[str] = set()
         """Columns that nobody named, and that change too often to be worth keeping."""
 
     def add(self, path: Path, name: str, is_alone: bool) -> None:
         spans, first = [], None
         for rows in read_pieces(path, self.reading, is_alone):
+            if not self.firsts and first is None:
+                known = {*self.reading.named, *self.reading.kinds}
+                self._as_text = rows.numbers_as_text(n for n in rows.columns if n not in known)
             first = first or replace(rows, columns={"": np.zeros(1)}, ids=None, keys=None)
             spans.append(self._append(path, stated_id(rows, self.reading) or name, rows))
         assert first is not None
@@ -200,6 +204,7 @@ class _Files:
             columns=columns,
             rate=None if reading.sample_rate == "auto" else reading.sample_rate,
             other_data=next(iter(self.firsts.values())).other_data,
+            as_text={name: cell for name, cell in self._as_text.items() if name not in steady},
             reading=reading,
             times=times,
             time_unit="s" if self._dated or not reading.time else self._units[reading.time],

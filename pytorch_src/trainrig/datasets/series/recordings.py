@@ -56,7 +56,16 @@ def rows_of(path: Path, variables: Sequence[Variable], reading: Reading) -> Rows
             value = np.ravel(variable.value)[0]
             value = value.item() if np.asarray(value).dtype.kind in "biuf" else value
             scalars.setdefault(variable.group, {})[variable.name] = value
-    found = [_described(part, scalars) for whole in variables for part in _channels_of(path, whole)]
+    parts = [part for whole in variables for part in _channels_of(path, whole)]
+    splits = {
+        group: reading.split_units(part.name for part in parts if part.group == group)
+        for group in {part.group for part in parts}
+    }
+    rules = reading.options.table_rules
+    found = [
+        _described(p, *splits[p.group][p.name] if rules > 2 else split_unit(p.name, rules), scalars)
+        for p in parts
+    ]
     for ids in (array for array in found if folded(array.name) in map(folded, reading.id_names)):
         if 1 < len(distinct := np.unique(ids.value)) < len(ids.value):  # Else it counts the rows.
             raise DataError(f"{path} holds several records ({listed(distinct, 3)}), and not one.")
@@ -74,7 +83,7 @@ def rows_of(path: Path, variables: Sequence[Variable], reading: Reading) -> Rows
 def stated_rate(scalars: Mapping[str, Any]) -> float | None:
     """Return the rate in Hz that a scalar such as `fs` or `Sample rate (kHz)` gives."""
     for key, value in scalars.items():
-        name = _RATE_NAME.fullmatch(folded("_".join(split_unit(key))).strip("_"))
+        name = _RATE_NAME.fullmatch(folded("_".join(split_unit(key, table_rules=2))).strip("_"))
         if name and (rate := _RATE.fullmatch(text_of(value).casefold())):
             is_kilo = (rate["unit"] or name["unit"] or "").startswith("k")
             return float(rate["number"]) * (1000 if is_kilo else 1) or None
@@ -120,9 +129,10 @@ def _channels_of(path: Path, variable: Variable) -> Iterator[Variable]:
             yield replace(variable, name=f"{variable.name}_{place}", value=channel)
 
 
-def _described(channel: Variable, scalars: Mapping[str, Mapping[str, Any]]) -> Variable:
-    """Give a channel the unit and the rate that the nearest scalars state."""
-    name, unit = split_unit(channel.name)
+def _described(
+    channel: Variable, name: str, unit: str, scalars: Mapping[str, Mapping[str, Any]]
+) -> Variable:
+    """Give a channel the `unit` of its header, or the unit and rate of the nearest scalars."""
     if channel.unit or unit.isdigit():  # `wheel[2]` is an element of an array.
         name, unit = channel.name, ""
     keys = [*filter(None, channel.group.split("/")), channel.name]

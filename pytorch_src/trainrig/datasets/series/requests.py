@@ -276,7 +276,8 @@ def _samples_and_times(
 
     parts = {}
     for header, values in record.items():
-        name, unit = (header, "") if header in reading.curve else split_unit(header)
+        name, unit = split_unit(header, reading.options.table_rules)
+        name, unit = (header, "") if header in reading.curve else (name, unit)
         parts[name] = Variable(name, values, unit)
     parts = reading.respelled(_STRETCH, parts)
     if SIGNAL in record and SIGNAL not in signal.channels:

@@ -309,6 +309,8 @@ def _joined(
         else:
             columns[name] = values[starts]
 
+    varying = [name for name in first.columns if name in no_columns and name not in reading.kinds]
+    as_text = first.numbers_as_text(varying)
     channels = channels or _default_channels(path, first, reading, columns, clock)
     units = {name: first.units[name] for name in ([time, *channels] if time else channels)}
     samples = np.empty((len(record), len(units)))
@@ -333,6 +335,7 @@ def _joined(
         rate=rate,
         ordered_by=None if time else clock,
         other_data=first.other_data,
+        as_text=as_text,
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from trainrig.data.field import is_missing
 from trainrig.data.options import ARGS
-from trainrig.datasets.series.curves import NUMBER, SIGNAL, VALUE, Reading, Rows, split_unit
+from trainrig.datasets.series.curves import NUMBER, SIGNAL, VALUE, Reading, Rows
 from trainrig.datasets.series.times import SECOND, read_times, time_names, without_clock_jumps
 from trainrig.errors import DataError
 from trainrig.formatting import listed
@@ -89,15 +89,9 @@ def _by_name(table: Table, reading: Reading) -> Headers:
 
 
 def _named(path: Path, units: Mapping[str, str], reading: Reading) -> Headers:
-    """Name each header. `torque (N m)` is `torque`, unless the config or a twin needs it whole."""
-    in_full = set(map(folded, [*reading.curve, *reading.named, *reading.patterns.values()]))
-    stems = [folded(split_unit(header)[0]) for header in units]
-    named = {}
-    for (header, stated), stem in zip(units.items(), stems, strict=True):
-        name, unit = split_unit(header)
-        if unit and (stems.count(stem) > 1 or folded(header) in in_full):
-            name, unit = header, ""
-        named[name] = header, unit or stated
+    """Name each header as the config does. `units` has those that the file states apart."""
+    parts = reading.split_units(units)
+    named = {name: (header, unit or units[header]) for header, (name, unit) in parts.items()}
     return reading.respelled(path, named)
 
 

@@ -8,7 +8,7 @@ from trainrig.io.tables.cells import canonical_id
 from trainrig.io.tables.columns import read_cell
 from trainrig.io.tables.dates import as_dates
 from trainrig.io.tables.file import Kind, Mark, ReadOptions, TableFile, is_gzip, open_text
-from trainrig.io.tables.header import folded
+from trainrig.io.tables.header import folded, is_unit
 from trainrig.io.tables.log import LogFile, is_log, log_holds_curves
 from trainrig.io.tables.sheets import (
     WORKBOOK_SUFFIXES,
@@ -38,6 +38,7 @@ __all__ = [
     "headerless_width",
     "is_log",
     "is_table",
+    "is_unit",
     "log_holds_curves",
     "open_pieces",
     "open_table",

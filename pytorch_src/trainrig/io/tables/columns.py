@@ -66,6 +66,8 @@ class Converter:
         if kind == "text":
             return Column(cells.as_numpy(), kind)
         trimmed = cells.tidied(trim=True, plain_spaces=False) if is_typed else cells
+        if self.options.table_rules > 2:
+            trimmed = numbers.with_plain_exponents(trimmed)
         given = numbers.given_in(trimmed)
         try:
             found = kind or self.infer(trimmed, given, is_typed)

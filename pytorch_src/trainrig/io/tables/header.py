@@ -28,6 +28,9 @@ _UNIT = re.compile(
 )
 _NO_UNIT = re.compile(r"|-+|\[.*\]|\(.*\)|units?|einheit|[ymdhs]{2,4}\W[ymdhsf\W]+", re.IGNORECASE)
 """What a row of units holds in a column of text."""
+_TIME = re.compile(r"(time|zeit)(stamp|stempel)?([\W_].*)?", re.IGNORECASE)
+_QUANTITIES = {"t", "F", "T", "U", "S"}
+"""Units that are as likely the names of a time, a force, a temperature and so on."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,10 @@ def folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
+def is_unit(text: str) -> bool:
+    return bool(_UNIT.fullmatch(text))
+
+
 def find_header(
     path: Path,
     lines: Sequence[Line],
@@ -88,10 +95,8 @@ def find_header(
         found = _first_record(path, lines, column_names, options.table_rules)
         has_header = set(map(folded, filter(None, found.cells))) <= set(map(folded, column_names))
     else:
-        found, has_header = (
-            _header_line(path, lines, id_names, landmarks, options.table_rules),
-            True,
-        )
+        found = _header_line(path, lines, id_names, landmarks, options.table_rules)
+        has_header = True
     names = found.cells if has_header else list(column_names)
     below = [n for n in lines if n.number > found.number and n.separator == found.separator]
     is_wrapped = "\n" in "".join(names)
@@ -128,7 +133,7 @@ def _header_line(
     if matches:
         return best
     if is_open and not is_record(guess):
-        return guess
+        return _below_note(path, guess, lines) if rules > 2 else guess
     first = lines[0].separator.join(lines[0].cells)
     missing = f"column '{landmarks[0]}'" if landmarks else "names of the columns"
     missing = f"id column '{id_names[0]}'" if landmarks is None else missing
@@ -150,7 +155,8 @@ def _by_shape(lines: Sequence[Line], rules: int) -> tuple[Line, int]:
         return lines[0], 0
     # Decimal commas split every row too, and the header if it has names such as `Force, kN`.
     splits = Counter(separator for separator, _ in shapes.elements())
-    separator, _ = max(shapes, key=lambda s: (shapes[s], rules > 2 and s[0] != ",", splits[s[0]]))
+    fits = _fits(lines, rules)
+    separator, _ = max(shapes, key=lambda shape: (shapes[shape], fits[shape[0]], splits[shape[0]]))
     split = [line for line in lines if line.separator == separator]
     start = _end_of_metadata(split)
     split = [line for line in split if line.number >= start]
@@ -163,12 +169,53 @@ def _by_shape(lines: Sequence[Line], rules: int) -> tuple[Line, int]:
     return guess, start
 
 
+def _fits(lines: Sequence[Line], rules: int) -> dict[str, tuple[float, ...]]:
+    """Rank separators that part equally many lines, by the numbers that they leave whole.
+
+    In `1,5;2,5` the best is the semicolon, and in `1.5,red;blue` the comma.
+    """
+    fits: dict[str, tuple[float, ...]] = {}
+    for separator in {line.separator for line in lines}:
+        cells = [cell for line in lines if line.separator == separator for cell in line.cells]
+        numbers = list(filter(_NUMBER.fullmatch, cells))
+        fit = "," in "".join(numbers), len(numbers) / len(cells), separator == "\t"
+        fits[separator] = fit if rules > 2 else ()
+    return fits
+
+
+def _may_be_names(line: Line) -> bool:
+    """Return whether what passes for a row of units may be names, as `t;F` and `way;F` may."""
+    is_plain = any(is_unit(cell) and not re.fullmatch("[A-Za-z]", cell) for cell in line.cells)
+    return not (is_plain or _QUANTITIES.isdisjoint(line.cells) or {"", "-"} & {*line.cells[:2]})
+
+
+def _below_note(path: Path, guess: Line, lines: Sequence[Line]) -> Line:
+    """Return the `guess`, or the next line if the guess is a note such as `Operator;Maier`."""
+    below = [n for n in lines if n.number > guess.number and n.separator == guess.separator]
+    if guess.filled != 2 or len(below) < 2 or any(map(_TIME.fullmatch, guess.cells)):
+        return guess
+    names, *rows = below
+    has_units = _starts_with_units(rows)
+    rows = rows[has_units:]
+    if names.has_values or names.filled < 2 or not all(row.is_numeric for row in rows):
+        return guess
+    if _TIME.fullmatch(names.cells[0]) or (has_units and names.filled == len(rows[0].cells)):
+        return names
+    if _may_be_names(names) and "t" not in guess.cells:
+        upper, lower = (", ".join(filter(None, line.cells)) for line in (guess, names))
+        raise DataError(
+            f"{path}, line {names.number}: these may be the names of the columns below a note, or "
+            f"their units. Set data_loader.args.column_names to [{lower}] or to [{upper}]."
+        )
+    return guess
+
+
 def _above_numbers(lines: Sequence[Line], guess: Line) -> Line | None:
     """Return the names right above rows of numbers, if the `guess` is a note or such a row."""
     first = next((n for n, line in enumerate(lines) if _VALUE.fullmatch(line.cells[0])), 0)
     top, rows = list(lines[:first]), lines[first : first + 20]
-    # `t` and `F` are units too, but far likelier the names of a time and a force.
-    if top and top[-1].cells[0] != "t" and _starts_with_units([top[-1], *rows]):
+    is_timed = any(_TIME.fullmatch(line.cells[0]) for line in top[-2:-1])
+    if top and (is_timed or not _may_be_names(top[-1])) and _starts_with_units([top[-1], *rows]):
         top.pop()
     if not top or not all(row.is_numeric for row in rows):
         return None
@@ -221,11 +268,16 @@ def is_record(line: Line) -> bool:
 
 def _first_record(path: Path, lines: Sequence[Line], names: Sequence[str], rules: int) -> Line:
     """Return the first line below any title or metadata, in a file that need have no header."""
+    if rules > 2:
+        wanted = [folded(name) for name in names]
+        if header := next((n for n in lines if [*map(folded, n.cells)] == wanted), None):
+            return header
+        lines = [n for n in lines if n.has_values or not re.match("#( |$)", n.cells[0])] or lines
     counts = Counter(line.separator for line in lines if len(line.cells) > 1)
     fitting = Counter(line.separator for line in lines if len(line.cells) == len(names))
+    fits = _fits(lines, rules)
     separator = max(
-        fitting or counts or [lines[0].separator],
-        key=lambda s: (fitting[s], rules > 2 and s != ",", counts[s]),
+        fitting or counts or [lines[0].separator], key=lambda s: (fitting[s], fits[s], counts[s])
     )
     split = [line for line in lines if line.separator == separator]
     for line in split:

@@ -20,6 +20,8 @@ OFFER_MISSING = "If it stands for an empty cell, list it in data_loader.args.mis
 _SIGN = "[-+\N{MINUS SIGN}]?"
 _APOSTROPHES = "'\N{RIGHT SINGLE QUOTATION MARK}"
 PLAIN_NUMBER = rf"{_SIGN}((\d+[.,]?\d*|[.,]\d+)(e{_SIGN}\d+)?|inf|infinity)"
+FORTRAN = r"(\d[.,]\d*|[.,]\d+)[dD]([-+]?\d)"
+"""The middle of a double such as `1.5D+03`. Without the mark, `1D3` is likelier a code."""
 _SPACED = rf"{_SIGN}[1-9]\d{{0,2}}([ {_APOSTROPHES}]\d{{3}})+([.,]\d*)?"
 _GROUPED = {
     ",": rf"{_SIGN}[1-9]\d{{0,2}}((,\d{{2,3}})+,\d{{3}}(\.\d*)?|,\d{{3}}\.\d*)",
@@ -60,6 +62,19 @@ def as_plain_integers(column: pa.ChunkedArray) -> pa.ChunkedArray:
         if len(column) and whole.cast(column.type).equals(column):
             return whole
     return column
+
+
+def with_plain_exponents(cells: Cells) -> Cells:
+    """Write Fortran's `1.5D+03` as `1.5e+03`."""
+    if not matches(cells.values, rf"{_SIGN}\d*[.,]\d*d[-+]?\d+").any():
+        return cells
+    return cells.with_values(pc.replace_substring_regex(cells.values, FORTRAN, r"\1e\2"))
+
+
+def are_grouped(texts: Sequence[str]) -> bool:
+    """Return whether all texts are numbers, and some have thousands set off as in `14 044`."""
+    values = pa.array(texts, pa.string())
+    return bool(matches(values, _NUMBER).all() and matches(values, _SPACED).any())
 
 
 def given_in(cells: Cells) -> np.ndarray:

@@ -31,15 +31,23 @@ from trainrig.io.tables.file import (
     require_unpacked_size,
     zero_bytes,
 )
-from trainrig.io.tables.header import MOST_TITLE_LINES, Line, find_header, folded, is_record
-from trainrig.io.tables.numbers import NO_VALUE, plain_decimal_mark
+from trainrig.io.tables.header import (
+    MOST_TITLE_LINES,
+    Line,
+    find_header,
+    folded,
+    is_record,
+    is_unit,
+)
+from trainrig.io.tables.numbers import FORTRAN, NO_VALUE, are_grouped, plain_decimal_mark
 
 SEPARATORS = ",;\t|"
 ROWS_FOR_DECIMALS = 1000
 ROWS_AT_ONCE = 20_000
 CHARACTERS_PER_CELL = 8
-_NO_DECIMAL_COMMA = re.compile(r"[;|\t]|(?<!\d),|,(?!\d)|,\S*[,.]|[.:/]\S*,")
+_NO_DECIMAL_COMMA = re.compile(r"[;|\t]|(?<!\d),|,(?!\d+([eEdD][-+]?\d+)?(\s|$))|[.:/]\S*,")
 """A separator, or a comma that cannot be the decimal mark of a number between spaces."""
+_DOUBLES = re.compile(r"[-+.,;|\s\ddDeE]*")
 _NULLS = sorted({spell(word) for word in NO_VALUE for spell in (str, str.upper, str.title)})
 
 
@@ -68,7 +76,8 @@ class DelimitedFile(TableFile):
             top = list(itertools.islice(file, MOST_TITLE_LINES))
         if top and all("\0" in line for line in top):
             raise zero_bytes(path)
-        found = find_header(path, _readings(top, options), id_names, landmarks, options)
+        lines = _readings(path, top, options, [*id_names, *(landmarks or ())])
+        found = find_header(path, lines, id_names, landmarks, options)
         self.separator, self.units, self.metadata = found.separator, found.units, found.metadata
         self.header_place = f"{path}, line {found.line}"
         self._width_from = "the header has" if found.rows else "column_names names"
@@ -234,7 +243,7 @@ def width_without_header(path: Path, options: ReadOptions) -> int:
     """Return the number of cells in a file's first line if they are all numbers, and else 0."""
     with open_text(path, options.encoding) as file:
         top = list(itertools.islice(file, MOST_TITLE_LINES))
-    lines = [line for line in _readings(top, options) if line.filled]
+    lines = [line for line in _readings(path, top, options) if line.filled]
     first = [line for line in lines if line.number == lines[0].number]
     first = first if options.table_rules > 2 else first[:1]
     return max((line.filled for line in first if is_record(line)), default=0)
@@ -251,13 +260,28 @@ def _whole_rows(file: IO[str], size: int) -> str:
     return text
 
 
-def _readings(top: Sequence[str], options: ReadOptions) -> list[Line]:
+def _readings(
+    path: Path, top: Sequence[str], options: ReadOptions, known: Sequence[str] = ()
+) -> list[Line]:
     """Split each of a file's first lines at each separator that it may have."""
-    lines, names = [line for line in top if line.strip()], options.column_names
-    alike = [line for line in lines if line.count(",") == lines[-1].count(",")]
-    if options.table_rules > 2 and alike and not any(map(_NO_DECIMAL_COMMA.search, alike)):
+    names, start = options.column_names, 0
+    if options.table_rules > 2:
+        top, start = _without_hash(top, known, names)
+        top = [re.sub(FORTRAN, r"\1e\2", n) if _DOUBLES.fullmatch(n) else n for n in top]
+    lines = [line for line in top[start:] if line.strip()]
+    widths = [len(_split([line], ",")) for line in lines]
+    alike = [line for line, width in zip(lines, widths, strict=True) if width == widths[-1]]
+    may_be_decimals = options.table_rules > 2 and options.decimal_mark != "."
+    if may_be_decimals and alike and not any(map(_NO_DECIMAL_COMMA.search, alike)):
         rows = [Line(0, line.split()) for line in lines[-2:]]
-        if all(len(row.cells) > 1 and row.is_numeric for row in rows):
+        fits = not names or len(rows[-1].cells) == len(names)
+        if fits and all(len(row.cells) > 1 and row.is_numeric for row in rows):
+            is_open = not options.decimal_mark and len(names) == widths[-1] > 1
+            if is_open and are_grouped([cell for n in lines for cell in _split([n], ",")]):
+                raise DataError(
+                    f"{path}: in {lines[0].strip()[:80]!r}, commas or spaces may part the columns. "
+                    "Set data_loader.args.decimal_mark to '.' for commas, or to ',' for spaces."
+                )
             lines = [line.replace(",", ".") for line in lines]
         elif options.decimal_mark == "," and all(map(is_record, rows)) and len(names) < 2:
             return [Line(n, _split([line], ";"), ";") for n, line in enumerate(top, start=1)]
@@ -269,6 +293,38 @@ def _readings(top: Sequence[str], options: ReadOptions) -> list[Line]:
         for separator in sorted(SEPARATORS, key=line.count, reverse=True)
         if separator in line or separator == "," or line.count('"') % 2
     ]
+
+
+def _without_hash(
+    top: Sequence[str], known: Sequence[str], column_names: Sequence[str]
+) -> tuple[list[str], int]:
+    """Take the `#` off a header and its units, as `np.savetxt` writes them above the rows.
+
+    Returns the lines, and the index of such a header or else 0. A `known` name keeps its `#`.
+    """
+    lines, start = list(top), 0
+    first = next((n for n, line in enumerate(top) if line.strip() and line[0] != "#"), 0)
+    if not first:
+        return lines, start
+    separator = next((mark for mark in "\t;|," if mark in top[first]), " ")
+    if separator == "," and not _NO_DECIMAL_COMMA.search(top[first]) and "," not in top[first - 1]:
+        separator = " " if " " in top[first].strip() else ","
+    row = Line(0, _split([top[first].strip(" \n")], separator))
+    for place in [n for n in range(first) if top[n].strip()][:-3:-1]:
+        text = top[place].lstrip("# \t").rstrip(" \n")
+        text = re.sub(r" +(?=[(\[])", "", text.replace(",", " ")) if separator == " " else text
+        names = Line(0, _split([text], separator))
+        written = folded(top[place].split(separator)[0])
+        is_name = written in map(folded, [*known, *column_names]) or text.startswith("of ")
+        is_named = not column_names or {*map(folded, names.cells)} == {*map(folded, column_names)}
+        is_units = all(map(is_unit, names.cells))
+        fits = names.filled == len(names.cells) == len(row.cells) and not names.has_values
+        if is_name or not (fits and row.has_values and (is_named or is_units)):
+            break
+        lines[place], start = f"{text}\n", place
+        if not is_units:
+            break
+    return lines, start
 
 
 def _has_spaced_columns(lines: Sequence[str], column_names: Sequence[str]) -> bool:
