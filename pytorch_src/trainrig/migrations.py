@@ -254,7 +254,21 @@ def _keep_second_table_rules(stored: Stored, *_: Any) -> None:
     _pin(stored, ["SeriesDataLoader"], table_rules=2)
 
 
-_PARTS_3_TO_4: list[Callable[..., None]] = [_keep_second_table_rules]
+def _keep_raw_windows(stored: Stored, *_: Any) -> None:
+    """Rocket saw its windows as they are, and took the ridge's outputs for the classes' scores."""
+    _pin(stored, ["Rocket"], shapelet_taps=[21], whitened=False, squashed=False, discriminant=False)
+
+
+def _keep_one_size_of_tree(stored: Stored, *_: Any) -> None:
+    """A forest's trees all had one size."""
+    _pin(stored, ["TabMWithTrees", "Trees"], stumps_first=False)
+
+
+_PARTS_3_TO_4: list[Callable[..., None]] = [
+    _keep_second_table_rules,
+    _keep_raw_windows,
+    _keep_one_size_of_tree,
+]
 
 
 # The digests of records.

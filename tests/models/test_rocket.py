@@ -98,7 +98,7 @@ def test_a_class_that_needs_both_the_curve_and_a_column_is_learned(joined):
 
 def test_a_number_is_predicted_from_the_curve_and_a_column_and_never_wildly(curves):
     inputs = "data_loader.args.inputs=[signal,setting]"
-    trained = train(*command(curves, "load", inputs, *SMALL))
+    trained = train(*command(curves, "load", inputs, "model.args.kernels=4096", SMALL[1]))
     assert scores(trained)["rmse"] < 2  # The curve alone leaves 5 / sqrt(3) = 2.9.
     huge = {"signal": 1000 * np.random.RandomState(0).randn(STEPS, 2), "setting": 0.0}
     assert 65 < load_model(trained).predict(huge)["prediction"][0] < 195  # Loads are 115 to 145.
@@ -184,7 +184,7 @@ def test_a_solution_by_relevance_stands_very_few_records_and_one_class(records, 
 def test_a_shapelet_gives_its_distance_from_the_nearest_window_and_holds_no_true_values():
     torch.manual_seed(0)
     series = torch.randn(5, 1, 30)
-    bank = shapelet_banks(192, channels=1, steps=30, most_positions=30)[0]
+    bank = shapelet_banks(192, 21, channels=1, steps=30, most_positions=30, whitened=True)[0]
     bank.fit(with_changes(series))
     padded = np.pad(float(bank.mixing[0, 0, 0]) * series[:, 0].numpy(), [(0, 0), (10, 10)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, 21, axis=1)
@@ -196,6 +196,49 @@ def test_a_shapelet_gives_its_distance_from_the_nearest_window_and_holds_no_true
     assert squares.min() > 0.1
 
 
+def test_whitening_makes_the_details_of_a_random_walk_as_strong_as_its_slopes():
+    torch.manual_seed(0)
+    series = with_changes(torch.randn(32, 1, 400).cumsum(dim=2))
+    bank = kernel_banks("swing", 1024, channels=1, steps=400, most_positions=400, whitened=True)[0]
+    bank.fit(series)
+    windows = np.lib.stride_tricks.sliding_window_view(series[:, 0].numpy(), 9, axis=1)
+    swings = (windows - windows.mean(axis=2, keepdims=True)).reshape(-1, 9)
+    plain, white = (np.linalg.eigvalsh(np.cov(w.numpy() @ swings.T)) for w in bank.whitening[:2])
+    assert plain[-1] / plain[1] > 25
+    assert white[-1] / white[1] < 1.3
+
+
+def test_kernels_on_levels_read_each_of_many_channels():
+    torch.manual_seed(0)
+    banks = kernel_banks("level", 256, channels=12, steps=20, most_positions=20, whitened=True)
+    for bank in banks:
+        bank.fit(with_changes(torch.randn(8, 12, 20)))
+    assert torch.cat([bank.mixing for bank in banks]).abs().sum(dim=(0, 1))[:12].all()
+
+
+def test_the_discriminant_finds_a_class_that_least_squares_masks():
+    """Three classes lie on a line, so the middle one's output is hardly ever the largest."""
+    random = np.random.default_rng(0)
+    classes = np.arange(600) % 3
+    x, targets = classes[:, None] + random.normal(0, 0.2, (600, 1)), np.eye(3)[classes]
+    outputs = torch.from_numpy(Ridge().fit(x, targets).predict(x))
+    targets[::50] = np.nan
+    rule, found = ridge.discriminant(outputs, torch.from_numpy(targets))
+    assert np.mean(outputs.argmax(dim=1).numpy() == classes) < 0.8
+    for logits in (found, outputs.float() @ rule[:-1] + rule[-1]):
+        assert np.mean(logits.argmax(dim=1).numpy() == classes) > 0.95
+
+
+@pytest.mark.parametrize("records", [1, 3, 400])
+def test_the_discriminant_does_not_learn_noise_or_fail_on_few_records(records):
+    torch.manual_seed(0)
+    targets = torch.eye(40).double()[torch.arange(records) % 40]
+    outputs = 0.02 * targets + torch.randn(records, 40)
+    rule, found = ridge.discriminant(outputs, targets)
+    assert rule.isfinite().all()
+    assert (found.argmax(dim=1) == targets.argmax(dim=1)).sum() <= 3 + records / 20
+
+
 def test_smoothing_level_by_level_is_a_triangular_average():
     spike = torch.eye(15)[None, 7:8]
     triangle = np.array([0, 0, 0, 0, 1, 2, 3, 4, 3, 2, 1, 0, 0, 0, 0]) / 16
@@ -205,7 +248,7 @@ def test_smoothing_level_by_level_is_a_triangular_average():
 def test_shape_features_of_windows_inside_a_curve_ignore_its_offset():
     torch.manual_seed(0)
     series = torch.randn(6, 2, 50).cumsum(dim=2)
-    (bank,) = kernel_banks("shape", 256, channels=2, steps=50, most_positions=50)
+    bank = kernel_banks("shape", 256, channels=2, steps=50, most_positions=50, whitened=True)[0]
     bank.fit(with_changes(series))
     features, shifted = (bank(with_changes(series + up))[..., 64:128] for up in (0, 5))
     assert features.std(dim=0).mean() > 0.01

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.datasets import make_friedman1
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 import trainrig
@@ -92,12 +93,25 @@ def test_the_forest_predicts_what_scikit_learn_does(monkeypatch):
     forest.grow(
         rows.at(slice(600)),
         rows.at(slice(0)),
-        Layout(1, np.arange(3), [slice(0, 3)]),
+        Layout(1, np.arange(3), [slice(0, 3)], stumps_first=True),
         budget=0.1,
     )
     expected = fitted[-1].decision_function(cells)
     np.testing.assert_allclose(forest(torch.from_numpy(cells)), expected, atol=1e-5)
     assert (expected.argmax(axis=1) == classes)[:600].mean() > 0.9
+
+
+def test_stumps_first_come_closer_to_effects_that_mostly_add_up():
+    cells, clean = make_friedman1(6000, random_state=0)
+    noisy = clean + np.random.default_rng(0).normal(size=6000)
+    rows = Rows(cells := cells.astype("f"), noisy[:, None], np.ones((6000, 1)))
+    errors = []
+    for stumps_first in (False, True):
+        torch.manual_seed(0)
+        forest, layout = Forest(), Layout(0, np.arange(10), [], stumps_first)
+        forest.grow(rows.at(slice(3000)), rows.at(slice(3000, 4000)), layout, budget=5)
+        errors.append(np.mean((forest(torch.from_numpy(cells))[:, 0].numpy() - clean)[4000:] ** 2))
+    assert errors[1] < 0.9 * errors[0]
 
 
 def test_class_weights_reach_the_trees():

@@ -4,6 +4,7 @@ So a stored model holds no pickle, needs no particular scikit-learn, and can be 
 """
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ LEAVES = (4, 12, 36, 108)
 """The sizes of tree that are tried, if there are `RECORDS_A_LEAF`."""
 RECORDS_A_LEAF = 150
 TRIAL_RATE = 0.15
+STUMP_RATE, MOST_STUMPS = 0.3, 1000
 LEAF_COST, VALUE_COST = 5e-5, 5e-9
 """What a tree costs, in seconds of one core: for each leaf, and for each cell of the table."""
 NEVER = -20.0
@@ -47,6 +49,8 @@ class Layout(NamedTuple):
     """The columns, with all those of categories, that may do better without the others."""
     classes: Sequence[slice]
     """The outputs of each target that has classes. Any other output is a number."""
+    stumps_first: bool
+    """Whether a number gets a second forest, which starts with trees of a single cut."""
 
 
 class Tree(NamedTuple):
@@ -116,7 +120,7 @@ class Forest(nn.Module):
         """
         from threadpoolctl import threadpool_limits
 
-        categorical, _, classes = layout
+        categorical, classes = layout.categorical, layout.classes
         edges = np.array([_edges(values) for values in training.table.T])
         edges[:categorical] = np.arange(BINS)
         training, validation = (_binned(rows, edges) for rows in (training, validation))
@@ -218,21 +222,28 @@ class _Booster:
         if usable.any():
             data |= {"X_val": table[usable], "y_val": target[usable]}
             data["sample_weight_val"] = weights[usable]
-        shape = self._best_shape(data)
-        fitted = self._fit(data, shape, rate=0.05, share=0.7)
-
-        # scikit-learn has no public way to its trees. A test compares ours with its predictions.
-        rounds = fitted._predictors
-        if fitted.do_early_stopping_:
-            rounds = rounds[: max(1, int(fitted.validation_score_.argmax()))]
-        outputs = outputs[-_trees_for(len(outputs)) :]
-        start[outputs] = fitted._baseline_prediction[0]
+        shapes = self._shapes(*data["X"].shape)
+        designs = [(shapes, None)]
+        if self.layout.stumps_first and "X_val" in data and not self.has_classes:
+            # Stumps learn each column's own effect from all records, where a larger tree learns it
+            # anew in each branch. Which does better is too close for validation records to tell.
+            stumps = self._fit(data, shapes[0]._replace(leaves=2), None, STUMP_RATE, share=0.08)
+            designs.append((shapes[1:3] or shapes, stumps))
+        outputs, grown = outputs[-_trees_for(len(outputs)) :], []
         seen = [np.unique(codes).astype(int) for codes in data["X"].T[: self.layout.categorical]]
-        return start, [
-            _tree(tree, self.at.start + output, shape.columns, seen)
-            for trees in rounds
-            for output, tree in zip(outputs, trees, strict=True)
-        ]
+        for shapes, stumps in designs:
+            shape = self._best_shape(data, shapes, stumps)
+            fitted = self._fit(data, shape, stumps, rate=0.05, share=0.7 / len(designs))
+            # scikit-learn has no public way to its trees. A test holds ours to its predictions.
+            rounds = fitted._predictors
+            if fitted.do_early_stopping_:
+                rounds = rounds[: max(1, int(fitted.validation_score_.argmax()))]
+            start[outputs] = fitted._baseline_prediction[0]
+            for trees in rounds:
+                for output, tree in zip(outputs, trees, strict=True):
+                    tree.nodes["value"] /= len(designs)
+                    grown.append(_tree(tree, self.at.start + output, shape.columns, seen))
+        return start, grown
 
     def _known(self, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         targets, weights = rows.targets[:, self.at], rows.weights[:, self.at.start]
@@ -240,25 +251,17 @@ class _Booster:
         target = targets[known].argmax(axis=1) if self.has_classes else targets[known, 0]
         return rows.table if known.all() else rows.table[known], target, weights[known]
 
-    def _best_shape(self, data: dict[str, np.ndarray]) -> _Shape:
-        """Try some shapes in fast fits, and return the one that does best on validation records.
+    def _shapes(self, records: int, columns: int) -> list[_Shape]:
+        """Small trees find effects that add up, and large ones interactions.
 
-        Small trees find effects that add up, and large ones interactions. Full leaves and few
-        columns help where records repeat each other, as overlapping windows do.
+        Full leaves and few columns help where records repeat each other, as overlapping windows do.
         """
-        records, columns = data["X"].shape
         least = int(np.clip(records // 50, 1, 20))
         shapes = [
             _Shape(leaves, least, np.arange(columns))
             for leaves in LEAVES
             if leaves == LEAVES[0] or records >= leaves * RECORDS_A_LEAF
         ]
-        if "X_val" not in data:
-            return shapes[0]
-
-        def loss(shape: _Shape) -> float:
-            return -self._fit(data, shape, TRIAL_RATE, share=0.08).validation_score_.max()
-
         if len(self.layout.core) < columns:
             fuller = [
                 shape._replace(leaf_records=int(np.clip(records // 100, least, 150)))
@@ -266,32 +269,53 @@ class _Booster:
             ]
             shapes = [shapes[0], *fuller[:3]]
             shapes += [shape._replace(columns=self.layout.core) for shape in fuller[:2]]
-        return min(shapes, key=loss) if shapes[1:] else shapes[0]
+        return shapes
 
-    def _fit(self, data: dict[str, np.ndarray], shape: _Shape, rate: float, share: float) -> Any:
-        """Where `share` of the budget allows few rounds, each takes a larger step than `rate`."""
+    def _best_shape(self, data: dict[str, np.ndarray], shapes: list[_Shape], stumps: Any) -> _Shape:
+        """Try the shapes in fast fits, and return the one that does best on validation records."""
+
+        def loss(shape: _Shape) -> float:
+            return -self._fit(data, shape, stumps, TRIAL_RATE, share=0.08).validation_score_.max()
+
+        return min(shapes, key=loss) if shapes[1:] and "X_val" in data else shapes[0]
+
+    def _fit(
+        self, data: dict[str, np.ndarray], shape: _Shape, stumps: Any, rate: float, share: float
+    ) -> Any:
+        """Boost, going on from any fitted `stumps`.
+
+        Where `share` of the budget allows few rounds, each takes a larger step than `rate`.
+        """
         from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
         data = data | {key: data[key][:, shape.columns] for key in data if key.startswith("X")}
         records, columns = data["X"].shape
         cost = LEAF_COST * shape.leaves + VALUE_COST * records * columns
-        rounds = int(np.clip(share * self.budget / cost, 20, 2000 if "X_val" in data else 100))
+        most = MOST_STUMPS if shape.leaves == 2 else 2000 if "X_val" in data else 100
+        rounds = int(np.clip(share * self.budget / cost, 20, most))
         rate = min(max(rate, 15 / rounds), 0.4)
         kind = HistGradientBoostingClassifier if self.has_classes else HistGradientBoostingRegressor
-        return kind(
-            learning_rate=rate,
-            max_iter=rounds,
-            max_leaf_nodes=shape.leaves,
-            max_depth=MOST_DEPTH,
-            min_samples_leaf=shape.leaf_records,
-            l2_regularization=1.0,
-            max_features=float(np.clip(2 / columns**0.5, 0.2, 0.6)),
-            categorical_features=np.arange(columns) < self.layout.categorical,
-            early_stopping="X_val" in data,
-            n_iter_no_change=round(2.5 / rate),
-            tol=1e-5,
-            random_state=int(torch.randint(2**31, ())),
-        ).fit(**data)
+        return (
+            (deepcopy(stumps) if stumps else kind())
+            .set_params(
+                warm_start=bool(stumps),
+                learning_rate=rate,
+                max_iter=rounds + (stumps.n_iter_ if stumps else 0),
+                max_leaf_nodes=shape.leaves,
+                max_depth=MOST_DEPTH,
+                min_samples_leaf=shape.leaf_records,
+                l2_regularization=1.0,
+                max_features=1.0
+                if shape.leaves == 2
+                else float(np.clip(2 / columns**0.5, 0.2, 0.6)),
+                categorical_features=np.arange(columns) < self.layout.categorical,
+                early_stopping="X_val" in data,
+                n_iter_no_change=round(2.5 / rate),
+                tol=1e-5,
+                random_state=int(torch.randint(2**31, ())),
+            )
+            .fit(**data)
+        )
 
 
 def _tree(tree: Any, output: int, columns: np.ndarray, seen: Sequence[np.ndarray]) -> Tree:

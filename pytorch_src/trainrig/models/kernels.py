@@ -1,20 +1,24 @@
 """Banks of convolution kernels, and the features that they pool from a series.
 
-A `KernelBank` has short random kernels. A `ShapeletBank` has longer stretches of training records,
-and measures how close a series comes to each.
+A `KernelBank` has short random kernels. A `ShapeletBank` has stretches of training records, and
+measures how close a series comes to each.
 """
 
 import math
 from abc import ABC, abstractmethod
-from typing import Literal, get_args
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
 from trainrig.data.threads import side_by_side
 
-TAPS, SHAPELET_TAPS = 9, 21
+TAPS = 9
 GROUP_SIZE, SHAPELETS_OF_A_KIND = 64, 32
+SMALL_GROUP_SIZE = 8
+"""For the few kernels on levels, which in large groups would miss some of many channels."""
 MOST_CHANNELS = 3
 """How many channels, or mixtures of channels, one kernel spans."""
 RAMP_SHARE = 0.02
@@ -23,6 +27,8 @@ MOST_NEAR = 0.2
 """At most this share of a record's windows count as near a shapelet."""
 BLUR = 0.3
 """Noise in a shapelet, beside its own spread. So the model holds no record's true values."""
+WHITE_NOISE = 0.01
+"""Whitening takes this share of the windows' mean variance for noise, and stretches no further."""
 CHUNK_VALUES = {"cpu": 2**18, "cuda": 2**24}
 """Responses computed at a time: few enough for a processor's cache, or enough to busy a GPU."""
 CHUNKS_A_PIECE = 8
@@ -39,6 +45,8 @@ class Bank(nn.Module, ABC):
     """Groups of `width` kernels. A group shares its windows: their dilation and their channels.
 
     `numbers` says which of all the groups these are, so that they differ from another bank's.
+    `level` is how often the series is `smoothed` for them. If `whitened`, half of the groups see
+    their windows with all directions equally strong, where a curve's slope would drown its detail.
     """
 
     def __init__(
@@ -51,9 +59,15 @@ class Bank(nn.Module, ABC):
         channels: int,
         steps: int,
         positions: int,
+        level: int,
+        whitened: bool,
     ) -> None:
         super().__init__()
-        self.numbers, self.width, self.span = numbers, width, min(channels, MOST_CHANNELS)
+        self.numbers, self.width, self.level = numbers, width, level
+        self.span = min(channels, MOST_CHANNELS)
+        self.whitening: Tensor | None
+        unchanged = torch.eye(self.span * taps).repeat(len(numbers), 1, 1)
+        self.register_buffer("whitening", unchanged if whitened else None)
         self.mixing: Tensor
         self.floor: Tensor
         self.register_buffer("mixing", torch.zeros(len(numbers), self.span, 2 * channels))
@@ -99,6 +113,10 @@ class Bank(nn.Module, ABC):
         return torch.cat([torch.cat(found[row : row + len(starts)]) for row in rows], dim=2)
 
     @abstractmethod
+    def fit(self, sample: Tensor) -> None:
+        """Draw the kernels to suit `sample`, which is as `forward` takes it."""
+
+    @abstractmethod
     def _pool(self, series: Tensor, at: slice, room: Tensor | None) -> Tensor:
         """The features of the groups `at`. Their responses may be put in `room`."""
 
@@ -108,6 +126,22 @@ class Bank(nn.Module, ABC):
         steps = (self.centres[at] + self.offsets[at] + 1).clamp(0, series.shape[2] + 1)
         index = steps.flatten(1)[None, :, None].expand(mixed.shape[0], -1, mixed.shape[2], -1)
         return mixed.gather(3, index).unflatten(3, (self.offsets.shape[1], -1))
+
+    def _swings(self, windows: Tensor, at: slice) -> Tensor:
+        """Windows less their means, as (batch, groups, span * taps, positions)."""
+        swings = (windows - windows.mean(dim=3, keepdim=True)).flatten(2, 3)
+        return swings if self.whitening is None else self.whitening[at] @ swings
+
+    def _draw_windows(self, sample: Tensor, group: int, of_changes: bool) -> None:
+        """Choose a group's channels, and fit its whitening."""
+        self._draw_channels(group, of_changes)
+        number, at = self.numbers[group], slice(group, group + 1)
+        if self.whitening is not None and (number + number // 4) % 2:
+            self.whitening[group] = torch.eye(self.whitening.shape[1])
+            swings = self._swings(self._windows(sample[:32], at), at)[:, 0]
+            values, vectors = torch.linalg.eigh((swings @ swings.mT).double().mean(dim=0))
+            shares = values.clamp(min=0) / values.mean().clamp(min=1e-12)
+            self.whitening[group] = vectors * (shares + WHITE_NOISE).rsqrt() @ vectors.T
 
     def _draw_channels(self, group: int, of_changes: bool) -> None:
         """Where there are many channels, each row of a kernel reads a mixture."""
@@ -133,27 +167,22 @@ class KernelBank(Bank):
     step, so that rounding cannot flip a feature.
     """
 
-    def __init__(
-        self, kind: Kind, dilations: list[int], channels: int, steps: int, positions: int
-    ) -> None:
-        groups = len(dilations)
-        sizes = {"channels": channels, "steps": steps, "positions": positions}
-        super().__init__(dilations, list(range(groups)), width=GROUP_SIZE, taps=TAPS, **sizes)
-        self.kind = kind
+    def __init__(self, kind: Kind, dilations: list[int], numbers: list[int], **layout: Any) -> None:
+        super().__init__(dilations, numbers, taps=TAPS, **layout)
+        self.kind, groups, positions = kind, len(numbers), self.centres.shape[-1]
         self.weight: Tensor
         self.bias: Tensor
-        self.register_buffer("weight", torch.zeros(groups, GROUP_SIZE, self.span * TAPS))
-        self.register_buffer("bias", torch.zeros(groups, GROUP_SIZE, 1))
+        self.register_buffer("weight", torch.zeros(groups, self.width, self.span * TAPS))
+        self.register_buffer("bias", torch.zeros(groups, self.width, 1))
         along = (torch.arange(positions) + 0.5) / positions
-        wave = torch.cos(math.pi * along * (torch.arange(groups)[:, None] % 3 + 1))
+        wave = torch.cos(math.pi * along * (torch.tensor(numbers)[:, None] % 3 + 1))
         self.pooling: Tensor
         pooling = torch.stack([torch.ones_like(wave), wave], dim=1) / positions
         self.register_buffer("pooling", pooling, persistent=False)
 
     def fit(self, sample: Tensor) -> None:
-        """Draw the kernels, and set their thresholds by `sample`, as `with_changes` gives it."""
-        for group in self.numbers:
-            self._draw_channels(group, of_changes=self.kind != "level" and group // 2 % 2 == 1)
+        for group, number in enumerate(self.numbers):
+            self._draw_windows(sample, group, self.kind != "level" and number // 2 % 2 == 1)
             windows = self._seen(sample, slice(group, group + 1))[:, 0]
             if self.kind == "shape":
                 sizes = windows.square().sum(dim=1, keepdim=True)
@@ -174,14 +203,12 @@ class KernelBank(Bank):
     def _seen(self, series: Tensor, at: slice) -> Tensor:
         """(batch, groups, span * taps, positions)"""
         windows = self._windows(series, at)
-        if self.kind != "level":
-            windows = windows - windows.mean(dim=3, keepdim=True)
-        return windows.flatten(2, 3)
+        return windows.flatten(2, 3) if self.kind == "level" else self._swings(windows, at)
 
     def _draw_kernels(self, group: int, windows: Tensor) -> None:
         """Each threshold is a random quantile of its kernel's responses to one random record."""
         count, _, positions = windows.shape
-        each = torch.arange(GROUP_SIZE)
+        each = torch.arange(self.width)
         weight = torch.randn_like(self.weight[group])
         if self.kind == "shape":  # Half are windows of the data, as shapelets are.
             found = windows[
@@ -189,10 +216,10 @@ class KernelBank(Bank):
             ]
             weight[::2] = 0.01 * weight[::2] + found[::2]
         elif self.kind == "level":
-            weight += 2 * torch.randn(GROUP_SIZE, self.span).repeat_interleave(TAPS, 1)
+            weight += 2 * torch.randn(self.width, self.span).repeat_interleave(TAPS, 1)
         responses = (weight[:, None] @ windows[torch.randint(count, each.shape)])[:, 0]
         ordered = responses.sort(dim=1).values
-        shares = torch.rand(GROUP_SIZE) + RAMP_SHARE * torch.tensor([-0.5, 0, 0.5])[:, None]
+        shares = torch.rand(self.width) + RAMP_SHARE * torch.tensor([-0.5, 0, 0.5])[:, None]
         low, middle, high = ordered[each, (shares.clamp(0, 1) * (positions - 1)).round().long()]
         spread = (weight @ windows[:16]).std(dim=(0, 2), correction=0)
         width = (high - low).maximum(1e-3 * spread).clamp(min=1e-4)
@@ -208,16 +235,13 @@ class ShapeletBank(Bank):
     a root would magnify rounding near 0.
     """
 
-    def __init__(
-        self, dilations: list[int], numbers: list[int], channels: int, steps: int, positions: int
-    ) -> None:
-        sizes = {"channels": channels, "steps": steps, "positions": positions}
-        super().__init__(dilations, numbers, width=SHAPELETS_OF_A_KIND, taps=SHAPELET_TAPS, **sizes)
+    def __init__(self, dilations: list[int], numbers: list[int], **layout: Any) -> None:
+        super().__init__(dilations, numbers, width=SHAPELETS_OF_A_KIND, **layout)
         each = len(KINDS), len(numbers), self.width
         self.shapelets: Tensor
         self.radii: Tensor
         self.units: Tensor
-        self.register_buffer("shapelets", torch.zeros(*each, self.span * SHAPELET_TAPS))
+        self.register_buffer("shapelets", torch.zeros(*each, self.span * self.offsets.shape[1]))
         self.register_buffer("radii", torch.zeros(*each))
         self.register_buffer("units", torch.ones(len(SHAPELET_STATISTICS), *each))
 
@@ -226,9 +250,10 @@ class ShapeletBank(Bank):
         each = torch.arange(self.width)
         for group, number in enumerate(self.numbers):
             at = slice(group, group + 1)
-            self._draw_channels(group, of_changes=number % 3 == 2)
+            self._draw_windows(sample, group, of_changes=number % 3 == 2)
             raw = self._windows(sample, at)
-            self._fit_floor(group, (raw - raw.mean(dim=3, keepdim=True)).square().sum(dim=(2, 3)))
+            swings = self._swings(raw, at).unflatten(2, (self.span, -1))
+            self._fit_floor(group, swings.square().sum(dim=(2, 3)))
             for kind, (windows, sizes) in enumerate(self._seen(raw, at)):
                 count, _, _, positions = windows.shape
                 record, other = torch.randint(count, (2, self.width))
@@ -253,12 +278,12 @@ class ShapeletBank(Bank):
         means = raw.mean(dim=3, keepdim=True)
         swings = (raw - means).flatten(2, 3)
         sizes = swings.square().sum(dim=2, keepdim=True)
+        level = raw.flatten(2, 3), sizes + raw.shape[3] * means.square().sum(dim=2)
+        if self.whitening is not None:
+            swings = self.whitening[at] @ swings
+            sizes = swings.square().sum(dim=2, keepdim=True)
         floored = sizes + self.floor[at]
-        return [
-            (swings * floored.rsqrt(), sizes / floored),
-            (swings, sizes),
-            (raw.flatten(2, 3), sizes + SHAPELET_TAPS * means.square().sum(dim=2)),
-        ]
+        return [(swings * floored.rsqrt(), sizes / floored), (swings, sizes), level]
 
     def _measure(
         self, windows: Tensor, sizes: Tensor, kind: int, at: slice, room: Tensor | None
@@ -293,40 +318,64 @@ def with_changes(series: Tensor) -> Tensor:
 
 
 def kernel_banks(
-    kind: Kind, kernels: int, channels: int, steps: int, most_positions: int
+    kind: Kind, kernels: int, channels: int, steps: int, most_positions: int, whitened: bool
 ) -> list[KernelBank]:
     """Banks with about that many kernels in all.
 
-    A wider kernel's response changes more slowly, so it is read at fewer positions. The strides
-    are odd, so as not to keep meeting one phase of a signal that alternates.
+    Whitening would stretch the noise between the taps, so with it the series is smoothed. Without,
+    a wider kernel is merely read at fewer positions. Those strides are odd, so as not to keep
+    meeting one phase of a signal that alternates.
     """
+    is_spread = whitened and kind == "level" and channels > MOST_CHANNELS
+    width = SMALL_GROUP_SIZE if is_spread else GROUP_SIZE
+    dilations = _dilations(kernels / width, TAPS, steps)
+    bank = partial(KernelBank, kind, width=width, channels=channels, steps=steps)
+    if whitened:
+        positions = partial(_positions, steps, 128, most_positions)
+        return [
+            bank(own, numbers, level=level, positions=positions(level), whitened=kind != "level")
+            for level, own, numbers in _by_level(dilations, above=0)
+        ]
     by_positions: dict[int, list[int]] = {}
-    for dilation in _dilations(kernels / GROUP_SIZE, TAPS, steps):
+    for dilation in dilations:
         stride = 1 if dilation < 8 else 3 if dilation < 32 else 7
-        positions = min(max(steps // stride, min(steps, 128)), most_positions)
-        by_positions.setdefault(positions, []).append(dilation)
-    return [KernelBank(kind, d, channels, steps, count) for count, d in by_positions.items()]
+        count = min(max(steps // stride, min(steps, 128)), most_positions)
+        by_positions.setdefault(count, []).append(dilation)
+    return [
+        bank(own, list(range(len(own))), level=0, positions=count, whitened=False)
+        for count, own in by_positions.items()
+    ]
 
 
 def shapelet_banks(
-    shapelets: int, channels: int, steps: int, most_positions: int
-) -> dict[int, ShapeletBank]:
-    """Banks with about that many shapelets in all, by how often their series is `smoothed`.
+    shapelets: int, taps: int, channels: int, steps: int, most_positions: int, whitened: bool
+) -> list[ShapeletBank]:
+    """Banks with about that many shapelets in all."""
+    dilations = _dilations(shapelets / (len(KINDS) * SHAPELETS_OF_A_KIND), taps, steps)
+    bank = partial(ShapeletBank, taps=taps, channels=channels, steps=steps, whitened=whitened)
+    return [
+        bank(own, numbers, level=level, positions=_positions(steps, 64, most_positions, level))
+        for level, own, numbers in _by_level(dilations, above=1)
+    ]
+
+
+def _by_level(dilations: list[int], above: int) -> Iterator[tuple[int, list[int], list[int]]]:
+    """Yield how often a series is `smoothed`, with the dilations and numbers of the groups for it.
 
     That is about as far as their taps are apart, so that what lies between the taps is not missed
-    and does not pass for a shape. A smoother series is read at fewer positions.
+    and does not pass for a shape. It is one of three levels, up to `above` beyond their dilation's.
     """
-    dilations = _dilations(shapelets / (len(KINDS) * SHAPELETS_OF_A_KIND), SHAPELET_TAPS, steps)
     by_level: dict[int, list[int]] = {}
     for number, dilation in enumerate(dilations):
-        level = max(0, int(math.log2(dilation)) + (number + number // 3) % 3 - 1)
-        by_level.setdefault(level, []).append(number)
-    banks = {}
+        level = int(math.log2(dilation)) + above - 2 + (number + number // 3) % 3
+        by_level.setdefault(max(0, level), []).append(number)
     for level, numbers in sorted(by_level.items()):
-        positions = min(max(steps >> max(level - 1, 0), min(steps, 64)), most_positions)
-        own = [dilations[number] for number in numbers]
-        banks[level] = ShapeletBank(own, numbers, channels, steps, positions)
-    return banks
+        yield level, [dilations[number] for number in numbers], numbers
+
+
+def _positions(steps: int, fewest: int, most: int, level: int) -> int:
+    """A smoother series is read at fewer positions."""
+    return min(max(steps >> max(level - 1, 0), min(steps, fewest)), most)
 
 
 def _dilations(groups: float, taps: int, steps: int) -> list[int]:

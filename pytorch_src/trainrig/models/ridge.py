@@ -19,6 +19,8 @@ INTERCEPT_VARIANCE = 1e4
 """So far above any penalty that the intercept is as good as free."""
 STANDARD_ERRORS = 2.0
 FOLDS = 4
+RECORDS_FOR_A_MEAN, RECORDS_FOR_A_COVARIANCE = 15, 10
+"""With this many records in a class, `discriminant` trusts them as much as its assumptions."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,11 @@ def solve_by_relevance(features: Tensor, targets: Tensor, *, prefer_small: bool)
 
 
 def solve(
-    features: Tensor, targets: Tensor, penalties: Sequence[float], judges: int | None = None
+    features: Tensor,
+    targets: Tensor,
+    penalties: Sequence[float],
+    judges: int | None = None,
+    in_blocks: bool = True,
 ) -> Solution:
     """Solve in the space of the records, which suits fewer records than features.
 
@@ -120,7 +126,7 @@ def solve(
     """
     mean = features.mean(dim=0)
     centred = features - mean
-    kernel = _gram(centred, in_blocks=bool(judges)).double() + INTERCEPT_VARIANCE / len(features)
+    kernel = _gram(centred, in_blocks).double() + INTERCEPT_VARIANCE / len(features)
     solutions = []
     for penalty in penalties:
         factor = _factor(kernel, penalty)
@@ -138,7 +144,10 @@ def solve(
 
 
 def solve_in_parts(
-    parts: Iterable[tuple[Tensor, Tensor]], penalties: Sequence[float], judges: int | None = None
+    parts: Iterable[tuple[Tensor, Tensor]],
+    penalties: Sequence[float],
+    judges: int | None = None,
+    in_blocks: bool = True,
 ) -> Solution:
     """Solve from (features, targets) part by part, in memory that does not grow with the records.
 
@@ -147,10 +156,10 @@ def solve_in_parts(
     parts = iter(parts)
     first, targets = next(parts)
     count, total = len(first), first.sum(dim=0).double()
-    products, moments = _gram(first.T, bool(judges)).double(), first.T.double() @ targets
+    products, moments = _gram(first.T, in_blocks).double(), first.T.double() @ targets
     for features, values in parts:
         count, total = count + len(features), total + features.sum(dim=0)
-        products += _gram(features.T, bool(judges))
+        products += _gram(features.T, in_blocks)
         moments += features.T.double() @ values
     mean = total / count
     products.addr_(mean, mean, alpha=-count)
@@ -164,11 +173,51 @@ def solve_in_parts(
     return min(solutions, key=lambda solution: solution.error)
 
 
-def _gram(rows: Tensor, in_blocks: bool = True) -> Tensor:
-    """`rows @ rows.T`, in blocks of which symmetry spares nearly half.
+def discriminant(left_out: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Fit Fisher's linear discriminant to the leave-one-out outputs for one-hot `targets`.
 
-    Blocks round otherwise, so a fit without relevance, which stored runs repeat, takes none.
+    Least squares gives a rare class, or one that lies between two others, outputs that are too low
+    to win. This undoes that. `left_out` is for the first of the records. Returns the weights, with
+    the biases as a last row, and the outputs that they give, each found without its own fold.
     """
+    classes, outputs = targets.nan_to_num(), left_out.double()
+    counts, classes = classes.sum(dim=0), classes[: len(outputs)]
+    known, fold = classes.any(dim=1), torch.arange(len(outputs)) % FOLDS
+    with_one, found = torch.nn.functional.pad(outputs, (0, 1), value=1), torch.empty_like(outputs)
+    for number in range(FOLDS):
+        others = known & (fold != number)
+        found[fold == number] = with_one[fold == number] @ _fisher(
+            outputs[others], classes[others], counts
+        )
+    return _fisher(outputs[known], classes[known], counts).float(), found.float()
+
+
+def _fisher(outputs: Tensor, classes: Tensor, counts: Tensor) -> Tensor:
+    """Where records are few, assume that each class raises its own output alone, and all alike.
+
+    The result keeps the outputs' scale, since few records that all fit would claim certainty.
+    """
+    records, size = classes.shape
+    own, shares = torch.eye(size + 1, size, dtype=outputs.dtype), classes.mean(dim=0)
+    centred = classes - shares
+    rise = (outputs * centred).sum() / centred.square().sum()
+    if not rise > 0.01:  # The outputs tell nothing, or there is one class or none.
+        return own
+    assumed = outputs.mean(dim=0) + rise * (own[:-1] - shares)
+    means = classes.T @ outputs + RECORDS_FOR_A_MEAN * assumed
+    means /= classes.sum(dim=0)[:, None] + RECORDS_FOR_A_MEAN
+    errors = outputs - classes @ means
+    variance = errors.square().mean() + 1e-12
+    leaning = RECORDS_FOR_A_COVARIANCE * size + 1e-3 * records
+    covariance = (errors.T @ errors + leaning * variance * own[:-1]) / (records + leaning)
+    weight = torch.linalg.solve(covariance, means.T)
+    bias = (counts + 1).log() - 0.5 * (means.T * weight).sum(dim=0)
+    scale = rise / ((outputs @ weight * centred).sum() / centred.square().sum())
+    return scale * torch.cat([weight, bias[None] - bias.mean()])
+
+
+def _gram(rows: Tensor, in_blocks: bool = True) -> Tensor:
+    """`rows @ rows.T`, in blocks of which symmetry spares nearly half."""
     if not in_blocks:
         return rows @ rows.T
     gram = rows.new_empty(len(rows), len(rows))

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from trainrig.data.threads import idle_cores, side_by_side
@@ -22,6 +22,7 @@ MOST_IN_MEMORY = 5000
 PART_SIZE = 2000
 MOST_FOR_CHOOSING = 800
 FEWEST_FOR_THREADS = 16
+Taps = Annotated[int, Field(ge=3)]
 
 USUAL_SHARES: Mapping[str, float] = {
     "shape share": 3.0,
@@ -58,10 +59,14 @@ class Rocket(Model):
     """Random convolution kernels and a ridge head, after ROCKET (Dempster, Petitjean, Webb 2020).
 
     `fit` draws about that many `kernels` and `shapelets` (by default as many), each read at up to
-    `positions` places, and solves for the head. `by_relevance`, features that tell more of the
-    target weigh more in that. `bounded` keeps them near their training range. Logits are scaled so
-    that leave-one-out probabilities are calibrated. With `train_head`, the optimizer goes on from
-    there with the task's own loss; without, no step is taken.
+    `positions` places, and solves for the head. The shapelets have each of `shapelet_taps` in equal
+    numbers. `whitened`, half of both weigh a window's detail as much as its slope.
+
+    `by_relevance`, features that tell more of the target weigh more. `bounded` keeps them near
+    their training range, and for classes `squashed` damps their far values. A `discriminant` turns
+    the outputs for three or more classes into logits, which are scaled so that leave-one-out
+    probabilities are calibrated. With `train_head`, the optimizer goes on from there with the
+    task's own loss; without, no step is taken.
     """
 
     def __init__(
@@ -75,12 +80,25 @@ class Rocket(Model):
         shapelets: NonNegativeInt | None = None,
         by_relevance: bool = True,
         bounded: bool = True,
+        shapelet_taps: Annotated[Sequence[Taps], Field(min_length=1)] = (21, 9),
+        whitened: bool = True,
+        squashed: bool = True,
+        discriminant: bool = True,
     ) -> None:
         super().__init__()
         if not series or any(len(shape) != 2 for shape in series):
             raise ValueError("it needs series, and no images, as inputs. Try model=auto.")
-        shapelets = kernels if shapelets is None else shapelets
-        self.features = SeriesFeatures(series, columns, kernels, shapelets, positions, bounded)
+        self.features = SeriesFeatures(
+            series,
+            columns,
+            kernels=kernels,
+            shapelets=kernels if shapelets is None else shapelets,
+            shapelet_taps=shapelet_taps,
+            positions=positions,
+            whitened=whitened,
+            squashed=squashed,
+            bounded=bounded,
+        )
         self.by_relevance = by_relevance
         self.encoded_size, self.trains_head = self.features.count, train_head
         self.head = nn.Linear(self.features.count, out_features).requires_grad_(train_head)
@@ -88,6 +106,9 @@ class Rocket(Model):
         self.offset: Tensor
         self.register_buffer("gain", torch.ones(out_features))
         self.register_buffer("offset", torch.zeros(out_features))
+        self.discriminant: Tensor | None
+        unchanged = torch.eye(out_features + 1, out_features)
+        self.register_buffer("discriminant", unchanged if discriminant else None)
 
     def encode(self, *inputs: Tensor) -> list[Tensor]:
         # Thresholds this fine would not survive 16 bits.
@@ -100,7 +121,10 @@ class Rocket(Model):
 
     def forward(self, features: Tensor) -> Tensor:
         """(batch, features), as `encode` gives them, to (batch, out_features)."""
-        return self.head(features) * self.gain + self.offset
+        outputs = self.head(features)
+        if self.discriminant is not None:
+            outputs = outputs @ self.discriminant[:-1] + self.discriminant[-1]
+        return outputs * self.gain + self.offset
 
     @idle_cores()
     def fit(self, examples: Examples) -> None:
@@ -109,7 +133,9 @@ class Rocket(Model):
             parameter.zero_()
         self.features.draw(examples, order)
         parts = self._parts(examples, order)
-        first, targets = self.features.standardise(next(parts)), self._targets(examples, order)
+        classes = sum(at.stop - at.start for at in examples.class_outputs)
+        first = self.features.standardise(next(parts), for_classes=classes == len(self.gain))
+        targets = self._targets(examples, order)
         shares, penalty = USUAL_SHARES, 1.0
         if targets is not None:
             shares, penalty = self._choose_shares(first, targets)
@@ -121,6 +147,11 @@ class Rocket(Model):
         else:
             solution = _solve(first, parts, _centred(targets), penalty)
         left_out = self._add_to_head(solution, targets)
+        if self.discriminant is not None:
+            for at in examples.class_outputs:
+                if at.stop - at.start > 2:  # Between two classes, `offset` does as much.
+                    rule, left_out[:, at] = ridge.discriminant(left_out[:, at], targets[:, at])
+                    self.discriminant[at, at], self.discriminant[-1, at] = rule[:-1], rule[-1]
         self._calibrate(examples, order[: len(left_out)], left_out)
         examples.note_left_out(order[: len(left_out)], left_out * self.gain + self.offset)
 
@@ -246,10 +277,12 @@ def _solve(
     """`penalty` was chosen on few records, and without relevance, so its neighbours are tried."""
     powers = range(-3, 2) if judges else range(-1, 2) if len(targets) > MOST_FOR_CHOOSING else [0]
     penalties = [penalty * 4**power for power in powers]
+    # Blocks round otherwise, so a fit without relevance, which stored runs repeat, takes none.
+    in_blocks = judges is not None
     if len(first) == len(targets):
-        return ridge.solve(first, targets, penalties, judges)
+        return ridge.solve(first, targets, penalties, judges, in_blocks)
     parts = zip(chain([first], rest), targets.split(len(first)), strict=True)
-    return ridge.solve_in_parts(parts, penalties, judges)
+    return ridge.solve_in_parts(parts, penalties, judges, in_blocks)
 
 
 def _centred(targets: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from trainrig.models.kernels import (
     KINDS,
     SHAPELET_STATISTICS,
     STATISTICS,
+    Bank,
     Kind,
-    ShapeletBank,
     kernel_banks,
     shapelet_banks,
     smoothed,
@@ -26,6 +26,9 @@ MOST_VALUES = 512
 REACH = 0.5
 """How far a feature may leave its training range, in widths of that. A distance has no limit of
 its own, so a record unlike all others would get a wild prediction."""
+SOFT_LIMIT = 2.0
+"""In standard deviations. For classes, a kernel's far responses are squashed to within this, lest
+one odd record decide its weight. A number needs them as they are."""
 BINS, MOST_CATEGORIES = 8, 256
 NOISE = {"share": 1e-3, "place": 1e-3, "peak": 0.05, "values": 1e-3, "table": 0.3}
 NOISE |= dict.fromkeys(SHAPELET_STATISTICS, 0.03)
@@ -43,26 +46,40 @@ class SeriesFeatures(nn.Module):
         self,
         series: Sequence[Sequence[int]],
         columns: Sequence[int],
+        *,
         kernels: int,
         shapelets: int,
+        shapelet_taps: Sequence[int],
         positions: int,
+        whitened: bool,
+        squashed: bool,
         bounded: bool,
     ) -> None:
         super().__init__()
         channels = sum(shape[0] for shape in series)
         self.steps = max(2, *(shape[1] for shape in series))
         self.stretch = -(-self.steps // min(64, max(1, MOST_VALUES // channels)))
-        self.banks = nn.ModuleDict()
-        self.sizes: dict[str, int] = {}
-        for kind, share in KERNEL_SHARES.items():
-            banks = kernel_banks(kind, round(share * kernels), channels, self.steps, positions)
-            self.banks[kind] = nn.ModuleList(banks)
-            count = sum(bank.kernel_count for bank in banks)
-            self.sizes |= {f"{kind} {statistic}": count for statistic in STATISTICS}
-        by_level = shapelet_banks(shapelets, channels, self.steps, positions) if shapelets else {}
-        self.shapelets = nn.ModuleDict({str(level): bank for level, bank in by_level.items()})
-        if count := sum(bank.kernel_count for bank in by_level.values()):
+        extent = channels, self.steps, positions
+        by_kind: dict[str, Sequence[Bank]] = {
+            kind: kernel_banks(kind, round(share * kernels), *extent, whitened)
+            for kind, share in KERNEL_SHARES.items()
+        }
+        self.banks = nn.ModuleDict({kind: nn.ModuleList(own) for kind, own in by_kind.items()})
+        self.sizes: dict[str, int] = {
+            f"{kind} {statistic}": sum(bank.kernel_count for bank in banks)
+            for kind, banks in by_kind.items()
+            for statistic in STATISTICS
+        }
+        by_name = {
+            f"{bank.level}_{number}" if number else str(bank.level): bank
+            for number, taps in enumerate(shapelet_taps if shapelets else ())
+            for bank in shapelet_banks(shapelets // len(shapelet_taps), taps, *extent, whitened)
+        }
+        self.shapelets = nn.ModuleDict(by_name)
+        if count := sum(bank.kernel_count for bank in by_name.values()):
             self.sizes |= {f"{k} {stat}": count for stat in SHAPELET_STATISTICS for k in KINDS}
+        self._in_order = [banks for banks in (*by_kind.values(), [*by_name.values()]) if banks]
+        self.bank_features = sum(self.sizes.values())
         self.sizes["values"] = channels * (self.steps // self.stretch)
         self.columns = Columns(columns, BINS, MOST_CATEGORIES) if columns else None
         if self.columns:
@@ -80,18 +97,14 @@ class SeriesFeatures(nn.Module):
         self.register_buffer("weights", torch.ones(self.count))
         self.bounds: Tensor | None
         self.register_buffer("bounds", torch.zeros(2, len(self.mean)) if bounded else None)
+        self.squashes: Tensor | None
+        self.register_buffer("squashes", torch.tensor(False) if squashed else None)
         self.register_buffer("pairs", torch.zeros(2, products, dtype=torch.long))
 
     def forward(self, *inputs: Tensor) -> Tensor:
         series = self._joined(inputs)
-        both = with_changes(series)
-        parts = [
-            torch.cat([bank(both) for bank in banks], dim=2).flatten(1)  # type: ignore[attr-defined]
-            for banks in self.banks.values()
-        ]
-        if self.shapelets:
-            found = [bank(smooth) for bank, smooth in self._smoothed(series)]
-            parts.append(torch.cat(found, dim=2).flatten(1))
+        found = {bank: bank(smooth) for bank, smooth in self._smoothed(series)}
+        parts = [torch.cat([found[b] for b in banks], dim=2).flatten(1) for banks in self._in_order]
         parts.append(nn.functional.avg_pool1d(series, self.stretch).flatten(1))
         if self.columns:
             numbers, is_empty = self.columns.numbers(inputs[-1])
@@ -102,10 +115,12 @@ class SeriesFeatures(nn.Module):
         plain = torch.cat(parts, dim=1)
         if self.bounds is not None:
             plain = plain.clamp(self.bounds[0], self.bounds[1])
-        return self._with_products((plain - self.mean) * self.scale) * self.weights
+        return self._completed((plain - self.mean) * self.scale) * self.weights
 
     def draw(self, examples: Examples, order: np.ndarray) -> None:
         """Fit the kernels to the first of the records `order`, and the columns to all."""
+        if self.squashes is not None:
+            self.squashes.fill_(False)
         self.mean.zero_()
         self.scale.fill_(1)
         self.weights.fill_(1)
@@ -114,16 +129,12 @@ class SeriesFeatures(nn.Module):
         values = self.steps * self.sizes["values"] // (self.steps // self.stretch)
         batches = examples.inputs(order[: int(np.clip(SAMPLE_VALUES // values, 4, SAMPLE_RECORDS))])
         series = torch.cat([self._joined(inputs) for inputs in batches])
-        sample = with_changes(series)
-        for banks in self.banks.values():
-            for bank in banks:  # type: ignore[attr-defined]
-                bank.fit(sample)
         for bank, smooth in self._smoothed(series):
             bank.fit(smooth)
         if self.columns:
             self.columns.fit(examples)
 
-    def standardise(self, features: Tensor) -> Tensor:
+    def standardise(self, features: Tensor, *, for_classes: bool) -> Tensor:
         """Give each family a variance of 1 over `features`, and return them as they now are."""
         plain = features[:, : len(self.mean)]
         if self.bounds is not None:
@@ -141,7 +152,9 @@ class SeriesFeatures(nn.Module):
             table = len(plain.T) - self.sizes["table"]
             self.pairs[0] = torch.multinomial(chances, self.pairs.shape[1], True)
             self.pairs[1] = table + torch.multinomial(chances[table:], self.pairs.shape[1], True)
-        features = self._with_products(plain.sub_(self.mean).mul_(self.scale))
+        if self.squashes is not None:
+            self.squashes.fill_(for_classes)
+        features = self._completed(plain.sub_(self.mean).mul_(self.scale))
         totals = [part.var(dim=0, correction=0).sum() for part in self.families(features).values()]
         self.weights = self._per_feature([float(t**-0.5) if t > 1e-6 else 0.0 for t in totals])
         return features.mul_(self.weights)
@@ -158,14 +171,13 @@ class SeriesFeatures(nn.Module):
     def families(self, features: Tensor) -> dict[str, Tensor]:
         return dict(zip(self.sizes, features.split([*self.sizes.values()], dim=1), strict=True))
 
-    def _smoothed(self, series: Tensor) -> Iterator[tuple[ShapeletBank, Tensor]]:
-        """Each bank of shapelets, with the series as it reads them."""
-        done = 0
-        for key, bank in self.shapelets.items():
-            for level in range(done, int(key)):
-                series = smoothed(series, level)
-            done = int(key)
-            yield bank, with_changes(series)  # type: ignore[misc]
+    def _smoothed(self, series: Tensor) -> Iterator[tuple[Bank, Tensor]]:
+        """Each bank, with the series as it reads them."""
+        banks = [bank for banks in self._in_order for bank in banks]
+        for level in range(1 + max(bank.level for bank in banks)):
+            series = smoothed(series, level - 1) if level else series
+            both = with_changes(series)
+            yield from ((bank, both) for bank in banks if bank.level == level)
 
     def _plain_sizes(self) -> list[tuple[str, int]]:
         return [(name, size) for name, size in self.sizes.items() if name != "products"]
@@ -173,7 +185,12 @@ class SeriesFeatures(nn.Module):
     def _per_feature(self, values: Sequence[float]) -> Tensor:
         return torch.tensor(values).repeat_interleave(torch.tensor([*self.sizes.values()]))
 
-    def _with_products(self, features: Tensor) -> Tensor:
+    def _completed(self, features: Tensor) -> Tensor:
+        """Squash standardised features, and add their products."""
+        if self.squashes is not None:
+            some, others = features.tensor_split([self.bank_features], dim=1)
+            squashed = SOFT_LIMIT * (some / SOFT_LIMIT).tanh_()
+            features = torch.cat([squashed.where(self.squashes, some), others], dim=1)
         if not self.columns:
             return features
         left, right = (features.index_select(1, index) for index in self.pairs)

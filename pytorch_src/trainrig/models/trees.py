@@ -36,6 +36,7 @@ class Trees(Model):
     columns, and the main mixtures of a series' channels. Validation records choose the size and
     the number of the trees, within a `budget` of about that many seconds of one core.
     Without any, it is the mean of five forests, each of which stops by the fifth that it left out.
+    With `stumps_first`, half of a forest for a number from a table starts with single cuts.
     """
 
     mixing: Tensor
@@ -48,11 +49,13 @@ class Trees(Model):
         columns: Sequence[NonNegativeInt] = (),
         series: Sequence[Sequence[PositiveInt]] = (),
         budget: PositiveFloat = 30,
+        stumps_first: bool = True,
     ) -> None:
         super().__init__()
         if any(len(shape) != 2 for shape in series):
             raise ValueError("it takes table columns and series, and no images. Try model=auto.")
         self.budget, self.out_features, self.series_count = budget, out_features, len(series)
+        self.stumps_first = stumps_first and not series
         self.columns = Columns(columns, 1, BINS - 1) if columns else None
         self.forests = nn.ModuleList(Forest() for _ in range(FOLDS))
         channels = series[0][0] if series else 0
@@ -90,7 +93,8 @@ class Trees(Model):
         widths = [part.shape[1] for part in self._parts(next(examples.inputs(order[:1])))]
         most, core = max(1000, MOST_CELLS // sum(widths)), np.arange(widths[0])
         categorical = len(self.columns.sizes) if self.columns else 0
-        layout, at = Layout(categorical, core, examples.class_outputs), np.sort(order[:most])
+        layout = Layout(categorical, core, examples.class_outputs, self.stumps_first)
+        at = np.sort(order[:most])
         rows, groups = self._rows(examples, at), examples.groups()[at]
         forests = [Forest().to(self.mixing.device) for _ in range(FOLDS)]
         self.forests = nn.ModuleList(forests)
@@ -171,7 +175,7 @@ def _class_weights(examples: Examples, at: np.ndarray, targets: Tensor) -> Tenso
 
 
 class TabMWithTrees(TabM):
-    """A weighted mean of `TabM`, whose arguments it takes, and of `Trees`, which have `budget`.
+    """A weighted mean of `TabM` and of `Trees`, whose arguments it takes.
 
     The steps train TabM alone. Then the trees are grown, and validation records choose their
     share: none, all, or some between. The two err in different ways, so that is mostly a half.
@@ -187,10 +191,13 @@ class TabMWithTrees(TabM):
         columns: Sequence[NonNegativeInt],
         out_features: PositiveInt,
         budget: PositiveFloat = 30,
+        stumps_first: bool = True,
         **network: Any,
     ) -> None:
         super().__init__(columns, out_features, **network)
-        self._new_trees = partial(Trees, out_features, columns, budget=budget)
+        self._new_trees = partial(
+            Trees, out_features, columns, budget=budget, stumps_first=stumps_first
+        )
         self.trees = self._new_trees()
         self.register_buffer("share", torch.zeros(()))
 

@@ -132,7 +132,8 @@ def series(facts: Facts) -> Plan:
     if any(len(field.shape) > 2 for field in fields):
         return Plan(f"{reason} as images", {"model": _model("FCN"), "trainer.epochs": 100})
 
-    kernels = 4096 if records <= 1200 else 2048 if facts.records() <= MOST_IN_MEMORY else 1024
+    few_kernels = 2048 if facts.records() <= MOST_IN_MEMORY else 1024
+    kernels = 8192 if records <= 250 else 4096 if records <= 1200 else few_kernels
     work = 2 * kernels * max(records + facts.records("test"), 1)  # There are as many shapelets.
     positions = _within(RESPONSES // work, 256, 2048)
     # Least squares stands in for the loss of our own plain tasks, unless steps are asked for.

@@ -34,8 +34,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 Feed = dict[str, np.ndarray]
 
 TOLERANCE, ROCKET_TOLERANCE = 1e-4, 1e-3
-"""Rocket magnifies rounding where it has to tell nearly identical curves apart."""
-"""Of each output's largest value."""
+"""Of each output's largest value. Rocket magnifies rounding to tell nearly equal curves apart."""
 MOST_TIES = 0.1
 """The share of records that may get another label or verdict, since rounding can decide a tie."""
 PLACES = ("worst_from", "worst_to", "worst_band_from", "worst_band_to")
