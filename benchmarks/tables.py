@@ -9,7 +9,6 @@ import argparse
 import os
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from measure import describe_machine
+from training_runs import cost_of
 
 ROOT = Path(__file__).parents[1]
 MOST_TIMES_THE_PEER, MOST_GB, MOST_GROWTH = 2, 1.2, 12
@@ -61,25 +61,13 @@ def table(path: Path, rows: int, labels: int = 10, kind: str = "clean") -> Path:
     return path
 
 
-def cost_of(command: list[object]) -> Cost:
-    with tempfile.TemporaryFile("w+") as output:
-        words = [sys.executable, *map(str, command)]
-        child = subprocess.Popen(words, stdout=output, stderr=output)
-        _, status, usage = os.wait4(child.pid, 0)
-        child.returncode = os.waitstatus_to_exitcode(status)
-        if child.returncode:
-            output.seek(0)
-            sys.exit(f"{' '.join(words)} failed:\n{output.read()}")
-    unit = 1 if sys.platform == "darwin" else 1024
-    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * unit / 1e9)
-
-
 def costs(commands: dict[str, list[object]], scratch: Path, turns: int) -> dict[str, Cost]:
     found: dict[str, list[Cost]] = {name: [] for name in commands}
     for _ in range(turns):
         shutil.rmtree(scratch / "out", ignore_errors=True)
         for name, command in commands.items():
-            found[name].append(cost_of(command))
+            seconds, peak = cost_of(*map(str, command))
+            found[name].append(Cost(seconds, peak / 1e9))
     return {
         name: Cost(statistics.median(c.seconds for c in each), max(c.gb for c in each))
         for name, each in found.items()
