@@ -13,8 +13,6 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from trainrig.data.threads import side_by_side
-
 TAPS = 9
 GROUP_SIZE, SHAPELETS_OF_A_KIND = 64, 32
 SMALL_GROUP_SIZE = 8
@@ -29,10 +27,10 @@ BLUR = 0.3
 """Noise in a shapelet, beside its own spread. So the model holds no record's true values."""
 WHITE_NOISE = 0.01
 """Whitening takes this share of the windows' mean variance for noise, and stretches no further."""
-CHUNK_VALUES = {"cpu": 2**18, "cuda": 2**24}
+CHUNK_VALUES, GPU_CHUNK_VALUES = 2**19, 2**24
 """Responses computed at a time: few enough for a processor's cache, or enough to busy a GPU."""
-CHUNKS_A_PIECE = 8
-"""A piece is what one thread takes on."""
+FEW_POSITIONS = 100
+"""Rows shorter than this would leave a processor's vector units half empty."""
 
 Kind = Literal["shape", "swing", "level"]
 """What a kernel sees of a window: its form alone, that and its size, or its values as they are."""
@@ -65,6 +63,9 @@ class Bank(nn.Module, ABC):
         super().__init__()
         self.numbers, self.width, self.level = numbers, width, level
         self.span = min(channels, MOST_CHANNELS)
+        # Both change the rounding, which runs that were stored without whitening must repeat.
+        self.chunk_values = CHUNK_VALUES if whitened else CHUNK_VALUES // 2
+        self.has_kernels_last = whitened and positions < FEW_POSITIONS
         self.whitening: Tensor | None
         unchanged = torch.eye(self.span * taps).repeat(len(numbers), 1, 1)
         self.register_buffer("whitening", unchanged if whitened else None)
@@ -94,23 +95,14 @@ class Bank(nn.Module, ABC):
         if torch.compiler.is_exporting():
             return self._pool(series, slice(None), None)
         per_group, count = self.width * self.centres.shape[-1], len(self.numbers)
-        most = CHUNK_VALUES.get(series.device.type, CHUNK_VALUES["cpu"])
+        most = GPU_CHUNK_VALUES if series.is_cuda else self.chunk_values
         groups = max(1, min(count, most // per_group // 2))
         chunks = series.detach().split(max(1, most // (per_group * groups)))
-
-        def pooled(piece: tuple[int, int]) -> Tensor:
-            # Fresh memory for each chunk would cost more in page faults than all the arithmetic.
-            room = series.new_empty(len(chunks[0]) * groups * per_group)
-            at, some = (
-                slice(piece[0], piece[0] + groups),
-                chunks[piece[1] : piece[1] + CHUNKS_A_PIECE],
-            )
-            return torch.cat([self._pool(chunk, at, room) for chunk in some])
-
-        starts = range(0, len(chunks), CHUNKS_A_PIECE)
-        found = side_by_side(pooled, [(g, s) for g in range(0, count, groups) for s in starts])
-        rows = range(0, len(found), len(starts))
-        return torch.cat([torch.cat(found[row : row + len(starts)]) for row in rows], dim=2)
+        # Fresh memory for each chunk would cost more in page faults than all the arithmetic.
+        room = series.new_empty(len(chunks[0]) * groups * per_group)
+        parts = (slice(first, first + groups) for first in range(0, count, groups))
+        found = [torch.cat([self._pool(chunk, at, room) for chunk in chunks]) for at in parts]
+        return torch.cat(found, dim=2)
 
     @abstractmethod
     def fit(self, sample: Tensor) -> None:
@@ -131,6 +123,16 @@ class Bank(nn.Module, ABC):
         """Windows less their means, as (batch, groups, span * taps, positions)."""
         swings = (windows - windows.mean(dim=3, keepdim=True)).flatten(2, 3)
         return swings if self.whitening is None else self.whitening[at] @ swings
+
+    def _responses(self, kernels: Tensor, windows: Tensor, room: Tensor | None) -> Tensor:
+        """(batch, groups, kernels, positions), whichever of the last two is last in memory."""
+        left, right = (windows.mT, kernels.mT) if self.has_kernels_last else (kernels, windows)
+        if room is None:
+            product = left @ right
+        else:
+            shape = torch.Size([*windows.shape[:2], left.shape[-2], right.shape[-1]])
+            product = torch.matmul(left, right, out=room[: shape.numel()].view(shape))
+        return product.mT if self.has_kernels_last else product
 
     def _draw_windows(self, sample: Tensor, group: int, of_changes: bool) -> None:
         """Choose a group's channels, and fit its whitening."""
@@ -194,7 +196,7 @@ class KernelBank(Bank):
         windows = self._seen(series, at)
         if self.kind == "shape":
             windows = windows * (windows.square().sum(2, keepdim=True) + self.floor[at]).rsqrt()
-        responses = _product(self.weight[at], windows, room)
+        responses = self._responses(self.weight[at], windows, room)
         peak = responses.amax(dim=3)
         above = responses.add_(self.bias[at]).clamp_(0, 1)
         share, place = (self.pooling[at] @ above.mT).unbind(dim=2)
@@ -290,18 +292,10 @@ class ShapeletBank(Bank):
     ) -> Tensor:
         """(batch, statistics, groups, shapelets), in squared distances."""
         shapelets, radii = self.shapelets[kind, at], self.radii[kind, at]
-        within = _product(2 * shapelets, windows, room).sub_(sizes)
+        within = self._responses(2 * shapelets, windows, room).sub_(sizes)
         within = within.add_((radii - shapelets.square().sum(dim=2))[..., None])
         distance = (radii - within.amax(dim=3)).clamp(min=0)
         return torch.stack([distance, within.clamp_(min=0).mean(dim=3)], dim=1)
-
-
-def _product(kernels: Tensor, windows: Tensor, room: Tensor | None) -> Tensor:
-    """The responses, as (batch, groups, kernels, positions)."""
-    if room is None:
-        return kernels @ windows
-    shape = torch.Size([*windows.shape[:2], kernels.shape[1], windows.shape[3]])
-    return torch.matmul(kernels, windows, out=room[: shape.numel()].view(shape))
 
 
 def smoothed(series: Tensor, level: int) -> Tensor:

@@ -1,11 +1,13 @@
 """The fixed features of series, and of any table columns beside them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from operator import methodcaller
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainrig.data.threads import side_by_side
 from trainrig.models.base import Examples
 from trainrig.models.columns import Columns
 from trainrig.models.kernels import (
@@ -103,7 +105,10 @@ class SeriesFeatures(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         series = self._joined(inputs)
-        found = {bank: bank(smooth) for bank, smooth in self._smoothed(series)}
+        found: dict[Bank, Tensor] = {}
+        for banks, smooth in self._smoothed(series):
+            pooled = side_by_side(methodcaller("forward", smooth), banks)
+            found.update(zip(banks, pooled, strict=True))
         parts = [torch.cat([found[b] for b in banks], dim=2).flatten(1) for banks in self._in_order]
         parts.append(nn.functional.avg_pool1d(series, self.stretch).flatten(1))
         if self.columns:
@@ -114,8 +119,8 @@ class SeriesFeatures(nn.Module):
             parts += [one_hot.scatter(1, rows, 1.0)] if self.columns.row_count else []
         plain = torch.cat(parts, dim=1)
         if self.bounds is not None:
-            plain = plain.clamp(self.bounds[0], self.bounds[1])
-        return self._completed((plain - self.mean) * self.scale) * self.weights
+            plain.clamp_(self.bounds[0], self.bounds[1])
+        return self._completed(plain).mul_(self.weights)
 
     def draw(self, examples: Examples, order: np.ndarray) -> None:
         """Fit the kernels to the first of the records `order`, and the columns to all."""
@@ -129,8 +134,9 @@ class SeriesFeatures(nn.Module):
         values = self.steps * self.sizes["values"] // (self.steps // self.stretch)
         batches = examples.inputs(order[: int(np.clip(SAMPLE_VALUES // values, 4, SAMPLE_RECORDS))])
         series = torch.cat([self._joined(inputs) for inputs in batches])
-        for bank, smooth in self._smoothed(series):
-            bank.fit(smooth)
+        for banks, smooth in self._smoothed(series):
+            for bank in banks:
+                bank.fit(smooth)
         if self.columns:
             self.columns.fit(examples)
 
@@ -154,7 +160,7 @@ class SeriesFeatures(nn.Module):
             self.pairs[1] = table + torch.multinomial(chances[table:], self.pairs.shape[1], True)
         if self.squashes is not None:
             self.squashes.fill_(for_classes)
-        features = self._completed(plain.sub_(self.mean).mul_(self.scale))
+        features = self._completed(plain)
         totals = [part.var(dim=0, correction=0).sum() for part in self.families(features).values()]
         self.weights = self._per_feature([float(t**-0.5) if t > 1e-6 else 0.0 for t in totals])
         return features.mul_(self.weights)
@@ -171,13 +177,12 @@ class SeriesFeatures(nn.Module):
     def families(self, features: Tensor) -> dict[str, Tensor]:
         return dict(zip(self.sizes, features.split([*self.sizes.values()], dim=1), strict=True))
 
-    def _smoothed(self, series: Tensor) -> Iterator[tuple[Bank, Tensor]]:
-        """Each bank, with the series as it reads them."""
+    def _smoothed(self, series: Tensor) -> Iterator[tuple[list[Bank], Tensor]]:
+        """The banks of each level, with the series as it reads them."""
         banks = [bank for banks in self._in_order for bank in banks]
         for level in range(1 + max(bank.level for bank in banks)):
             series = smoothed(series, level - 1) if level else series
-            both = with_changes(series)
-            yield from ((bank, both) for bank in banks if bank.level == level)
+            yield [bank for bank in banks if bank.level == level], with_changes(series)
 
     def _plain_sizes(self) -> list[tuple[str, int]]:
         return [(name, size) for name, size in self.sizes.items() if name != "products"]
@@ -186,11 +191,11 @@ class SeriesFeatures(nn.Module):
         return torch.tensor(values).repeat_interleave(torch.tensor([*self.sizes.values()]))
 
     def _completed(self, features: Tensor) -> Tensor:
-        """Squash standardised features, and add their products."""
+        """Standardise and squash plain features in place, and add their products."""
+        features.sub_(self.mean).mul_(self.scale)
         if self.squashes is not None:
-            some, others = features.tensor_split([self.bank_features], dim=1)
-            squashed = SOFT_LIMIT * (some / SOFT_LIMIT).tanh_()
-            features = torch.cat([squashed.where(self.squashes, some), others], dim=1)
+            some = features[:, : self.bank_features]
+            some.copy_((SOFT_LIMIT * (some / SOFT_LIMIT).tanh_()).where(self.squashes, some))
         if not self.columns:
             return features
         left, right = (features.index_select(1, index) for index in self.pairs)

@@ -133,8 +133,9 @@ def series(facts: Facts) -> Plan:
         return Plan(f"{reason} as images", {"model": _model("FCN"), "trainer.epochs": 100})
 
     few_kernels = 2048 if facts.records() <= MOST_IN_MEMORY else 1024
-    kernels = 8192 if records <= 250 else 4096 if records <= 1200 else few_kernels
-    work = 2 * kernels * max(records + facts.records("test"), 1)  # There are as many shapelets.
+    all_records = max(records + facts.records("test"), 1)
+    kernels = 8192 if all_records <= 250 else 4096 if records <= 1200 else few_kernels
+    work = 2 * kernels * all_records  # There are as many shapelets.
     positions = _within(RESPONSES // work, 256, 2048)
     # Least squares stands in for the loss of our own plain tasks, unless steps are asked for.
     takes_steps = _needs_steps(facts)
