@@ -3,6 +3,8 @@
 import io
 import json
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import h5py
@@ -12,6 +14,7 @@ import pytest
 from support import read_json, read_rows, series_args, shared_data, write_rows
 from trainrig import DataError
 from trainrig.datasets.croissant import CroissantDataLoader
+from trainrig.datasets.croissant.manifest import read_manifest
 
 
 @pytest.fixture
@@ -41,6 +44,25 @@ def test_batches_hold_each_recording_with_its_label(view):
     with zipfile.ZipFile(folder / "h5" / "series.zip") as archive:
         file = h5py.File(io.BytesIO(archive.read(f"{batch.ids[0]:04d}.h5")))
     np.testing.assert_array_equal(batch["signal"][0], file["signal/data"])
+
+
+@pytest.mark.parametrize("name", ["rddac", "ddacs", "gunpoint"])
+def test_a_cached_manifest_is_the_one_that_was_read(name):
+    path = shared_data(name) / "metadata.json"
+    read, cached = read_manifest(path), read_manifest(path, cache_gb=1)
+    assert read.views and repr(cached) == repr(read)
+
+
+def test_a_manifest_is_validated_again_only_once_it_changes(gunpoint):
+    loader(gunpoint)
+    program = (
+        "import sys; from trainrig.datasets.croissant import CroissantDataLoader\n"
+        "assert len(CroissantDataLoader(sys.argv[1], 'series').source) == 200\n"
+        "assert 'mlcroissant' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program, gunpoint], check=True)
+    replace_in(gunpoint / "metadata.json", '"regex": "signal/data"', '"regex": "signal/gone"')
+    assert loader(gunpoint).source.view["signal"].path == "signal/gone"
 
 
 def test_a_manifest_with_a_bom_and_crlf_reads_the_same(gunpoint):

@@ -48,7 +48,7 @@ def _rows(entries: Sequence[Entry]) -> list[tuple[str, ...]]:
         if not entry.name.startswith("unpacked/")
     ]
     if unpacked:
-        groups.append(("unpacked", unpacked, counted(len(unpacked), "inflated file")))
+        groups.append(("unpacked", unpacked, counted(len(unpacked), "inflated or parsed file")))
     return [
         (
             name,

@@ -1,8 +1,9 @@
 """The cache folder: its entries, its budget, and removing the least recently used.
 
-Its shelves are `records` (stores), `unpacked` (inflated files) and `demo` (synthetic data), which
-only their owner may enter. An entry is known by the digest in its name or, in `demo`, by its list
-of checksums. Nothing else is ever removed. Lock files tell nothing, since filelock may delete them.
+Its shelves are `records` (stores), `unpacked` (inflated or parsed files) and `demo` (synthetic
+data), which only their owner may enter. An entry is known by the digest in its name or, in `demo`,
+by its list of checksums. Nothing else is ever removed. Lock files tell nothing, since filelock may
+delete them.
 
 A live process holds a lease on the entries that it uses: it lists them in a file of its own, and
 keeps a lock on it, which the system drops however the process ends. Results never depend on a

@@ -16,6 +16,7 @@ from trainrig.datasets.croissant.manifest import (
     Manifest,
     View,
     needs_manifest,
+    read_dataset,
     read_manifest,
     view_from_config,
 )
@@ -76,7 +77,10 @@ class CroissantDataLoader(Loader):
             decimal_mark=decimal_mark,
             thousands_mark=thousands_mark,
         )
-        manifest = self._read_manifest(root, view, columns)
+        path = home_of(root) / MANIFEST_NAME
+        # The arguments that are stored with a model say all that the manifest would.
+        is_needed = path.is_file() and (columns is None or needs_manifest(view))
+        manifest = read_manifest(path, given.cache_gb * given.cache) if is_needed else None
         if record_set and (view is not None or not manifest):
             raise ConfigError(f"it needs a {MANIFEST_NAME}, and no view.", f"{ARGS}.record_set")
         is_open = view is None and table is None and table_rules > 1
@@ -87,7 +91,8 @@ class CroissantDataLoader(Loader):
                 as_table,
             )
 
-            record_sets = RecordSets(manifest.metadata, root, given.cache_gb, reading.encoding)
+            metadata = read_dataset(path).metadata
+            record_sets = RecordSets(metadata, root, given.cache_gb, reading.encoding)
             records = record_sets.choose(record_set)
             inputs = records.header if given.inputs is None and given.target else given.input_names
             fields = as_table(records, id_column, columns or {}, inputs, reading)
@@ -158,14 +163,6 @@ class CroissantDataLoader(Loader):
 
     def warn_at_inference(self) -> None:
         CroissantDataLoader.warn_of_traps(self)
-
-    @staticmethod
-    def _read_manifest(root: Path, view: object, columns: object) -> Manifest | None:
-        """Read the manifest, unless the arguments stored with a model already say all it would."""
-        path = home_of(root) / MANIFEST_NAME
-        if not path.is_file() or (columns is not None and not needs_manifest(view)):
-            return None
-        return read_manifest(path)
 
 
 def _has_hdf5(root: Path, manifest: Manifest) -> bool:

@@ -2,17 +2,22 @@
 
 A view says which part of which HDF5 dataset, or which column, each output name stands for."""
 
+import hashlib
+import json
 import logging
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from pydantic import NonNegativeInt, PositiveInt, StrictInt
 
 from trainrig.config.schema import Settings
+from trainrig.data.cache.folder import cached_file
+from trainrig.data.cache.keys import SEAL_BYTES
 from trainrig.data.location import require_inside
 from trainrig.errors import ConfigError, DataError
 from trainrig.formatting import suggestion
@@ -164,20 +169,37 @@ def kind_of(field: Any) -> Kind | None:
     return next((kind for pattern, kind in _KINDS.items() if has_type(field, pattern)), None)
 
 
-def read_manifest(path: Path) -> "Manifest":
+def read_manifest(path: Path, cache_gb: float = 0) -> "Manifest":
+    """Summarise a manifest. Importing mlcroissant is slow, so the summary may go in the cache."""
+    text = read_text(path, DataError)
+
+    def write(file: IO[bytes]) -> None:
+        summary = vars(Manifest.of(read_dataset(path)))
+        file.write(json.dumps(summary, default=ViewField.to_config).encode())
+
+    reader = Path(__file__).read_bytes(), version("mlcroissant")
+    key = hashlib.sha256(repr((text, reader)).encode()).hexdigest()[:32]
+    if not (entry := cached_file(f"manifest-{key}", len(text), write, cache_gb)):
+        return Manifest.of(read_dataset(path))
+    summary = json.loads(entry.read_bytes()[:-SEAL_BYTES])
+    views = {name: view_from_config(view, {}) for name, view in summary.pop("views").items()}
+    return Manifest(declared=view_from_config(summary.pop("declared"), {}), views=views, **summary)
+
+
+def read_dataset(path: Path) -> Any:
     """Read and validate a manifest. That is slow, so the result is kept until the file changes."""
-    return _digested(path, read_text(path, DataError))
+    return _validated(path, read_text(path, DataError))
 
 
 @lru_cache(maxsize=8)
-def _digested(path: Path, text: str) -> "Manifest":
+def _validated(path: Path, text: str) -> Any:
     content = read_json(path, DataError)
     if isinstance(context := content.get("@context"), dict):
         # JSON-LD drops a term that the context lacks, and the usual one lacks these.
         terms = ["excludes", "isArray", "arrayShape", "readLines", "unArchive"]
         terms += ["containedIn"] if "croissant/1.1" in str(content.get("conformsTo")) else []
         content["@context"] = {t: f"http://mlcommons.org/croissant/{t}" for t in terms} | context
-    return Manifest.of(load_dataset(content, path=path))
+    return load_dataset(content, path=path)
 
 
 def load_dataset(
@@ -218,8 +240,6 @@ class Manifest:
     declared: dict[str, ViewField]
     """Columns and HDF5 datasets, each by its bare name and by its full @id."""
     views: dict[str, View]
-    metadata: Any = None
-    """As mlcroissant has it."""
 
     @classmethod
     def of(cls, dataset: Any) -> Self:
@@ -238,7 +258,6 @@ class Manifest:
         }
         keys = [key for record_set in metadata.record_sets for key in record_set.key or ()]
         return cls(
-            metadata=metadata,
             version=str(metadata.version or ""),
             table=_local_path(files[columns[0].source.file_object], True) if columns else None,
             id_column=next((f.source.extract.column for f in columns if f.uuid in keys), None),
