@@ -22,6 +22,8 @@ TRIAL_RATE = 0.15
 STUMP_RATE, MOST_STUMPS = 0.3, 1000
 LEAF_COST, VALUE_COST = 5e-5, 5e-9
 """What a tree costs, in seconds of one core: for each leaf, and for each cell of the table."""
+PAIRS = 2**17
+"""Of a record and a tree: so many walk at a time, which a processor's cache holds."""
 NEVER = -20.0
 """The logit of a class that no training record has."""
 
@@ -99,9 +101,19 @@ class Forest(nn.Module):
         # Each column comes twice: for the nodes that send an empty cell left, and for the others.
         is_empty, table = table.isnan(), table.clamp(-LARGEST, LARGEST)
         both = torch.cat([table.where(~is_empty, fill) for fill in (-LARGEST, torch.inf)], dim=1)
-        rows = torch.arange(both.shape[0], dtype=torch.int32, device=both.device) * both.shape[1]
-        row = rows[:, None].expand(-1, self.tree_count).flatten()
-        node, cells = self.roots.expand(both.shape[0], -1).flatten(), both.flatten()
+        if torch.compiler.is_exporting():
+            leaves = self._leaves(both, self.roots)
+        else:
+            most = self.tree_count if both.is_cuda else PAIRS // max(len(both), 1) + 1
+            leaves = torch.cat([self._leaves(both, some) for some in self.roots.split(most)], dim=1)
+        return leaves @ self.outputs + self.start
+
+    def _leaves(self, table: Tensor, roots: Tensor) -> Tensor:
+        """(batch, trees): the value of the leaf that each record reaches from each root."""
+        count, width = table.shape
+        rows = torch.arange(count, dtype=torch.int32, device=table.device) * width
+        row = rows[:, None].expand(-1, len(roots)).flatten()
+        node, cells = roots.expand(count, -1).flatten(), table.flatten()
         for _ in range(len(self.levels) - 1):
             cell = cells.index_select(0, row + self.column.index_select(0, node))
             goes_left = cell <= self.threshold.index_select(0, node)
@@ -109,9 +121,10 @@ class Forest(nn.Module):
                 codes = self.sets.shape[1]
                 place = self.set_of.index_select(0, node) * codes + cell.clamp(0, codes - 1).int()
                 goes_left = goes_left | self.sets.flatten().index_select(0, place)
-            node = torch.where(goes_left, node + 1, self.right.index_select(0, node))
-        leaves = self.value.index_select(0, node).reshape(-1, self.tree_count)
-        return leaves @ self.outputs + self.start
+            before, node = node, torch.where(goes_left, node + 1, self.right.index_select(0, node))
+            if not torch.compiler.is_exporting() and node.equal(before):
+                break
+        return self.value.index_select(0, node).reshape(-1, len(roots))
 
     def grow(self, training: Rows, validation: Rows, layout: Layout, budget: float) -> None:
         """Boost trees for each target, until the loss on `validation` stalls.
