@@ -394,10 +394,10 @@ class _BoundedCodec(BytesBytesCodec):
     async def _decode_single(self, chunk: Any, spec: Any) -> Any:
         size = math.prod(spec.shape) * spec.dtype.to_native_dtype().itemsize
         stream = pa.input_stream(pa.py_buffer(chunk.as_numpy_array()), compression=self.name)
-        content = await asyncio.to_thread(stream.read, size + 1)
-        if len(content) != size:
+        room = np.empty(size + 1, np.uint8)  # NumPy asks for huge pages, which `bytes` does not.
+        if await asyncio.to_thread(stream.readinto, room) != size:
             raise ValueError(f"it does not unpack to its {size:,} bytes")
-        return spec.prototype.buffer.from_bytes(content)
+        return spec.prototype.buffer.from_bytes(room[:size])
 
     def compute_encoded_size(self, size: int, spec: Any) -> int:
         raise NotImplementedError
