@@ -65,6 +65,10 @@ class LoaderOptions(Settings):
             complete(spec, Transform, f"{ARGS}.transforms.{position}")
 
     @property
+    def usable_cache_gb(self) -> float:
+        return self.cache_gb if self.cache else 0
+
+    @property
     def input_names(self) -> list[str]:
         return as_list(self.inputs)
 

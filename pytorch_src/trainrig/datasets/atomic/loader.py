@@ -93,10 +93,8 @@ class AtomicDataLoader(Loader):
         labelling = Labelling(
             keys, virials_key, optional, isolated_atoms, obey_zero_weights, allow_missing_chunks
         )
-        cache_gb = given.cache_gb if given.cache else 0
-        super().__init__(
-            AtomicSource(_find(data_dir), labelling, check_neighbors, cache_gb), **options
-        )
+        source = AtomicSource(_find(data_dir), labelling, check_neighbors, given.usable_cache_gb)
+        super().__init__(source, **options)
         self._stored_cutoff = cutoff if neighbors == "stored" and check_neighbors else None
         args = {"cutoff": cutoff, "stored": neighbors == "stored"}
         added = [Spec(module="datasets.atomic", type="Neighbors", args=args)]

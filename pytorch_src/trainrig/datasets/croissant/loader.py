@@ -80,7 +80,7 @@ class CroissantDataLoader(Loader):
         path = home_of(root) / MANIFEST_NAME
         # The arguments that are stored with a model say all that the manifest would.
         is_needed = path.is_file() and (columns is None or needs_manifest(view))
-        manifest = read_manifest(path, given.cache_gb * given.cache) if is_needed else None
+        manifest = read_manifest(path, given.usable_cache_gb) if is_needed else None
         if record_set and (view is not None or not manifest):
             raise ConfigError(f"it needs a {MANIFEST_NAME}, and no view.", f"{ARGS}.record_set")
         is_open = view is None and table is None and table_rules > 1
